@@ -1,0 +1,1 @@
+"""What the proxy and the worker roles share."""

@@ -1,0 +1,113 @@
+"""Settings, as plain data that one process can hand to another."""
+
+import os
+from pathlib import Path
+from typing import Literal
+
+from msgspec import Struct
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+Role = Literal["prefill", "decode", "colocated"]
+DType = Literal["bfloat16", "float16", "float32"]
+Kernels = Literal["auto", "triton", "cpu", "reference"]
+Transport = Literal["nccl", "gloo"]
+SchedulingPolicy = Literal["fcfs", "priority"]
+
+
+class ConfigError(Exception):
+    """A setting or a checkpoint that cannot work. The message is whole and meant for the user."""
+
+
+def cache_dir() -> Path:
+    """Where files that can be made again are kept, such as the compiled C core."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kvrelay"
+
+
+class Llama3Rope(Struct, frozen=True):
+    factor: float
+    low_freq_factor: float
+    high_freq_factor: float
+    original_max_positions: int
+
+
+class ModelSpec(Struct, frozen=True, kw_only=True):
+    """The shape of a decoder. Every family is one of these."""
+
+    family: str
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    num_layers: int
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    max_positions: int
+    rms_eps: float
+    rope_theta: float
+    rope_scaling: Llama3Rope | None = None
+    qkv_bias: bool = False
+    out_bias: bool = False
+    mlp_bias: bool = False
+    qk_norm: bool = False
+    tied_embeddings: bool = False
+    checkpoint_dtype: DType = "bfloat16"
+
+
+class ModelInfo(Struct, frozen=True, kw_only=True):
+    """A checkpoint that has been found and checked."""
+
+    name: str  # as the user gave it
+    spec: ModelSpec
+    weights_dir: str | None  # None: seeded random weights, the same in every process
+    tokenizer_dir: str  # loads with AutoTokenizer, and holds a tokenizer.json
+    token_limit: int  # ids from here to spec.vocab_size are padding, and are never sampled
+    eos_token_ids: tuple[int, ...]
+    # What generation_config.json sets of temperature, top_k, top_p, min_p, repetition_penalty
+    # and max_new_tokens.
+    sampling_defaults: dict[str, float]
+    fingerprint: str  # equal for one checkpoint wherever it is stored and whatever it is called
+
+
+class RunnerConfig(Struct, frozen=True, kw_only=True):
+    """What a worker's device side is built from. Nothing here changes with the role."""
+
+    model: ModelInfo
+    device: str = "cpu"  # or "cuda:N"
+    dtype: DType | None = None  # None: the checkpoint's
+    kernels: Kernels = "auto"
+    block_size: int = 16
+    num_blocks: int | None = None  # None: sized from memory
+    max_model_len: int | None = None  # None: the model's, or what the pool holds if that is less
+    max_rows: int = 256  # sequences on the device at once
+    max_step_tokens: int = 2048
+    threads: int = 1
+    gpu_memory_utilization: float = 0.9
+    workers_on_device: int = 1  # they split the device's memory evenly
+    reserved_bytes: int = 0  # device memory that the pool leaves for links
+    enforce_eager: bool = False
+    deterministic: bool = False
+    compile: bool = False
+
+
+class Budget(Struct, frozen=True, kw_only=True):
+    """The limits on one step. Each role has its own."""
+
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    long_prefill_token_threshold: int = 0  # the most prompt tokens of one sequence; 0: no limit
+    prefill_beside_decodes: int = 0  # the most prompt tokens while streams run; 0: no limit
+
+    @property
+    def seats(self) -> int:
+        """Sequences that may run at once: each needs a token of every step's budget."""
+        return min(self.max_num_seqs, self.max_num_batched_tokens)
+
+
+class ApiConfig(Struct, frozen=True, kw_only=True):
+    """The HTTP side of the proxy."""
+
+    model: ModelInfo
+    served_model_names: tuple[str, ...]  # all are accepted; responses name the first
+    api_key: str | None = None
+    chat_template: str | None = None  # Jinja source that replaces the checkpoint's

@@ -1,0 +1,1 @@
+"""The engine: scheduling and block accounting, on the host and without torch."""

@@ -1,0 +1,1 @@
+"""The model: checkpoints, the decoder and the runner that executes a step."""

@@ -1,0 +1,54 @@
+"""What the runner and the links need of a model, whichever kernels it is built on."""
+
+from typing import Protocol
+
+from torch import Tensor
+
+from kvrelay.kernels.interface import Batch, SamplingRows
+
+
+class BlockStore(Protocol):
+    """The KV pool as whole blocks, all layers together.
+
+    Gather and scatter may be called from any thread while a step runs on other blocks. On a GPU
+    they use the caller's current stream and neither allocate nor synchronise.
+    """
+
+    @property
+    def block_bytes(self) -> int: ...
+
+    def gather_blocks(self, blocks: Tensor, out: Tensor) -> None:
+        """blocks: [N] int32 on the device. out: [N, block_bytes] uint8 on the device."""
+
+    def scatter_blocks(self, blocks: Tensor, data: Tensor) -> None:
+        """The inverse of `gather_blocks`."""
+
+
+class Model(BlockStore, Protocol):
+    """A decoder with its weights and its KV pool."""
+
+    @property
+    def kv_layout(self) -> str:
+        """Names the element type and order within a block. Both ends of a link must agree."""
+
+    def allocate_pool(self, num_blocks: int) -> None:
+        """Replace the pool. Its contents may be anything, NaN included."""
+
+    def forward(self, batch: Batch, keep: Tensor | None) -> Tensor:
+        """Write the batch's KV and return the final, normalised hidden states: [K, hidden].
+
+        keep: [K] int32, ascending, maybe empty: the tokens whose states are wanted. None: all.
+        """
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """[K, hidden] to [K, vocab] float32, which the caller may overwrite."""
+
+    def sample(
+        self, logits: Tensor, rows: Tensor, positions: Tensor, params: SamplingRows
+    ) -> Tensor:
+        """Choose a token from each row of logits, and return them as [K] int32.
+
+        logits: [K, V] float32, left unchanged; rows may be strided, and -inf bans a token.
+        rows: [K] int32 into params, -1 for padding.
+        positions: [K] int32, of the token that each row of logits came from.
+        """

@@ -1,0 +1,1 @@
+"""What travels between the proxy and the workers."""

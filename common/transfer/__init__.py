@@ -1,0 +1,1 @@
+"""Links that carry KV blocks from one worker to another."""

@@ -1,0 +1,1 @@
+"""The C core and its bindings."""

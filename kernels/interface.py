@@ -1,0 +1,48 @@
+"""The tensors that every form of the kernels takes."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    """A step's T tokens in S entries. All tensors are contiguous int32 on the model's device.
+
+    Entry i is tokens `offsets[i]:offsets[i + 1]`, at consecutive positions of one sequence, whose
+    earlier positions are in the pool. Only a captured graph pads: a padding entry has one token,
+    with row and slot -1.
+    """
+
+    tokens: Tensor  # [T]
+    positions: Tensor  # [T]
+    slots: Tensor  # [T] where each token's KV goes: block * block_size + offset
+    rows: Tensor  # [S] into block_tables
+    offsets: Tensor  # [S + 1]
+    block_tables: Tensor  # [rows, blocks per sequence]; entries past a sequence's end are stale
+    num_decodes: int  # this many leading entries have one token each
+    longest_chunk: int  # the most tokens in any other entry; 0 if there is none
+
+
+@dataclass(frozen=True, slots=True)
+class SamplingRows:
+    """Each row's sampling parameters, on the model's device.
+
+    With temperature 0 the sample is the first largest logit. Otherwise, with x = logit /
+    temperature, top-k, then top-p over what is left, then min-p each drop the tokens below a
+    threshold (ties with it stay), and the sample is the first largest x + noise among the rest.
+    A row with no finite logit still gives a valid id.
+
+    The noise is Gumbel, and a pure function of (noise_key, position, token). In wrapping
+    unsigned arithmetic, with SplitMix64's and MurmurHash3's finalizers as mix64 and mix32:
+
+        k = mix64(noise_key + position * 0x9E3779B97F4A7C15)
+        h = mix32(mix32(low32(k) ^ (token * 0x9E3779B1)) + high32(k))
+        noise = -log(-log(((h >> 9) + 0.5) / 2**23))
+    """
+
+    temperature: Tensor  # [rows] float32
+    top_k: Tensor  # [rows] int32; 0 is off
+    top_p: Tensor  # [rows] float32; 1 is off
+    min_p: Tensor  # [rows] float32; 0 is off
+    noise_key: Tensor  # [rows] int64, from the seed and the choice

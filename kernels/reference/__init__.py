@@ -1,0 +1,1 @@
+"""Plain PyTorch operations: the test oracle and the fallback."""

@@ -1,0 +1,1 @@
+"""The proxy: OpenAI's HTTP API in front of the workers."""

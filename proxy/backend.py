@@ -1,0 +1,107 @@
+"""The contract between the HTTP routes and whatever generates the tokens."""
+
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from kvrelay.common.protocol.request import FinishReason, Logprobs, Sampling
+
+
+class Overloaded(Exception):
+    """The queue is full: 429."""
+
+
+class Unavailable(Exception):
+    """No worker came in time, or the request has used up its tries: 503."""
+
+
+class Rejected(Exception):
+    """A worker cannot serve this request, and no other would: 400."""
+
+
+@dataclass(slots=True)
+class Prompt:
+    """One validated prompt. With `sampling.max_tokens` it fits the backend's context."""
+
+    tokens: list[int]
+    sampling: Sampling
+    n: int = 1
+    priority: int = 0
+    cache_salt: str | None = None
+
+
+@dataclass(slots=True)
+class Delta:
+    """New tokens of one choice, in order and exactly once.
+
+    A token that ended the choice with "stop" is included. It is one of `stop_token_ids`, or else
+    ordinary text that completed a grammar.
+    """
+
+    index: int  # the prompt's number * n + the choice
+    tokens: list[int]  # empty only when max_tokens is 0
+    logprobs: list[Logprobs] | None  # one a token, if asked for
+    finish: FinishReason | None
+
+
+@dataclass(slots=True)
+class Breakdown:
+    """Where one prompt's time went, summed over its attempts."""
+
+    queue_ms: float = 0.0  # waiting for any worker, and in the queue of the one that prefills
+    decode_wait_ms: float = 0.0  # waiting for a decode worker's grant
+    prefill_ms: float = 0.0
+    transfer_ms: float = 0.0
+    transfer_exposed_ms: float = 0.0  # from the first token until the decode worker had all KV
+    decode_ms: float = 0.0
+    kv_bytes: int = 0
+    workers: list[str] = field(default_factory=list)
+    attempts: int = 0
+
+
+@dataclass(slots=True)
+class PromptReport:
+    """The first two fields are set before any of the prompt's deltas is read."""
+
+    cached_tokens: int = 0
+    logprobs: list[Logprobs] | None = None  # for the prompt's tokens from the second on
+    breakdown: Breakdown = field(default_factory=Breakdown)
+
+
+class Generation(Protocol):
+    """The prompts of one HTTP request, in progress. The caller must close it."""
+
+    @property
+    def reports(self) -> list[PromptReport]: ...
+
+    async def read(self) -> list[Delta]:
+        """Wait for new tokens, at most one delta a choice; [] once every choice has ended.
+
+        Raises Unavailable or Rejected, after the tokens that came before the failure.
+        """
+
+    def stop(self, index: int) -> None:
+        """End one choice, as a stop string does. It gives no further delta."""
+
+    def close(self) -> None:
+        """Free everything, on the workers too. Safe to repeat."""
+
+
+class Backend(Protocol):
+    @property
+    def max_model_len(self) -> int: ...
+
+    @property
+    def healthy(self) -> bool: ...
+
+    @property
+    def honours_priority(self) -> bool:
+        """False under first come, first served, where a priority other than 0 is refused."""
+
+    async def wait_available(self) -> None:
+        """Return once requests can be served and `max_model_len` is known, or raise Unavailable."""
+
+    def submit(self, prompts: list[Prompt]) -> Generation:
+        """Start prompts that share one `n`, or raise Overloaded."""
+
+    async def describe(self) -> dict[str, Any]:
+        """The body of `GET /cluster`."""

@@ -1,0 +1,1 @@
+"""The proxy's side of the cluster: members, links, routing and failover."""

@@ -1,0 +1,1 @@
+"""Load generation and latency measurement."""
