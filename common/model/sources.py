@@ -1,0 +1,97 @@
+"""A checkpoint's files, from a local folder or from the Hugging Face hub and its cache."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import huggingface_hub as hub
+from huggingface_hub import errors
+
+from kvrelay.common.config import ConfigError
+
+CONFIG_FILE = "config.json"
+
+_HUB_TIMEOUT_S = 5.0
+
+
+@dataclass(frozen=True)
+class Source:
+    """`files` can all be had. They are in `folder` once they have been fetched."""
+
+    folder: Path
+    files: frozenset[str]
+    repo: str | None = None  # None: nothing can be downloaded
+    why_offline: str | None = None  # set where the hub's cache stands in for the hub
+
+    def fetch(self, names: Iterable[str]) -> None:
+        """Download, with progress, those of the names that the source has and the folder lacks."""
+        for name in names:
+            if self.repo and name in self.files and not (self.folder / name).exists():
+                # A snapshot's folder is named for its commit, which keeps the files of one piece.
+                _download(self.repo, name, revision=self.folder.name)
+
+
+def find_source(name: str) -> Source:
+    """A folder wins over a hub repository of the same name. Only config.json is fetched."""
+    path = Path(os.path.expanduser(name))
+    if name and os.path.isdir(path):
+        source = Source(path.resolve(), _list_files(path))
+        if CONFIG_FILE not in source.files:
+            raise ConfigError(f"the folder has no {CONFIG_FILE}.")
+        return source
+    if os.path.isfile(path):
+        raise ConfigError("it is a file. Give the folder with config.json and safetensors weights.")
+    if name.startswith(("/", ".", "~")) or name.count("/") > 1:
+        raise ConfigError("there is no such folder.")
+    try:
+        listing = hub.model_info(name, timeout=_HUB_TIMEOUT_S)
+    except errors.HFValidationError as error:
+        raise ConfigError("it is neither a folder nor a hub name like owner/model.") from error
+    except Exception as error:  # the HTTP client's errors share no base with the hub's
+        return _cached_source(name, _explain(error))
+    files = frozenset(file.rfilename for file in listing.siblings or ())
+    if CONFIG_FILE not in files:
+        raise ConfigError(f"the repository has no {CONFIG_FILE}. GGUF and adapters are not read.")
+    return Source(_download(name, CONFIG_FILE, revision=None).parent, files, repo=name)
+
+
+def _cached_source(name: str, why_offline: str) -> Source:
+    config = hub.try_to_load_from_cache(name, CONFIG_FILE)
+    if not isinstance(config, str):
+        raise ConfigError(why_offline)
+    folder = Path(config).parent
+    return Source(folder, _list_files(folder), why_offline=why_offline)
+
+
+def _list_files(folder: Path) -> frozenset[str]:
+    try:
+        return frozenset(path.name for path in folder.iterdir() if path.is_file())
+    except OSError as error:
+        raise ConfigError(f"cannot read {folder}: {error.strerror}.") from error
+
+
+def _download(repo: str, name: str, revision: str | None) -> Path:
+    try:
+        return Path(hub.hf_hub_download(repo, name, revision=revision))
+    except Exception as error:
+        raise ConfigError(f"cannot download {name}: {_explain(error)}") from error
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, errors.GatedRepoError):
+        return (
+            "the repository is gated. Accept its terms on the hub, "
+            "then run `hf auth login` or set HF_TOKEN."
+        )
+    if isinstance(error, errors.RepositoryNotFoundError):
+        return (
+            "there is no such folder, and no such model on the hub. "
+            "Check the name; for a private model, run `hf auth login` or set HF_TOKEN."
+        )
+    if isinstance(error, errors.OfflineModeIsEnabled):
+        return "it is not in the hub's local cache, and HF_HUB_OFFLINE is set."
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.strerror}."
+    detail = " ".join(str(error).split()) or type(error).__name__
+    return f"it is not in the hub's local cache, and the hub did not supply it ({detail})."

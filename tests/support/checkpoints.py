@@ -1,0 +1,142 @@
+"""Tiny seeded checkpoints of every family, saved by transformers.
+
+| family | what it exercises |
+|---|---|
+| llama  | sharded files; attention and MLP biases |
+| llama3 | RoPE scaling that matters within 64 positions; a tokenizer and a template that add BOS |
+| qwen2  | QKV biases; a vocabulary padded past the tokenizer's |
+| qwen3  | QK-norm; a tied head; heads wider than hidden / heads |
+"""
+
+import atexit
+import functools
+import json
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedTokenizerFast
+from transformers.utils import logging as transformers_logging
+
+FAMILIES = ("llama", "llama3", "qwen2", "qwen3")
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+TOKENIZER_SIZE = 384
+SPECIAL_TOKENS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|begin|>")  # ids 0 to 3
+EOS_IDS = (2, 0)
+BOS_ID = 3
+
+CHAT_TEMPLATE = (
+    "{% for message in messages %}"
+    "<|im_start|>{{ message['role'] }}\n{{ message['content'] }}<|im_end|>\n"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+_TEXT = (
+    "The user asks and the assistant answers. The system sends the blocks of a prompt from one "
+    "worker to another, and then the other worker writes the rest of the answer, token by token. "
+    "Hello world, hello there: what is the weather in the north this morning? It is raining in "
+    "the hills, and the river is running higher than it was when the winter started."
+)
+
+_BASE = {
+    "vocab_size": TOKENIZER_SIZE,
+    "hidden_size": 64,
+    "intermediate_size": 160,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 2048,
+    "tie_word_embeddings": False,
+    "bos_token_id": BOS_ID,
+    "eos_token_id": EOS_IDS[0],
+}
+_CONFIGS: dict[str, dict[str, Any]] = {
+    "llama": {"model_type": "llama", "attention_bias": True, "mlp_bias": True},
+    "llama3": {
+        "model_type": "llama",
+        "rope_parameters": {
+            "rope_type": "llama3",
+            "rope_theta": 10_000.0,
+            "factor": 8.0,
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
+            "original_max_position_embeddings": 64,
+        },
+    },
+    "qwen2": {"model_type": "qwen2", "vocab_size": TOKENIZER_SIZE + 32},
+    "qwen3": {"model_type": "qwen3", "head_dim": 32, "tie_word_embeddings": True},
+}
+
+
+def tiny_checkpoint(family: str, dtype: str = "float32", **config_overrides: Any) -> Path:
+    """The checkpoint's folder, which is shared within the process: copy it before changing it."""
+    return _build(family, dtype, json.dumps(config_overrides, sort_keys=True))
+
+
+@functools.cache
+def _build(family: str, dtype: str, overrides: str) -> Path:
+    root = tempfile.mkdtemp(prefix="kvrelay-checkpoint-")
+    atexit.register(shutil.rmtree, root, ignore_errors=True)
+    folder = Path(root) / f"tiny-{family}"
+    config = AutoConfig.for_model(**{**_BASE, **_CONFIGS[family], **json.loads(overrides)})
+    with torch.random.fork_rng(devices=[]):
+        model = AutoModelForCausalLM.from_config(config)
+    _randomise(model, seed=FAMILIES.index(family))
+    model.generation_config = GenerationConfig(bos_token_id=BOS_ID, eos_token_id=list(EOS_IDS))
+    transformers_logging.disable_progress_bar()
+    shard_size = "150KB" if family == "llama" else "1GB"
+    model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard_size)
+    _tokenizer(adds_bos=family == "llama3").save_pretrained(folder)
+    return folder
+
+
+@torch.no_grad()
+def _randomise(model: torch.nn.Module, seed: int) -> None:
+    """With transformers' own small weights, attention is flat and greedy text repeats one token."""
+    generator = torch.Generator().manual_seed(seed)
+    for name, parameter in sorted(model.named_parameters()):
+        noise = torch.randn(parameter.shape, generator=generator)
+        if name.endswith("bias"):
+            parameter.copy_(0.1 * noise)
+        elif "norm" in name:
+            parameter.copy_((1.3 if "q_norm" in name or "k_norm" in name else 1) + 0.2 * noise)
+        elif "embed_tokens" in name or "lm_head" in name:
+            parameter.copy_(2 * noise * parameter.shape[1] ** -0.5)
+            # Special and padding ids get logits near 0, so greedy text runs to its limit and
+            # transformers, which knows no padding, picks the same tokens. Sampling still draws them.
+            if "lm_head" in name or model.config.tie_word_embeddings:
+                parameter[: len(SPECIAL_TOKENS)] *= 0.2
+                parameter[TOKENIZER_SIZE:] *= 0.2
+        else:
+            gain = 1.5 if "q_proj" in name or "k_proj" in name else 1
+            parameter.copy_(gain * noise * parameter.shape[1] ** -0.5)
+
+
+def _tokenizer(adds_bos: bool) -> PreTrainedTokenizerFast:
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=TOKENIZER_SIZE,
+        special_tokens=list(SPECIAL_TOKENS),
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator([_TEXT], trainer)
+    assert tokenizer.get_vocab_size() == TOKENIZER_SIZE
+    bos = SPECIAL_TOKENS[BOS_ID]
+    if adds_bos:
+        tokenizer.post_processor = processors.TemplateProcessing(
+            single=f"{bos} $A", special_tokens=[(bos, BOS_ID)]
+        )
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer,
+        bos_token=bos if adds_bos else None,
+        eos_token=SPECIAL_TOKENS[EOS_IDS[0]],
+        chat_template=("{{ bos_token }}" if adds_bos else "") + CHAT_TEMPLATE,
+    )
