@@ -103,12 +103,15 @@ def _randomise(model: torch.nn.Module, seed: int) -> None:
         noise = torch.randn(parameter.shape, generator=generator)
         if name.endswith("bias"):
             parameter.copy_(0.1 * noise)
+        elif name == "model.norm.weight":
+            # Mixed signs, or a tied head would favour the token that it has just been given.
+            parameter.copy_((1 + 0.2 * noise) * (-1) ** torch.arange(len(noise)))
         elif "norm" in name:
             parameter.copy_((1.3 if "q_norm" in name or "k_norm" in name else 1) + 0.2 * noise)
         elif "embed_tokens" in name or "lm_head" in name:
             parameter.copy_(2 * noise * parameter.shape[1] ** -0.5)
-            # Special and padding ids get logits near 0, so greedy text runs to its limit and
-            # transformers, which knows no padding, picks the same tokens. Sampling still draws them.
+            # Special and padding ids get logits near 0, so greedy text runs to its limit, and
+            # transformers, which knows no padding, picks the same tokens. Sampling can draw them.
             if "lm_head" in name or model.config.tie_word_embeddings:
                 parameter[: len(SPECIAL_TOKENS)] *= 0.2
                 parameter[TOKENIZER_SIZE:] *= 0.2
