@@ -1,0 +1,86 @@
+"""The operations that a decoder is built from, in PyTorch or in Triton."""
+
+from typing import Protocol
+
+from torch import Tensor
+
+from kvrelay.kernels.interface import Batch, SamplingRows
+
+# Below this a temperature counts as 0, since dividing by it could overflow float32.
+LEAST_TEMPERATURE = 1e-30
+
+
+class Operations(Protocol):
+    """Each operation computes in float32 and rounds its result to the type of its inputs.
+
+    The pool is [layers, blocks, 2, kv_heads, block_size, head_dim], keys before values, and a
+    cache is one layer of it. Tensors are contiguous unless a method says otherwise. The results
+    for a padding token are finite, and it writes nothing to the pool.
+    """
+
+    @property
+    def capturable(self) -> bool:
+        """Whether a decode-only step can be held in a CUDA graph."""
+
+    def embed_norm(
+        self, tokens: Tensor, embedding: Tensor, weight: Tensor, eps: float
+    ) -> tuple[Tensor, Tensor]:
+        """Look tokens up, and return their RMSNorm and the embeddings, each [T, hidden].
+
+        tokens: [T] int32. embedding: [vocab, hidden]. weight: [hidden].
+        """
+
+    def add_norm(
+        self, x: Tensor, residual: Tensor, weight: Tensor, eps: float
+    ) -> tuple[Tensor, Tensor]:
+        """Return the RMSNorm of x + residual, and that sum.
+
+        x, residual: [T, hidden]. weight: [hidden].
+        """
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """x: [T, in]. weight: [out, in]. bias: [out]. Returns [T, out]."""
+
+    def logits(self, x: Tensor, weight: Tensor) -> Tensor:
+        """x: [K, hidden]. weight: [vocab, hidden]. Returns [K, vocab] float32."""
+
+    def rope_write(
+        self,
+        qkv: Tensor,
+        q_norm: Tensor | None,
+        k_norm: Tensor | None,
+        eps: float,
+        rope: Tensor,
+        cache: Tensor,
+        batch: Batch,
+    ) -> Tensor:
+        """Normalise and rotate queries and keys, and write keys and values to their slots.
+
+        qkv: [T, (heads + 2 * kv_heads) * head_dim]. q_norm, k_norm: [head_dim], both or neither.
+        rope: [positions, head_dim] float32, cosines then sines.
+        Returns the queries, [T, heads, head_dim].
+        """
+
+    def attend(self, queries: Tensor, cache: Tensor, batch: Batch) -> Tensor:
+        """Causal attention over the cache, which already holds the batch's own keys and values.
+
+        queries and the result: [T, heads, head_dim]. Padding gives zeros.
+        """
+
+    def silu_mul(self, gate_up: Tensor) -> Tensor:
+        """[T, 2 * width], gate then up, to silu(gate) * up: [T, width]."""
+
+    def gather_blocks(self, pool: Tensor, blocks: Tensor, out: Tensor) -> None:
+        """blocks: [N] int32. out: [N, block_bytes] uint8, each row a block's layers in order."""
+
+    def scatter_blocks(self, pool: Tensor, blocks: Tensor, data: Tensor) -> None:
+        """The inverse of `gather_blocks`."""
+
+    def sample(
+        self, logits: Tensor, rows: Tensor, positions: Tensor, params: SamplingRows
+    ) -> Tensor:
+        """Choose a token from each row as `SamplingRows` describes. NaN bans a token, like -inf.
+
+        logits: [K, V] float32, with any stride between rows. rows: [K] int32 into params, or -1
+        for padding, which is sampled greedily. positions: [K] int32. Returns [K] int32.
+        """

@@ -1,0 +1,42 @@
+"""Paged attention, one sequence at a time."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from kvrelay.kernels.interface import Batch
+
+# Queries attended at once. It bounds the scores of a long chunk where torch holds them all.
+_QUERIES_AT_ONCE = 512
+
+
+def write_kv(keys: Tensor, values: Tensor, cache: Tensor, slots: Tensor) -> None:
+    """keys, values: [T, kv_heads, head_dim]. slots: [T], where -1 writes nothing."""
+    block_size = cache.shape[3]
+    real = slots >= 0
+    slots = slots[real]
+    cache[slots // block_size, :, :, slots % block_size] = torch.stack((keys, values), 1)[real]
+
+
+def attend(queries: Tensor, cache: Tensor, batch: Batch) -> Tensor:
+    """queries: [T, heads, head_dim]. cache: [blocks, 2, kv_heads, block_size, head_dim]."""
+    block_size = cache.shape[3]
+    out = torch.zeros_like(queries)
+    offsets, positions = batch.offsets.tolist(), batch.positions.tolist()
+    for entry, row in enumerate(batch.rows.tolist()):
+        if row < 0:
+            continue
+        start, end = offsets[entry], offsets[entry + 1]
+        seen = torch.arange(positions[end - 1] + 1, device=cache.device)
+        blocks = batch.block_tables[row, seen // block_size]
+        keys, values = cache[blocks, :, :, seen % block_size].permute(1, 2, 0, 3).float()
+        for first in range(start, end, _QUERIES_AT_ONCE):
+            part = slice(first, min(first + _QUERIES_AT_ONCE, end))
+            out[part] = functional.scaled_dot_product_attention(
+                queries[part].transpose(0, 1)[None].float(),
+                keys[None],
+                values[None],
+                attn_mask=seen <= batch.positions[part, None],
+                enable_gqa=True,
+            )[0].transpose(0, 1)
+    return out
