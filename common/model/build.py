@@ -1,0 +1,185 @@
+"""Builds a worker's runner from its settings: kernels, weights, pool, graphs and warm-up."""
+
+import gc
+import os
+from collections.abc import Callable
+from contextlib import closing
+from functools import partial
+from typing import Literal
+
+import torch
+
+from kvrelay.common.config import ConfigError, RunnerConfig
+from kvrelay.common.model.interface import Model
+from kvrelay.common.model.pool_size import (
+    PoolSize,
+    check_weights_fit,
+    gpu_share_bytes,
+    host_memory_bytes,
+    size_gpu_pool,
+    wanted_context,
+)
+from kvrelay.common.model.runner import GraphsFactory, ModelRunner
+from kvrelay.common.model.warm_up import run_one_step, warm_up
+
+ChosenKernels = Literal["cpu", "triton", "reference"]
+
+_TRIAL_BLOCKS = 16
+
+
+def build_runner(config: RunnerConfig, graphs: GraphsFactory | None = None) -> ModelRunner:
+    """A runner that is ready to serve. Raises ConfigError for a setting it cannot honour."""
+    _check_limits(config)
+    on_gpu = _select_device(config.device)
+    kernels, notices = choose_kernels(config, on_gpu)
+    # Beside the C core or a GPU, torch's host work is too small to share out.
+    torch.set_num_threads(config.threads if kernels == "reference" and not on_gpu else 1)
+    if on_gpu:
+        check_weights_fit(config, gpu_share_bytes(config), "this worker's share of the GPU")
+    else:
+        share_bytes = host_memory_bytes() // config.workers_on_device
+        check_weights_fit(config, share_bytes, "this worker's share of the host's memory")
+    try:
+        model, dtype, capturable = _load_model(config, kernels)
+        graphs = graphs if on_gpu and capturable and not config.enforce_eager else None
+        make = partial(
+            ModelRunner, model, config, graphs, kernels=kernels, dtype=dtype, notices=notices
+        )
+        if on_gpu:
+            return start_on_gpu(config, lambda pool: make(pool=pool))
+        return _warmed(make(), lambda runner: run_one_step(runner, config))
+    except torch.OutOfMemoryError as error:
+        raise ConfigError(
+            f"{config.device} ran out of memory while {config.model.name} was starting. Stop other "
+            "programs on it, or lower --gpu-memory-utilization, --max-num-batched-tokens, "
+            "--max-num-seqs or --max-model-len."
+        ) from error
+
+
+def choose_kernels(config: RunnerConfig, on_gpu: bool) -> tuple[ChosenKernels, list[str]]:
+    """The kernels to use, and a notice if they are a fallback."""
+    kernels: ChosenKernels = "triton" if on_gpu else "cpu"
+    if config.kernels != "auto":
+        kernels = config.kernels
+    if kernels == "cpu" and on_gpu:
+        raise ConfigError(f"--kernels cpu cannot run on {config.device}. Add --device cpu.")
+    if kernels == "triton" and not on_gpu and os.environ.get("TRITON_INTERPRET") != "1":
+        raise ConfigError("--kernels triton needs a GPU, or TRITON_INTERPRET=1 to run on the CPU.")
+    notices = []
+    if problem := _why_unavailable(kernels):
+        if config.kernels != "auto":
+            raise ConfigError(f"--kernels {kernels} cannot be used. {problem}")
+        kernels = "reference"
+        notices.append(f"Using the reference kernels, which are slow and not exact. {problem}")
+    if config.deterministic and kernels == "reference":
+        raise ConfigError(
+            f"--deterministic cannot be honoured by the reference kernels. {problem}".strip()
+        )
+    if config.compile and kernels != "reference":
+        raise ConfigError("--compile applies to the reference kernels. Add --kernels reference.")
+    return kernels, notices
+
+
+def start_on_gpu(config: RunnerConfig, make: Callable[[PoolSize], ModelRunner]) -> ModelRunner:
+    """Start twice: on a token pool to measure all else, then on the pool that is left over.
+
+    Graphs hold the pool's address, so those of the trial cannot be kept.
+    """
+
+    def warm(runner: ModelRunner) -> None:
+        powers = [1 << i for i in range((config.max_rows - 1).bit_length())]
+        sizes = runner.graph_sizes or [*powers, config.max_rows]
+        warm_up(runner, config, sizes, deep=runner.kernels == "reference")
+
+    _release_cached_memory()
+    with closing(make(PoolSize(_TRIAL_BLOCKS, wanted_context(config)))) as trial:
+        # The peak from here on has the weights and the graphs in it, but not their loading.
+        torch.cuda.reset_peak_memory_stats(config.device)
+        warm(trial)
+        working_bytes = torch.cuda.max_memory_reserved(config.device)
+        block_bytes, num_graphs = trial.model.block_bytes, len(trial.graph_sizes)
+    del trial
+    _release_cached_memory()
+    return _warmed(make(size_gpu_pool(config, block_bytes, working_bytes, num_graphs)), warm)
+
+
+def _warmed(runner: ModelRunner, warm: Callable[[ModelRunner], None]) -> ModelRunner:
+    try:
+        warm(runner)
+    except BaseException:
+        runner.close()
+        raise
+    return runner
+
+
+def _release_cached_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def _check_limits(config: RunnerConfig) -> None:
+    counts = {
+        "--max-num-seqs": config.max_rows,
+        "--max-num-batched-tokens": config.max_step_tokens,
+        "--num-blocks": config.num_blocks,
+        "--max-model-len": config.max_model_len,
+        "The number of threads": config.threads,
+        "The number of workers on a device": config.workers_on_device,
+    }
+    for name, count in counts.items():
+        if count is not None and count < 1:
+            raise ConfigError(f"{name} must be at least 1, not {count}.")
+    if config.block_size not in [1 << i for i in range(9)]:
+        raise ConfigError(
+            f"--block-size must be a power of two up to 256, not {config.block_size}."
+        )
+    if not 0 < config.gpu_memory_utilization <= 1:
+        raise ConfigError("--gpu-memory-utilization must be above 0 and at most 1.")
+    if wanted_context(config) > config.model.spec.max_positions:
+        raise ConfigError(
+            f"--max-model-len {config.max_model_len} is past the "
+            f"{config.model.spec.max_positions} positions of {config.model.name}."
+        )
+
+
+def _select_device(name: str) -> bool:
+    """Make a GPU this thread's current device. Returns whether `name` is one."""
+    if name == "cpu":
+        return False
+    kind, _, index = name.partition(":")
+    if kind != "cuda" or not index.isdecimal():
+        raise ConfigError(f"The device must be cpu or cuda:N, not {name}.")
+    if int(index) >= (count := torch.cuda.device_count()):
+        raise ConfigError(f"There is no {name}: torch sees {count} CUDA devices.")
+    torch.cuda.set_device(int(index))
+    return True
+
+
+def _why_unavailable(kernels: ChosenKernels) -> str:
+    """A sentence, or nothing if the kernels can be used."""
+    if kernels == "cpu":
+        from kvrelay.kernels.cpu.build import CoreUnavailable, load_core
+
+        try:
+            load_core()
+        except CoreUnavailable as error:
+            return f"The C core is unavailable: {str(error).rstrip('.')}."
+    if kernels == "triton":
+        try:
+            import triton  # noqa: F401
+        except ImportError as error:
+            return f"Triton is unavailable: {error}."
+    return ""
+
+
+def _load_model(config: RunnerConfig, kernels: ChosenKernels) -> tuple[Model, str, bool]:
+    """The model, the name of its weights' dtype, and whether a graph can hold its step."""
+    if kernels == "cpu":
+        from kvrelay.common.model.native import NativeModel
+
+        native = NativeModel(config)
+        return native, str(native.dtype).removeprefix("torch."), False
+    from kvrelay.common.model.decoder import Decoder
+
+    decoder = Decoder(config, kernels)
+    return decoder, str(decoder.dtype).removeprefix("torch."), decoder.capturable

@@ -1,0 +1,141 @@
+"""Decides how many KV blocks a worker has, and how long a context they allow."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import torch
+
+from kvrelay.common.config import ConfigError, ModelSpec, RunnerConfig
+
+HOST_POOL_BYTES = 768 << 20
+
+# A process's CUDA context, libraries and graph executables lie outside torch's allocator. The
+# card's free memory cannot measure them while other workers start, so they get an allowance.
+CONTEXT_BYTES = 768 << 20
+GRAPH_BYTES = 8 << 20  # for each padded batch size
+# For fragmentation by shapes that were not profiled, and for penalties over long contexts.
+HEADROOM_BYTES = 384 << 20
+
+_MAX_SLOTS = 2**31 - 1  # slots are int32
+_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+@dataclass(frozen=True, slots=True)
+class PoolSize:
+    num_blocks: int
+    max_model_len: int
+    notices: tuple[str, ...] = ()
+
+
+def wanted_context(config: RunnerConfig) -> int:
+    """The longest sequence, if the pool allows it."""
+    return config.max_model_len or config.model.spec.max_positions
+
+
+def host_memory_bytes() -> int:
+    """The machine's memory, or its container's limit if that is less."""
+    limits = [psutil.virtual_memory().total]
+    for path in _CGROUP_LIMITS:
+        try:
+            limits.append(int(Path(path).read_text()))
+        except (OSError, ValueError):  # no such file, or "max"
+            continue
+    return min(limits)
+
+
+def gpu_share_bytes(config: RunnerConfig) -> int:
+    total_bytes = torch.cuda.mem_get_info(config.device)[1]
+    return int(total_bytes * config.gpu_memory_utilization / config.workers_on_device)
+
+
+def check_weights_fit(config: RunnerConfig, room_bytes: int, room: str) -> None:
+    """Refuse before loading what could only end in an out-of-memory failure."""
+    spec = config.model.spec
+    dtype = config.dtype or spec.checkpoint_dtype
+    size_bytes = _matrix_elements(spec) * (4 if dtype == "float32" else 2)
+    if size_bytes > room_bytes:
+        raise ConfigError(
+            f"The weights of {config.model.name} take {_size(size_bytes)} in {dtype}, but {room} "
+            f"is {_size(room_bytes)}. Choose a smaller model, or put fewer workers on the device."
+        )
+
+
+def size_host_pool(config: RunnerConfig, block_bytes: int) -> PoolSize:
+    memory_bytes = host_memory_bytes()
+    block_bytes = max(1, block_bytes)
+    if config.num_blocks is not None:
+        if config.num_blocks * block_bytes > memory_bytes:
+            raise ConfigError(
+                f"--num-blocks {config.num_blocks} takes {_size(config.num_blocks * block_bytes)}, "
+                f"but this host has {_size(memory_bytes)} of memory."
+            )
+        return _fit_context(config, config.num_blocks, "--num-blocks")
+    context_blocks = -(-wanted_context(config) // config.block_size)
+    ceiling_blocks = memory_bytes // 4 // config.workers_on_device // block_bytes
+    num_blocks = max(1, HOST_POOL_BYTES // block_bytes, min(context_blocks, ceiling_blocks))
+    num_blocks = min(num_blocks, config.max_rows * context_blocks)
+    return _fit_context(config, num_blocks, "--num-blocks")
+
+
+def size_gpu_pool(
+    config: RunnerConfig, block_bytes: int, working_bytes: int, num_graphs: int
+) -> PoolSize:
+    """`working_bytes` is the most that torch held in this process without the pool.
+
+    The size follows from the card's total and this process's own use. Free memory, which moves
+    while other workers start, only decides whether to refuse.
+    """
+    share_bytes = gpu_share_bytes(config)
+    later_bytes = num_graphs * GRAPH_BYTES + HEADROOM_BYTES + config.reserved_bytes
+    other_bytes = working_bytes + CONTEXT_BYTES + later_bytes
+    room_blocks = min((share_bytes - other_bytes) // block_bytes, _MAX_SLOTS // config.block_size)
+    num_blocks = room_blocks if config.num_blocks is None else config.num_blocks
+    if not 0 < num_blocks <= room_blocks:
+        wanted = "a KV pool" if config.num_blocks is None else f"--num-blocks {num_blocks}"
+        raise ConfigError(
+            f"This worker's share of {config.device} is {_size(share_bytes)}. Weights, steps and "
+            f"links need {_size(other_bytes)} of it, which leaves no room for {wanted}. Raise "
+            "--gpu-memory-utilization, or lower --max-num-batched-tokens or --max-num-seqs."
+        )
+    free_bytes = torch.cuda.mem_get_info(config.device)[0]
+    held_bytes = torch.cuda.memory_reserved(config.device)
+    needed_bytes = num_blocks * block_bytes + working_bytes - held_bytes + later_bytes
+    if needed_bytes > free_bytes:
+        raise ConfigError(
+            f"This worker needs {_size(needed_bytes)} more of {config.device}, but other programs "
+            f"leave {_size(free_bytes)} free. Stop them, or lower --gpu-memory-utilization."
+        )
+    flag = "--gpu-memory-utilization" if config.num_blocks is None else "--num-blocks"
+    return _fit_context(config, num_blocks, flag)
+
+
+def _fit_context(config: RunnerConfig, num_blocks: int, flag: str) -> PoolSize:
+    """`flag` is the setting that would make the pool larger."""
+    capacity, wanted = num_blocks * config.block_size, wanted_context(config)
+    if capacity > _MAX_SLOTS:
+        raise ConfigError(f"A KV pool holds at most {_MAX_SLOTS} tokens. Lower --num-blocks.")
+    if wanted <= capacity:
+        return PoolSize(num_blocks, wanted)
+    if config.max_model_len is not None:
+        raise ConfigError(
+            f"The KV pool holds {capacity} tokens, which is too few for --max-model-len {wanted}. "
+            f"Lower that, or raise {flag}."
+        )
+    notice = (
+        f"The context is {capacity} tokens, which is what the KV pool holds, and not the model's "
+        f"{wanted}. Raise {flag} for more."
+    )
+    return PoolSize(num_blocks, capacity, (notice,))
+
+
+def _matrix_elements(spec: ModelSpec) -> int:
+    attention = 2 * (spec.num_heads + spec.num_kv_heads) * spec.head_dim
+    layers = spec.num_layers * (attention + 3 * spec.intermediate_size)
+    return spec.hidden_size * (layers + spec.vocab_size * (1 if spec.tied_embeddings else 2))
+
+
+def _size(size_bytes: int) -> str:
+    if size_bytes < 1 << 30:
+        return f"{size_bytes / (1 << 20):.1f} MiB"
+    return f"{size_bytes / (1 << 30):.1f} GiB"

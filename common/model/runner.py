@@ -1,0 +1,256 @@
+"""Runs the engine's steps on a model, without making the engine wait for the device."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from functools import partial
+from typing import NoReturn, Protocol
+
+import torch
+from torch import Tensor
+
+from kvrelay.common.config import RunnerConfig
+from kvrelay.common.engine.step import StepPlan, StepResult
+from kvrelay.common.model.block_copies import BlockCopier, CopyRound
+from kvrelay.common.model.interface import Model
+from kvrelay.common.model.logprobs import CANDIDATE_STEP, SampleLogprobs, Scoring
+from kvrelay.common.model.pool_size import PoolSize, size_host_pool
+from kvrelay.common.model.rows import Patch, RowState
+from kvrelay.common.model.sampler import Extras, Masks, Sampler
+from kvrelay.common.model.staging import Array, Staging, Upload, aligned, send
+from kvrelay.common.model.step_inputs import Samples, StepInputs, pack_decodes, pack_mixed
+from kvrelay.common.model.stream import open_stream
+
+_SETUP_BYTES = 4 << 20  # staging for what a step's budget does not bound: setups and biases
+
+
+class Graphs(Protocol):
+    """Decode steps that are captured once for each padded batch size, and then replayed."""
+
+    @property
+    def sizes(self) -> list[int]:
+        """Ascending. The last is the runner's number of rows."""
+
+    def padded(self, count: int) -> int:
+        """The smallest size that holds `count` decodes."""
+
+    def capture(
+        self, size: int, forward: Callable[[], Tensor], sample: Callable[[Tensor], Tensor]
+    ) -> None:
+        """Call with the largest size first. `sample` is given what `forward` returns."""
+
+    def forward(self, size: int) -> Tensor:
+        """Replay. The result is valid until the next `forward`."""
+
+    def sample(self, size: int) -> Tensor:
+        """Replay on the result of that size's `forward`; valid until the next `forward`."""
+
+    def close(self) -> None: ...
+
+
+GraphsFactory = Callable[[int], Graphs]  # takes the number of rows
+
+
+@dataclass(slots=True)
+class _Step:
+    """A plan as packed by the engine's thread, and what the stream has made of it so far."""
+
+    staging: Staging
+    upload: Upload
+    patch: Patch | None
+    copies: list[CopyRound]
+    inputs: StepInputs | None  # None if the plan has no entry
+    extras: Extras | None
+    graphs: Graphs | None  # None if the step runs eagerly
+    hidden: Tensor | None = None  # of the samples; None if there is none
+    logits: Tensor | None = None
+
+
+class ModelRunner:
+    """The engine's `Runner`. It allocates the model's pool, and captures graphs if given a way.
+
+    Without `pool`, the pool is sized as for a CPU. The other keywords only describe the runner.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        config: RunnerConfig,
+        graphs: GraphsFactory | None = None,
+        *,
+        pool: PoolSize | None = None,
+        kernels: str | None = None,
+        dtype: str | None = None,
+        notices: Sequence[str] = (),
+    ) -> None:
+        device = torch.device(config.device)
+        pool = pool or size_host_pool(config, model.block_bytes)
+        self.model = model
+        self.num_blocks = pool.num_blocks
+        self.max_model_len = pool.max_model_len
+        self.kernels = kernels or config.kernels
+        self.dtype = dtype or config.dtype or config.model.spec.checkpoint_dtype
+        self.device_id = _device_id(device)
+        self.notices = [*notices, *pool.notices]
+
+        model.allocate_pool(pool.num_blocks)
+        self._token_limit = config.model.token_limit
+        self._rows = RowState(config, pool.max_model_len)
+        self._sampler = Sampler(config, pool.max_model_len)
+        self._copier = BlockCopier(model, device)
+        self._stagings = _make_stagings(config)
+        self._stream = open_stream(device)
+        self._started: Future[_Step] | None = None
+        self._graphs = graphs(config.max_rows) if graphs else None
+        self.graph_sizes = list(self._graphs.sizes) if self._graphs else []
+        for size in reversed(self.graph_sizes):
+            self._stream.finish(partial(self._capture, size)).result()
+
+    def forward(self, plan: StepPlan) -> None:
+        assert self._started is None, "the last step was not sampled"
+        self._stagings.reverse()
+        staging = self._stagings[0]
+        staging.open()
+        try:
+            work = partial(self._run_model, self._pack(plan, staging))
+        except Exception as error:
+            work = partial(_raise, error)
+        self._started = self._stream.start(work)
+
+    def sample(self, plan: StepPlan, masks: dict[int, bytes]) -> Future[StepResult]:
+        assert self._started is not None, "no step was started"
+        started, self._started = self._started, None
+        staging = self._stagings[0]
+        try:
+            packed = self._sampler.pack_masks(masks, staging)
+            work = partial(self._run_sampler, started, packed, staging.seal() if packed else [])
+        except Exception as error:
+            work = partial(_raise, error)
+        finished = self._stream.finish(work)
+        staging.hold_until(finished)
+        return finished
+
+    def close(self) -> None:
+        """Wait for the steps in flight, then end the thread and free the graphs."""
+        self._stream.close()
+        if self._graphs:
+            self._graphs.close()
+
+    def _pack(self, plan: StepPlan, staging: Staging) -> _Step:
+        """All of a step's host work. The inputs come first, so that their addresses repeat."""
+        self._rows.update(plan)
+        inputs, graphs = None, None
+        if len(plan.rows) > plan.num_decodes or plan.scorings:
+            inputs = pack_mixed(plan, self._rows, staging)
+        elif plan.rows:
+            graphs = self._graphs
+            size = graphs.padded(plan.num_decodes) if graphs else plan.num_decodes
+            inputs = pack_decodes(plan, size, self._rows, staging)
+        # A row that is set up twice keeps the later tenant, since these copies run in order.
+        histories = [copy for setup in plan.setups for copy in self._sampler.set_up(setup, staging)]
+        extras = self._sampler.pack(inputs.samples, staging) if inputs else None
+        patch = self._rows.pack_changes(staging)
+        copies = self._copier.pack(plan.block_copies, staging)
+        return _Step(staging, staging.seal() + histories, patch, copies, inputs, extras, graphs)
+
+    def _run_model(self, step: _Step) -> _Step:
+        send(step.upload)
+        if step.patch:
+            self._rows.apply(step.patch)
+        self._copier.copy(step.copies)
+        inputs = step.inputs
+        if inputs is None:
+            return step
+        if step.graphs:
+            hidden = step.graphs.forward(inputs.batch.num_decodes)
+        else:
+            hidden = self._hidden_states(inputs)
+        for scoring in inputs.scorings:
+            scoring.rank(self.model, hidden, self._token_limit, step.staging)
+        if len(inputs.samples.host_rows):
+            step.hidden = hidden if inputs.picks is None else hidden.index_select(0, inputs.picks)
+            if step.extras:
+                # Now rather than in `sample`, which a grammar holds back for the last step's token.
+                step.logits = self.model.logits(step.hidden)
+                self._sampler.adjust(step.logits, inputs.batch.tokens, step.extras)
+        return step
+
+    def _run_sampler(
+        self, started: Future[_Step], masks: Masks | None, upload: Upload
+    ) -> Callable[[], StepResult]:
+        step = started.result()
+        inputs, logits = step.inputs, step.logits
+        if inputs is None or step.hidden is None:
+            return partial(_read, None, [], inputs.scorings if inputs else [])
+        if step.graphs and logits is None and masks is None:
+            tokens = step.graphs.sample(inputs.batch.num_decodes)
+        else:
+            if logits is None:
+                logits = self.model.logits(step.hidden)
+            if masks:
+                send(upload)
+                self._sampler.mask(logits, masks)
+            tokens = self._choose(logits, inputs.samples)
+        groups = step.extras.logprobs if step.extras else []
+        for group in groups:
+            group.rank(tokens, self._token_limit, step.staging)
+        fetched = step.staging.fetch(tokens)[: len(inputs.samples.host_rows)]
+        return partial(_read, fetched, groups, inputs.scorings)
+
+    def _hidden_states(self, inputs: StepInputs) -> Tensor:
+        batch = inputs.batch
+        if batch.num_decodes:
+            decoded = batch.tokens[: batch.num_decodes]
+            torch.index_select(self._rows.last_tokens, 0, inputs.sources, out=decoded)
+        return self.model.forward(batch, inputs.keep)
+
+    def _choose(self, logits: Tensor, samples: Samples) -> Tensor:
+        """logits: [K, vocab]. Returns [K] int32, and keeps them for the rows' next decodes."""
+        real = logits[:, : self._token_limit]
+        tokens = self.model.sample(real, samples.rows, samples.positions, self._rows.sampling)
+        self._rows.last_tokens.index_copy_(0, samples.destinations, tokens)
+        return tokens
+
+    def _capture(self, size: int) -> Callable[[], None]:
+        """Capture a batch that is all padding, so that warming it up writes no block."""
+        assert self._graphs is not None
+        staging = self._stagings[0]
+        staging.open()
+        inputs = pack_decodes(StepPlan(), size, self._rows, staging)
+        send(staging.seal())
+        self._graphs.capture(
+            size,
+            lambda: self._hidden_states(inputs),
+            lambda hidden: self._choose(self.model.logits(hidden), inputs.samples),
+        )
+        return lambda: None
+
+
+def _read(
+    tokens: Array | None, groups: list[SampleLogprobs], scorings: list[Scoring]
+) -> StepResult:
+    result = StepResult([] if tokens is None else tokens.tolist())
+    for group in groups:
+        result.logprobs.update(group.read())
+    result.scores = [scoring.read() for scoring in scorings]
+    return result
+
+
+def _raise(error: Exception) -> NoReturn:
+    raise error
+
+
+def _make_stagings(config: RunnerConfig) -> list[Staging]:
+    """One for each step in flight, with room for the most that the step budget allows."""
+    rows, tokens = config.max_rows, config.max_step_tokens
+    mask_bytes = -(-config.model.token_limit // 8)
+    input_bytes = aligned(32 * tokens + (256 + mask_bytes) * rows + _SETUP_BYTES)
+    result_bytes = (tokens + rows) * (12 * CANDIDATE_STEP + 32)
+    inbox = torch.empty(input_bytes, dtype=torch.uint8, device=config.device)
+    return [Staging(inbox, result_bytes), Staging(inbox, result_bytes)]
+
+
+def _device_id(device: torch.device) -> str:
+    if device.type != "cuda":
+        return "cpu"
+    return str(torch.cuda.get_device_properties(device).uuid)

@@ -1,0 +1,100 @@
+"""Turns a plan's lists into the tensors that the model and the sampler take."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kvrelay.common.engine.step import StepPlan
+from kvrelay.common.model.logprobs import Scoring
+from kvrelay.common.model.rows import RowState
+from kvrelay.common.model.staging import Array, Staging
+from kvrelay.kernels.interface import Batch
+
+
+@dataclass(slots=True)
+class Samples:
+    """A step's K samples. The tensors may be padded past K; the host's arrays never are."""
+
+    rows: Tensor  # int32; -1 for padding
+    positions: Tensor  # int32
+    destinations: Tensor  # int64, into the rows' last tokens
+    host_rows: Array
+    host_positions: Array
+    host_indices: Array  # of the batch's token that each sample follows
+
+
+@dataclass(slots=True)
+class StepInputs:
+    batch: Batch
+    sources: Tensor  # [decodes] int32, into the rows' last tokens
+    samples: Samples
+    scorings: list[Scoring]
+    keep: Tensor | None = None  # as `Model.forward` takes it
+    picks: Tensor | None = None  # [K] int32: the samples among the kept states; None: all of them
+
+
+def pack_decodes(plan: StepPlan, size: int, state: RowState, staging: Staging) -> StepInputs:
+    """A plan of decodes alone, padded to `size` entries. Every slice's place depends on `size`."""
+    rows, positions = np.array(plan.rows, np.int64), np.array(plan.starts, np.int64)
+    indices = np.arange(size + 1)
+    batch = Batch(
+        tokens=staging.reserve(size, torch.int32)[1],  # the device fills them in
+        positions=staging.put_padded(positions, torch.int32, size, 0),
+        slots=staging.put_padded(state.slots(rows, positions), torch.int32, size, -1),
+        rows=staging.put_padded(rows, torch.int32, size, -1),
+        offsets=staging.put(indices, torch.int32),
+        block_tables=state.block_tables,
+        num_decodes=size,
+        longest_chunk=0,
+    )
+    sources = staging.put_padded(rows, torch.int32, size, state.blank_row)
+    destinations = staging.put_padded(rows, torch.int64, size, state.spare_row)
+    samples = Samples(
+        batch.rows, batch.positions, destinations, rows, positions, indices[: len(rows)]
+    )
+    return StepInputs(batch, sources, samples, [])
+
+
+def pack_mixed(plan: StepPlan, state: RowState, staging: Staging) -> StepInputs:
+    """Any plan with an entry, unpadded."""
+    rows, counts = np.array(plan.rows), np.array(plan.counts)
+    offsets = np.concatenate(([0], np.cumsum(counts)))
+    positions = np.arange(offsets[-1]) + np.repeat(np.array(plan.starts) - offsets[:-1], counts)
+    batch = Batch(
+        tokens=staging.put(plan.tokens, torch.int32),
+        positions=staging.put(positions, torch.int32),
+        slots=staging.put(state.slots(np.repeat(rows, counts), positions), torch.int32),
+        rows=staging.put(rows, torch.int32),
+        offsets=staging.put(offsets, torch.int32),
+        block_tables=state.block_tables,
+        num_decodes=plan.num_decodes,
+        longest_chunk=max(plan.counts[plan.num_decodes :], default=0),
+    )
+    entries = np.array([*range(plan.num_decodes), *plan.sampled_chunks], np.int64)
+    indices = offsets[entries + 1] - 1
+    samples = Samples(
+        rows=staging.put(rows[entries], torch.int32),
+        positions=staging.put(positions[indices], torch.int32),
+        destinations=staging.put(rows[entries], torch.int64),
+        host_rows=rows[entries],
+        host_positions=positions[indices],
+        host_indices=indices,
+    )
+
+    wanted = np.zeros(len(positions), bool)
+    wanted[indices] = True
+    for scoring in plan.scorings:
+        first = offsets[scoring.entry]
+        wanted[first : first + len(scoring.targets)] = True
+    keep = np.flatnonzero(wanted)
+    scorings = [
+        Scoring(scoring, int(keep.searchsorted(offsets[scoring.entry])), staging)
+        for scoring in plan.scorings
+    ]
+    inputs = StepInputs(batch, batch.rows[: plan.num_decodes], samples, scorings)
+    inputs.keep = staging.put(keep, torch.int32)
+    if not np.array_equal(keep, indices):
+        inputs.picks = staging.put(keep.searchsorted(indices), torch.int32)
+    return inputs

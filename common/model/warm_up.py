@@ -1,0 +1,96 @@
+"""Made-up steps that take every path once, so that no request pays for a first use."""
+
+from collections.abc import Iterator
+
+from kvrelay.common.config import RunnerConfig
+from kvrelay.common.engine.step import PromptScoring, RowSetup, Runner, StepPlan
+from kvrelay.common.protocol.request import Sampling
+
+_GREEDY = Sampling(max_tokens=1)
+_RANDOM = Sampling(max_tokens=1, temperature=0.8, top_k=2, top_p=0.9, min_p=0.01)
+_EVERYTHING = Sampling(
+    max_tokens=2,
+    temperature=0.8,
+    top_p=0.9,
+    repetition_penalty=1.1,
+    presence_penalty=0.1,
+    frequency_penalty=0.1,
+    logit_bias={0: 1.0},
+    stop_token_ids=(0,),
+    min_tokens=2,
+    logprobs=1,
+)
+
+
+def run_one_step(runner: Runner, config: RunnerConfig) -> None:
+    """All that a CPU needs: it starts the threads, and shows that the model runs."""
+    _run(runner, config, _plan(runner, config, _GREEDY, decodes=1))
+
+
+def warm_up(runner: Runner, config: RunnerConfig, decode_sizes: list[int], deep: bool) -> None:
+    """Run every shape and feature, the largest first so that the rest reuse its memory.
+
+    With `deep`, the largest step runs at the end of the context, for attention whose memory
+    grows with the keys.
+    """
+    for plan in _plans(runner, config, decode_sizes, deep):
+        _run(runner, config, plan)
+
+
+def _plans(
+    runner: Runner, config: RunnerConfig, decode_sizes: list[int], deep: bool
+) -> Iterator[StepPlan]:
+    budget = config.max_step_tokens
+    seats = min(config.max_rows, budget)
+    worst = _plan(runner, config, _EVERYTHING, seats - 1, budget - seats + 1, deep)
+    worst.scorings = [PromptScoring(seats - 1, [0] * worst.counts[-1], 1)]
+    yield worst
+    yield _plan(runner, config, _GREEDY, 0, budget, deep)
+    for size in reversed(decode_sizes):
+        yield _plan(runner, config, _EVERYTHING, size)
+        yield _plan(runner, config, _RANDOM, size)
+    for tokens in sorted({budget, *(1 << i for i in range(budget.bit_length()))}, reverse=True):
+        yield _plan(runner, config, _GREEDY, 0, tokens)
+        if tokens > 1 and seats > 1:
+            decodes = min(tokens, seats) // 2
+            yield _plan(runner, config, _RANDOM, decodes, tokens - decodes)
+    middle_chunk = _plan(runner, config, _GREEDY, 0, min(budget, 3))
+    middle_chunk.sampled_chunks = []
+    yield middle_chunk
+    # These also load the gather and scatter that links use. Triton tells 1 and multiples of 16
+    # from other counts, unless a kernel says otherwise.
+    for count in (1, 2, 16):
+        yield StepPlan(block_copies=[(0, block % runner.num_blocks) for block in range(count)])
+
+
+def _plan(
+    runner: Runner,
+    config: RunnerConfig,
+    sampling: Sampling,
+    decodes: int,
+    chunk_tokens: int = 0,
+    deep: bool = False,
+) -> StepPlan:
+    """Chunks are as long as the context allows. Rows share blocks, since no result is used."""
+    context = runner.max_model_len
+    counts = [1] * decodes + [
+        min(context, chunk_tokens - done) for done in range(0, chunk_tokens, context)
+    ]
+    plan = StepPlan(num_decodes=decodes)
+    for row, count in enumerate(counts[: config.max_rows]):
+        end = context if deep and row >= decodes else count
+        blocks = [index % runner.num_blocks for index in range(-(-end // config.block_size))]
+        plan.setups.append(RowSetup(row, sampling, 0, end, [0] * end, blocks))
+        plan.rows.append(row)
+        plan.starts.append(end - count)
+        plan.counts.append(count)
+        plan.tokens += [0] * count
+    plan.sampled_chunks = list(range(decodes, len(plan.rows)))
+    return plan
+
+
+def _run(runner: Runner, config: RunnerConfig, plan: StepPlan) -> None:
+    allow_all = b"\xff" * -(-config.model.spec.vocab_size // 8)
+    masks = {setup.row: allow_all for setup in plan.setups if setup.sampling is _EVERYTHING}
+    runner.forward(plan)
+    runner.sample(plan, masks).result()
