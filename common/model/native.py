@@ -1,0 +1,49 @@
+"""The decoder on the C core."""
+
+from ctypes import CDLL
+
+import torch
+
+from kvrelay.common.config import RunnerConfig
+from kvrelay.common.model.rope import rope_table
+from kvrelay.common.model.weights import Weights
+from kvrelay.kernels.cpu.bindings import WEIGHT_TYPES, Shape
+from kvrelay.kernels.cpu.build import load_core
+from kvrelay.kernels.cpu.core import Core
+
+
+class NativeModel(Core):
+    """A `Model` whose logits for a token are the same bits in any batch, on any thread count."""
+
+    def __init__(self, config: RunnerConfig, library: CDLL | None = None) -> None:
+        """library: a build of the core to use in place of the host's own."""
+        spec = config.model.spec
+        dtype = config.dtype or spec.checkpoint_dtype
+        assert config.block_size.bit_count() == 1
+        shape = Shape(
+            vocab_size=spec.vocab_size,
+            hidden_size=spec.hidden_size,
+            intermediate_size=spec.intermediate_size,
+            num_layers=spec.num_layers,
+            num_heads=spec.num_heads,
+            num_kv_heads=spec.num_kv_heads,
+            head_dim=spec.head_dim,
+            block_size=config.block_size,
+            weight_type=WEIGHT_TYPES.index(dtype),
+            tied_embeddings=spec.tied_embeddings,
+            qk_norm=spec.qk_norm,
+            rms_eps=spec.rms_eps,
+        )
+        rope = rope_table(spec, config.max_model_len or spec.max_positions)
+        super().__init__(library or load_core(), shape, rope, config.threads)
+
+        # The largest tensors go first, while the packed weights have touched little memory.
+        weights = Weights(config.model, getattr(torch, dtype))
+        self.load_embedding(weights.embedding())
+        self.load_head(weights.final_norm(), weights.head())
+        for index in range(spec.num_layers):
+            self.load_layer(index, vars(weights.layer(index)))
+
+    @property
+    def kv_layout(self) -> str:
+        return "float32 [layer, head, group of 16, keys by dimension then values by token]"

@@ -1,0 +1,185 @@
+// The decoder's forward pass over one step's tokens.
+#include <math.h>
+
+#include "model.h"
+
+#define TASK_TOKENS 16  // in the operations that treat each token alone
+
+static void rms_norm(const float *in, const float *weight, int size, float eps, float *out) {
+    vec squares = vec_splat(0);
+    for (int i = 0; i < size; i += LANES) {
+        vec x = vec_load_first(in + i, size - i, 0);
+        squares = vec_fma(x, x, squares);
+    }
+    float scale = 1 / sqrtf(vec_total(squares) / size + eps);
+    for (int i = 0; i < size; i += LANES) {
+        vec x = vec_load_first(in + i, size - i, 0) * scale;
+        vec_store_first(out + i, x * vec_load_first(weight + i, size - i, 0), size - i);
+    }
+}
+
+// angles: `half` cosines, then their sines.
+static void rotate(float *head, const float *angles, int half, float scale) {
+    for (int i = 0; i < half; i += LANES) {
+        int left = half - i;
+        vec a = vec_load_first(head + i, left, 0), b = vec_load_first(head + half + i, left, 0);
+        vec c = vec_load_first(angles + i, left, 0), s = vec_load_first(angles + half + i, left, 0);
+        vec_store_first(head + i, (a * c - b * s) * scale, left);
+        vec_store_first(head + half + i, (b * c + a * s) * scale, left);
+    }
+}
+
+typedef struct TokenJob TokenJob;
+struct TokenJob {
+    void (*each)(const TokenJob *job, int token);
+    const Core *core;
+    int count;
+    int layer;          // for place_heads
+    const float *norm;  // for normalise
+    Rows out;           // for normalise
+};
+
+static void run_tokens(const void *argument, int index, int thread) {
+    const TokenJob *job = argument;
+    int end = MIN(job->count, (index + 1) * TASK_TOKENS);
+    for (int token = index * TASK_TOKENS; token < end; token++) job->each(job, token);
+}
+
+static void for_tokens(TokenJob job) {
+    team_run(job.core->team, run_tokens, &job, CEIL_DIV(job.count, TASK_TOKENS));
+}
+
+static void embed(const TokenJob *job, int token) {
+    const Core *core = job->core;
+    matrix_row(&core->embedding, core->tokens[token].id, row_at(core->residual, token));
+}
+
+static void normalise(const TokenJob *job, int token) {
+    const Shape *s = &job->core->shape;
+    rms_norm(row_at(job->core->residual, token), job->norm, s->hidden_size, s->rms_eps,
+             row_at(job->out, token));
+}
+
+// Normalises and rotates queries and keys, and writes keys and values to the pool.
+static void place_heads(const TokenJob *job, int index) {
+    const Core *core = job->core;
+    const Shape *s = &core->shape;
+    const Layer *layer = &core->layers[job->layer];
+    const Token *token = &core->tokens[index];
+    int dim = s->head_dim;
+    const float *angles = core->rope + (size_t)token->position * dim;
+    float *head = row_at(core->qkv, index), scale = LOG2_E / sqrtf(dim);
+    for (int h = 0; h < s->num_heads; h++, head += dim) {
+        if (s->qk_norm) rms_norm(head, layer->q_norm, dim, s->rms_eps, head);
+        rotate(head, angles, dim / 2, scale);
+    }
+    for (int h = 0; h < s->num_kv_heads; h++, head += dim) {
+        if (s->qk_norm) rms_norm(head, layer->k_norm, dim, s->rms_eps, head);
+        rotate(head, angles, dim / 2, 1);
+        kv_write(&core->pool, token->slot, job->layer, h, head, head + s->num_kv_heads * dim);
+    }
+}
+
+static void norm_rows(const Core *core, const float *norm, int count, Rows out) {
+    for_tokens((TokenJob){normalise, core, count, .norm = norm, .out = out});
+}
+
+static void write_kv(Core *core, int index, int count) {
+    const Layer *layer = &core->layers[index];
+    norm_rows(core, layer->attention_norm, count, core->normed);
+    matmul(core->team, &layer->qkv, core->normed, count, core->qkv, OVERWRITE);
+    for_tokens((TokenJob){place_heads, core, count, .layer = index});
+}
+
+static void finish_layer(Core *core, int index, int count) {
+    const Layer *layer = &core->layers[index];
+    attention_run(core->attention, index, core->qkv, core->attended);
+    matmul(core->team, &layer->out, core->attended, count, core->residual, ACCUMULATE);
+    norm_rows(core, layer->mlp_norm, count, core->normed);
+    matmul(core->team, &layer->gate_up, core->normed, count, core->gated, OVERWRITE);
+    matmul(core->team, &layer->down, core->gated, count, core->residual, ACCUMULATE);
+}
+
+static void move_token(Core *core, int from, int to) {
+    const Shape *s = &core->shape;
+    core->tokens[to] = core->tokens[from];
+    memmove(row_at(core->residual, to), row_at(core->residual, from),
+            s->hidden_size * sizeof(float));
+    memmove(row_at(core->qkv, to), row_at(core->qkv, from),
+            s->num_heads * s->head_dim * sizeof(float));
+}
+
+// Runs core->tokens. keep: [kept] ascending places among them. hidden: [kept, hidden_size].
+static void run_slice(Core *core, int count, const int *keep, int kept, Rows hidden) {
+    int last = core->shape.num_layers - 1;
+    for_tokens((TokenJob){embed, core, .count = count});
+    attention_plan(core->attention, core->tokens, count);
+    for (int index = 0; index < last; index++) {
+        write_kv(core, index, count);
+        finish_layer(core, index, count);
+    }
+    // Once its last KV is written, a token that is not kept has nothing more to give.
+    write_kv(core, last, count);
+    for (int i = 0; i < kept; i++) move_token(core, keep[i], i);
+    attention_plan(core->attention, core->tokens, kept);
+    finish_layer(core, last, kept);
+    norm_rows(core, core->final_norm, kept, hidden);
+}
+
+static const int32_t *entry_table(const Batch *b, int entry) {
+    return b->block_tables + (size_t)b->rows[entry] * b->table_width;
+}
+
+static Status check_entry(const Core *core, const Batch *b, int entry) {
+    int block_size = core->shape.block_size, blocks = 0;
+    if (b->rows[entry] < 0 || b->rows[entry] >= b->table_rows) return BAD_ROW;
+    for (int t = b->offsets[entry]; t < b->offsets[entry + 1]; t++) {
+        if (b->tokens[t] < 0 || b->tokens[t] >= core->shape.vocab_size) return BAD_TOKEN;
+        if (b->positions[t] < 0 || b->positions[t] >= core->rope_positions) return BAD_POSITION;
+        if (b->slots[t] < 0 || b->slots[t] / block_size >= core->pool.blocks) return BAD_BLOCK;
+        blocks = MAX(blocks, b->positions[t] / block_size + 1);
+    }
+    if (blocks > b->table_width) return BAD_POSITION;
+    return kv_has_blocks(&core->pool, entry_table(b, entry), blocks) ? OK : BAD_BLOCK;
+}
+
+// Every index is checked before it is used, so a caller's mistake is an error and not a crash.
+static Status check_batch(const Core *core, const Batch *b) {
+    if (b->offsets[0] != 0 || b->offsets[b->num_entries] != b->num_tokens) return BAD_LAYOUT;
+    for (int entry = 0; entry < b->num_entries; entry++)
+        if (b->offsets[entry] > b->offsets[entry + 1]) return BAD_LAYOUT;
+    for (int i = 0; b->keep && i < b->num_kept; i++)
+        if (b->keep[i] <= (i ? b->keep[i - 1] : -1) || b->keep[i] >= b->num_tokens)
+            return BAD_LAYOUT;
+    Status status = OK;
+    for (int entry = 0; entry < b->num_entries && status == OK; entry++)
+        status = check_entry(core, b, entry);
+    return status;
+}
+
+Status core_forward(Core *core, const Batch *b, float *hidden) {
+    Status status = check_batch(core, b);
+    if (status != OK) return status;
+    Rows out = {hidden, core->shape.hidden_size};
+    int t = 0, entry = 0, written = 0;
+    for (int slices = CEIL_DIV(b->num_tokens, SLICE_TOKENS); slices > 0; slices--) {
+        int left = b->num_tokens - t, count = MIN(left, ROUND_UP(CEIL_DIV(left, slices), 48));
+        int keep[SLICE_TOKENS], kept = 0;
+        for (int i = 0; i < count; i++, t++) {
+            while (t >= b->offsets[entry + 1]) entry++;
+            core->tokens[i] =
+                (Token){b->tokens[t], b->positions[t], b->slots[t], entry_table(b, entry)};
+            if (written + kept < b->num_kept && (!b->keep || b->keep[written + kept] == t))
+                keep[kept++] = i;
+        }
+        run_slice(core, count, keep, kept, kept ? (Rows){row_at(out, written), out.stride} : out);
+        written += kept;
+    }
+    return OK;
+}
+
+void core_logits(Core *core, float *hidden, int32_t count, float *logits) {
+    const Shape *s = &core->shape;
+    matmul(core->team, &core->head, (Rows){hidden, s->hidden_size}, count,
+           (Rows){logits, s->vocab_size}, OVERWRITE);
+}

@@ -1,0 +1,51 @@
+// The paged KV pool: its memory, single tokens in, and whole blocks in and out.
+#include "kv_pool.h"
+
+#include <stdlib.h>
+
+#include "memory.h"
+
+static size_t head_floats(const KvPool *pool) {
+    return (size_t)2 * pool->block_size * pool->head_dim;
+}
+
+static size_t block_bytes(const KvPool *pool) {
+    return head_floats(pool) * pool->layers * pool->heads * sizeof(float);
+}
+
+bool kv_allocate(KvPool *pool, int blocks) {
+    // An odd count of heads spreads one head's blocks over all the sets of a cache. The columns
+    // at the end are there because attention reads values a whole tile wide.
+    pool->block_stride = head_floats(pool) * (pool->layers * pool->heads | 1);
+    pool->block_stride += ROUND_UP(TILE_COLS, CACHE_LINE / sizeof(float));
+    free(pool->data);
+    pool->data = reserve_bytes(blocks * pool->block_stride * sizeof(float));
+    pool->blocks = pool->data ? blocks : 0;
+    return pool->data != NULL;
+}
+
+bool kv_has_blocks(const KvPool *pool, const int32_t *blocks, int count) {
+    for (int i = 0; i < count; i++)
+        if (blocks[i] < 0 || blocks[i] >= pool->blocks) return false;
+    return true;
+}
+
+void kv_write(const KvPool *pool, int slot, int layer, int head, const float *key,
+              const float *value) {
+    int offset = slot % pool->block_size, tokens = group_tokens(pool), token = offset % tokens;
+    float *group = kv_group(pool, slot / pool->block_size, offset, layer, head);
+    for (int d = 0; d < pool->head_dim; d++) group[d * tokens + token] = key[d];
+    memcpy(group + (tokens + token) * pool->head_dim, value, pool->head_dim * sizeof(float));
+}
+
+void kv_gather(const KvPool *pool, const int32_t *blocks, int count, char *packed) {
+    size_t bytes = block_bytes(pool);
+    for (int i = 0; i < count; i++)
+        memcpy(packed + i * bytes, kv_group(pool, blocks[i], 0, 0, 0), bytes);
+}
+
+void kv_scatter(const KvPool *pool, const int32_t *blocks, int count, const char *packed) {
+    size_t bytes = block_bytes(pool);
+    for (int i = 0; i < count; i++)
+        memcpy(kv_group(pool, blocks[i], 0, 0, 0), packed + i * bytes, bytes);
+}

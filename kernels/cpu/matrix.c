@@ -1,0 +1,67 @@
+// Packs weights into panels, and reads single rows back.
+#include "matrix.h"
+
+static size_t bias_bytes(const Matrix *m) {
+    return ROUND_UP((size_t)panel_count(m) * TILE_COLS * sizeof(float), CACHE_LINE);
+}
+
+size_t matrix_bytes(const Matrix *m) {
+    return bias_bytes(m) + ROUND_UP(panel_count(m) * panel_bytes(m), CACHE_LINE);
+}
+
+void matrix_place(Matrix *m, char *memory) {
+    m->bias = (float *)memory;
+    m->panels = memory + bias_bytes(m);
+}
+
+// Where a panel keeps a column among one input's weights: the inverse of `widen`.
+static int column_place(WeightType type, int column) {
+    if (type != BFLOAT16) return column;
+    int index = column / LANES;
+    return index / 2 * 2 * LANES + column % LANES * 2 + index % 2;
+}
+
+// The row of the unpacked weights that a panel's column holds, or -1 for padding.
+static int source_row(const Matrix *m, int panel, int column) {
+    int width = panel_outputs(m), output = panel * width + column % width;
+    return output < m->outputs ? column / width * m->outputs + output : -1;
+}
+
+typedef struct {
+    const Matrix *matrix;
+    const char *weights;
+    const float *bias;
+} Packing;
+
+INLINE void pack_column(char *to, const char *from, size_t inputs, size_t size) {
+    for (size_t k = 0; k < inputs; k++) memcpy(to + k * TILE_COLS * size, from + k * size, size);
+}
+
+static void pack_panel(const void *job, int panel, int thread) {
+    const Packing *packing = job;
+    const Matrix *m = packing->matrix;
+    size_t size = weight_bytes(m->type);
+    char *packed = m->panels + panel * panel_bytes(m);
+    memset(packed, 0, panel_bytes(m));
+    for (int column = 0; column < TILE_COLS; column++) {
+        int row = source_row(m, panel, column);
+        m->bias[panel * TILE_COLS + column] = row >= 0 && packing->bias ? packing->bias[row] : 0;
+        if (row < 0) continue;
+        char *to = packed + column_place(m->type, column) * size;
+        const char *from = packing->weights + row * size * m->inputs;
+        if (size == 2) pack_column(to, from, m->inputs, 2);
+        else pack_column(to, from, m->inputs, 4);
+    }
+}
+
+void matrix_pack(Team *team, const Matrix *m, const void *weights, const float *bias) {
+    team_run(team, pack_panel, &(Packing){m, weights, bias}, panel_count(m));
+}
+
+void matrix_row(const Matrix *m, int output, float *out) {
+    const char *weights = m->panels + output / TILE_COLS * panel_bytes(m);
+    size_t step = TILE_COLS * weight_bytes(m->type);
+    int column = output % TILE_COLS;
+    for (int k = 0; k < m->inputs; k++)
+        out[k] = widen(m->type, weights + k * step, column / LANES)[column % LANES];
+}

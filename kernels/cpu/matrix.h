@@ -1,0 +1,52 @@
+// Weights in the checkpoint's type, packed in the order in which a product reads them.
+//
+// A panel is TILE_COLS outputs wide and holds, for each input in turn, the weights of those
+// outputs. The last panel is padded with zeros.
+#pragma once
+
+#include <stdbool.h>
+
+#include "simd.h"
+#include "team.h"
+
+typedef enum { BFLOAT16, FLOAT16, FLOAT32 } WeightType;
+
+typedef struct {
+    WeightType type;
+    int outputs, inputs;
+    // There are two rows of weights for each output, a gate and a value. The first half of a
+    // panel is gates, and the second half their values.
+    bool gated;
+    char *panels;
+    float *bias;  // [panels, TILE_COLS]; zeros where the model has none
+} Matrix;
+
+INLINE int weight_bytes(WeightType type) { return type == FLOAT32 ? 4 : 2; }
+
+INLINE int panel_outputs(const Matrix *m) { return m->gated ? TILE_COLS / 2 : TILE_COLS; }
+
+INLINE int panel_count(const Matrix *m) { return CEIL_DIV(m->outputs, panel_outputs(m)); }
+
+INLINE size_t panel_bytes(const Matrix *m) {
+    return (size_t)m->inputs * TILE_COLS * weight_bytes(m->type);
+}
+
+// Vector `index` of one input's weights in a panel. In bfloat16 two vectors are interleaved, so
+// that one load, a shift and a mask widen both.
+INLINE vec widen(WeightType type, const char *weights, int index) {
+    if (type == FLOAT32) return vec_load(weights + index * sizeof(vec));
+    if (type == FLOAT16) return vec_load_half(weights + index * sizeof(vec) / 2);
+    uvec pairs = (uvec)vec_load(weights + index / 2 * sizeof(vec));
+    return (vec)(index % 2 ? pairs & 0xffff0000 : pairs << 16);
+}
+
+// What `matrix_place` takes: a whole number of cache lines.
+size_t matrix_bytes(const Matrix *m);
+void matrix_place(Matrix *m, char *memory);
+
+// weights: [outputs, inputs] of the matrix's type; if it is gated, all gates and then all values.
+// bias: float32, one for each row of weights, or NULL.
+void matrix_pack(Team *team, const Matrix *m, const void *weights, const float *bias);
+
+// Widens one output's weights into out: [inputs]. This is how an embedding is looked up.
+void matrix_row(const Matrix *m, int output, float *out);

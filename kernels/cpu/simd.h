@@ -1,0 +1,156 @@
+// Float32 vectors of the host's width, and the few operations that the kernels need on them.
+//
+// The build turns contraction off, so a multiply and an add are fused where `vec_fma` is written
+// and nowhere else. Every copy of a loop that the compiler makes therefore rounds alike.
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+#include <string.h>
+
+// -DLANES=N selects portable code with another processor's tile shapes, which lets tests run them.
+#if defined(LANES)
+#elif defined(__AVX512F__)
+#define USE_AVX512
+#define LANES 16
+#elif defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)
+#define USE_AVX2
+#define LANES 8
+#elif defined(__aarch64__)
+#define USE_NEON
+#define LANES 4
+#else
+#define LANES 4
+#endif
+
+#if defined(USE_AVX512) || defined(USE_AVX2)
+#include <immintrin.h>
+#elif defined(USE_NEON)
+#include <arm_neon.h>
+#endif
+
+// A tile of sums stays in registers: 12 of AVX2's 16, or 24 of the 32 of AVX-512 and NEON.
+#define TILE_ROWS 6
+#if LANES == 16 || defined(USE_NEON)
+#define TILE_VECS 4
+#else
+#define TILE_VECS 2
+#endif
+#define TILE_COLS (TILE_VECS * LANES)
+
+#define CACHE_LINE 64
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 8")
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+#define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
+#define ROUND_UP(a, b) (CEIL_DIV(a, b) * (b))
+
+typedef float vec __attribute__((vector_size(4 * LANES)));
+typedef int32_t ivec __attribute__((vector_size(4 * LANES)));
+typedef uint32_t uvec __attribute__((vector_size(4 * LANES)));
+
+INLINE vec vec_load(const void *from) {
+    vec v;
+    memcpy(&v, from, sizeof v);
+    return v;
+}
+
+INLINE void vec_store(float *to, vec v) { memcpy(to, &v, sizeof v); }
+
+INLINE vec vec_splat(float x) { return x - (vec){0}; }
+
+// Loads the first `count` floats, and `rest` in the other lanes.
+INLINE vec vec_load_first(const float *from, int count, float rest) {
+    if (count >= LANES) return vec_load(from);
+    vec v = vec_splat(rest);
+    for (int i = 0; i < count; i++) v[i] = from[i];
+    return v;
+}
+
+INLINE void vec_store_first(float *to, vec v, int count) {
+    if (count >= LANES) {
+        vec_store(to, v);
+        return;
+    }
+    for (int i = 0; i < count; i++) to[i] = v[i];
+}
+
+INLINE vec vec_select(ivec mask, vec yes, vec no) {
+    return (vec)((mask & (ivec)yes) | (~mask & (ivec)no));
+}
+
+// a * b + c
+INLINE vec vec_fma(vec a, vec b, vec c) {
+#if defined(USE_AVX512)
+    return _mm512_fmadd_ps(a, b, c);
+#elif defined(USE_AVX2)
+    return _mm256_fmadd_ps(a, b, c);
+#elif defined(USE_NEON)
+    return vfmaq_f32(c, a, b);
+#else
+    return a * b + c;
+#endif
+}
+
+// Gives b where a is NaN.
+INLINE vec vec_max(vec a, vec b) {
+#if defined(USE_AVX512)
+    return _mm512_max_ps(a, b);
+#elif defined(USE_AVX2)
+    return _mm256_max_ps(a, b);
+#else
+    return vec_select(a > b, a, b);
+#endif
+}
+
+INLINE float vec_largest(vec v) {
+    float top = v[0];
+    for (int i = 1; i < LANES; i++) top = MAX(v[i], top);
+    return top;
+}
+
+INLINE float vec_total(vec v) {
+    float total = v[0];
+    for (int i = 1; i < LANES; i++) total += v[i];
+    return total;
+}
+
+// Widens LANES float16 values.
+INLINE vec vec_load_half(const void *from) {
+#if defined(USE_AVX512)
+    return _mm512_cvtph_ps(_mm256_loadu_si256(from));
+#elif defined(USE_AVX2)
+    return _mm256_cvtph_ps(_mm_loadu_si128(from));
+#elif defined(USE_NEON)
+    return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from)));
+#else
+    uint16_t __attribute__((vector_size(2 * LANES))) half;
+    memcpy(&half, from, sizeof half);
+    uvec bits = __builtin_convertvector(half, uvec), size = bits & 0x7fff;
+    vec normal = (vec)((size << 13) + (112u << 23));
+    vec subnormal = __builtin_convertvector((ivec)size, vec) * 0x1p-24f;
+    vec wide = vec_select(size < 0x400, subnormal, normal);
+    wide = vec_select(size >= 0x7c00, (vec)((uvec)normal | 0x7f800000), wide);
+    return (vec)((uvec)wide | (bits & 0x8000) << 16);
+#endif
+}
+
+// 2 to the power of x, for x <= 0, to about one unit in the last place. Gives 0 below 2^-126.
+INLINE vec vec_exp2(vec x) {
+    // Adding this leaves the nearest integer, plus the exponent's bias, in the low bits.
+    const vec rounder = vec_splat(0x1.8p23f + 127);
+    x = vec_max(vec_splat(-127), x);
+    vec rounded = x + rounder;
+    vec f = x - (rounded - rounder);
+    vec p = vec_splat(1.5353362e-4f);
+    p = vec_fma(p, f, vec_splat(1.3398874e-3f));
+    p = vec_fma(p, f, vec_splat(9.6184374e-3f));
+    p = vec_fma(p, f, vec_splat(5.5503325e-2f));
+    p = vec_fma(p, f, vec_splat(2.4022648e-1f));
+    p = vec_fma(p, f, vec_splat(6.9314720e-1f));
+    p = vec_fma(p, f, vec_splat(1));
+    return p * (vec)((uvec)rounded << 23);
+}
+
+#define LOG2_E 1.44269504088896341f

@@ -1,0 +1,129 @@
+// Attention of a few queries over one span of keys.
+#include "span.h"
+
+#include <math.h>
+
+void span_find(Span *span, const KvPool *pool, const int32_t *table, int layer, int head,
+               int start, int keys, float *scratch) {
+    int dim = span->head_dim = pool->head_dim, size = pool->block_size;
+    int shift = __builtin_ctz(size), tokens = group_tokens(pool);
+    for (int key = 0; key < keys; key += tokens) {
+        int position = start + key;
+        const float *from =
+            kv_group(pool, table[position >> shift], position & (size - 1), layer, head);
+        if (tokens == GROUP_KEYS) {
+            span->groups[key / GROUP_KEYS] = from;
+            continue;
+        }
+        int token = key % GROUP_KEYS;
+        float *group = scratch + (key - token) * 2 * dim;
+        for (int t = 0; t < tokens; t++)
+            for (int d = 0; d < dim; d++) group[d * GROUP_KEYS + token + t] = from[d * tokens + t];
+        memcpy(group + (GROUP_KEYS + token) * dim, from + tokens * dim,
+               tokens * dim * sizeof(float));
+        span->groups[key / GROUP_KEYS] = group;
+    }
+    // A tile of scores may be wider than the groups in use. The extra scores are masked.
+    for (int g = CEIL_DIV(keys, GROUP_KEYS); g < SPAN_GROUPS; g++) span->groups[g] = span->groups[0];
+}
+
+typedef float Scores[SPAN_KEYS];
+
+INLINE void score(const Span *span, const float *const *queries, int keys, Scores *scores,
+                  int rows) {
+    for (int key = 0; key < keys; key += TILE_COLS) {
+        const float *columns[TILE_VECS];
+        vec sums[TILE_ROWS][TILE_VECS];
+        UNROLL for (int v = 0; v < TILE_VECS; v++) {
+            columns[v] = span->groups[key / GROUP_KEYS + v * LANES / GROUP_KEYS] +
+                         (TILE_COLS < GROUP_KEYS ? key % GROUP_KEYS : 0) + v * LANES % GROUP_KEYS;
+            UNROLL for (int r = 0; r < rows; r++) sums[r][v] = vec_splat(0);
+        }
+        for (size_t d = 0; d < (size_t)span->head_dim; d++) {
+            vec k[TILE_VECS];
+            UNROLL for (int v = 0; v < TILE_VECS; v++) k[v] = vec_load(columns[v] + d * GROUP_KEYS);
+            UNROLL for (int r = 0; r < rows; r++) {
+                vec q = vec_splat(queries[r][d]);
+                UNROLL for (int v = 0; v < TILE_VECS; v++) sums[r][v] = vec_fma(q, k[v], sums[r][v]);
+            }
+        }
+        UNROLL for (int r = 0; r < rows; r++)
+            UNROLL for (int v = 0; v < TILE_VECS; v++)
+                vec_store(scores[r] + key + v * LANES, sums[r][v]);
+    }
+}
+
+// Turns the visible scores into weights, and the rest of the first `keys` into zeros.
+static void weigh(float *scores, int visible, int keys, Partial *out) {
+    int padded = ROUND_UP(visible, LANES);
+    for (int key = visible; key < padded; key++) scores[key] = -INFINITY;
+    for (int key = padded; key < keys; key++) scores[key] = 0;
+    vec tops = vec_splat(-INFINITY), weights = vec_splat(0);
+    for (int key = 0; key < padded; key += LANES) tops = vec_max(vec_load(scores + key), tops);
+    float top = vec_largest(tops);
+    for (int key = 0; key < padded; key += LANES) {
+        vec weight = vec_exp2(vec_load(scores + key) - top);
+        vec_store(scores + key, weight);
+        weights += weight;
+    }
+    out->top = top;
+    out->weight = vec_total(weights);
+}
+
+// Only slots that some row sees are read, so whatever an unused one holds stays out of the sums.
+INLINE void mix(const Span *span, Scores *weights, int keys, Partial *out, int rows) {
+    size_t dim = span->head_dim;
+    for (size_t d = 0; d < dim; d += TILE_COLS) {
+        vec sums[TILE_ROWS][TILE_VECS];
+        UNROLL for (int r = 0; r < rows; r++)
+            UNROLL for (int v = 0; v < TILE_VECS; v++) sums[r][v] = vec_splat(0);
+        for (size_t key = 0; key < (size_t)keys;) {
+            const float *value = span->groups[key / GROUP_KEYS] + GROUP_KEYS * dim + d;
+            for (size_t end = MIN(key + GROUP_KEYS, (size_t)keys); key < end; key++, value += dim) {
+                vec x[TILE_VECS];
+                UNROLL for (int v = 0; v < TILE_VECS; v++) x[v] = vec_load(value + v * LANES);
+                UNROLL for (int r = 0; r < rows; r++) {
+                    vec w = vec_splat(weights[r][key]);
+                    UNROLL for (int v = 0; v < TILE_VECS; v++)
+                        sums[r][v] = vec_fma(w, x[v], sums[r][v]);
+                }
+            }
+        }
+        UNROLL for (int r = 0; r < rows; r++)
+            UNROLL for (int v = 0; v < TILE_VECS; v++)
+                vec_store(partial_at(out, r, dim)->sum + d + v * LANES, sums[r][v]);
+    }
+}
+
+INLINE void attend(const Span *span, const float *const *queries, const int *visible,
+                   Partial *out, int rows) {
+    _Alignas(CACHE_LINE) Scores scores[TILE_ROWS];
+    int keys = visible[rows - 1];
+    score(span, queries, keys, scores, rows);
+    for (int r = 0; r < rows; r++)
+        weigh(scores[r], visible[r], keys, partial_at(out, r, span->head_dim));
+    mix(span, scores, keys, out, rows);
+}
+
+void span_attend(const Span *span, const float *const *queries, const int *visible, int rows,
+                 Partial *out) {
+    switch (rows) {
+    case 1: attend(span, queries, visible, out, 1); break;
+    case 2: attend(span, queries, visible, out, 2); break;
+    case 3: attend(span, queries, visible, out, 3); break;
+    case 4: attend(span, queries, visible, out, 4); break;
+    case 5: attend(span, queries, visible, out, 5); break;
+    case 6: attend(span, queries, visible, out, 6); break;
+    }
+}
+
+void partial_merge(Partial *total, const Partial *next, int head_dim) {
+    float top = MAX(total->top, next->top);
+    vec scales = vec_exp2((vec){total->top - top, next->top - top});
+    vec before = vec_splat(scales[0]), after = vec_splat(scales[1]);
+    total->top = top;
+    total->weight = total->weight * scales[0] + next->weight * scales[1];
+    for (int d = 0; d < head_dim; d += LANES)
+        vec_store(total->sum + d,
+                  vec_fma(vec_load(next->sum + d), after, vec_load(total->sum + d) * before));
+}

@@ -1,0 +1,47 @@
+// Attention of a few queries over one span of keys.
+//
+// A sequence's keys are cut into spans at fixed positions. What a query gets from a span depends
+// on nothing but that query and the keys that it may see.
+#pragma once
+
+#include "kv_pool.h"
+
+#define SPAN_KEYS 256
+#define SPAN_GROUPS (SPAN_KEYS / GROUP_KEYS)
+
+typedef struct {
+    int head_dim;
+    const float *groups[SPAN_GROUPS];  // each of GROUP_KEYS tokens, laid out as in the pool
+} Span;
+
+// A softmax-weighted sum that is not yet divided by its weight.
+typedef struct {
+    float top;     // the largest score, as a power of two, which all weights are relative to
+    float weight;  // their total
+    _Alignas(CACHE_LINE) float sum[];  // head_dim, padded to whole tiles
+} Partial;
+
+INLINE size_t partial_bytes(int head_dim) {
+    return sizeof(Partial) + ROUND_UP(ROUND_UP(head_dim, TILE_COLS) * sizeof(float), CACHE_LINE);
+}
+
+INLINE Partial *partial_at(Partial *first, size_t index, int head_dim) {
+    return (Partial *)((char *)first + index * partial_bytes(head_dim));
+}
+
+// Enough for `span_find` to regroup blocks that are smaller than a group.
+INLINE size_t span_scratch_bytes(int head_dim) {
+    return ((size_t)SPAN_KEYS * 2 * head_dim + 64) * sizeof(float);
+}
+
+// Finds `keys` keys from position `start` of the sequence with this block table.
+void span_find(Span *span, const KvPool *pool, const int32_t *table, int layer, int head,
+               int start, int keys, float *scratch);
+
+// Row r's query, [head_dim] and scaled, sees the first visible[r] keys; these counts ascend and
+// are at least 1. Writes `rows` partials, at most TILE_ROWS.
+void span_attend(const Span *span, const float *const *queries, const int *visible, int rows,
+                 Partial *out);
+
+// Folds a later span's partial into that of the spans before it.
+void partial_merge(Partial *total, const Partial *next, int head_dim);

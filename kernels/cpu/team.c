@@ -1,0 +1,208 @@
+// A team of threads that runs numbered tasks.
+//
+// Each thread has a share of the tasks, and takes from the far end of the others' when its own is
+// empty. A job waits for its tasks, never for the threads, so one that is asleep or has lost its
+// core to another process delays nothing unless it is in the middle of a task.
+#include "team.h"
+
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+
+#include "memory.h"
+
+#define SPIN_NS 200000    // spans the gaps between the jobs of a step
+#define POLITE_NS 20000   // from here on, a spinning helper offers its core to others
+#define STACK_BYTES (1 << 20)
+#define OWN_LINE _Alignas(128)
+
+typedef struct {
+    OWN_LINE _Atomic uint64_t share;  // the next task in the low half, the end in the high half
+    Team *team;
+    pthread_t thread;
+} Member;
+
+struct Team {
+    int size;
+    pthread_mutex_t lock;
+    pthread_cond_t posted, finished;
+    OWN_LINE atomic_uint jobs_posted;
+    atomic_bool stopping;
+    Task *task;
+    const void *job;
+    OWN_LINE atomic_int unfinished;
+    OWN_LINE atomic_int helpers_asleep;
+    atomic_bool caller_asleep;
+    Member members[];
+};
+
+// Tasks round to nearest and flush subnormals, whatever mode a library has left the thread in.
+#if defined(__x86_64__)
+#define FLOAT_MODE 0x9fc0
+static uint64_t swap_float_mode(uint64_t mode) {
+    uint32_t old, new = (uint32_t)mode;
+    __asm__ volatile("stmxcsr %0; ldmxcsr %1" : "=m"(old) : "m"(new) : "memory");
+    return old;
+}
+static void relax(void) { __asm__ volatile("pause"); }
+#elif defined(__aarch64__)
+#define FLOAT_MODE (1 << 24)
+static uint64_t swap_float_mode(uint64_t mode) {
+    uint64_t old;
+    __asm__ volatile("mrs %0, fpcr\n\tmsr fpcr, %1" : "=&r"(old) : "r"(mode) : "memory");
+    return old;
+}
+static void relax(void) { __asm__ volatile("isb"); }
+#else
+#define FLOAT_MODE 0
+static uint64_t swap_float_mode(uint64_t mode) { return mode; }
+static void relax(void) {}
+#endif
+
+static int64_t now_ns(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
+}
+
+static void wake(Team *team, pthread_cond_t *condition) {
+    // Passing through the lock makes sure that whoever has decided to sleep is waiting by now.
+    pthread_mutex_lock(&team->lock);
+    pthread_mutex_unlock(&team->lock);
+    pthread_cond_broadcast(condition);
+}
+
+// Gives a task's index, or -1.
+static int claim(Member *member, bool from_end) {
+    uint64_t share = atomic_load(&member->share);
+    for (;;) {
+        uint32_t next = (uint32_t)share, end = (uint32_t)(share >> 32);
+        if (next >= end) return -1;
+        uint64_t rest = from_end ? share - ((uint64_t)1 << 32) : share + 1;
+        if (atomic_compare_exchange_weak(&member->share, &share, rest))
+            return (int)(from_end ? end - 1 : next);
+    }
+}
+
+// The job is read only after a claim: it cannot end, or be replaced, until that task is reported.
+static void work(Team *team, int thread) {
+    int done = 0;
+    for (int i = 0; i < team->size; i++) {
+        Member *member = &team->members[(thread + i) % team->size];
+        for (int index; (index = claim(member, i > 0)) >= 0; done++)
+            team->task(team->job, index, thread);
+    }
+    if (done && atomic_fetch_sub(&team->unfinished, done) == done &&
+        atomic_load(&team->caller_asleep))
+        wake(team, &team->finished);
+}
+
+static void await_job(Team *team, unsigned seen) {
+    for (int64_t start = now_ns(), waited = 0; waited < SPIN_NS; waited = now_ns() - start) {
+        if (atomic_load(&team->jobs_posted) != seen) return;
+        if (waited > POLITE_NS) sched_yield();
+        relax();
+    }
+    pthread_mutex_lock(&team->lock);
+    atomic_fetch_add(&team->helpers_asleep, 1);
+    while (atomic_load(&team->jobs_posted) == seen) pthread_cond_wait(&team->posted, &team->lock);
+    atomic_fetch_sub(&team->helpers_asleep, 1);
+    pthread_mutex_unlock(&team->lock);
+}
+
+// The caller never yields, which could cost it a time slice in every job. It sleeps instead, and
+// so frees a core for the helper that it is waiting for.
+static void await_tasks(Team *team) {
+    for (int64_t start = now_ns(); now_ns() - start < SPIN_NS; relax())
+        if (!atomic_load(&team->unfinished)) return;
+    pthread_mutex_lock(&team->lock);
+    atomic_store(&team->caller_asleep, true);
+    while (atomic_load(&team->unfinished)) pthread_cond_wait(&team->finished, &team->lock);
+    atomic_store(&team->caller_asleep, false);
+    pthread_mutex_unlock(&team->lock);
+}
+
+static void post(Team *team) {
+    atomic_fetch_add(&team->jobs_posted, 1);
+    if (atomic_load(&team->helpers_asleep)) wake(team, &team->posted);
+}
+
+static void *help(void *argument) {
+    Member *self = argument;
+    Team *team = self->team;
+    swap_float_mode(FLOAT_MODE);
+    for (unsigned seen = 0;;) {
+        await_job(team, seen);
+        seen = atomic_load(&team->jobs_posted);
+        if (atomic_load(&team->stopping)) return NULL;
+        work(team, (int)(self - team->members));
+    }
+}
+
+void team_run(Team *team, Task *task, const void *job, int count) {
+    uint64_t mode = swap_float_mode(FLOAT_MODE);
+    if (count <= 1 || team->size == 1) {
+        for (int index = 0; index < count; index++) task(job, index, 0);
+    } else {
+        team->task = task;
+        team->job = job;
+        atomic_store(&team->unfinished, count);
+        uint64_t size = (uint64_t)team->size, start = 0;
+        for (uint64_t i = 0; i < size; i++) {
+            uint64_t end = ((uint64_t)count * (i + 1) + size - 1) / size;
+            atomic_store_explicit(&team->members[i].share, end << 32 | start, memory_order_release);
+            start = end;
+        }
+        post(team);
+        work(team, 0);
+        await_tasks(team);
+    }
+    swap_float_mode(mode);
+}
+
+Team *team_start(int threads) {
+    size_t bytes = sizeof(Team) + (size_t)threads * sizeof(Member);
+    Team *team = reserve_bytes(bytes);
+    if (!team) return NULL;
+    memset(team, 0, bytes);
+    pthread_mutex_init(&team->lock, NULL);
+    pthread_cond_init(&team->posted, NULL);
+    pthread_cond_init(&team->finished, NULL);
+
+    pthread_attr_t attributes;
+    pthread_attr_init(&attributes);
+    pthread_attr_setstacksize(&attributes, STACK_BYTES);
+    // Helpers inherit this mask, so signals go to threads whose waits they should interrupt.
+    sigset_t all, before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    for (team->size = 1; team->size < threads; team->size++) {
+        Member *member = &team->members[team->size];
+        member->team = team;
+        if (pthread_create(&member->thread, &attributes, help, member)) break;
+    }
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    pthread_attr_destroy(&attributes);
+    if (team->size == threads) return team;
+    team_stop(team);
+    return NULL;
+}
+
+void team_stop(Team *team) {
+    if (!team) return;
+    atomic_store(&team->stopping, true);
+    post(team);
+    for (int i = 1; i < team->size; i++) pthread_join(team->members[i].thread, NULL);
+    pthread_cond_destroy(&team->finished);
+    pthread_cond_destroy(&team->posted);
+    pthread_mutex_destroy(&team->lock);
+    free(team);
+}
+
+int team_size(const Team *team) { return team->size; }
