@@ -56,7 +56,7 @@ def sample(logits: Tensor, rows: Tensor, positions: Tensor, params: SamplingRows
     for i, (row, position) in enumerate(zip(rows.tolist(), positions.tolist(), strict=True)):
         if row < 0 or temperatures[row] < LEAST_TEMPERATURE:
             continue
-        x = (logits[i] / params.temperature[row]).nan_to_num(neginf=-math.inf)
+        x = (logits[i] / params.temperature[row]).nan_to_num(nan=-math.inf, neginf=-math.inf)
         if x.max() == -math.inf:
             continue
         floor = threshold(

@@ -1,0 +1,82 @@
+"""A matrix product in which a row's result does not depend on the other rows.
+
+cuBLAS picks its tiles, and whether to split the sum, by the number of rows. Here one tile and one
+order of summation serve every batch.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kvrelay.kernels.gpu import launch
+from kvrelay.kernels.gpu.tiling import Card, ceil_div, matmul_tile
+
+
+@triton.jit(do_not_specialize=["num_tokens"])
+def _matmul_kernel(
+    x_ptr,
+    weight_ptr,
+    bias_ptr,
+    out_ptr,
+    num_tokens,
+    OUT: tl.constexpr,
+    IN: tl.constexpr,
+    SIDE: tl.constexpr,
+    STEP: tl.constexpr,
+):
+    # Programs go down a band of rows before they move right, so that those which run together
+    # share their operands in L2.
+    BAND: tl.constexpr = 8
+    BAND_PROGRAMS: tl.constexpr = BAND * ((OUT + SIDE - 1) // SIDE)
+    band_top = tl.program_id(0) // BAND_PROGRAMS * BAND
+    height = tl.minimum((num_tokens + SIDE - 1) // SIDE - band_top, BAND)
+    in_band = tl.program_id(0) % BAND_PROGRAMS
+    rows = (band_top + in_band % height).to(tl.int64) * SIDE + tl.arange(0, SIDE)[:, None]
+    columns = (in_band // height).to(tl.int64) * SIDE + tl.arange(0, SIDE)[None, :]
+
+    steps = tl.arange(0, STEP)
+    x_ptrs = x_ptr + rows * IN + steps[None, :]
+    weight_ptrs = weight_ptr + columns * IN + steps[:, None]
+    out = tl.full((SIDE, SIDE), 0.0, tl.float32)
+    for first in range(0, IN, STEP):
+        x_mask = rows < num_tokens
+        weight_mask = columns < OUT
+        if IN % STEP != 0:
+            x_mask = x_mask & (steps[None, :] < IN - first)
+            weight_mask = weight_mask & (steps[:, None] < IN - first)
+        x = tl.load(x_ptrs + first, x_mask, other=0.0)
+        weight = tl.load(weight_ptrs + first, weight_mask, other=0.0)
+        out = tl.dot(x, weight, out, input_precision="ieee")
+    if bias_ptr is not None:
+        out += tl.load(bias_ptr + columns, columns < OUT).to(tl.float32)
+    tl.store(out_ptr + rows * OUT + columns, out, (rows < num_tokens) & (columns < OUT))
+
+
+def matmul(
+    x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, card: Card
+) -> Tensor:
+    """x: [T, in]. weight: [out, in]. bias: [out]. Returns [T, out] in `dtype`."""
+    num_tokens, (out_width, in_width) = x.shape[0], weight.shape
+    out = x.new_empty((num_tokens, out_width), dtype=dtype)
+    if num_tokens == 0:
+        return out
+    if not x.is_contiguous() or x.storage_offset() * x.itemsize % 16:
+        x = x.clone(memory_format=torch.contiguous_format)  # or it would need another kernel
+    tile = matmul_tile(card, x.itemsize)
+    launch.launch(
+        _matmul_kernel,
+        (ceil_div(num_tokens, tile.rows) * ceil_div(out_width, tile.rows),),
+        x,
+        weight,
+        bias,
+        out,
+        num_tokens,
+        OUT=out_width,
+        IN=in_width,
+        SIDE=tile.rows,
+        STEP=tile.step,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+    )
+    return out

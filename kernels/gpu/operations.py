@@ -1,0 +1,84 @@
+"""The operations on Triton kernels, with cuBLAS for matrix products unless they must be exact."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from kvrelay.kernels.gpu import blocks as block_copies
+from kvrelay.kernels.gpu import decode, pointwise, prefill, sampling
+from kvrelay.kernels.gpu.matmul import matmul
+from kvrelay.kernels.gpu.rope import rope_write
+from kvrelay.kernels.gpu.tiling import Card
+from kvrelay.kernels.interface import Batch, SamplingRows
+
+
+class TritonOperations:
+    """Implements `Operations`, and never waits for the device.
+
+    With `deterministic`, a token's results do not depend on its batch or on how its sequence was
+    chunked. Calls to `attend` share counters on the device, so they must not overlap.
+    """
+
+    capturable = True
+
+    def __init__(self, device: torch.device, *, deterministic: bool = False) -> None:
+        self._card = Card.of(device)
+        self._deterministic = deterministic
+        self._counters = decode.new_counters(device)
+
+    def embed_norm(
+        self, tokens: Tensor, embedding: Tensor, weight: Tensor, eps: float
+    ) -> tuple[Tensor, Tensor]:
+        return pointwise.norm(embedding, tokens, None, weight, eps)
+
+    def add_norm(
+        self, x: Tensor, residual: Tensor, weight: Tensor, eps: float
+    ) -> tuple[Tensor, Tensor]:
+        return pointwise.norm(x, None, residual, weight, eps)
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if self._deterministic:
+            return matmul(x, weight, bias, x.dtype, self._card)
+        return functional.linear(x, weight, bias)
+
+    def logits(self, x: Tensor, weight: Tensor) -> Tensor:
+        if self._deterministic:
+            return matmul(x, weight, None, torch.float32, self._card)
+        if x.dtype == torch.float32 or x.is_cpu or len(x) == 0:
+            return functional.linear(x, weight).float()
+        # cuBLAS writes its float32 sums as they are, which saves a launch and a rounding.
+        return torch.mm(x, weight.t(), out_dtype=torch.float32)
+
+    def rope_write(
+        self,
+        qkv: Tensor,
+        q_norm: Tensor | None,
+        k_norm: Tensor | None,
+        eps: float,
+        rope: Tensor,
+        cache: Tensor,
+        batch: Batch,
+    ) -> Tensor:
+        return rope_write(qkv, q_norm, k_norm, eps, rope, cache, batch)
+
+    def attend(self, queries: Tensor, cache: Tensor, batch: Batch) -> Tensor:
+        out = torch.empty_like(queries)
+        if self._deterministic or batch.rows.shape[0] > batch.num_decodes:
+            prefill.attend_chunks(queries, cache, batch, out, self._card, self._deterministic)
+        if not self._deterministic and batch.num_decodes:
+            decode.attend_decodes(queries, cache, batch, out, self._card, self._counters)
+        return out
+
+    def silu_mul(self, gate_up: Tensor) -> Tensor:
+        return pointwise.silu_mul(gate_up)
+
+    def gather_blocks(self, pool: Tensor, blocks: Tensor, out: Tensor) -> None:
+        block_copies.copy_blocks(pool, blocks, out, gather=True)
+
+    def scatter_blocks(self, pool: Tensor, blocks: Tensor, data: Tensor) -> None:
+        block_copies.copy_blocks(pool, blocks, data, gather=False)
+
+    def sample(
+        self, logits: Tensor, rows: Tensor, positions: Tensor, params: SamplingRows
+    ) -> Tensor:
+        return sampling.sample(logits, rows, positions, params)

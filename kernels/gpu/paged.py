@@ -1,0 +1,78 @@
+"""The walk over a sequence's paged keys that both attention kernels share."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kvrelay.kernels.gpu.tiling import Tile, dot_width
+
+
+@triton.jit
+def attend_keys(
+    queries,  # [rows, DIMS]
+    positions,  # [rows]: the last key that each row may see
+    weighted,  # [rows, DIMS]: the sum of weight * value so far
+    peak,  # [rows]: the largest score so far, in units of log 2; a weight is 2 ** (score - peak)
+    total,  # [rows]: the sum of weights so far
+    head_ptr,  # this KV head's keys in block 0
+    table_ptr,
+    start,
+    stop,
+    KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    DIMS: tl.constexpr,
+    KEYS: tl.constexpr,
+    MASKED: tl.constexpr,  # False promises whole tiles that every row sees
+):
+    """Fold keys start:stop into a running softmax. Each row must see key `start`, or an earlier.
+
+    A tile that a row cannot see leaves that row's state unchanged bit for bit, so the result
+    does not depend on how far its neighbours reach.
+    """
+    VALUES: tl.constexpr = KV_HEADS * BLOCK_SIZE * HEAD_DIM
+    SCALE: tl.constexpr = 1.4426950408889634 * HEAD_DIM**-0.5
+    dims = tl.arange(0, DIMS)[None, :]
+    for first in range(start, stop, KEYS):
+        index = first + tl.arange(0, KEYS)
+        # Past the end the last key is read again, since a stale slot may hold NaN and 0 * NaN is
+        # NaN. This also keeps the loads free of masks.
+        read = (tl.minimum(index, stop - 1) if MASKED else index).to(tl.uint32)
+        blocks = tl.load(table_ptr + read // BLOCK_SIZE).to(tl.int64)
+        slots = blocks * (2 * VALUES) + (read % BLOCK_SIZE * HEAD_DIM).to(tl.int64)
+        key_ptrs = head_ptr + slots[:, None] + dims
+        if DIMS == HEAD_DIM:
+            keys = tl.load(key_ptrs)
+            values = tl.load(key_ptrs + VALUES)
+        else:
+            keys = tl.load(key_ptrs, dims < HEAD_DIM, other=0.0)
+            values = tl.load(key_ptrs + VALUES, dims < HEAD_DIM, other=0.0)
+
+        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
+        if MASKED:
+            scores = tl.where(index[None, :] <= positions[:, None], scores, float("-inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, 1) * SCALE)
+        weights = tl.exp2(scores * SCALE - new_peak[:, None])
+        decay = tl.exp2(peak - new_peak)
+        total = total * decay + tl.sum(weights, 1)
+        weighted = tl.dot(
+            weights.to(values.dtype), values, weighted * decay[:, None], input_precision="ieee"
+        )
+        peak = new_peak
+    return weighted, peak, total
+
+
+def attention_constants(queries: Tensor, cache: Tensor, tile: Tile) -> dict[str, int]:
+    """queries: [T, heads, head_dim]. cache: [blocks, 2, kv_heads, block_size, head_dim]."""
+    _, _, kv_heads, block_size, head_dim = cache.shape
+    return {
+        "KV_HEADS": kv_heads,
+        "GROUP": queries.shape[1] // kv_heads,
+        "HEAD_DIM": head_dim,
+        "BLOCK_SIZE": block_size,
+        "DIMS": dot_width(head_dim),
+        "ROWS": tile.rows,
+        "KEYS": tile.step,
+        "num_warps": tile.warps,
+        "num_stages": tile.stages,
+    }

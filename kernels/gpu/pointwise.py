@@ -1,0 +1,112 @@
+"""The kernels that treat each token alone: RMSNorm with what feeds it, and SiLU-and-multiply."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kvrelay.kernels.gpu import launch
+from kvrelay.kernels.gpu.tiling import ceil_div, power_of_two
+
+# The least elements for a program: one 16-byte load for each thread of four warps.
+_LEAST_ELEMENTS = 1024
+
+
+@triton.jit(do_not_specialize=["num_tokens"], do_not_specialize_on_alignment=["tokens_ptr"])
+def _norm_kernel(
+    x_ptr,
+    tokens_ptr,  # None, or the rows of x to take
+    residual_ptr,  # None, or what to add to x
+    weight_ptr,
+    normed_ptr,
+    sum_ptr,
+    num_tokens,
+    eps,
+    HIDDEN: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    columns = tl.arange(0, COLUMNS)[None, :]
+    mask = (rows < num_tokens) & (columns < HIDDEN)
+    offsets = rows * HIDDEN + columns
+    weight = tl.load(weight_ptr + columns, columns < HIDDEN, other=0.0).to(tl.float32)
+    if tokens_ptr is None:
+        x = tl.load(x_ptr + offsets, mask, other=0.0)
+    else:
+        tokens = tl.maximum(tl.load(tokens_ptr + rows, rows < num_tokens, other=0), 0)
+        x = tl.load(x_ptr + tokens.to(tl.int64) * HIDDEN + columns, mask, other=0.0)
+    if residual_ptr is not None:
+        residual = tl.load(residual_ptr + offsets, mask, other=0.0)
+        x = (x.to(tl.float32) + residual.to(tl.float32)).to(x.dtype)
+    tl.store(sum_ptr + offsets, x, mask)
+    wide = x.to(tl.float32)
+    scale = tl.rsqrt(tl.sum(wide * wide, 1, keep_dims=True) / HIDDEN + eps)
+    tl.store(normed_ptr + offsets, wide * scale * weight, mask)
+
+
+def norm(
+    x: Tensor, tokens: Tensor | None, residual: Tensor | None, weight: Tensor, eps: float
+) -> tuple[Tensor, Tensor]:
+    """Return the RMSNorm of x[tokens] + residual, and that sum, each [T, hidden].
+
+    x: [T, hidden], or [vocab, hidden] with tokens: [T]. residual: [T, hidden]. weight: [hidden].
+    """
+    num_tokens, hidden = (x if tokens is None else tokens).shape[0], x.shape[1]
+    normed, total = x.new_empty((num_tokens, hidden)), x.new_empty((num_tokens, hidden))
+    columns = power_of_two(hidden)
+    rows = max(1, _LEAST_ELEMENTS // columns)
+    launch.launch(
+        _norm_kernel,
+        (ceil_div(num_tokens, rows),),
+        x,
+        tokens,
+        residual,
+        weight,
+        normed,
+        total,
+        num_tokens,
+        eps,
+        HIDDEN=hidden,
+        ROWS=rows,
+        COLUMNS=columns,
+        num_warps=4 if columns <= 2048 else 8,
+        enable_fp_fusion=False,  # so that every row of a tile rounds alike
+    )
+    return normed, total
+
+
+@triton.jit(do_not_specialize=["num_tokens"])
+def _silu_mul_kernel(
+    gate_up_ptr,
+    out_ptr,
+    num_tokens,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    mask = (rows < num_tokens) & (columns < WIDTH)
+    gates = gate_up_ptr + rows * (2 * WIDTH) + columns
+    gate = tl.load(gates, mask).to(tl.float32)
+    up = tl.load(gates + WIDTH, mask).to(tl.float32)
+    tl.store(out_ptr + rows * WIDTH + columns, gate / (1.0 + tl.exp(-gate)) * up, mask)
+
+
+def silu_mul(gate_up: Tensor) -> Tensor:
+    """[T, 2 * width] to [T, width]."""
+    num_tokens, width = gate_up.shape[0], gate_up.shape[1] // 2
+    out = gate_up.new_empty((num_tokens, width))
+    columns = min(power_of_two(width), _LEAST_ELEMENTS)
+    rows = 2 * _LEAST_ELEMENTS // columns
+    launch.launch(
+        _silu_mul_kernel,
+        (ceil_div(num_tokens, rows), ceil_div(width, columns)),
+        gate_up,
+        out,
+        num_tokens,
+        WIDTH=width,
+        ROWS=rows,
+        COLUMNS=columns,
+    )
+    return out

@@ -1,0 +1,132 @@
+"""Causal attention for entries of any length, over whatever prefix the pool holds."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kvrelay.kernels.gpu import launch
+from kvrelay.kernels.gpu.paged import attend_keys, attention_constants
+from kvrelay.kernels.gpu.tiling import Card, prefill_tile
+from kvrelay.kernels.interface import Batch
+
+
+@triton.jit
+def _find_entry(offsets_ptr, first_entry, num_entries, tile, GROUP, ROWS):
+    """The last entry whose first tile is at most `tile`. See `_first_tile`."""
+    entry = first_entry
+    for first in range(first_entry + 1, num_entries, 256):
+        entries = first + tl.arange(0, 256)
+        starts = tl.load(offsets_ptr + entries, entries < num_entries, other=0)
+        reached = _first_tile(entries, starts, first_entry, GROUP, ROWS) <= tile
+        entry += tl.sum((reached & (entries < num_entries)).to(tl.int32), 0)
+    return entry
+
+
+@triton.jit
+def _first_tile(entry, start, first_entry, GROUP, ROWS):
+    """Each entry gets the tiles that its rows fill and one more, so no prefix sum is needed.
+
+    The entries before `first_entry` have one token each.
+    """
+    return (start - first_entry) * GROUP // ROWS + (entry - first_entry)
+
+
+@triton.jit(
+    do_not_specialize=["table_width", "first_entry", "num_entries"],
+    do_not_specialize_on_alignment=["tables_ptr", "rows_ptr", "offsets_ptr", "positions_ptr"],
+)
+def _prefill_kernel(
+    queries_ptr,
+    cache_ptr,
+    out_ptr,
+    tables_ptr,
+    rows_ptr,
+    offsets_ptr,
+    positions_ptr,
+    table_width,
+    first_entry,
+    num_entries,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    DIMS: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+    ONE_LOOP: tl.constexpr,
+):
+    # An entry's late tiles see the most keys, so they start first.
+    program = tl.num_programs(0) - 1 - tl.program_id(0)
+    kv_head = program % KV_HEADS
+    tile = program // KV_HEADS
+    entry = _find_entry(offsets_ptr, first_entry, num_entries, tile, GROUP, ROWS)
+    start = tl.load(offsets_ptr + entry)
+    # A row is one query head of one token, so any number of heads in a group fills the tile.
+    entry_rows = (tl.load(offsets_ptr + entry + 1) - start) * GROUP
+    first_row = (tile - _first_tile(entry, start, first_entry, GROUP, ROWS)) * ROWS
+    if first_row >= entry_rows:
+        return
+
+    rows = first_row + tl.arange(0, ROWS)
+    dims = tl.arange(0, DIMS)[None, :]
+    heads = ((start + rows // GROUP).to(tl.int64) * KV_HEADS + kv_head) * GROUP + rows % GROUP
+    offsets = heads[:, None] * HEAD_DIM + dims
+    mask = (rows[:, None] < entry_rows) & (dims < HEAD_DIM)
+    queries = tl.load(queries_ptr + offsets, mask, other=0.0)
+
+    table = tl.load(rows_ptr + entry)
+    prefix = tl.load(positions_ptr + start)
+    positions = prefix + rows // GROUP
+    last_row = tl.minimum(first_row + ROWS, entry_rows) - 1
+    stop = tl.where(table >= 0, prefix + last_row // GROUP + 1, 0)
+    table_ptr = tables_ptr + table.to(tl.int64) * table_width
+    head_ptr = cache_ptr + kv_head * (BLOCK_SIZE * HEAD_DIM)
+
+    weighted = tl.full((ROWS, DIMS), 0.0, tl.float32)
+    peak = tl.full((ROWS,), float("-inf"), tl.float32)
+    total = tl.full((ROWS,), 0.0, tl.float32)
+    seen_by_all = 0
+    if not ONE_LOOP:
+        seen_by_all = tl.minimum(prefix + first_row // GROUP + 1, stop) // KEYS * KEYS
+        weighted, peak, total = attend_keys(
+            queries, positions, weighted, peak, total, head_ptr, table_ptr, 0, seen_by_all,
+            KV_HEADS, HEAD_DIM, BLOCK_SIZE, DIMS, KEYS, MASKED=False,
+        )  # fmt: skip
+    weighted, peak, total = attend_keys(
+        queries, positions, weighted, peak, total, head_ptr, table_ptr, seen_by_all, stop,
+        KV_HEADS, HEAD_DIM, BLOCK_SIZE, DIMS, KEYS, MASKED=True,
+    )  # fmt: skip
+    tl.store(out_ptr + offsets, weighted / tl.where(table >= 0, total, 1.0)[:, None], mask)
+
+
+def attend_chunks(
+    queries: Tensor, cache: Tensor, batch: Batch, out: Tensor, card: Card, deterministic: bool
+) -> None:
+    """Attend for the entries after the decodes, or for all of them in deterministic mode.
+
+    There one loop of one compiled kernel walks every token's keys in the same tiles from
+    position 0, whether the token is decoded or is anywhere in a chunk.
+
+    queries, out: [T, heads, head_dim]. cache: [blocks, 2, kv_heads, block_size, head_dim].
+    """
+    num_tokens, heads, head_dim = queries.shape
+    kv_heads, num_entries = cache.shape[2], batch.rows.shape[0]
+    first_entry = 0 if deterministic else batch.num_decodes
+    tile = prefill_tile(card, head_dim, queries.itemsize, deterministic)
+    rows = (num_tokens - first_entry) * (heads // kv_heads)
+    launch.launch(
+        _prefill_kernel,
+        ((rows // tile.rows + num_entries - first_entry) * kv_heads,),
+        queries,
+        cache,
+        out,
+        batch.block_tables,
+        batch.rows,
+        batch.offsets,
+        batch.positions,
+        batch.block_tables.stride(0),
+        first_entry,
+        num_entries,
+        ONE_LOOP=deterministic,
+        **attention_constants(queries, cache, tile),
+    )
