@@ -15,7 +15,7 @@ from kvrelay.common.model.pool_size import (
     PoolSize,
     check_weights_fit,
     gpu_share_bytes,
-    host_memory_bytes,
+    host_share_bytes,
     size_gpu_pool,
     wanted_context,
 )
@@ -34,11 +34,10 @@ def build_runner(config: RunnerConfig, graphs: GraphsFactory | None = None) -> M
     kernels, notices = choose_kernels(config, on_gpu)
     # Beside the C core or a GPU, torch's host work is too small to share out.
     torch.set_num_threads(config.threads if kernels == "reference" and not on_gpu else 1)
-    if on_gpu:
-        check_weights_fit(config, gpu_share_bytes(config), "this worker's share of the GPU")
-    else:
-        share_bytes = host_memory_bytes() // config.workers_on_device
-        check_weights_fit(config, share_bytes, "this worker's share of the host's memory")
+    # On a CPU only the C core computes well from 16-bit weights.
+    stored = config.model.spec.checkpoint_dtype if on_gpu or kernels == "cpu" else "float32"
+    share_bytes = gpu_share_bytes(config) if on_gpu else host_share_bytes(config)
+    check_weights_fit(config, config.dtype or stored, share_bytes)
     try:
         model, dtype, capturable = _load_model(config, kernels)
         graphs = graphs if on_gpu and capturable and not config.enforce_eager else None
@@ -83,7 +82,8 @@ def choose_kernels(config: RunnerConfig, on_gpu: bool) -> tuple[ChosenKernels, l
 def start_on_gpu(config: RunnerConfig, make: Callable[[PoolSize], ModelRunner]) -> ModelRunner:
     """Start twice: on a token pool to measure all else, then on the pool that is left over.
 
-    Graphs hold the pool's address, so those of the trial cannot be kept.
+    Graphs hold the pool's address, so those of the trial cannot be kept. They go before the next
+    are captured, because destroying a graph can free the cuBLAS workspace that others use.
     """
 
     def warm(runner: ModelRunner) -> None:
@@ -177,8 +177,7 @@ def _load_model(config: RunnerConfig, kernels: ChosenKernels) -> tuple[Model, st
     if kernels == "cpu":
         from kvrelay.common.model.native import NativeModel
 
-        native = NativeModel(config)
-        return native, str(native.dtype).removeprefix("torch."), False
+        return NativeModel(config), config.dtype or config.model.spec.checkpoint_dtype, False
     from kvrelay.common.model.decoder import Decoder
 
     decoder = Decoder(config, kernels)

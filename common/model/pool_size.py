@@ -6,7 +6,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from kvrelay.common.config import ConfigError, ModelSpec, RunnerConfig
+from kvrelay.common.config import ConfigError, DType, ModelSpec, RunnerConfig
 
 HOST_POOL_BYTES = 768 << 20
 
@@ -44,20 +44,23 @@ def host_memory_bytes() -> int:
     return min(limits)
 
 
+def host_share_bytes(config: RunnerConfig) -> int:
+    return host_memory_bytes() // config.workers_on_device
+
+
 def gpu_share_bytes(config: RunnerConfig) -> int:
     total_bytes = torch.cuda.mem_get_info(config.device)[1]
     return int(total_bytes * config.gpu_memory_utilization / config.workers_on_device)
 
 
-def check_weights_fit(config: RunnerConfig, room_bytes: int, room: str) -> None:
+def check_weights_fit(config: RunnerConfig, dtype: DType, share_bytes: int) -> None:
     """Refuse before loading what could only end in an out-of-memory failure."""
-    spec = config.model.spec
-    dtype = config.dtype or spec.checkpoint_dtype
-    size_bytes = _matrix_elements(spec) * (4 if dtype == "float32" else 2)
-    if size_bytes > room_bytes:
+    size_bytes = _matrix_elements(config.model.spec) * (4 if dtype == "float32" else 2)
+    if size_bytes > share_bytes:
         raise ConfigError(
-            f"The weights of {config.model.name} take {_size(size_bytes)} in {dtype}, but {room} "
-            f"is {_size(room_bytes)}. Choose a smaller model, or put fewer workers on the device."
+            f"The weights of {config.model.name} take {_size(size_bytes)} in {dtype}, but this "
+            f"worker's share of the memory of {config.device} is {_size(share_bytes)}. Choose a "
+            "smaller model, or put fewer workers on the device."
         )
 
 
@@ -72,7 +75,7 @@ def size_host_pool(config: RunnerConfig, block_bytes: int) -> PoolSize:
             )
         return _fit_context(config, config.num_blocks, "--num-blocks")
     context_blocks = -(-wanted_context(config) // config.block_size)
-    ceiling_blocks = memory_bytes // 4 // config.workers_on_device // block_bytes
+    ceiling_blocks = host_share_bytes(config) // 4 // block_bytes
     num_blocks = max(1, HOST_POOL_BYTES // block_bytes, min(context_blocks, ceiling_blocks))
     num_blocks = min(num_blocks, config.max_rows * context_blocks)
     return _fit_context(config, num_blocks, "--num-blocks")
