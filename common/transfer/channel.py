@@ -1,0 +1,302 @@
+"""The TCP connection beside each pair group, on which its two ends keep in step.
+
+Neither NCCL nor gloo checks sizes, and NCCL does not notice a dead peer. This connection does
+both. It is also the group's rendezvous store, since a `TCPStore` call cannot be interrupted.
+"""
+
+import errno
+import hmac
+import ipaddress
+import os
+import re
+import secrets
+import selectors
+import socket
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from datetime import timedelta
+from typing import TypeVar
+
+import msgspec
+from torch.distributed import Store
+
+_TOKEN_BYTES = 16
+_ADDRESS = re.compile(r"\[?(?P<host>[^\[\]/]+)\]?:(?P<port>[0-9]{1,5})/(?P<token>[0-9a-f]{32})")
+_MAX_MESSAGE_BYTES = 1 << 16
+_MAX_UNREAD = 64  # messages, and store keys; an honest peer is never more than a few ahead
+_MAX_CALLERS = 16
+_OPENING_POLL_S = 0.02
+
+
+class LinkError(Exception):
+    """Ends a link. The message is for the user."""
+
+
+class Hello(msgspec.Struct, tag=True, frozen=True):
+    """This end has its staging and is about to build the group."""
+
+    transport: str
+    block_bytes: int
+    max_blocks: int
+
+
+class Begin(msgspec.Struct, tag=True, frozen=True):
+    """This end is about to post the transfer."""
+
+    number: int
+    count: int
+
+
+class Received(msgspec.Struct, tag=True, frozen=True):
+    """The receive has ended."""
+
+
+class Confirmed(msgspec.Struct, tag=True, frozen=True):
+    """The send was not aborted, so what was received is whole."""
+
+
+class Checksum(msgspec.Struct, tag=True, frozen=True):
+    crc32: int
+
+
+class _Entry(msgspec.Struct, tag=True, frozen=True):
+    key: str
+    value: bytes
+
+
+Message = Hello | Begin | Received | Confirmed | Checksum | _Entry
+M = TypeVar("M", bound=Message)
+
+
+class Channel:
+    """One thread opens it and then reads it with `pump`. Any thread may `fail` it."""
+
+    def __init__(self, host: str, timeout_s: float) -> None:
+        self._host = host
+        self._timeout_s = timeout_s
+        self._deadline = time.monotonic() + timeout_s
+        self._changed = threading.Condition()
+        self._failure: str | None = None
+        self._inbox: deque[Message] = deque()
+        self._entries: dict[str, bytes] = {}
+        self._token = b""
+        self._listener: socket.socket | None = None
+        self._socket: socket.socket | None = None
+
+    @property
+    def failure(self) -> str | None:
+        return self._failure
+
+    def fail(self, reason: str) -> None:
+        """Wake every wait on this end, and hang up on the other. The first reason stands."""
+        with self._changed:
+            self._failure = self._failure or reason
+            self._changed.notify_all()
+            if self._socket is not None:
+                with suppress(OSError):
+                    self._socket.shutdown(socket.SHUT_RDWR)
+
+    def restart_deadline(self) -> None:
+        self._deadline = time.monotonic() + self._timeout_s
+
+    def check(self) -> float:
+        """The seconds left. Raises if there are none, or if the link has failed."""
+        if self._failure is not None:
+            raise LinkError(self._failure)
+        left_s = self._deadline - time.monotonic()
+        if left_s <= 0:
+            raise LinkError(f"the other end did not answer within {self._timeout_s:g} s")
+        return left_s
+
+    def listen(self) -> str:
+        """The address has a token, so that a stale one cannot reach a later link on its port."""
+        self._token = secrets.token_bytes(_TOKEN_BYTES)
+        listener = self._bind()
+        listener.listen(_MAX_CALLERS)
+        self._listener = listener
+        host, port = listener.getsockname()[:2]
+        return f"{f'[{host}]' if ':' in host else host}:{port}/{self._token.hex()}"
+
+    def accept(self) -> None:
+        """Wait for the caller with the token. Others are dropped, and cannot hold it up."""
+        assert self._listener is not None
+        callers: dict[socket.socket, bytes] = {}
+        with self._listener, selectors.DefaultSelector() as selector, ExitStack() as cleanup:
+            cleanup.callback(lambda: [caller.close() for caller in callers])
+            selector.register(self._listener, selectors.EVENT_READ)
+            while self._socket is None:
+                ready = selector.select(min(self.check(), _OPENING_POLL_S))
+                for source in [key.fileobj for key, _ in ready]:
+                    if source is self._listener:
+                        self._admit(selector, callers)
+                    elif isinstance(source, socket.socket) and source in callers:
+                        self._screen(source, selector, callers)
+
+    def connect(self, address: str) -> None:
+        host, port, token = _parse(address)
+        with ExitStack() as cleanup, selectors.DefaultSelector() as selector:
+            connection = cleanup.enter_context(self._bind())
+            selector.register(connection, selectors.EVENT_WRITE)
+            code = connection.connect_ex((host, port))
+            while code == errno.EINPROGRESS:
+                if selector.select(min(self.check(), _OPENING_POLL_S)):
+                    code = connection.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+            if code:
+                raise LinkError(f"cannot connect to {host}:{port}: {os.strerror(code)}")
+            connection.sendall(token)
+            self._adopt(connection)
+            cleanup.pop_all()
+
+    def pump(self) -> None:
+        """Read until either end hangs up."""
+        assert self._socket is not None
+        decoder = msgspec.msgpack.Decoder(Message)
+        with suppress(ConnectionError), self._socket.makefile("rb") as reader:
+            while self._failure is None and len(prefix := reader.read(4)) == 4:
+                size = int.from_bytes(prefix, "little")
+                if size > _MAX_MESSAGE_BYTES or len(self._inbox) + len(self._entries) > _MAX_UNREAD:
+                    raise LinkError("the other end sent more than the protocol allows")
+                if len(body := reader.read(size)) < size:
+                    break
+                message = decoder.decode(body)
+                with self._changed:
+                    if isinstance(message, _Entry):
+                        self._entries[message.key] = message.value
+                    else:
+                        self._inbox.append(message)
+                    self._changed.notify_all()
+        self.fail("the other end closed the link or died")
+
+    def send(self, message: Message) -> None:
+        self._await(lambda: self._socket is not None)
+        assert self._socket is not None
+        body = msgspec.msgpack.encode(message)
+        try:
+            # The ends take turns, so the socket's buffer never fills and this never blocks.
+            self._socket.sendall(len(body).to_bytes(4, "little") + body)
+        except OSError as error:
+            raise LinkError("the other end closed the link or died") from error
+
+    def expect(self, kind: type[M]) -> M:
+        """The next message. One that came before a hang-up is still given."""
+        self._await(lambda: bool(self._inbox))
+        message = self._inbox.popleft()
+        if not isinstance(message, kind):
+            raise LinkError(f"the other end sent {message} in place of {kind.__name__}")
+        return message
+
+    def publish(self, key: str, value: bytes) -> None:
+        self._entries[key] = value
+        self.send(_Entry(key, value))
+
+    def holds(self, key: str) -> bool:
+        return key in self._entries
+
+    def look_up(self, key: str) -> bytes:
+        self._await(lambda: key in self._entries)
+        return self._entries[key]
+
+    def close(self) -> None:
+        with self._changed:
+            for endpoint in (self._listener, self._socket):
+                if endpoint is not None:
+                    endpoint.close()
+
+    def _await(self, ready: Callable[[], bool]) -> None:
+        with self._changed:
+            while not ready():
+                self._changed.wait(self.check())
+
+    def _bind(self) -> socket.socket:
+        try:
+            family, address = resolve_host(self._host)
+            with ExitStack() as cleanup:
+                endpoint = cleanup.enter_context(socket.socket(family, socket.SOCK_STREAM))
+                endpoint.bind((address, 0))
+                endpoint.setblocking(False)
+                cleanup.pop_all()
+                return endpoint
+        except OSError as error:
+            raise LinkError(f"cannot bind to {self._host}: {error.strerror}") from error
+
+    def _admit(self, selector: selectors.BaseSelector, callers: dict[socket.socket, bytes]) -> None:
+        assert self._listener is not None
+        with suppress(BlockingIOError, ConnectionError):
+            caller, _ = self._listener.accept()
+            callers[caller] = b""
+            selector.register(caller, selectors.EVENT_READ)
+        if len(callers) > _MAX_CALLERS:
+            oldest = next(iter(callers))
+            del callers[oldest]
+            selector.unregister(oldest)
+            oldest.close()
+
+    def _screen(
+        self,
+        caller: socket.socket,
+        selector: selectors.BaseSelector,
+        callers: dict[socket.socket, bytes],
+    ) -> None:
+        piece = b""
+        with suppress(ConnectionError):
+            piece = caller.recv(_TOKEN_BYTES - len(callers[caller]))
+        callers[caller] += piece
+        if piece and len(callers[caller]) < _TOKEN_BYTES:
+            return
+        selector.unregister(caller)
+        if hmac.compare_digest(callers.pop(caller), self._token) and self._socket is None:
+            self._adopt(caller)
+        else:
+            caller.close()
+
+    def _adopt(self, connection: socket.socket) -> None:
+        connection.setblocking(True)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        with self._changed:
+            self._socket = connection
+            self._changed.notify_all()
+
+
+class ChannelStore(Store):
+    """What gloo and NCCL need of a store. Torch keeps no reference: hold one beside the group."""
+
+    def __init__(self, channel: Channel) -> None:
+        super().__init__()
+        self._channel = channel
+
+    def set(self, key: str, value: str | bytes) -> None:
+        self._channel.publish(key, value.encode() if isinstance(value, str) else value)
+
+    def get(self, key: str) -> bytes:
+        return self._channel.look_up(key)
+
+    def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
+        for key in keys:
+            self._channel.look_up(key)
+
+    def check(self, keys: list[str]) -> bool:
+        return all(self._channel.holds(key) for key in keys)
+
+
+def resolve_host(host: str) -> tuple[socket.AddressFamily, str]:
+    """The one numeric address that every socket of a link binds to. IPv4 is preferred."""
+    try:
+        found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError) as error:
+        raise LinkError(f"cannot resolve the host {host!r}") from error
+    family, _, _, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+    if ipaddress.ip_address(address[0]).is_unspecified:
+        raise LinkError(f"{host} is not an address that another worker can connect to")
+    return family, str(address[0])
+
+
+def _parse(address: str) -> tuple[str, int, bytes]:
+    match = _ADDRESS.fullmatch(address)
+    if match and 0 < int(match["port"]) < 1 << 16:
+        with suppress(ValueError):
+            host = str(ipaddress.ip_address(match["host"]))
+            return host, int(match["port"]), bytes.fromhex(match["token"])
+    raise LinkError(f"{address!r} is not the address of a link")

@@ -1,0 +1,168 @@
+"""A worker's KV links, each a one-way two-rank `torch.distributed` group of its own."""
+
+import atexit
+import threading
+import time
+from collections.abc import Callable
+
+from kvrelay.common.config import Transport
+from kvrelay.common.engine.links import LinkClosed, LinkEvent
+from kvrelay.common.model.interface import BlockStore
+from kvrelay.common.transfer.channel import Channel, Hello, LinkError
+from kvrelay.common.transfer.device import Device, Gpu
+from kvrelay.common.transfer.gloo import GlooWire
+from kvrelay.common.transfer.link import Link, Transfer, Wire
+from kvrelay.common.transfer.nccl import COMMUNICATOR_BYTES, Issuer, NcclWire
+from kvrelay.common.transfer.staging import STAGING_BYTES, Staging, blocks_per_transfer
+
+_SHUTDOWN_S = 3.0
+
+
+def link_reserve_bytes(links: int) -> int:
+    """Device memory to leave free for that many open links."""
+    return links * (STAGING_BYTES + COMMUNICATOR_BYTES)
+
+
+class PairLinks:
+    """Implements `Links`. Events come from any thread, in order for each link.
+
+    On a GPU, make it once the pool exists and before any step runs: it loads the gather and
+    scatter kernels by copying block 0 onto itself.
+    """
+
+    def __init__(
+        self,
+        store: BlockStore,
+        device: str | Device,
+        host: str,
+        on_event: Callable[[LinkEvent], None],
+        timeout_s: float = 30.0,
+    ) -> None:
+        if isinstance(device, str):
+            device = Device() if device == "cpu" else Gpu(device)
+        self._block_bytes = store.block_bytes
+        self._host = host
+        self._on_event = on_event
+        self._timeout_s = timeout_s
+        self._supplier = _Supplier(store, device, host, timeout_s)
+        self._links: dict[int, Link] = {}
+        self._ending: list[Link] = []  # closed, but maybe still freeing what they held
+        self._shut_down = False
+        if device.is_gpu:
+            self._supplier.load_kernels()
+        # A thread that comes back from torch while the interpreter exits aborts the process.
+        atexit.register(self.shutdown)
+
+    @property
+    def block_bytes(self) -> int:
+        return self._block_bytes
+
+    @property
+    def max_blocks(self) -> int:
+        return blocks_per_transfer(self._block_bytes)
+
+    def listen(self, link: int, transport: Transport) -> str:
+        """The address for the sender, or "" if the link has failed already."""
+        return self._open(link, transport, None)
+
+    def connect(self, link: int, transport: Transport, address: str) -> None:
+        self._open(link, transport, address)
+
+    def send(self, link: int, number: int, blocks: list[int]) -> None:
+        self._enqueue(link, Transfer(number, len(blocks), list(blocks)), sends=True)
+
+    def receive(self, link: int, number: int, count: int, blocks: list[int] | None) -> None:
+        transfer = Transfer(number, count, None if blocks is None else list(blocks))
+        self._enqueue(link, transfer, sends=False)
+
+    def close(self, link: int) -> None:
+        if (end := self._links.get(link)) is not None:
+            end.close()
+
+    def shutdown(self) -> None:
+        """Close every link and wait, briefly, for their threads. Safe to repeat."""
+        self._shut_down = True
+        atexit.unregister(self.shutdown)
+        ends = [*self._links.values(), *self._ending]
+        for end in ends:
+            end.close()
+        deadline = time.monotonic() + _SHUTDOWN_S
+        ended = [end.join(max(0, deadline - time.monotonic())) for end in ends]
+        if all(ended):
+            self._supplier.stop(_SHUTDOWN_S)
+
+    def _open(self, link: int, transport: Transport, address: str | None) -> str:
+        for closed in [key for key, end in self._links.items() if not end.is_open]:
+            self._ending.append(self._links.pop(closed))
+        self._ending = [end for end in self._ending if not end.join(0)]
+        if link in self._links:
+            self._links[link].fail("the link was opened twice")
+            return ""
+        channel = Channel(self._host, self._timeout_s)
+        hello = Hello(transport, self.block_bytes, self.max_blocks)
+        end = Link(link, hello, channel, address, self._supplier, self._on_event)
+        try:
+            if self._shut_down:
+                raise LinkError("this worker is shutting down")
+            own_address = channel.listen() if address is None else ""
+            end.start()
+        except (LinkError, OSError, RuntimeError) as error:  # the last: no thread could start
+            channel.close()
+            self._on_event(LinkClosed(link, str(error)))
+            return ""
+        self._links[link] = end
+        return own_address
+
+    def _enqueue(self, link: int, transfer: Transfer, sends: bool) -> None:
+        end = self._links.get(link)
+        if end is None or not end.is_open:
+            return
+        if end.sends == sends:
+            end.enqueue(transfer)
+        else:
+            end.fail(f"transfer {transfer.number} goes against the link's direction")
+
+
+class _Supplier:
+    """Staging is kept for the next link: on a GPU, allocating and freeing can wait for kernels."""
+
+    def __init__(self, store: BlockStore, device: Device, host: str, timeout_s: float) -> None:
+        self._store = store
+        self._device = device
+        self._host = host
+        self._timeout_s = timeout_s
+        self._issuer = Issuer()
+        self._lock = threading.Lock()
+        self._spare: list[Staging] = []
+
+    def load_kernels(self) -> None:
+        """A kernel's first launch waits for those that are running, a pending receive included."""
+        staging = Staging(self._store, self._device)
+        staging.gather([0])
+        staging.scatter([0])
+        self.return_staging(staging)
+
+    def take_staging(self, channel: Channel, transport: str) -> Staging:
+        through_host = self._device.is_gpu and transport == "gloo"
+
+        def take() -> Staging:
+            with self._lock:
+                staging = self._spare.pop() if self._spare else None
+            staging = staging or Staging(self._store, self._device)
+            staging.route(through_host)
+            return staging
+
+        return self._issuer.when_quiet(take, channel) if self._device.is_gpu else take()
+
+    def return_staging(self, staging: Staging) -> None:
+        with self._lock:
+            self._spare.append(staging)
+
+    def make_wire(self, channel: Channel, transport: str, sends: bool, staging: Staging) -> Wire:
+        if transport == "gloo":
+            return GlooWire(channel, sends, self._host)
+        return NcclWire(channel, sends, self._device, staging, self._issuer, self._timeout_s)
+
+    def stop(self, timeout_s: float) -> None:
+        self._issuer.stop(timeout_s)
+        self._spare.clear()

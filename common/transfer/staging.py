@@ -1,0 +1,96 @@
+"""A link's own buffers and stream, and the moves between them and the KV pool."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from kvrelay.common.model.interface import BlockStore
+from kvrelay.common.transfer.device import Device
+
+STAGING_BYTES = 64 << 20
+_MOST_BLOCKS = 1024
+
+
+def blocks_per_transfer(block_bytes: int) -> int:
+    return max(1, min(STAGING_BYTES // block_bytes, _MOST_BLOCKS))
+
+
+class Staging:
+    """Allocates only when it is made or routed. Methods return once the device's work has ended."""
+
+    def __init__(self, store: BlockStore, device: Device) -> None:
+        self.stream = device.new_stream()
+        self._store = store
+        self._device = device
+        capacity = blocks_per_transfer(store.block_bytes)
+        with device.use(self.stream):
+            self._host_ids = device.pinned(capacity, torch.int32)
+            self._ids = device.empty(capacity, torch.int32)
+            self._data = device.empty(capacity * store.block_bytes, torch.uint8)
+        self._host_data: Tensor | None = None
+        self._wire = self._data
+
+    def route(self, through_host: bool) -> None:
+        """through_host: the pool is on a GPU, and the wire can use only host memory."""
+        if not through_host:
+            self._wire = self._data
+            return
+        if self._host_data is None:
+            with self._device.use(self.stream):
+                self._host_data = self._device.pinned(len(self._data), torch.uint8)
+        self._wire = self._host_data
+
+    def wire_bytes(self, size: int) -> Tensor:
+        """[size] uint8: what is sent, or received into."""
+        return self._wire[:size]
+
+    def gather(self, blocks: list[int]) -> None:
+        with self._on_stream():
+            ids, data = self._select(blocks)
+            self._store.gather_blocks(ids, data)
+            self._to_wire(data.numel())
+
+    def scatter(self, blocks: list[int]) -> None:
+        with self._on_stream():
+            ids, data = self._select(blocks)
+            self._from_wire(data.numel())
+            self._store.scatter_blocks(ids, data)
+
+    def write(self, source: Tensor) -> None:
+        """Stage host bytes by the path that gathered blocks take."""
+        with self._on_stream():
+            self._device.copy(self._data[: len(source)], source)
+            self._to_wire(len(source))
+
+    def read(self, size: int) -> Tensor:
+        """Bring received bytes to the host by the path that scattered blocks take."""
+        target = torch.empty(size, dtype=torch.uint8, device="cpu")
+        with self._on_stream():
+            self._from_wire(size)
+            self._device.copy(target, self._data[:size])
+        return target
+
+    @contextmanager
+    def _on_stream(self) -> Iterator[None]:
+        # Inference mode is per thread, and a pool that was made under it can only be written in it.
+        with torch.inference_mode(), self._device.use(self.stream):
+            try:
+                yield
+            finally:
+                self.stream.synchronize()
+
+    def _select(self, blocks: list[int]) -> tuple[Tensor, Tensor]:
+        count, block_bytes = len(blocks), self._store.block_bytes
+        self._host_ids.numpy()[:count] = blocks
+        self._device.copy(self._ids[:count], self._host_ids[:count])
+        return self._ids[:count], self._data[: count * block_bytes].view(count, block_bytes)
+
+    def _to_wire(self, size: int) -> None:
+        if self._wire is not self._data:
+            self._device.copy(self._wire[:size], self._data[:size])
+
+    def _from_wire(self, size: int) -> None:
+        if self._wire is not self._data:
+            self._device.copy(self._data[:size], self._wire[:size])
