@@ -1,0 +1,66 @@
+"""Errors in OpenAI's shape. A route raises ApiError, and the app renders it."""
+
+from collections.abc import Mapping
+
+import msgspec
+from starlette.exceptions import HTTPException
+from starlette.responses import Response
+
+from kvrelay.proxy.api.responses import ErrorBody, ErrorDetail
+from kvrelay.proxy.backend import Overloaded, Rejected, Unavailable
+from kvrelay.proxy.text.invalid import InvalidRequest
+
+_MAX_MESSAGE_CHARS = 1000  # a message may quote the request
+_RETRY_SOON = (("Retry-After", "1"),)
+
+
+class ApiError(Exception):
+    def __init__(
+        self,
+        status: int,
+        message: str,
+        *,
+        param: str | None = None,
+        code: str | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.param = param
+        self.code = code
+        self.headers = headers
+
+    def body(self) -> bytes:
+        message = str(self)
+        if len(message) > _MAX_MESSAGE_CHARS:
+            message = message[:_MAX_MESSAGE_CHARS] + "..."
+        message = message.encode(errors="replace").decode()
+        kind = "server_error" if self.status >= 500 else "invalid_request_error"
+        kind = {401: "authentication_error", 429: "rate_limit_error"}.get(self.status, kind)
+        return msgspec.json.encode(ErrorBody(ErrorDetail(message, kind, self.param, self.code)))
+
+    def response(self) -> Response:
+        return Response(self.body(), self.status, self.headers, "application/json")
+
+
+EXPECTED_ERRORS = (ApiError, InvalidRequest, Rejected, Overloaded, Unavailable, HTTPException)
+
+
+def as_api_error(error: Exception) -> ApiError:
+    """Anything but the expected errors is a 500 that gives nothing away."""
+    match error:
+        case ApiError():
+            return error
+        case InvalidRequest():
+            return ApiError(400, str(error), param=error.param, code=error.code)
+        case Rejected():
+            return ApiError(400, str(error) or "A worker refused the request.")
+        case Overloaded():
+            message = str(error) or "The queue is full."
+            return ApiError(429, message, code="overloaded", headers=dict(_RETRY_SOON))
+        case Unavailable():
+            message = str(error) or "No worker is available."
+            return ApiError(503, message, code="unavailable", headers=dict(_RETRY_SOON))
+        case HTTPException():
+            return ApiError(error.status_code, error.detail, headers=error.headers)
+    return ApiError(500, "The server failed. Its log has the cause.")

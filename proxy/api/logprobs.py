@@ -1,0 +1,87 @@
+"""Writes log-probabilities in the three shapes that responses use."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+from typing import Any
+
+import msgspec
+
+from kvrelay.common.protocol.request import Logprobs
+from kvrelay.proxy.api.responses import ChatLogprobs, CompletionLogprobs
+from kvrelay.proxy.text.detokenizer import Detokenizer
+from kvrelay.proxy.text.vocabulary import Vocabulary
+
+_ROWS_PER_CALL = 64
+
+
+def ranked(token: int, entry: Logprobs, count: int) -> Iterator[tuple[int, float, int | None]]:
+    """The `count` likeliest tokens with logprob and rank, then `token` if it is not among them."""
+    top_ids = entry.top_ids[:count]
+    for rank, (top_id, logprob) in enumerate(zip(top_ids, entry.top_logprobs, strict=False), 1):
+        yield top_id, logprob, rank
+    if token not in top_ids:
+        yield token, entry.logprob, None
+
+
+def prompt_offsets(vocabulary: Vocabulary, tokens: list[int], text: str) -> list[int]:
+    """Where each token starts in `text`, which lacks the BOS or space that encoding put first."""
+    detokenizer, starts, length = Detokenizer(vocabulary), [], 0
+    for token in tokens:
+        starts.append(length)
+        length += len(detokenizer.add(token))
+    lead = max(0, length - len(text))
+    return [max(0, start - lead) for start in starts]
+
+
+class LogprobWriter:
+    def __init__(self, vocabulary: Vocabulary, *, as_token_ids: bool) -> None:
+        self._pieces = vocabulary.pieces
+        self._label = "token_id:{}".format if as_token_ids else vocabulary.label
+
+    def for_completion(
+        self, tokens: list[int], entries: Sequence[Logprobs | None], offsets: list[int], count: int
+    ) -> CompletionLogprobs:
+        pairs = zip(tokens, entries, strict=True)
+        return CompletionLogprobs(
+            tokens=_rows(map(self._label, tokens)),
+            token_logprobs=_rows(entry and entry.logprob for entry in entries),
+            top_logprobs=_rows(entry and self._by_label(t, entry, count) for t, entry in pairs),
+            text_offset=_rows(offsets),
+        )
+
+    def for_chat(self, tokens: list[int], entries: list[Logprobs]) -> ChatLogprobs:
+        def row(token: int, entry: Logprobs) -> dict[str, Any]:
+            top = list(map(self._described, entry.top_ids, entry.top_logprobs))
+            return {**self._described(token, entry.logprob), "top_logprobs": top}
+
+        return ChatLogprobs(_rows(map(row, tokens, entries)))
+
+    def for_prompt(self, tokens: list[int], entries: list[Logprobs], count: int) -> msgspec.Raw:
+        """vLLM's `prompt_logprobs`."""
+
+        def rows() -> Iterator[dict[int, Any] | None]:
+            yield None
+            for token, entry in zip(tokens[1:], entries, strict=True):
+                yield {
+                    top_id: {"logprob": logprob, "rank": rank, "decoded_token": self._label(top_id)}
+                    for top_id, logprob, rank in ranked(token, entry, count)
+                }
+
+        return _rows(rows())
+
+    def _by_label(self, token: int, entry: Logprobs, count: int) -> dict[str, float]:
+        top: dict[str, float] = {}
+        for top_id, logprob, _ in ranked(token, entry, count):
+            top.setdefault(self._label(top_id), logprob)  # of two with one text, the likelier
+        return top
+
+    def _described(self, token: int, logprob: float) -> dict[str, Any]:
+        return {"token": self._label(token), "logprob": logprob, "bytes": [*self._pieces[token]]}
+
+
+def _rows(rows: Iterable[object]) -> msgspec.Raw:
+    """Encode an array in slices: one long call would hold the GIL, even in a thread."""
+    rows, slices = iter(rows), []
+    while some := list(islice(rows, _ROWS_PER_CALL)):
+        slices.append(msgspec.json.encode(some)[1:-1])
+    return msgspec.Raw(b"[%b]" % b",".join(slices))

@@ -1,0 +1,54 @@
+"""Describes the msgspec bodies in the OpenAPI document, which FastAPI cannot see."""
+
+from typing import Any
+
+import msgspec
+from fastapi import FastAPI
+
+from kvrelay.proxy.api.auth import OPEN_PATHS
+from kvrelay.proxy.api.responses import ErrorBody
+from kvrelay.proxy.api.unsupported import UNSUPPORTED
+
+_REFERENCE = "#/components/schemas/{name}"
+
+
+class Schemas:
+    """Collects the types that routes name, and adds them when the document is first asked for."""
+
+    def __init__(self, app: FastAPI, *, guarded: bool) -> None:
+        self._generate = app.openapi
+        self._guarded = guarded
+        self._types: list[type] = [ErrorBody]
+
+    def operation(
+        self, request: type | None, response: type | None, *, streams: bool = False
+    ) -> dict[str, Any]:
+        """The keyword arguments of `add_api_route` that describe a route's bodies."""
+        content = self._content(response) if response else {"application/json": {"schema": {}}}
+        if streams:
+            content["text/event-stream"] = {"schema": {}}
+        error = {"description": "An error, in OpenAI's shape.", "content": self._content(ErrorBody)}
+        extra = request and {"requestBody": {"required": True, "content": self._content(request)}}
+        responses = {200: {"content": content}, "4XX": error, 503: error}
+        return {"responses": responses, "openapi_extra": extra}
+
+    def document(self) -> dict[str, Any]:
+        document = self._generate()
+        _, schemas = msgspec.json.schema_components(self._types, ref_template=_REFERENCE)
+        for kind, fields in UNSUPPORTED.items():
+            schemas[kind.__name__]["properties"] |= {
+                name: {"enum": [*neutral, None], "description": "Not supported."}
+                for name, neutral in fields.items()
+            }
+        components = document.setdefault("components", {})
+        components.setdefault("schemas", {}).update(schemas)
+        if self._guarded:
+            components["securitySchemes"] = {"apiKey": {"type": "http", "scheme": "bearer"}}
+            for path, operations in document["paths"].items():
+                for operation in operations.values():
+                    operation["security"] = [] if path in OPEN_PATHS else [{"apiKey": []}]
+        return document
+
+    def _content(self, kind: type) -> dict[str, Any]:
+        self._types.append(kind)
+        return {"application/json": {"schema": {"$ref": _REFERENCE.format(name=kind.__name__)}}}

@@ -1,0 +1,93 @@
+"""Turns JSON, or Python values, into a request, with errors that name the field."""
+
+import re
+from typing import Any, Generic, TypeVar
+
+import msgspec
+
+from kvrelay.proxy.api import limits
+from kvrelay.proxy.api.unsupported import UNSUPPORTED
+from kvrelay.proxy.text.invalid import InvalidRequest
+
+Body = TypeVar("Body")
+
+_LOCATED = re.compile(r"(.*) - at (?:`key` in )?`\$\.?(.*)`", re.DOTALL)
+_MISSING = re.compile(r"Object missing required field `(\w+)`")
+
+
+class BodyParser(Generic[Body]):
+    """msgspec refuses NaN, infinities and lone surrogates, so none gets past this."""
+
+    def __init__(self, kind: type[Body]) -> None:
+        self._decoder = msgspec.json.Decoder(kind)
+        self._neutral = UNSUPPORTED.get(kind, {})
+        fields = [(name, Any, None) for name in self._neutral]
+        self._unsupported = msgspec.json.Decoder(msgspec.defstruct("Unsupported", fields))
+
+    def parse(self, data: bytes) -> Body:
+        try:
+            # First, so that a field that stands in for a required one is the one named.
+            self._refuse_unsupported(self._unsupported.decode(data))
+            return self._decoder.decode(data)
+        except msgspec.ValidationError as error:
+            raise _located(error) from None
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            raise InvalidRequest(f"The body is not valid JSON in UTF-8: {error}") from None
+        except RecursionError:
+            raise InvalidRequest("The body is nested too deeply.") from None
+
+    def _refuse_unsupported(self, found: object) -> None:
+        for name, neutral in self._neutral.items():
+            value = getattr(found, name)
+            if value is not None and value not in neutral:
+                allowed = " or ".join(msgspec.json.encode(v).decode() for v in (*neutral, None))
+                raise InvalidRequest(
+                    f"not supported; it may only be {allowed}", name, "unsupported_parameter"
+                )
+
+
+def convert(values: dict[str, Any], kind: type[Body]) -> Body:
+    """Validate Python values as their JSON would be."""
+    try:
+        request = msgspec.convert(msgspec.to_builtins(values), kind)
+        msgspec.json.encode(request)  # finds lone surrogates
+    except msgspec.ValidationError as error:
+        raise _located(error) from None
+    except (TypeError, UnicodeEncodeError, RecursionError) as error:
+        raise InvalidRequest(f"The request cannot be written as JSON: {error}") from None
+    return request
+
+
+def parse_embedded(text: str, param: str) -> Any:
+    """JSON that a request carries inside a string."""
+    if text.count("[") + text.count("{") > limits.MAX_BODY_BRACKETS:
+        raise InvalidRequest("has too many arrays and objects", param)
+    try:
+        value = msgspec.json.decode(text)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise InvalidRequest(f"is not valid JSON: {error}", param) from None
+    check_nesting(value, param)
+    return value
+
+
+def check_nesting(value: Any, param: str) -> None:
+    """Free-form JSON goes on to templates and compilers that recurse."""
+    level = [value]
+    for _ in range(limits.MAX_NESTING + 1):
+        containers = [item for item in level if isinstance(item, dict | list)]
+        if not containers:
+            return
+        level = [
+            child
+            for item in containers
+            for child in (item.values() if isinstance(item, dict) else item)
+        ]
+    raise InvalidRequest(f"is nested more than {limits.MAX_NESTING} deep", param)
+
+
+def _located(error: msgspec.ValidationError) -> InvalidRequest:
+    located = _LOCATED.fullmatch(str(error))
+    message, path = located.groups() if located else (str(error), "")
+    if missing := _MISSING.fullmatch(message):
+        return InvalidRequest("is required", f"{path}.{missing[1]}".lstrip("."))
+    return InvalidRequest(message, path.removesuffix("[...]") or None)

@@ -1,0 +1,199 @@
+"""What each route does."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+import msgspec
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import Send
+
+from kvrelay.common.config import ApiConfig
+from kvrelay.proxy.api import limits
+from kvrelay.proxy.api.constraints import may_need_grammar
+from kvrelay.proxy.api.errors import ApiError
+from kvrelay.proxy.api.exchange import Exchange, WhileConnected
+from kvrelay.proxy.api.parsing import BodyParser
+from kvrelay.proxy.api.planner import Capacity, Plan, Planner
+from kvrelay.proxy.api.render import ChatRenderer, CompletionRenderer, Renderer
+from kvrelay.proxy.api.requests import (
+    ChatRequest,
+    CompletionRequest,
+    DetokenizeRequest,
+    GenerationRequest,
+    TokenizeRequest,
+)
+from kvrelay.proxy.api.responses import Detokenized, ModelCard, ModelList, Tokenized
+from kvrelay.proxy.backend import Backend, Unavailable
+from kvrelay.proxy.text.invalid import InvalidRequest
+
+Body = TypeVar("Body", bound=GenerationRequest)
+Result = TypeVar("Result")
+
+_LARGE_BODY_BYTES = 256 << 10
+
+
+class Routes:
+    def __init__(self, config: ApiConfig, backend: Backend) -> None:
+        self._config = config
+        self._backend = backend
+        self._planner = Planner(config.model, config.chat_template)
+        self._started = int(time.time())
+        self._completion_parser = BodyParser(CompletionRequest)
+        self._chat_parser = BodyParser(ChatRequest)
+        self._tokenize_parser = BodyParser(TokenizeRequest)
+        self._detokenize_parser = BodyParser(DetokenizeRequest)
+        # Separate pools, so that an ordinary request never queues behind a slow one.
+        self._plain_pool = ThreadPoolExecutor(4, "plan")
+        self._grammar_pool = ThreadPoolExecutor(4, "plan-grammar")
+        self._large_pool = ThreadPoolExecutor(2, "plan-large")
+
+    def close(self) -> None:
+        for pool in (self._plain_pool, self._grammar_pool, self._large_pool):
+            pool.shutdown(wait=False, cancel_futures=True)
+        self._planner.close()
+
+    async def completions(self, http: Request) -> Response:
+        """Continue a text, a list of token ids, or a batch of either."""
+        data = await read_body(http)
+        request = self._completion_parser.parse(data)
+        return self._generate(request, len(data), self._planner.completion, CompletionRenderer)
+
+    async def chat_completions(self, http: Request) -> Response:
+        """Reply to a conversation."""
+        data = await read_body(http)
+        request = self._chat_parser.parse(data)
+        return self._generate(request, len(data), self._planner.chat, ChatRenderer)
+
+    async def tokenize(self, http: Request) -> Response:
+        """The tokens of a text, or of a conversation in the chat template."""
+        data = await read_body(http)
+        request = self._tokenize_parser.parse(data)
+        self._check_model(request.model)
+        context = await self._context()
+
+        def answer() -> Response:
+            tokens = self._planner.tokenize(request, context)
+            names = (
+                self._planner.tokenizer.token_names(tokens) if request.return_token_strs else None
+            )
+            return _json(Tokenized(len(tokens), context, tokens, names))
+
+        return await self._off_loop(answer, len(data))
+
+    async def detokenize(self, http: Request) -> Response:
+        """The text of a list of token ids."""
+        data = await read_body(http)
+        request = self._detokenize_parser.parse(data)
+        self._check_model(request.model)
+        context = await self._context()
+        return await self._off_loop(
+            lambda: _json(Detokenized(self._planner.detokenize(request, context))), len(data)
+        )
+
+    async def models(self) -> Response:
+        """One entry for each name of the served model."""
+        context, names = await self._context(), self._config.served_model_names
+        return _json(ModelList(data=[self._card(name, context) for name in names]))
+
+    async def model(self, name: str) -> Response:
+        """The entry for one name."""
+        self._check_model(name)
+        return _json(self._card(name or self._config.served_model_names[0], await self._context()))
+
+    async def health(self) -> Response:
+        """200 while requests can be served."""
+        if not self._backend.healthy:
+            raise Unavailable("The cluster cannot serve requests now.")
+        return _json({"status": "ok"})
+
+    async def cluster(self) -> Response:
+        """The workers, with their queues, pools and counters."""
+        return _json(await self._backend.describe())
+
+    def _generate(
+        self,
+        request: Body,
+        body_bytes: int,
+        make_plan: Callable[[Body, Capacity], Plan],
+        renderer_type: type[Renderer],
+    ) -> Response:
+        self._check_model(request.model)
+        request.model = self._config.served_model_names[0]
+        _check_stream_options(request)
+
+        async def respond(send: Send) -> None:
+            capacity = Capacity(await self._context(), self._backend.honours_priority)
+            plan = await self._off_loop(
+                lambda: make_plan(request, capacity), body_bytes, grammar=may_need_grammar(request)
+            )
+            generation = self._backend.submit(plan.prompts)
+            try:
+                vocabulary = self._planner.vocabulary
+                renderer = renderer_type(request, plan, generation, vocabulary)
+                exchange = Exchange(plan, generation, renderer, vocabulary)
+                await (exchange.stream(send) if request.stream else exchange.whole(send))
+            finally:
+                generation.close()
+
+        return WhileConnected(respond)
+
+    async def _off_loop(
+        self, work: Callable[[], Result], body_bytes: int, *, grammar: bool = False
+    ) -> Result:
+        pool = self._grammar_pool if grammar else self._plain_pool
+        if body_bytes > _LARGE_BODY_BYTES:
+            pool = self._large_pool
+        return await asyncio.get_running_loop().run_in_executor(pool, work)
+
+    async def _context(self) -> int:
+        await self._backend.wait_available()
+        return self._backend.max_model_len
+
+    def _card(self, name: str, context: int) -> ModelCard:
+        root = self._config.model.name
+        return ModelCard(id=name, created=self._started, root=root, max_model_len=context)
+
+    def _check_model(self, name: str | None) -> None:
+        names = self._config.served_model_names
+        if name and name not in names:
+            message = f"The model {name[:256]!r} does not exist. This server has {names[0]!r}."
+            raise ApiError(404, message, param="model", code="model_not_found")
+
+
+async def read_body(http: Request) -> bytes:
+    """The request's body, or a 413 as soon as it is known to be too large."""
+    too_large = f"The body is larger than {limits.MAX_BODY_BYTES} bytes."
+    if float(http.headers.get("content-length", 0)) > limits.MAX_BODY_BYTES:
+        raise ApiError(413, too_large, code="body_too_large")
+    parts, size, brackets = [], 0, 0
+    try:
+        async for part in http.stream():
+            parts.append(part)
+            size += len(part)
+            brackets += part.count(b"[") + part.count(b"{")
+            if size > limits.MAX_BODY_BYTES:
+                raise ApiError(413, too_large, code="body_too_large")
+            if brackets > limits.MAX_BODY_BRACKETS:
+                message = f"The body has more than {limits.MAX_BODY_BRACKETS} opening brackets."
+                raise ApiError(413, message, code="body_too_large")
+    except ClientDisconnect:
+        raise ApiError(400, "The body ended early.") from None
+    return b"".join(parts)
+
+
+def _check_stream_options(request: GenerationRequest) -> None:
+    options = request.stream_options
+    if options is None:
+        return
+    if not request.stream and (options.include_usage or options.continuous_usage_stats):
+        raise InvalidRequest("needs stream to be true", "stream_options")
+    if options.include_obfuscation:
+        raise InvalidRequest("not supported", "stream_options.include_obfuscation")
+
+
+def _json(body: object) -> Response:
+    return Response(msgspec.json.encode(body), media_type="application/json")

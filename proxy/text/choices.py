@@ -1,0 +1,132 @@
+"""The one pipeline from a choice's tokens to its text, reasoning and tool calls."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from kvrelay.common.protocol.request import Logprobs
+from kvrelay.proxy.backend import Delta
+from kvrelay.proxy.text.detokenizer import Detokenizer, StopStrings
+from kvrelay.proxy.text.reasoning import ReasoningSplitter, Thinking
+from kvrelay.proxy.text.tool_calls import CallDelta, CallRules, ToolCallParser
+from kvrelay.proxy.text.vocabulary import Vocabulary
+
+
+@dataclass(slots=True, frozen=True, kw_only=True)
+class TextRules:
+    """How a request wants its tokens read."""
+
+    hidden: frozenset[int] = frozenset()  # tokens that give no text
+    eos_ids: frozenset[int] = frozenset()
+    stop_ids: frozenset[int] = frozenset()  # the client's own
+    stop: tuple[str, ...] = ()
+    include_stop: bool = False
+    min_tokens: int = 0
+    thinking: Thinking = "off"
+    include_reasoning: bool = True
+    calls: CallRules | None = None
+
+
+@dataclass(slots=True)
+class Piece:
+    """What is new in one choice. A whole answer is a single piece."""
+
+    index: int
+    first: bool
+    text: str
+    tokens: list[int]
+    logprobs: list[Logprobs] | None
+    offsets: list[int]  # with logprobs: where each token starts in the choice's raw text
+    finish: str | None = None
+    stop_reason: str | int | None = None  # a string means that the backend must be told to stop
+    reasoning: str = ""
+    calls: Sequence[CallDelta] = ()
+
+
+class ChoiceReader:
+    """Detokenises, applies stop strings, then takes out reasoning and tool calls."""
+
+    __slots__ = ("_calls", "_chars", "_count", "_detokenizer", "_reasoning", "_rules", "_stops")
+
+    def __init__(self, vocabulary: Vocabulary, rules: TextRules) -> None:
+        self._rules = rules
+        self._detokenizer = Detokenizer(vocabulary, rules.hidden)
+        self._stops = StopStrings(rules.stop, include=rules.include_stop) if rules.stop else None
+        self._reasoning = None
+        if rules.thinking != "off":
+            self._reasoning = ReasoningSplitter(opened=rules.thinking == "open")
+        self._calls = ToolCallParser(rules.calls) if rules.calls else None
+        self._count = 0
+        self._chars = 0
+
+    def read(self, delta: Delta) -> Piece:
+        piece = Piece(
+            delta.index, not self._count, "", delta.tokens, delta.logprobs, [], delta.finish
+        )
+        self._decode(piece)
+        final = piece.finish is not None
+        if self._reasoning is not None:
+            reasoning, piece.text = self._reasoning.feed(piece.text, final=final)
+            if self._rules.include_reasoning:
+                piece.reasoning = reasoning
+        if self._calls is not None:
+            piece.text, piece.calls = self._calls.feed(piece.text, final=final)
+            if piece.finish == "stop" and self._calls.calls:
+                piece.finish = "tool_calls"
+        return piece
+
+    def _decode(self, piece: Piece) -> None:
+        rules, stops, text = self._rules, self._stops, ""
+        ending = len(piece.tokens) if piece.finish == "stop" else 0
+        for used, token in enumerate(piece.tokens, 1):
+            self._count += 1
+            if piece.logprobs is not None:
+                piece.offsets.append(self._chars)
+            if used == ending and (token in rules.eos_ids or token in rules.stop_ids):
+                piece.stop_reason = None if token in rules.eos_ids else token
+                if not rules.include_stop:
+                    break
+            new = self._detokenizer.add(token)
+            self._chars += len(new)
+            if stops is None:
+                text += new
+                continue
+            text += stops.feed(new, armed=self._count > rules.min_tokens)
+            if stops.matched is not None:
+                piece.text, piece.finish, piece.stop_reason = text, "stop", stops.matched
+                piece.tokens = piece.tokens[:used]
+                piece.logprobs = piece.logprobs and piece.logprobs[:used]
+                return
+        if piece.finish is not None:
+            text += (stops.flush() if stops else "") + self._detokenizer.flush()
+        piece.text = text
+
+
+class Transcript:
+    """Joins one choice's pieces, as a client of the stream would."""
+
+    def __init__(self, index: int) -> None:
+        self._whole = Piece(index, True, "", [], None, [])
+        self._texts: list[str] = []
+        self._thoughts: list[str] = []
+        self._calls: list[tuple[CallDelta, list[str]]] = []
+
+    def add(self, piece: Piece) -> None:
+        whole = self._whole
+        self._texts.append(piece.text)
+        if piece.reasoning:
+            self._thoughts.append(piece.reasoning)
+        whole.tokens += piece.tokens
+        if piece.logprobs is not None:
+            whole.logprobs = whole.logprobs or []
+            whole.logprobs += piece.logprobs
+            whole.offsets += piece.offsets
+        for call in piece.calls:
+            if call.id is not None:
+                self._calls.append((call, []))
+            self._calls[call.index][1].append(call.arguments)
+        whole.finish, whole.stop_reason = piece.finish, piece.stop_reason
+
+    def joined(self) -> Piece:
+        calls = [replace(call, arguments="".join(parts)) for call, parts in self._calls]
+        text, reasoning = "".join(self._texts), "".join(self._thoughts)
+        return replace(self._whole, text=text, reasoning=reasoning, calls=calls)

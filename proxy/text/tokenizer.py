@@ -1,0 +1,52 @@
+"""Loads a checkpoint's tokenizer and turns text into tokens."""
+
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from kvrelay.common.config import ConfigError, ModelInfo
+from kvrelay.proxy.text.vocabulary import Vocabulary
+
+# A cut through a word can give a prefix a few tokens that the whole text does not have.
+_CUT_SLACK_TOKENS = 256
+_TYPICAL_CHARS_PER_TOKEN = 6
+
+
+class TextTokenizer:
+    """Safe to use from several threads."""
+
+    def __init__(self, model: ModelInfo) -> None:
+        # transformers takes seconds to import, which importing this module should not.
+        from transformers import AutoTokenizer
+
+        try:
+            self.pretrained: Any = AutoTokenizer.from_pretrained(model.tokenizer_dir)
+            self._native: Tokenizer = self.pretrained.backend_tokenizer
+        except Exception as error:
+            raise ConfigError(f"The tokenizer of {model.name} does not load: {error}") from error
+        self._native.no_truncation()
+        self._native.no_padding()
+        self.vocabulary = Vocabulary(self._native, model.spec.vocab_size)
+        self.bos: int | None = self.pretrained.bos_token_id
+
+    def encode(self, text: str, *, add_special: bool, limit: int) -> list[int] | None:
+        """The text's tokens, or None if there are more than `limit`.
+
+        A long text is tried by growing prefixes, so that refusing it costs time in proportion
+        to the limit and not to the text.
+        """
+        chars = (limit + _CUT_SLACK_TOKENS) * _TYPICAL_CHARS_PER_TOKEN
+        while chars < len(text):
+            if len(self._encode(text[:chars], add_special)) > limit + _CUT_SLACK_TOKENS:
+                return None
+            chars *= 2
+        encoding = self._encode(text, add_special)
+        return encoding.ids if len(encoding) <= limit else None
+
+    def token_names(self, tokens: list[int]) -> list[str]:
+        """The tokens as the tokenizer's own files spell them."""
+        return [self._native.id_to_token(token) or "" for token in tokens]
+
+    def _encode(self, text: str, add_special: bool) -> Any:
+        # The batch form releases the GIL; `encode` holds it throughout.
+        return self._native.encode_batch_fast([text], add_special_tokens=add_special)[0]

@@ -1,0 +1,143 @@
+"""A Backend that plays back scripted tokens, and a real HTTP server in front of it."""
+
+import asyncio
+import contextlib
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+import msgspec
+import uvicorn
+
+from kvrelay.common.protocol.request import Logprobs, Sampling
+from kvrelay.proxy.backend import Breakdown, Delta, Prompt, PromptReport
+
+
+@dataclass
+class Script:
+    """What the next generations do. Every choice repeats `tokens`, unless `by_index` has its own."""
+
+    tokens: list[int] = field(default_factory=lambda: list(range(40, 80)))
+    by_index: dict[int, list[int]] = field(default_factory=dict)
+    per_read: int = 1
+    cached_tokens: int = 0
+    interrupt_at: int | None = None  # once this many tokens are out: raise `failure`, or hang
+    failure: Exception | None = None
+
+
+def scripted_logprobs(token: int, count: int) -> Logprobs:
+    """The token has logprob -token / 100, and the likeliest ids are 10, 11 and so on."""
+    top_ids = list(range(10, 10 + count))
+    return Logprobs(-token / 100, top_ids, [-top_id / 100 for top_id in top_ids])
+
+
+class FakeGeneration:
+    def __init__(self, prompts: list[Prompt], script: Script) -> None:
+        self.prompts = prompts
+        self.reports = [self._report(prompt, script) for prompt in prompts]
+        self.stopped: list[int] = []
+        self.closed = False
+        self._script = script
+        self._position = 0
+        self._open = dict(enumerate(p.sampling for p in prompts for _ in range(p.n)))
+
+    async def read(self) -> list[Delta]:
+        await asyncio.sleep(0)
+        if self._position == self._script.interrupt_at:
+            if self._script.failure:
+                raise self._script.failure
+            await asyncio.Future()
+        deltas = [self._delta(index, sampling) for index, sampling in list(self._open.items())]
+        self._position += self._script.per_read
+        return deltas
+
+    def stop(self, index: int) -> None:
+        self.stopped.append(index)
+        self._open.pop(index, None)
+
+    def close(self) -> None:
+        self.closed = True
+
+    def _delta(self, index: int, sampling: Sampling) -> Delta:
+        script = self._script.by_index.get(index, self._script.tokens)
+        end = min(self._position + self._script.per_read, sampling.max_tokens)
+        tokens, finish = script[self._position : end], None
+        stops = [i for i, token in enumerate(tokens) if token in sampling.stop_token_ids]
+        if stops:
+            tokens, finish = tokens[: stops[0] + 1], "stop"
+        elif end == sampling.max_tokens <= len(script):
+            finish = "length"
+        elif end >= len(script):
+            finish = "stop"  # as when a grammar is complete
+        if finish:
+            del self._open[index]
+        count = sampling.logprobs
+        logprobs = None if count is None else [scripted_logprobs(t, count) for t in tokens]
+        return Delta(index, tokens, logprobs, finish)
+
+    @staticmethod
+    def _report(prompt: Prompt, script: Script) -> PromptReport:
+        report = PromptReport(script.cached_tokens, None, Breakdown(kv_bytes=len(prompt.tokens)))
+        if (count := prompt.sampling.prompt_logprobs) is not None:
+            report.logprobs = [scripted_logprobs(token, count) for token in prompt.tokens[1:]]
+        return report
+
+
+class FakeBackend:
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self.script = Script()
+        self.generations: list[FakeGeneration] = []
+        self.max_model_len = 2048
+        self.healthy = True
+        self.honours_priority = False
+        self.unavailable: Exception | None = None
+        self.overloaded: Exception | None = None
+
+    @property
+    def prompt(self) -> Prompt:
+        """The first prompt of the latest request."""
+        return self.generations[-1].prompts[0]
+
+    async def wait_available(self) -> None:
+        if self.unavailable:
+            raise self.unavailable
+
+    def submit(self, prompts: list[Prompt]) -> FakeGeneration:
+        if self.overloaded:
+            raise self.overloaded
+        # Whatever the routes let through must survive the trip to a worker.
+        msgspec.msgpack.decode(msgspec.msgpack.encode(prompts), type=list[Prompt])
+        self.generations.append(FakeGeneration(prompts, self.script))
+        return self.generations[-1]
+
+    async def describe(self) -> dict:
+        return {"workers": [{"id": "fake"}]}
+
+
+def wait_until(condition: Callable[[], object], timeout_s: float = 30) -> None:
+    deadline = time.monotonic() + timeout_s
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.005)
+
+
+@contextlib.contextmanager
+def serving(app) -> Iterator[str]:
+    """Run an app under uvicorn on loopback, and give its URL."""
+    config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=1)
+    server = uvicorn.Server(config)
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+        thread.start()
+        try:
+            wait_until(lambda: server.started)
+            yield url
+        finally:
+            server.should_exit = True
+            thread.join()
