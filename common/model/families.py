@@ -55,7 +55,7 @@ def find_family(config: Config) -> Family:
 
 
 def refuse_unimplemented(config: Config) -> None:
-    """Refuse every setting that would change the output if it were ignored."""
+    """Refuse settings that would change the output if ignored. The config may be as written."""
     if config.get("quantization_config"):
         raise _unimplemented("quantization_config", "Use the 16-bit checkpoint of this model.")
     if config.get("hidden_act", "silu") not in ("silu", "swish"):
@@ -64,17 +64,9 @@ def refuse_unimplemented(config: Config) -> None:
         raise _unimplemented("is_causal false", "Only causal attention is.")
     if config.get("dual_chunk_attention_config"):
         raise _unimplemented("dual_chunk_attention_config", "Only full attention is.")
-    for kind in config.get("layer_types") or ():
-        if kind != "full_attention":
-            what = "a sliding window" if kind == "sliding_attention" else "a kind of layer"
-            raise _unimplemented(f"{what} (layer_types {kind!r})", "Only full attention is.")
-    window = config.get("sliding_window")
-    in_use = config.get("use_sliding_window", True) and not config.get("layer_types")
-    if window and in_use and window < config.get("max_position_embeddings", math.inf):
-        raise _unimplemented(
-            f"a sliding window (sliding_window {window})", "Only full attention is."
-        )
-    rope = config.get("rope_parameters") or {}
+    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    if not isinstance(rope, dict):
+        raise ConfigError(f"config.json: the RoPE settings must be an object, not {rope!r}.")
     for fraction in (config.get("partial_rotary_factor"), rope.get("partial_rotary_factor")):
         if fraction not in (None, 1):
             raise _unimplemented(f"partial_rotary_factor {fraction}", "Only whole heads rotate.")
@@ -85,6 +77,7 @@ def refuse_unimplemented(config: Config) -> None:
 def build_spec(family: Family, config: Config) -> ModelSpec:
     """config: as transformers gives it back, with the family's defaults filled in."""
     refuse_unimplemented(config)
+    _refuse_windows(config)
     hidden_size = _count(config, "hidden_size")
     num_heads = _count(config, "num_attention_heads")
     num_kv_heads = _count(config, "num_key_value_heads", default=num_heads)
@@ -101,7 +94,7 @@ def build_spec(family: Family, config: Config) -> ModelSpec:
         return bool(config.get(setting)) if isinstance(setting, str) else setting
 
     rope = config.get("rope_parameters") or {}
-    dtype = config.get("dtype")
+    dtype: Any = config.get("dtype")
     return ModelSpec(
         family=family.name,
         vocab_size=_count(config, "vocab_size"),
@@ -122,6 +115,20 @@ def build_spec(family: Family, config: Config) -> ModelSpec:
         tied_embeddings=switch("tie_word_embeddings"),
         checkpoint_dtype=dtype if dtype in get_args(DType) else "bfloat16",
     )
+
+
+def _refuse_windows(config: Config) -> None:
+    """Qwen configs name a window that they do not use, so this needs the defaults filled in."""
+    for kind in config.get("layer_types") or ():
+        if kind != "full_attention":
+            what = "a sliding window" if kind == "sliding_attention" else "a kind of layer"
+            raise _unimplemented(f"{what} (layer_types {kind!r})", "Only full attention is.")
+    window = config.get("sliding_window")
+    in_use = config.get("use_sliding_window", True) and not config.get("layer_types")
+    if window and in_use and window < config.get("max_position_embeddings", math.inf):
+        raise _unimplemented(
+            f"a sliding window (sliding_window {window})", "Only full attention is."
+        )
 
 
 def _rope_type(rope: Config) -> object:

@@ -64,6 +64,7 @@ def _resolve_checkpoint(name: str, dummy: bool) -> ModelInfo:
     source = find_source(name)
     config = shards.read_json(source.folder / CONFIG_FILE)
     family = families.find_family(config)
+    families.refuse_unimplemented(config)
     with _blame(f"transformers cannot read {CONFIG_FILE}"):
         filled = transformers.AutoConfig.from_pretrained(source.folder, trust_remote_code=False)
     spec = families.build_spec(family, {**config, **filled.to_dict()})
@@ -89,7 +90,7 @@ def _resolve_checkpoint(name: str, dummy: bool) -> ModelInfo:
 
     tensors = None
     if not dummy:
-        tensors = _find_weights(source)
+        tensors = _find_weights(source, spec)
         spec = _match_weights(spec, tensors)
     return ModelInfo(
         name=name,
@@ -103,7 +104,7 @@ def _resolve_checkpoint(name: str, dummy: bool) -> ModelInfo:
     )
 
 
-def _find_weights(source: Source) -> dict[str, shards.StoredTensor]:
+def _find_weights(source: Source, spec: ModelSpec) -> dict[str, shards.StoredTensor]:
     if shards.SINGLE_FILE in source.files:
         source.fetch([shards.SINGLE_FILE])
     elif shards.INDEX_FILE in source.files:
@@ -116,7 +117,7 @@ def _find_weights(source: Source) -> dict[str, shards.StoredTensor]:
         )
     else:
         raise _lacking(source, f"it has no weights ({shards.SINGLE_FILE} or {shards.INDEX_FILE}).")
-    return shards.locate_tensors(source.folder)
+    return shards.locate_tensors(source.folder, spec)
 
 
 def _match_weights(spec: ModelSpec, tensors: dict[str, shards.StoredTensor]) -> ModelSpec:
@@ -244,7 +245,7 @@ def _sampling_defaults(generation: dict[str, Any]) -> dict[str, float]:
 
 def _lacking(source: Source, what: str) -> ConfigError:
     if source.why_offline:
-        return ConfigError(f"{what} Only part of the model is here: {source.why_offline}")
+        return ConfigError(f"{what} Only the hub's local cache was read: {source.why_offline}")
     return ConfigError(f"{what} `--load-format dummy` runs without.")
 
 

@@ -110,10 +110,12 @@ def shard_names(folder: Path) -> list[str]:
     return sorted(set(names))
 
 
-def locate_tensors(folder: Path) -> dict[str, StoredTensor]:
+def locate_tensors(folder: Path, spec: ModelSpec) -> dict[str, StoredTensor]:
     tensors: dict[str, StoredTensor] = {}
     for name in shard_names(folder):
         tensors.update(_read_header(folder / name))
+    if spec.tied_embeddings and HEAD in tensors:
+        tensors.setdefault(EMBEDDING, tensors[HEAD])  # a tied pair may be saved under either name
     return tensors
 
 

@@ -45,7 +45,7 @@ def find_source(name: str) -> Source:
     if name.startswith(("/", ".", "~")) or name.count("/") > 1:
         raise ConfigError("there is no such folder.")
     try:
-        listing = hub.model_info(name, timeout=_HUB_TIMEOUT_S)
+        listing = hub.HfApi().model_info(name, timeout=_HUB_TIMEOUT_S)
     except errors.HFValidationError as error:
         raise ConfigError("it is neither a folder nor a hub name like owner/model.") from error
     except Exception as error:  # the HTTP client's errors share no base with the hub's
@@ -59,7 +59,7 @@ def find_source(name: str) -> Source:
 def _cached_source(name: str, why_offline: str) -> Source:
     config = hub.try_to_load_from_cache(name, CONFIG_FILE)
     if not isinstance(config, str):
-        raise ConfigError(why_offline)
+        raise ConfigError(f"it is neither a folder nor in the hub's local cache, and {why_offline}")
     folder = Path(config).parent
     return Source(folder, _list_files(folder), why_offline=why_offline)
 
@@ -79,19 +79,15 @@ def _download(repo: str, name: str, revision: str | None) -> Path:
 
 
 def _explain(error: Exception) -> str:
+    log_in = "run `hf auth login` or set HF_TOKEN"
+    status = getattr(getattr(error, "response", None), "status_code", None)
     if isinstance(error, errors.GatedRepoError):
-        return (
-            "the repository is gated. Accept its terms on the hub, "
-            "then run `hf auth login` or set HF_TOKEN."
-        )
-    if isinstance(error, errors.RepositoryNotFoundError):
-        return (
-            "there is no such folder, and no such model on the hub. "
-            "Check the name; for a private model, run `hf auth login` or set HF_TOKEN."
-        )
+        return f"the repository is gated. Accept its terms on the hub, then {log_in}."
+    if status in (401, 403, 404):
+        return f"the hub does not have it (HTTP {status}). Check the name; if private, {log_in}."
     if isinstance(error, errors.OfflineModeIsEnabled):
-        return "it is not in the hub's local cache, and HF_HUB_OFFLINE is set."
+        return "HF_HUB_OFFLINE is set."
     if isinstance(error, OSError) and error.strerror:
         return f"{error.strerror}."
     detail = " ".join(str(error).split()) or type(error).__name__
-    return f"it is not in the hub's local cache, and the hub did not supply it ({detail})."
+    return f"the hub cannot be reached ({detail})."

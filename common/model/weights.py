@@ -79,7 +79,7 @@ class _Files:
     def __init__(self, model: ModelInfo) -> None:
         assert model.weights_dir is not None
         try:
-            self._tensors = shards.locate_tensors(Path(model.weights_dir))
+            self._tensors = shards.locate_tensors(Path(model.weights_dir), model.spec)
             shards.check_tensors(model.spec, self._tensors)
         except ConfigError as error:
             raise ConfigError(f"Cannot load {model.name}: {error}") from error

@@ -21,7 +21,7 @@ from datetime import timedelta
 from typing import TypeVar
 
 import msgspec
-from torch.distributed import Store
+from torch._C._distributed_c10d import Store
 
 _TOKEN_BYTES = 16
 _ADDRESS = re.compile(r"\[?(?P<host>[^\[\]/]+)\]?:(?P<port>[0-9]{1,5})/(?P<token>[0-9a-f]{32})")
@@ -124,16 +124,18 @@ class Channel:
         """Wait for the caller with the token. Others are dropped, and cannot hold it up."""
         assert self._listener is not None
         callers: dict[socket.socket, bytes] = {}
-        with self._listener, selectors.DefaultSelector() as selector, ExitStack() as cleanup:
-            cleanup.callback(lambda: [caller.close() for caller in callers])
+        with self._listener, selectors.DefaultSelector() as selector:
             selector.register(self._listener, selectors.EVENT_READ)
-            while self._socket is None:
-                ready = selector.select(min(self.check(), _OPENING_POLL_S))
-                for source in [key.fileobj for key, _ in ready]:
-                    if source is self._listener:
-                        self._admit(selector, callers)
-                    elif isinstance(source, socket.socket) and source in callers:
-                        self._screen(source, selector, callers)
+            try:
+                while self._socket is None:
+                    for key, _ in selector.select(min(self.check(), _OPENING_POLL_S)):
+                        if key.fileobj is self._listener:
+                            self._admit(selector, callers)
+                        elif isinstance(key.fileobj, socket.socket) and key.fileobj in callers:
+                            self._screen(key.fileobj, selector, callers)
+            finally:
+                for caller in callers:
+                    caller.close()
 
     def connect(self, address: str) -> None:
         host, port, token = _parse(address)

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from kvrelay.common.transfer.channel import LinkError
+from kvrelay.common.transfer.channel import ChannelStore, LinkError
 
 # Thread blocks for one link's kernels. More would take memory, and SMs from the model.
 _NCCL_CTAS = 8
@@ -58,7 +58,7 @@ class Device:
         """Queue a copy on the current stream."""
         target.copy_(source, non_blocking=True)
 
-    def nccl_group(self, store: dist.Store, rank: int, timeout_s: float) -> Group:
+    def nccl_group(self, store: ChannelStore, rank: int, timeout_s: float) -> Group:
         raise LinkError("the KV pool is not on a GPU")
 
 
@@ -84,7 +84,7 @@ class Gpu(Device):
         torch.cuda.set_device(self._device)  # a new thread starts on device 0
         return torch.cuda.stream(stream)
 
-    def nccl_group(self, store: dist.Store, rank: int, timeout_s: float) -> Group:
+    def nccl_group(self, store: ChannelStore, rank: int, timeout_s: float) -> Group:
         if not dist.is_nccl_available():
             raise LinkError("this build of torch has no NCCL")
         options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)

@@ -1,0 +1,125 @@
+"""Downloads, through the real client and a small hub on loopback."""
+
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+from huggingface_hub import constants
+
+from kvrelay.common.config import ConfigError
+from kvrelay.common.model.resolve import resolve_model
+
+NAME = "owner/model"
+COMMIT = "c" * 40
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, path = self.server, self.path.partition("?")[0]
+        if path == f"/api/models/{NAME}":
+            files = [{"rfilename": file.name} for file in hub.folder.iterdir()]
+            self.reply(200, json.dumps({"id": NAME, "sha": COMMIT, "siblings": files}).encode())
+        elif not path.startswith(f"/{NAME}/resolve/"):
+            self.reply(404, error="RepoNotFound")
+        elif hub.gated:
+            self.reply(401, error="GatedRepo")
+        else:
+            name = path.rpartition("/")[2]
+            if self.command == "GET":
+                hub.downloads.append(name)
+            self.reply(200, (hub.folder / name).read_bytes())
+
+    def do_HEAD(self):
+        self.do_GET()
+
+    def reply(self, status: int, body: bytes = b"", error: str | None = None):
+        self.send_response(status)
+        self.send_header("Content-Length", str(len(body)))
+        self.send_header("ETag", f'"{hashlib.sha256(body).hexdigest()}"')
+        self.send_header("X-Repo-Commit", COMMIT)
+        if error:
+            self.send_header("X-Error-Code", error)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *arguments):
+        """Quiet."""
+
+
+@pytest.fixture
+def hub(checkpoint, tmp_path, monkeypatch):
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    server.folder, server.gated, server.downloads = checkpoint("llama"), False, []
+    endpoint = f"http://127.0.0.1:{server.server_port}"
+    for name, value in {
+        "ENDPOINT": endpoint,
+        "HUGGINGFACE_CO_URL_TEMPLATE": endpoint + "/{repo_id}/resolve/{revision}/{filename}",
+        "HF_HUB_CACHE": str(tmp_path / "hub"),
+        "HF_HUB_OFFLINE": False,
+        "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+    }.items():
+        monkeypatch.setattr(constants, name, value)
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+def test_only_the_needed_files_are_downloaded_and_only_once(hub):
+    needed = sorted(file.name for file in hub.folder.iterdir())
+    for extra in ("pytorch_model.bin", "consolidated.safetensors", "vocab.json", "README.md"):
+        (hub.folder / extra).write_text("unwanted")
+    model = resolve_model(NAME)
+    assert resolve_model(NAME) == model
+    assert sorted(hub.downloads) == needed
+    assert model.fingerprint == resolve_model(str(hub.folder)).fingerprint
+
+
+def test_dummy_downloads_no_weights(hub):
+    model = resolve_model(NAME, dummy=True)
+    assert (Path(model.tokenizer_dir) / "tokenizer.json").exists()
+    assert not any("safetensors" in name for name in hub.downloads)
+
+
+def test_the_architecture_is_checked_before_anything_large(hub, checkpoint):
+    hub.folder = checkpoint(model_type="mamba", architectures=["MambaForCausalLM"])
+    with pytest.raises(ConfigError, match=r"unsupported architecture.*MambaForCausalLM"):
+        resolve_model(NAME)
+    assert hub.downloads == ["config.json"]
+
+
+@pytest.mark.parametrize("how", ["offline mode", "no answer"])
+def test_the_cache_serves_without_the_hub(hub, monkeypatch, how):
+    model = resolve_model(NAME)
+    if how == "offline mode":
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    else:
+        monkeypatch.setattr(Handler, "do_GET", lambda self: None)
+    assert resolve_model(NAME) == model
+    cause = "HF_HUB_OFFLINE is set" if how == "offline mode" else "cannot be reached"
+    with pytest.raises(ConfigError, match=cause):
+        resolve_model("owner/other")
+    for path in Path(model.weights_dir).glob("model*"):
+        path.unlink()
+    with pytest.raises(ConfigError, match=f"no weights.*{cause}"):
+        resolve_model(NAME)
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("owner/typo", "the hub does not have it"),
+        ("two words", "nor a hub name"),
+        ("", "nor a hub name"),
+        ("models/of/mine", "no such folder"),
+        (NAME, "gated.*HF_TOKEN"),
+    ],
+)
+def test_a_name_that_leads_nowhere_says_why(hub, name, cause):
+    hub.gated = True
+    with pytest.raises(ConfigError, match=cause):
+        resolve_model(name)
