@@ -47,11 +47,11 @@ def build_runner(config: RunnerConfig, graphs: GraphsFactory | None = None) -> M
         if on_gpu:
             return start_on_gpu(config, lambda pool: make(pool=pool))
         return _warmed(make(), lambda runner: run_one_step(runner, config))
-    except torch.OutOfMemoryError as error:
+    except (torch.OutOfMemoryError, MemoryError) as error:
+        pool_flag = "--gpu-memory-utilization" if on_gpu else "--num-blocks"
         raise ConfigError(
             f"{config.device} ran out of memory while {config.model.name} was starting. Stop other "
-            "programs on it, or lower --gpu-memory-utilization, --max-num-batched-tokens, "
-            "--max-num-seqs or --max-model-len."
+            f"programs on it, or lower {pool_flag}, --max-num-batched-tokens or --max-model-len."
         ) from error
 
 
@@ -80,7 +80,7 @@ def choose_kernels(config: RunnerConfig, on_gpu: bool) -> tuple[ChosenKernels, l
 
 
 def start_on_gpu(config: RunnerConfig, make: Callable[[PoolSize], ModelRunner]) -> ModelRunner:
-    """Start twice: on a token pool to measure all else, then on the pool that is left over.
+    """Start twice: on a tiny pool to measure all else, then on the pool that is left over.
 
     Graphs hold the pool's address, so those of the trial cannot be kept. They go before the next
     are captured, because destroying a graph can free the cuBLAS workspace that others use.
@@ -96,8 +96,8 @@ def start_on_gpu(config: RunnerConfig, make: Callable[[PoolSize], ModelRunner]) 
         # The peak from here on has the weights and the graphs in it, but not their loading.
         torch.cuda.reset_peak_memory_stats(config.device)
         warm(trial)
-        working_bytes = torch.cuda.max_memory_reserved(config.device)
         block_bytes, num_graphs = trial.model.block_bytes, len(trial.graph_sizes)
+        working_bytes = torch.cuda.max_memory_reserved(config.device) - _TRIAL_BLOCKS * block_bytes
     del trial
     _release_cached_memory()
     return _warmed(make(size_gpu_pool(config, block_bytes, working_bytes, num_graphs)), warm)

@@ -111,6 +111,7 @@ class ModelRunner:
         self._stagings.reverse()
         staging = self._stagings[0]
         staging.open()
+        work: Callable[[], _Step]
         try:
             work = partial(self._run_model, self._pack(plan, staging))
         except Exception as error:
@@ -121,6 +122,7 @@ class ModelRunner:
         assert self._started is not None, "no step was started"
         started, self._started = self._started, None
         staging = self._stagings[0]
+        work: Callable[[], Callable[[], StepResult]]
         try:
             packed = self._sampler.pack_masks(masks, staging)
             work = partial(self._run_sampler, started, packed, staging.seal() if packed else [])
@@ -178,6 +180,7 @@ class ModelRunner:
     def _run_sampler(
         self, started: Future[_Step], masks: Masks | None, upload: Upload
     ) -> Callable[[], StepResult]:
+        """Returns what reads the step's result once the device has finished."""
         step = started.result()
         inputs, logits = step.inputs, step.logits
         if inputs is None or step.hidden is None:
@@ -212,7 +215,10 @@ class ModelRunner:
         return tokens
 
     def _capture(self, size: int) -> Callable[[], None]:
-        """Capture a batch that is all padding, so that warming it up writes no block."""
+        """Capture a batch that is all padding, so that warming it up writes no block.
+
+        It goes through `Stream.finish`, since the staging is reused once the device has read it.
+        """
         assert self._graphs is not None
         staging = self._stagings[0]
         staging.open()
@@ -237,6 +243,7 @@ def _read(
 
 
 def _raise(error: Exception) -> NoReturn:
+    """Work that carries a failure in packing to the step's future, behind the steps before it."""
     raise error
 
 

@@ -43,7 +43,7 @@ def _plans(
     budget = config.max_step_tokens
     seats = min(config.max_rows, budget)
     worst = _plan(runner, config, _EVERYTHING, seats - 1, budget - seats + 1, deep)
-    worst.scorings = [PromptScoring(seats - 1, [0] * worst.counts[-1], 1)]
+    worst.scorings = [PromptScoring(seats - 1, [0] * worst.counts[seats - 1], 1)]
     yield worst
     yield _plan(runner, config, _GREEDY, 0, budget, deep)
     for size in reversed(decode_sizes):
