@@ -111,3 +111,20 @@ class ApiConfig(Struct, frozen=True, kw_only=True):
     served_model_names: tuple[str, ...]  # all are accepted; responses name the first
     api_key: str | None = None
     chat_template: str | None = None  # Jinja source that replaces the checkpoint's
+
+
+class ClusterConfig(Struct, frozen=True, kw_only=True):
+    """How the proxy runs its workers."""
+
+    model: ModelInfo
+    expected: dict[Role, int] = {}  # workers to wait for at start-up; at least one in any case
+    kv_transport: Transport | None = None  # None: NCCL between different GPUs, else gloo
+    disaggregate: Literal["always", "auto"] = "always"
+    local_prefill_tokens: int = 128  # under "auto", the most that a decode worker takes on
+    routing: Literal["cache", "round-robin"] = "cache"
+    rebalance: bool = False
+    rebalance_window_s: float = 10.0
+    max_requests: int = 4096  # prompts admitted and not yet delivered
+    max_tries: int = 5
+    worker_timeout_s: float = 8.0
+    no_worker_timeout_s: float = 60.0

@@ -1,0 +1,268 @@
+"""The engine: schedule, run, apply, with the next step launched before the last is read."""
+
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+
+from llguidance import LLMatcher
+
+from kvrelay.common.engine.grammars import Grammars
+from kvrelay.common.engine.scheduler import Scheduler, Step
+from kvrelay.common.engine.sequence import Sequence, State, Watcher
+from kvrelay.common.engine.step import Runner, StepResult
+from kvrelay.common.protocol.messages import Failed, Message, Prefilled, Stats, Tokens
+from kvrelay.common.protocol.request import NO_TOKEN, FinishReason, Job, Logprobs, Token
+
+STEPS_IN_FLIGHT = 2
+
+
+class Engine:
+    """Never waits. Other threads call `wake` when `advance` has something to do."""
+
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        runner: Runner,
+        grammars: Grammars,
+        by_priority: bool,
+        send: Callable[[Message], None],
+        wake: Callable[[], None],
+    ) -> None:
+        self.scheduler = scheduler
+        self.send = send
+        self.stats = Stats()
+        self.jobs: dict[int, dict[int, Sequence]] = {}  # by job, then by choice
+        self._runner = runner
+        self._grammars = grammars
+        self._by_priority = by_priority
+        self._wake = wake
+        self._compiling: dict[Sequence, Future[LLMatcher]] = {}
+        self._step_began_s = 0.0
+
+    @property
+    def idle(self) -> bool:
+        return not self.jobs and not self.scheduler.in_flight
+
+    @property
+    def waiting(self) -> int:
+        return len(self._compiling) + len(self.scheduler.waiting) + len(self.scheduler.receiving)
+
+    @property
+    def step_age_s(self) -> float:
+        """How long the device has been at its current step."""
+        return time.monotonic() - self._step_began_s if self.scheduler.in_flight else 0.0
+
+    def add(
+        self, job: Job, watcher: Watcher, *, remote: bool = False, prefill_only: bool = False
+    ) -> None:
+        sequence = Sequence(job, job.choice, job.priority if self._by_priority else 0, watcher)
+        if job.id in self.jobs or not job.prompt or sequence.limit > self._runner.max_model_len:
+            self.send(Failed(job.id, "the job is empty, repeated or past this worker's context"))
+            return
+        sequence.remote = sequence.reported = remote
+        if prefill_only:
+            sequence.stop_at = min(sequence.limit, len(sequence.tokens) + 1)
+        else:
+            sequence.forks = job.forks
+        if job.sampling.prompt_logprobs is not None and not remote and not job.output:
+            sequence.scores = []
+        self.jobs[job.id] = {job.choice: sequence}
+        if job.sampling.grammar is None:
+            self.scheduler.enqueue(sequence)
+            return
+        sequence.state = State.COMPILING
+        self._compiling[sequence] = self._grammars.compile(job.sampling.grammar, job.output)
+        self._compiling[sequence].add_done_callback(lambda _: self._wake())
+
+    def cancel(self, job: int, choice: int | None = None) -> None:
+        for sequence in list(self.jobs.get(job, {}).values()):
+            if choice in (None, sequence.choice):
+                self._end(sequence)
+
+    def resume_received(self, sequence: Sequence, token: int, finished: bool) -> None:
+        """Carry on a sequence whose KV has arrived, from the token that its prefill gave."""
+        self.scheduler.start_received(sequence)
+        self._fork(sequence)
+        sequence.tokens.append(token)
+        if finished:
+            self._end(sequence)
+        elif sequence.matcher is not None:
+            sequence.matcher.consume_token(token)
+
+    def advance(self) -> None:
+        """Apply the steps that have ended, and launch what can be launched."""
+        in_flight = self.scheduler.in_flight
+        while in_flight and (future := in_flight[0].result) is not None and future.done():
+            self._apply(future.result())
+        if self._compiling:
+            self._collect_grammars()
+        while True:
+            if in_flight and in_flight[-1].result is None and not self._sample(in_flight[-1]):
+                break
+            self.scheduler.admit_without_prefill()
+            if len(in_flight) == STEPS_IN_FLIGHT:
+                return
+            seated = len(self.scheduler.running)
+            step = self.scheduler.schedule()
+            if step is not None:
+                self._launch(step)
+            elif len(self.scheduler.running) <= seated:  # else it seated forks, which can run now
+                return
+        self.scheduler.admit_without_prefill()
+
+    def _collect_grammars(self) -> None:
+        for sequence in [s for s, future in self._compiling.items() if future.done()]:
+            matcher = self._compiling.pop(sequence).result()
+            if matcher.is_error():
+                self._fail(sequence, matcher)
+                continue
+            sequence.matcher = matcher
+            if sequence.forks:
+                sequence.fork_matcher = matcher.deep_copy()
+            self.scheduler.enqueue(sequence)
+
+    def _launch(self, step: Step) -> None:
+        plan, stats = step.plan, self.stats
+        if len(self.scheduler.in_flight) == 1:
+            self._step_began_s = time.monotonic()
+        self._runner.forward(plan)
+        decodes = plan.num_decodes
+        stats.steps += 1
+        stats.tokens_decoded += decodes
+        stats.tokens_prefilled += len(plan.tokens) - decodes
+        stats.tokens_sampled += decodes + len(plan.sampled_chunks)
+        stats.kv_tokens_read += sum(plan.starts) + len(plan.tokens)
+        stats.attention_pairs += sum(plan.starts[:decodes]) + decodes
+        for start, count in zip(plan.starts[decodes:], plan.counts[decodes:], strict=True):
+            stats.attention_pairs += count * start + count * (count + 1) // 2
+
+    def _sample(self, step: Step) -> bool:
+        """Start sampling, unless a grammar needs a token that is still in flight."""
+        bound = [
+            (sample, sequence, sequence.matcher)
+            for sample, sequence in enumerate(step.sampled())
+            if sequence.matcher is not None and sequence.state is State.RUNNING
+        ]
+        if any(sequence.unread > 1 for _, sequence, _ in bound):
+            return False
+        masks = {}
+        for sample, sequence, matcher in bound:
+            masks[sample] = matcher.compute_bitmask()
+            if matcher.is_error():
+                self._fail(sequence, matcher)
+        step.result = self._runner.sample(step.plan, masks)
+        step.result.add_done_callback(lambda _: self._wake())
+        return True
+
+    def _apply(self, result: StepResult) -> None:
+        step = self.scheduler.retire()
+        now_s = time.monotonic()
+        self.stats.busy_s += now_s - self._step_began_s
+        self._step_began_s = now_s
+
+        out: list[Token] = []
+        chunks = self._apply_chunks(step, result, out)
+        over = [sequence for sequence in chunks if sequence.finished]
+        for sample, sequence in enumerate(step.sampled()):
+            if sequence.state is not State.RUNNING:
+                continue
+            if self._accept(sequence, result.tokens[sample], result.logprobs.get(sample), out):
+                over.append(sequence)
+        if out:
+            self.send(Tokens(out))
+        for sequence in chunks:
+            if sequence.state is State.RUNNING:
+                sequence.watcher.chunk_done(sequence)
+        for sequence in over:
+            self._end(sequence)
+
+    def _apply_chunks(self, step: Step, result: StepResult, out: list[Token]) -> list[Sequence]:
+        plan = step.plan
+        for scoring, scores in zip(plan.scorings, result.scores, strict=True):
+            if (so_far := step.sequences[scoring.entry].scores) is not None:
+                so_far += scores
+        chunks = []
+        for entry in range(plan.num_decodes, len(step.sequences)):
+            sequence = step.sequences[entry]
+            if sequence.state is not State.RUNNING:
+                continue
+            chunks.append(sequence)
+            sequence.computed = plan.starts[entry] + plan.counts[entry]
+            self.scheduler.publish(sequence)
+            if sequence.computed < len(sequence.tokens):
+                continue
+            self._report_prefill(sequence)
+            if sequence.limit > sequence.computed:
+                self._fork(sequence)
+                continue
+            sequence.finished = True
+            job = sequence.job
+            out += [Token(job.id, c, 0, NO_TOKEN, "length") for c in (job.choice, *job.forks)]
+        return chunks
+
+    def _accept(
+        self, sequence: Sequence, token: int, logprobs: Logprobs | None, out: list[Token]
+    ) -> bool:
+        """Take in a sampled token, and say whether this worker is done with the sequence."""
+        tokens = sequence.tokens
+        sequence.computed = computed = len(tokens)
+        if not computed % self.scheduler.block_size:
+            self.scheduler.publish(sequence)
+        tokens.append(token)
+        sequence.unread -= 1
+        finish: FinishReason | None = None
+        if token in sequence.stop_ids:
+            finish = "stop"
+        elif (matcher := sequence.matcher) is not None:
+            if not matcher.consume_token(token):
+                self._fail(sequence, matcher)
+                return False
+            if matcher.is_stopped():
+                finish = "stop"
+        if finish is None and computed + 1 == sequence.limit:
+            finish = "length"
+        position = computed - sequence.prompt_len
+        out.append(Token(sequence.job.id, sequence.choice, position, token, finish, logprobs))
+        if finish is not None:
+            sequence.finished = True
+            return True
+        return computed + 1 == sequence.stop_at
+
+    def _report_prefill(self, sequence: Sequence) -> None:
+        if sequence.reported:
+            return
+        assert sequence.admitted_s is not None
+        queue_s = sequence.admitted_s - sequence.created_s
+        prefill_s = time.monotonic() - sequence.admitted_s
+        self.send(
+            Prefilled(sequence.job.id, sequence.cached_tokens, queue_s, prefill_s, sequence.scores)
+        )
+        sequence.reported, sequence.scores = True, None
+
+    def _fork(self, source: Sequence) -> None:
+        for choice in source.forks:
+            fork = Sequence(source.job, choice, source.rank[0], Watcher())
+            fork.reported = True
+            if source.fork_matcher is not None:
+                fork.matcher = source.fork_matcher.deep_copy()
+            self.jobs[source.job.id][choice] = fork
+            self.scheduler.share_prompt(source, fork)
+            self.scheduler.enqueue(fork)
+        source.forks, source.fork_matcher = [], None
+
+    def _fail(self, sequence: Sequence, matcher: LLMatcher) -> None:
+        reason = matcher.get_error().partition("\n")[0]
+        self.send(Failed(sequence.job.id, f"the grammar cannot be followed: {reason}"))
+        self.cancel(sequence.job.id)
+
+    def _end(self, sequence: Sequence) -> None:
+        if sequence.state is State.ENDED:
+            return
+        if (compiling := self._compiling.pop(sequence, None)) is not None:
+            compiling.cancel()
+        self.scheduler.remove(sequence)
+        choices = self.jobs[sequence.job.id]
+        del choices[sequence.choice]
+        if not choices:
+            del self.jobs[sequence.job.id]
+        sequence.watcher.ended(sequence)

@@ -1,0 +1,180 @@
+"""A worker's main loop: its connection to the proxy, its heartbeats and its drain."""
+
+import contextlib
+import logging
+import queue
+import socket
+import time
+
+import zmq
+from zmq.utils.monitor import recv_monitor_message
+
+from kvrelay.common.config import ConfigError
+from kvrelay.common.engine.links import LinkEvent
+from kvrelay.common.engine.worker import Worker
+from kvrelay.common.protocol import messages as m
+from kvrelay.common.protocol.endpoint import MAX_FRAME_BYTES, ClusterKeys, Endpoint
+
+log = logging.getLogger(__name__)
+
+HEARTBEAT_S = 0.25
+FIRST_SILENCE_S = 10.0  # until a proxy has named its own limit
+HANDSHAKE_TRIES = 3
+MESSAGES_PER_TURN = 256  # so that a flood of new jobs cannot hold up a step
+_HANDSHAKE_FAILED = (
+    zmq.Event.HANDSHAKE_FAILED_NO_DETAIL
+    | zmq.Event.HANDSHAKE_FAILED_PROTOCOL
+    | zmq.Event.HANDSHAKE_FAILED_AUTH
+)
+
+
+class StepHung(Exception):
+    """The device has not finished a step in time."""
+
+
+class WorkerLoop:
+    """One connection is one membership: a worker that loses it joins again as a new worker."""
+
+    def __init__(self, endpoint: Endpoint, keys: ClusterKeys | None, step_timeout_s: float) -> None:
+        self._endpoint = endpoint
+        self._keys = keys
+        self._step_timeout_s = step_timeout_s
+        self._codec = m.Codec()
+        self._context = zmq.Context()
+        self._link_events: queue.SimpleQueue[LinkEvent] = queue.SimpleQueue()
+        self._alarm, self._bell = socket.socketpair()
+        self._alarm.setblocking(False)
+        self._bell.setblocking(False)
+        self._silence_s = FIRST_SILENCE_S
+        self._failed_handshakes = 0
+        self._drain_wanted = False
+        self._open()
+
+    def send(self, message: m.Message) -> None:
+        # A socket whose handshake was refused takes nothing more; the monitor reports that.
+        with contextlib.suppress(zmq.Again):
+            self._socket.send(self._codec.encode(message), zmq.NOBLOCK)
+
+    def wake(self) -> None:
+        """Safe from any thread."""
+        with contextlib.suppress(BlockingIOError):
+            self._bell.send(b"\0")
+
+    def post_link_event(self, event: LinkEvent) -> None:
+        """Safe from any thread."""
+        self._link_events.put(event)
+        self.wake()
+
+    def drain(self) -> None:
+        """Safe from a signal handler."""
+        self._drain_wanted = True
+        self.wake()
+
+    def run(self, worker: Worker) -> None:
+        """Serve until drained. Raises ConfigError if the proxy will not have this worker."""
+        self._join(worker)
+        while not (worker.dismissed and worker.idle):
+            ready = dict(self._poller.poll(HEARTBEAT_S * 1000))
+            if self._alarm.fileno() in ready:
+                self._alarm.recv(4096)
+            while not self._link_events.empty():
+                worker.link_event(self._link_events.get())
+            connected = self._socket not in ready or self._receive(worker)
+            if self._monitor in ready:
+                connected &= self._still_connected()
+            worker.advance()
+            if self._drain_wanted and not (connected and self._welcomed):
+                break  # no proxy is waiting for anything of ours
+            if not connected or not self._keep_in_touch(worker):
+                self._rejoin(worker)
+        self._close(linger_ms=500)
+
+    def _receive(self, worker: Worker) -> bool:
+        """Handle what has come, and say whether the proxy still knows this worker."""
+        for _ in range(MESSAGES_PER_TURN):
+            try:
+                message = self._codec.for_worker(self._socket.recv(zmq.NOBLOCK))
+            except zmq.Again:
+                break
+            except m.Malformed:
+                worker.engine.stats.malformed_messages += 1
+                continue
+            self._silent_beats = 0
+            match message:
+                case m.Welcome(silence_s):
+                    self._welcomed, self._silence_s = True, silence_s
+                    self._failed_handshakes = 0
+                    log.info(
+                        "joined %s as %s worker %s", self._endpoint.url, worker.role, worker.id
+                    )
+                case m.Refused(reason):
+                    raise ConfigError(f"the proxy refused this worker: {reason}")
+                case m.Rejoin():
+                    return False
+                case _:
+                    worker.handle(message)
+        return True
+
+    def _still_connected(self) -> bool:
+        if recv_monitor_message(self._monitor)["event"] & _HANDSHAKE_FAILED:
+            self._failed_handshakes += 1
+            if self._failed_handshakes == HANDSHAKE_TRIES:
+                raise ConfigError(
+                    f"the handshake with {self._endpoint.url} failed: the cluster secret "
+                    "differs from the proxy's, or this is not a proxy's cluster address"
+                )
+        if not self._welcomed:
+            time.sleep(HEARTBEAT_S)  # whatever hung up on us is not to be hammered
+        return False
+
+    def _keep_in_touch(self, worker: Worker) -> bool:
+        """Send what is due, and say whether the proxy has been heard lately."""
+        if self._drain_wanted and not self._drain_sent:
+            self._drain_sent = True
+            log.info("draining")
+            self.send(m.Draining())
+        now_s = time.monotonic()
+        if now_s - self._beat_s < HEARTBEAT_S:
+            return True
+        self._beat_s = now_s
+        if worker.engine.step_age_s > self._step_timeout_s:
+            raise StepHung(f"a step has run for over {self._step_timeout_s:g} s (--step-timeout)")
+        if self._welcomed:
+            self.send(m.Heartbeat(worker.stats()))
+        # Beats are counted, not seconds, so that our own pauses are not taken for the proxy's.
+        self._silent_beats += 1
+        return self._silent_beats * HEARTBEAT_S < self._silence_s
+
+    def _rejoin(self, worker: Worker) -> None:
+        if self._welcomed:
+            log.warning("lost touch with the proxy; joining again")
+        self._close(linger_ms=0)
+        self._open()
+        self._join(worker)
+
+    def _join(self, worker: Worker) -> None:
+        self._welcomed = self._drain_sent = False
+        self._silent_beats = 0
+        self._beat_s = time.monotonic()
+        self._socket.connect(self._endpoint.url)
+        worker.join()
+
+    def _open(self) -> None:
+        self._socket: zmq.Socket[bytes] = self._context.socket(zmq.DEALER)
+        self._socket.set_hwm(0)  # the silence limit bounds what can pile up
+        self._socket.maxmsgsize = MAX_FRAME_BYTES
+        if self._keys is not None:
+            self._socket.curve_serverkey = self._keys.proxy_public
+            self._socket.curve_publickey = self._keys.worker_public
+            self._socket.curve_secretkey = self._keys.worker_secret
+        self._monitor = self._socket.get_monitor_socket(
+            _HANDSHAKE_FAILED | zmq.Event.DISCONNECTED, f"inproc://monitor-{time.monotonic_ns()}"
+        )
+        self._poller = zmq.Poller()
+        for source in (self._socket, self._monitor, self._alarm.fileno()):
+            self._poller.register(source, zmq.POLLIN)
+
+    def _close(self, linger_ms: int) -> None:
+        self._socket.disable_monitor()
+        self._monitor.close(0)
+        self._socket.close(linger_ms)

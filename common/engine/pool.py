@@ -1,0 +1,90 @@
+"""The block pool: reference counts, the prefix cache and its eviction."""
+
+from collections import OrderedDict
+
+
+class BlockPool:
+    """Each block is held, cached (unreferenced but with a key) or free."""
+
+    def __init__(self, num_blocks: int) -> None:
+        self.total = num_blocks
+        self._references = [0] * num_blocks
+        self._key_of: list[bytes | None] = [None] * num_blocks
+        self._block_of: dict[bytes, int] = {}
+        self._free = list(reversed(range(num_blocks)))  # a stack, so that few pages get touched
+        self._cached: OrderedDict[int, None] = OrderedDict()  # next to be evicted first
+        self._changes: dict[bytes, bool] = {}
+
+    @property
+    def available(self) -> int:
+        return len(self._free) + len(self._cached)
+
+    @property
+    def held(self) -> int:
+        return self.total - self.available
+
+    @property
+    def cached(self) -> int:
+        return len(self._cached)
+
+    def match(self, keys: list[bytes]) -> list[int]:
+        """The blocks of the longest published prefix. They are not held yet."""
+        blocks = []
+        for key in keys:
+            block = self._block_of.get(key)
+            if block is None:
+                break
+            blocks.append(block)
+        return blocks
+
+    def count_unheld(self, blocks: list[int]) -> int:
+        return sum(block in self._cached for block in blocks)
+
+    def hold(self, blocks: list[int]) -> None:
+        """Add a reference to blocks that are held or cached."""
+        for block in blocks:
+            if not self._references[block]:
+                del self._cached[block]
+            self._references[block] += 1
+
+    def allocate(self) -> int:
+        if self._free:
+            block = self._free.pop()
+        else:
+            block, _ = self._cached.popitem(last=False)
+            key = self._key_of[block]
+            assert key is not None
+            self._key_of[block] = None
+            del self._block_of[key]
+            self._changes[key] = False
+        self._references[block] = 1
+        return block
+
+    def release(self, blocks: list[int]) -> None:
+        """Drop a reference to each. The tail goes first: it is useless without the head."""
+        for block in reversed(blocks):
+            assert self._references[block] > 0
+            self._references[block] -= 1
+            if self._references[block]:
+                continue
+            if self._key_of[block] is None:
+                self._free.append(block)
+            else:
+                self._cached[block] = None
+
+    def publish(self, block: int, key: bytes) -> None:
+        """Offer a held, fully written block to later sequences. The first copy of a key stays."""
+        if key not in self._block_of:
+            self._block_of[key] = block
+            self._key_of[block] = key
+            self._changes[key] = True
+
+    def take_changes(self) -> tuple[list[bytes], list[bytes]]:
+        """The keys stored and removed since the last call."""
+        changes, self._changes = self._changes, {}
+        stored = [key for key, present in changes.items() if present]
+        return stored, [key for key, present in changes.items() if not present]
+
+    def restate(self) -> None:
+        """Make the next `take_changes` list every key, for a proxy that knows none."""
+        self._changes = dict.fromkeys(self._block_of, True)

@@ -1,0 +1,280 @@
+"""Decides each step: who runs, who waits and who gives way."""
+
+import time
+from bisect import bisect_left, insort
+from collections import deque
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from operator import attrgetter
+
+from kvrelay.common.config import Budget
+from kvrelay.common.engine.pool import BlockPool
+from kvrelay.common.engine.sequence import Sequence, State
+from kvrelay.common.engine.step import FED_FORWARD, PromptScoring, RowSetup, StepPlan, StepResult
+from kvrelay.common.protocol.keys import extend_keys
+
+_RANK = attrgetter("rank")
+
+
+@dataclass(slots=True)
+class Step:
+    """A plan, and what the host must remember until its result is applied."""
+
+    plan: StepPlan
+    sequences: list[Sequence]  # one for each entry
+    holds: list[list[int]] = field(default_factory=list)  # released when the step has ended
+    result: Future[StepResult] | None = None  # None until it is sampled
+
+    def sampled(self) -> list[Sequence]:
+        chunks = [self.sequences[entry] for entry in self.plan.sampled_chunks]
+        return self.sequences[: self.plan.num_decodes] + chunks
+
+
+class Scheduler:
+    def __init__(
+        self, pool: BlockPool, block_size: int, budget: Budget, max_rows: int, caching: bool
+    ) -> None:
+        self.pool = pool
+        self.block_size = block_size
+        self.budget = budget
+        self.waiting: list[Sequence] = []  # by rank
+        self.running: dict[Sequence, None] = {}
+        self.receiving: set[Sequence] = set()
+        self.in_flight: deque[Step] = deque()
+        self.preemptions = 0
+        self._caching = caching
+        self._free_rows = list(reversed(range(max_rows)))
+
+    def enqueue(self, sequence: Sequence) -> None:
+        sequence.state = State.WAITING
+        insort(self.waiting, sequence, key=_RANK)
+
+    def share_prompt(self, source: Sequence, fork: Sequence) -> None:
+        """Give a fork all of the prompt's KV but the last token's, which it decodes itself."""
+        fork.computed = fork.scheduled = source.prompt_len - 1
+        full, partial = divmod(fork.computed, self.block_size)
+        self.pool.hold(source.blocks[: full + bool(partial)])
+        fork.blocks = source.blocks[:full]
+        fork.copy_from = source.blocks[full] if partial else None
+        fork.published = full
+        fork.decoding = True
+
+    def start_received(self, sequence: Sequence) -> None:
+        self.receiving.remove(sequence)
+        sequence.remote = False
+        sequence.decoding = True
+        sequence.computed = sequence.scheduled = len(sequence.tokens)
+        self.publish(sequence)
+        self._run(sequence)
+
+    def publish(self, sequence: Sequence) -> None:
+        """Put the sequence's newly filled blocks in the prefix cache."""
+        if not self._caching:
+            return
+        full = sequence.computed // self.block_size
+        self._hash(sequence, full)
+        for index in range(sequence.published, full):
+            self.pool.publish(sequence.blocks[index], sequence.keys[index])
+        sequence.published = full
+
+    def remove(self, sequence: Sequence) -> None:
+        """The one release path, from any state, and safe to repeat."""
+        if sequence.state is State.WAITING:
+            del self.waiting[bisect_left(self.waiting, sequence.rank, key=_RANK)]
+        self.running.pop(sequence, None)
+        self.receiving.discard(sequence)
+        sequence.state = State.ENDED
+        if sequence.row >= 0:
+            self._free_rows.append(sequence.row)
+            sequence.row = -1
+        blocks, sequence.blocks = sequence.blocks, []
+        if sequence.copy_from is not None:
+            blocks = [*blocks, sequence.copy_from]
+            sequence.copy_from = None
+        if self.in_flight:
+            self.in_flight[-1].holds.append(blocks)  # a step in flight may still write them
+        else:
+            self.pool.release(blocks)
+
+    def retire(self) -> Step:
+        """Take the oldest step out of flight."""
+        step = self.in_flight.popleft()
+        for blocks in step.holds:
+            self.pool.release(blocks)
+        return step
+
+    def admit_without_prefill(self) -> None:
+        """Seat reservations and forks. They need no token budget, so need not wait for a step."""
+        while self.waiting and (self.waiting[0].remote or self.waiting[0].decoding):
+            if self._admit_first() is None:
+                return
+
+    def schedule(self) -> Step | None:
+        """Plan the next step and put it in flight: running decodes first, then prefill."""
+        decodes = self._decodes_with_room()
+        if decodes is None:
+            return None
+        step = Step(StepPlan(), decodes)
+        self._plan_decodes(step)
+        self._plan_prefills(step)
+        if not step.sequences:
+            return None
+        self.in_flight.append(step)
+        return step
+
+    def _decodes_with_room(self) -> list[Sequence] | None:
+        """The decodes of this step, or None if they must wait for the steps in flight."""
+        size = self.block_size
+        while True:
+            decodes = [
+                s for s in self.running if s.decoding and len(s.tokens) + s.unread < s.stop_at
+            ][: self.budget.max_num_batched_tokens]
+            if len(decodes) <= self.pool.available:
+                return decodes
+            if sum(s.scheduled == len(s.blocks) * size for s in decodes) <= self.pool.available:
+                return decodes
+            if self.in_flight:
+                return None  # they may free blocks, and a victim must have no sample in flight
+            if not self._unshare_waiting_forks():
+                self._preempt(max(self.running, key=_RANK))
+
+    def _plan_decodes(self, step: Step) -> None:
+        plan, size = step.plan, self.block_size
+        for sequence in step.sequences:
+            if sequence.row < 0:
+                self._give_row(step, sequence)
+            position, blocks = sequence.scheduled, sequence.blocks
+            if position == len(blocks) * size:
+                blocks.append(self.pool.allocate())
+                plan.table_writes.append((sequence.row, len(blocks) - 1, blocks[-1]))
+            plan.rows.append(sequence.row)
+            plan.starts.append(position)
+            plan.tokens.append(FED_FORWARD if sequence.unread else sequence.tokens[-1])
+            sequence.scheduled = position + 1
+            sequence.unread += 1
+        plan.num_decodes = len(step.sequences)
+        plan.counts = [1] * plan.num_decodes
+
+    def _plan_prefills(self, step: Step) -> None:
+        budget = self.budget.max_num_batched_tokens - len(step.sequences)
+        if step.sequences and self.budget.prefill_beside_decodes:
+            budget = min(budget, self.budget.prefill_beside_decodes)
+        begun = [s for s in self.running if not s.decoding and s.scheduled < len(s.tokens)]
+        begun.sort(key=_RANK, reverse=True)
+        admitting = True
+        while budget > 0:
+            if admitting and self.waiting and (not begun or self.waiting[0].rank < begun[-1].rank):
+                sequence = self._admit_first()
+                admitting = sequence is not None
+                if sequence is None or sequence.remote or sequence.decoding:
+                    continue
+            elif begun:
+                sequence = begun.pop()
+            else:
+                return
+            limit = min(budget, self.budget.long_prefill_token_threshold or budget)
+            budget -= self._plan_chunk(step, sequence, limit)
+
+    def _plan_chunk(self, step: Step, sequence: Sequence, limit: int) -> int:
+        plan, start, entry = step.plan, sequence.scheduled, len(step.sequences)
+        end = min(len(sequence.tokens), start + limit)
+        if sequence.row < 0:
+            self._give_row(step, sequence)
+        step.sequences.append(sequence)
+        plan.rows.append(sequence.row)
+        plan.starts.append(start)
+        plan.counts.append(end - start)
+        plan.tokens += sequence.tokens[start:end]
+        sequence.scheduled = end
+        if sequence.scores is not None and (targets := sequence.tokens[start + 1 : end + 1]):
+            alternatives = sequence.job.sampling.prompt_logprobs or 0
+            plan.scorings.append(PromptScoring(entry, targets, alternatives))
+        if end == len(sequence.tokens) < sequence.stop_at:
+            plan.sampled_chunks.append(entry)
+            sequence.unread += 1
+            sequence.decoding = True
+        return end - start
+
+    def _give_row(self, step: Step, sequence: Sequence) -> None:
+        sequence.row = self._free_rows.pop()
+        step.plan.setups.append(
+            RowSetup(
+                sequence.row,
+                sequence.job.sampling,
+                sequence.choice,
+                sequence.prompt_len,
+                list(sequence.tokens),
+                list(sequence.blocks),
+            )
+        )
+        if sequence.copy_from is not None:
+            copy = sequence.blocks[sequence.computed // self.block_size]
+            step.plan.block_copies.append((sequence.copy_from, copy))
+            step.holds.append([sequence.copy_from])
+            sequence.copy_from = None
+
+    def _admit_first(self) -> Sequence | None:
+        """Seat the head of the queue with all its blocks. Nobody passes it, so none starves."""
+        sequence = self.waiting[0]
+        seated = len(self.running) + len(self.receiving)
+        if seated >= self.budget.seats:
+            return None
+        hits = self._cached_prefix(sequence)
+        length = len(sequence.tokens)
+        decodes_here = length + 1 < sequence.stop_at
+        wanted = -(-(length + decodes_here) // self.block_size)
+        fresh = wanted - len(hits) - len(sequence.blocks)
+        # A spare block for each seated sequence keeps a newcomer from being preempted at once.
+        if fresh + self.pool.count_unheld(hits) + seated > self.pool.available:
+            if not seated and not self.in_flight and self._unshare_waiting_forks():
+                return self._admit_first()
+            return None
+        del self.waiting[0]
+        if not sequence.decoding:
+            self.pool.hold(hits)
+            sequence.blocks = hits
+            sequence.published = len(hits)
+            sequence.computed = sequence.scheduled = len(hits) * self.block_size
+        sequence.blocks += [self.pool.allocate() for _ in range(fresh)]
+        if sequence.admitted_s is None:
+            sequence.admitted_s = time.monotonic()
+            sequence.cached_tokens = min(sequence.computed, sequence.prompt_len)
+        if sequence.remote:
+            sequence.state = State.RECEIVING
+            self.receiving.add(sequence)
+        else:
+            self._run(sequence)
+        sequence.watcher.admitted(sequence)
+        return sequence
+
+    def _cached_prefix(self, sequence: Sequence) -> list[int]:
+        if not self._caching or sequence.decoding or sequence.scores is not None:
+            return []
+        # Whoever prefills must compute at least the last token, to have its logits.
+        usable = (len(sequence.tokens) - (not sequence.remote)) // self.block_size
+        self._hash(sequence, usable)
+        return self.pool.match(sequence.keys[:usable])
+
+    def _hash(self, sequence: Sequence, count: int) -> None:
+        extend_keys(sequence.keys, sequence.tokens, self.block_size, sequence.job.cache_salt, count)
+
+    def _run(self, sequence: Sequence) -> None:
+        sequence.state = State.RUNNING
+        self.running[sequence] = None
+
+    def _unshare_waiting_forks(self) -> bool:
+        """Take back the blocks of forks that have no seat, so that waiting cannot deadlock."""
+        forks = [s for s in self.waiting if s.blocks or s.copy_from is not None]
+        for fork in forks:
+            self._preempt(fork)
+        return bool(forks)
+
+    def _preempt(self, sequence: Sequence) -> None:
+        assert not self.in_flight
+        self.remove(sequence)
+        sequence.computed = sequence.scheduled = sequence.published = 0
+        sequence.decoding = False
+        if sequence.scores is not None:
+            sequence.scores = []
+        self.preemptions += 1
+        self.enqueue(sequence)

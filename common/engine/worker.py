@@ -1,0 +1,117 @@
+"""A worker's answers to the proxy's messages, free of sockets and threads."""
+
+import secrets
+from collections.abc import Mapping
+from typing import Protocol
+
+from msgspec.structs import replace
+
+from kvrelay.common.config import Budget, Role
+from kvrelay.common.engine.engine import Engine
+from kvrelay.common.engine.links import LinkClosed, LinkEvent, LinkReady, Links
+from kvrelay.common.engine.sequence import Watcher
+from kvrelay.common.protocol import messages as m
+
+
+class Handler(Protocol):
+    """One side of the hand-over. A worker has both, so that its role can change at any time."""
+
+    @property
+    def transfers(self) -> int: ...
+
+    def handle(self, message: m.ToWorker) -> None:
+        """Act on a message, if it is for this side."""
+
+    def link_event(self, event: LinkEvent) -> None:
+        """Act on an event, if the link is one of this side's."""
+
+
+class Worker:
+    def __init__(
+        self,
+        engine: Engine,
+        links: Links,
+        handlers: list[Handler],
+        budgets: Mapping[Role, Budget],
+        role: Role,
+        identity: m.Identity,
+        hardware: m.Hardware,
+    ) -> None:
+        self.engine = engine
+        self.role = role
+        self.id = ""
+        self.dismissed = False
+        self._links = links
+        self._open_links: set[int] = set()
+        self._handlers = handlers
+        self._budgets = budgets
+        self._identity = identity
+        self._hardware = hardware
+
+    @property
+    def idle(self) -> bool:
+        return self.engine.idle and not any(handler.transfers for handler in self._handlers)
+
+    def join(self) -> None:
+        """Drop all work and introduce itself under a new id. Weights and cache stay."""
+        for job in list(self.engine.jobs):
+            self.engine.cancel(job)
+        for link in self._open_links:
+            self._links.close(link)
+        self._open_links.clear()
+        self.id = secrets.token_hex(4)
+        self.engine.scheduler.pool.restate()
+        self.engine.send(m.Hello(self.id, self.role, self._identity, self._hardware, self.stats()))
+
+    def handle(self, message: m.ToWorker) -> None:
+        match message:
+            case m.Ping(number):
+                if number:
+                    self.engine.send(m.Heartbeat(self.stats(), number))
+            case m.Serve(job):
+                self.engine.add(job, Watcher())
+            case m.Cancel(job, choice):
+                self.engine.cancel(job, choice)
+            case m.SetRole(role):
+                self.role = role
+                self.engine.scheduler.budget = self._budgets[role]
+            case m.CloseLink(link):
+                self._open_links.discard(link)
+                self._links.close(link)
+            case m.Dismiss():
+                self.dismissed = True
+            case _:
+                if isinstance(message, m.Listen | m.Connect):
+                    self._open_links.add(message.link)
+                for handler in self._handlers:
+                    handler.handle(message)
+
+    def link_event(self, event: LinkEvent) -> None:
+        if event.link in self._open_links:
+            if isinstance(event, LinkReady):
+                self.engine.send(m.LinkUp(event.link))
+            elif isinstance(event, LinkClosed):
+                self._open_links.remove(event.link)
+                self.engine.send(m.LinkDown(event.link, event.error or "closed"))
+        for handler in self._handlers:
+            handler.link_event(event)
+
+    def advance(self) -> None:
+        self.engine.advance()
+        stored, removed = self.engine.scheduler.pool.take_changes()
+        if stored or removed:
+            self.engine.send(m.CacheChanges(stored, removed))
+
+    def stats(self) -> m.Stats:
+        scheduler = self.engine.scheduler
+        return replace(
+            self.engine.stats,
+            running=len(scheduler.running),
+            waiting=self.engine.waiting,
+            max_num_seqs=scheduler.budget.seats,
+            blocks_held=scheduler.pool.held,
+            blocks_reserved=len({block for s in scheduler.receiving for block in s.blocks}),
+            blocks_cached=scheduler.pool.cached,
+            transfers=sum(handler.transfers for handler in self._handlers),
+            preemptions=scheduler.preemptions,
+        )

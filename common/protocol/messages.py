@@ -1,0 +1,272 @@
+"""The control messages. All go through the proxy, so each worker sees one ordered stream."""
+
+import msgspec
+from msgspec import Struct
+
+from kvrelay.common.config import Role, SchedulingPolicy, Transport
+from kvrelay.common.protocol.request import Job, Logprobs, Token
+
+# Every frame starts with this byte. That, and the form of `Refused`, never change, so that any
+# two releases can tell each other that they differ.
+PROTOCOL_VERSION = 1
+
+
+class Message(Struct, tag=True):
+    pass
+
+
+class Identity(Struct, frozen=True):
+    """What all workers of a cluster must agree on."""
+
+    model: str  # the checkpoint's fingerprint
+    dtype: str
+    block_size: int
+    kv_layout: str
+    scheduling_policy: SchedulingPolicy
+
+
+class Hardware(Struct, frozen=True, kw_only=True):
+    """What a worker has, fixed for its life."""
+
+    host: str
+    pid: int
+    device: str
+    device_id: str  # "cpu", or a GPU's UUID
+    kernels: str
+    threads: int
+    blocks_total: int
+    block_bytes: int
+    max_model_len: int
+    notices: tuple[str, ...] = ()
+
+
+class Stats(Struct, kw_only=True):
+    running: int = 0
+    waiting: int = 0
+    max_num_seqs: int = 0
+    blocks_held: int = 0
+    blocks_reserved: int = 0  # of those held, the ones that wait for another worker's KV
+    blocks_cached: int = 0
+    transfers: int = 0
+    # The rest count up from the worker's start.
+    tokens_prefilled: int = 0
+    tokens_decoded: int = 0
+    tokens_sampled: int = 0
+    kv_bytes_sent: int = 0
+    kv_bytes_received: int = 0
+    preemptions: int = 0
+    steps: int = 0
+    busy_s: float = 0.0  # with a step in flight
+    kv_tokens_read: int = 0  # each entry's context, once a step
+    attention_pairs: int = 0  # of a query and a key
+    malformed_messages: int = 0
+
+
+# Membership
+
+
+class Hello(Message):
+    id: str
+    role: Role
+    identity: Identity
+    hardware: Hardware
+    stats: Stats
+
+
+class Welcome(Message):
+    silence_s: float  # either side gives the other up after this long
+
+
+class Refused(Message):
+    reason: str
+
+
+class Rejoin(Message):
+    """The proxy does not know this connection. The worker drops its work and joins anew."""
+
+
+class Ping(Message):
+    number: int = 0  # other than 0, it asks for a heartbeat at once
+
+
+class Heartbeat(Message):
+    stats: Stats
+    ping: int = 0
+
+
+class Draining(Message):
+    pass
+
+
+class Dismiss(Message):
+    """Nothing needs the draining worker any more."""
+
+
+class SetRole(Message):
+    role: Role
+
+
+class CacheChanges(Message):
+    stored: list[bytes]
+    removed: list[bytes]
+
+
+# Links
+
+
+class Listen(Message):
+    link: int
+    transport: Transport
+
+
+class Listening(Message):
+    link: int
+    address: str
+
+
+class Connect(Message):
+    link: int
+    transport: Transport
+    address: str
+
+
+class LinkUp(Message):
+    link: int
+
+
+class LinkDown(Message):
+    link: int
+    error: str
+
+
+class CloseLink(Message):
+    link: int
+
+
+# Jobs
+
+
+class Serve(Message):
+    """Prefill and decode on this worker."""
+
+    job: Job
+
+
+class Reserve(Message):
+    """Set aside a seat and blocks for a job whose KV will arrive over a link."""
+
+    job: Job
+
+
+class Granted(Message):
+    job: int
+    have: int  # leading blocks that need not be sent
+
+
+class Prefill(Message):
+    job: Job
+    link: int
+    have: int
+
+
+class Prefilled(Message):
+    """Comes before the job's first token."""
+
+    job: int
+    cached_tokens: int
+    queue_s: float
+    prefill_s: float
+    prompt_logprobs: list[Logprobs] | None
+
+
+class Announce(Message):
+    """Blocks are on their way. They are always received, even if the job is gone."""
+
+    link: int
+    number: int
+    job: int
+    first: int  # index in the job's block table
+    count: int
+
+
+class Handover(Message):
+    """Every block is announced. `token` completes the resume record that `Reserve` brought."""
+
+    link: int
+    job: int
+    token: int
+    finished: bool  # the token ended this choice, and only its forks go on
+
+
+class Arrived(Message):
+    """The decode worker has all it needs, and the job no longer depends on the link."""
+
+    job: int
+    kv_bytes: int
+    transfer_s: float
+
+
+class Tokens(Message):
+    tokens: list[Token]
+
+
+class Failed(Message):
+    """The job itself is at fault, so another try would fail too."""
+
+    job: int
+    reason: str
+
+
+class Cancel(Message):
+    job: int
+    choice: int | None = None  # None: all of them
+
+
+ToWorker = (
+    Welcome | Refused | Rejoin | Ping | Dismiss | SetRole | Listen | Connect | CloseLink
+    | Serve | Reserve | Prefill | Announce | Handover | Cancel
+)  # fmt: skip
+ToProxy = (
+    Hello | Heartbeat | Draining | CacheChanges | Listening | LinkUp | LinkDown
+    | Granted | Prefilled | Announce | Handover | Arrived | Tokens | Failed
+)  # fmt: skip
+
+
+class Malformed(Exception):
+    """A frame that is no message."""
+
+
+class OtherVersion(Malformed):
+    """A frame from a peer that speaks another version of the protocol."""
+
+
+class Codec:
+    """Turns messages into frames and back."""
+
+    def __init__(self) -> None:
+        self._encoder = msgspec.msgpack.Encoder()
+        self._to_worker = msgspec.msgpack.Decoder(ToWorker)
+        self._to_proxy = msgspec.msgpack.Decoder(ToProxy)
+
+    def encode(self, message: Message) -> bytes:
+        return bytes([PROTOCOL_VERSION]) + self._encoder.encode(message)
+
+    def for_worker(self, frame: bytes) -> ToWorker:
+        """Any version is read: a proxy of another one sends nothing but `Refused`."""
+        try:
+            message: ToWorker = self._to_worker.decode(memoryview(frame)[1:])
+        except (msgspec.DecodeError, ValueError, RecursionError) as error:
+            raise Malformed(str(error)) from None
+        return message
+
+    def for_proxy(self, frame: bytes) -> ToProxy:
+        if frame and frame[0] != PROTOCOL_VERSION:
+            raise OtherVersion(
+                f"protocol differs: the worker speaks version {frame[0]}, "
+                f"the proxy version {PROTOCOL_VERSION}"
+            )
+        try:
+            message: ToProxy = self._to_proxy.decode(memoryview(frame)[1:])
+        except (msgspec.DecodeError, ValueError, RecursionError) as error:
+            raise Malformed(str(error)) from None
+        return message
