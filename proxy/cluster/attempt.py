@@ -1,0 +1,152 @@
+"""One try at some of a prompt's choices, from dispatch to its end on the workers."""
+
+import enum
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from kvrelay.common.protocol import messages as m
+from kvrelay.common.protocol.request import Job
+from kvrelay.proxy.cluster.generation import Choice, Question
+from kvrelay.proxy.cluster.router import Route
+
+
+class Phase(enum.Enum):
+    RESERVING = enum.auto()
+    PREFILLING = enum.auto()
+    TRANSFERRING = enum.auto()  # what is left of it once the prefill is done
+    DECODING = enum.auto()
+
+
+@dataclass(eq=False, slots=True)
+class Task:
+    """Choices that can share a prefill: all those with no output yet, or a single one."""
+
+    question: Question
+    choices: list[Choice]
+    queued_s: float
+    stranded_s: float = 0.0  # with no worker that could take it
+    tries: int = 0  # in a row that ended with little progress
+    strikes: int = 0  # those of them whose failure it may have caused
+
+    def job(self, job_id: int, keys: list[bytes]) -> Job:
+        prompt, (lead, *forks) = self.question.prompt, self.choices
+        sampling = prompt.sampling
+        if self.question.prefilled:
+            sampling = replace(sampling, prompt_logprobs=None)
+        return Job(
+            id=job_id,
+            prompt=prompt.tokens,
+            sampling=sampling,
+            choice=lead.number,
+            output=list(lead.tokens),
+            forks=[fork.number for fork in forks],
+            priority=prompt.priority,
+            arrival=self.question.arrival,
+            cache_salt=prompt.cache_salt,
+            keys=keys,
+        )
+
+
+class Attempt:
+    """Speaks to its route's workers, and keeps their load and the prompt's breakdown true."""
+
+    def __init__(self, task: Task, job: Job, route: Route, now_s: float) -> None:
+        self.task = task
+        self.job = job
+        self.route = route
+        self.choices = {choice.number: choice for choice in task.choices}  # still going
+        self.phase = Phase.PREFILLING if route.link is None else Phase.RESERVING
+        self.delivered = False
+        self._phase_began_s = now_s
+        self._breakdown = task.question.report.breakdown
+        self._sequences = len(task.choices)
+        self._context_tokens = len(job.prompt) + len(job.output)
+
+    @property
+    def progress(self) -> int:
+        """The most tokens that one of its choices has gained."""
+        return max(len(choice.tokens) for choice in self.task.choices) - len(self.job.output)
+
+    def start(self) -> None:
+        route, breakdown = self.route, self._breakdown
+        for choice in self.task.choices:
+            choice.job = self.job.id
+        for worker in (route.prefiller, route.decoder):
+            worker.take_on(self.job)
+            if worker.id not in breakdown.workers:
+                breakdown.workers.append(worker.id)
+        route.prefiller.prefill_tokens += route.uncached
+        route.decoder.sequences += self._sequences
+        route.decoder.context_tokens += self._context_tokens
+        breakdown.attempts += 1
+        breakdown.queue_ms += 1000 * (self._phase_began_s - self.task.queued_s)
+        order = m.Serve(self.job) if route.link is None else m.Reserve(self.job)
+        self.delivered = route.decoder.send(order)
+
+    def granted(self, message: m.Granted, now_s: float) -> None:
+        if self.phase is Phase.RESERVING and self.route.link is not None:
+            self._enter(Phase.PREFILLING, now_s)
+            order = m.Prefill(self.job, self.route.link.id, message.have)
+            self.delivered = self.route.prefiller.send(order)
+
+    def prefilled(self, message: m.Prefilled, now_s: float) -> None:
+        if self.phase is not Phase.PREFILLING:
+            return
+        question = self.task.question
+        if not question.prefilled:
+            question.prefilled = True
+            question.report.cached_tokens = message.cached_tokens
+            question.report.logprobs = message.prompt_logprobs
+        self._breakdown.queue_ms += 1000 * message.queue_s
+        self._breakdown.prefill_ms += 1000 * message.prefill_s
+        self.route.prefiller.prefill_tokens -= self.route.uncached
+        if self.route.link is None:
+            self._start_decoding(now_s)
+        else:
+            self._enter(Phase.TRANSFERRING, now_s)
+
+    def arrived(self, message: m.Arrived, now_s: float) -> None:
+        if self.phase is Phase.TRANSFERRING:
+            self._breakdown.transfer_ms += 1000 * message.transfer_s
+            self._breakdown.kv_bytes += message.kv_bytes
+            self.route.prefiller.let_go(self.job)
+            self._start_decoding(now_s)
+
+    def drop(self, choice: Choice) -> None:
+        """Stop one choice. Until its forks exist, the worker is not told: they need its KV."""
+        del self.choices[choice.number]
+        if self.phase is Phase.DECODING and choice.finish is None:
+            self.route.decoder.send(m.Cancel(self.job.id, choice.number))
+
+    def end(self, now_s: float) -> None:
+        route, cancel = self.route, m.Cancel(self.job.id)
+        if self.choices or self.phase is not Phase.DECODING:
+            route.decoder.send(cancel)
+        if route.link is not None and self.phase is Phase.PREFILLING:
+            route.prefiller.send(cancel)
+        if self.phase in (Phase.RESERVING, Phase.PREFILLING):
+            route.prefiller.prefill_tokens -= route.uncached
+        route.decoder.sequences -= self._sequences
+        route.decoder.context_tokens -= self._context_tokens
+        for worker in (route.prefiller, route.decoder):
+            worker.let_go(self.job)
+        for choice in self.task.choices:
+            choice.job = None
+        self._enter(self.phase, now_s)
+
+    def _start_decoding(self, now_s: float) -> None:
+        self._enter(Phase.DECODING, now_s)
+        for choice in self.task.choices:
+            if choice.ended and choice.finish is None:
+                self.route.decoder.send(m.Cancel(self.job.id, choice.number))
+
+    def _enter(self, phase: Phase, now_s: float) -> None:
+        spent_ms = 1000 * (now_s - self._phase_began_s)
+        if self.phase is Phase.RESERVING:
+            self._breakdown.decode_wait_ms += spent_ms
+        elif self.phase is Phase.TRANSFERRING:
+            self._breakdown.transfer_exposed_ms += spent_ms
+        elif self.phase is Phase.DECODING:
+            self._breakdown.decode_ms += spent_ms
+        self.phase, self._phase_began_s = phase, now_s

@@ -1,0 +1,237 @@
+"""A request's life cycle: admission, dispatch, tokens, and failover from the resume record."""
+
+import itertools
+import logging
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
+
+from kvrelay.common.config import ClusterConfig
+from kvrelay.common.protocol import messages as m
+from kvrelay.common.protocol.keys import block_keys
+from kvrelay.common.protocol.request import Token
+from kvrelay.proxy.backend import Overloaded, Prompt, Rejected, Unavailable
+from kvrelay.proxy.cluster.attempt import Attempt, Phase, Task
+from kvrelay.proxy.cluster.generation import Choice, Generation, Question
+from kvrelay.proxy.cluster.members import Member
+from kvrelay.proxy.cluster.router import Router
+
+log = logging.getLogger(__name__)
+
+# A request that kills its worker takes its neighbours' attempts with it. After this many strikes
+# each is on probation, at most one to a worker, so that only the culprit runs out of tries.
+PROBATION_STRIKES = 2
+CLEARING_TOKENS = 16  # an attempt that gets this far wipes the request's record
+TRIES_PER_STRIKE = 4  # the bound on failures that a request cannot have caused
+TOKENS_PER_TURN = 32768  # hashed and sent before the event loop gets a turn
+TASK_TOKENS = 256  # what dispatching a task costs beside its tokens, in the same unit
+
+JobMessage = m.Granted | m.Prefilled | m.Arrived | m.Failed
+
+
+class Dispatcher:
+    def __init__(
+        self,
+        config: ClusterConfig,
+        router: Router,
+        ids: Iterator[int],
+        counters: Counter[str],
+        clock: Callable[[], float],
+        defer: Callable[[Callable[[], None]], object],
+    ) -> None:
+        self.attempts: dict[int, Attempt] = {}
+        self.admitted = 0  # prompts whose generation is not closed
+        self._config = config
+        self._router = router
+        self._ids = ids
+        self._counters = counters
+        self._clock = clock
+        self._defer = defer
+        self._arrivals = itertools.count()
+        self._ready: deque[Task] = deque()
+        self._parked: list[Task] = []  # no route for now
+        self._on_probation: set[Attempt] = set()
+        self._deferred = False
+        self._falling_back = False
+
+    @property
+    def queued(self) -> int:
+        return len(self._ready) + len(self._parked)
+
+    def check_room(self, prompts: int) -> None:
+        # An idle server takes a batch of any size, which could otherwise never be served.
+        if self.admitted and self.admitted + prompts > self._config.max_requests:
+            self._counters["requests_shed"] += 1
+            raise Overloaded(f"the queue is full ({self._config.max_requests} requests)")
+
+    def submit(self, prompts: list[Prompt]) -> Generation:
+        self.check_room(len(prompts))
+        self.admitted += len(prompts)
+        self._counters["requests"] += len(prompts)
+        now_s = self._clock()
+        questions = [Question(prompt, next(self._arrivals), now_s) for prompt in prompts]
+        generation = Generation(questions, self._stop, self._closed)
+        for question, choices in itertools.groupby(generation.choices, lambda c: c.question):
+            self._ready.append(Task(question, list(choices), now_s))
+        self._dispatch()
+        return generation
+
+    def on_tokens(self, tokens: list[Token]) -> None:
+        attempts = self.attempts
+        for token in tokens:
+            attempt = attempts.get(token.job)
+            choice = attempt and attempt.choices.get(token.choice)
+            if attempt is None or choice is None or token.position != len(choice.tokens):
+                continue
+            choice.generation.add(choice, token)
+            if choice.ended:
+                self._drop(attempt, choice)
+        for attempt in [a for a in self._on_probation if a.progress >= CLEARING_TOKENS]:
+            self._leave_probation(attempt)
+
+    def on_job_message(self, message: JobMessage) -> None:
+        attempt = self.attempts.get(message.job)
+        if attempt is None:
+            return
+        match message:
+            case m.Granted():
+                attempt.granted(message, self._clock())
+            case m.Prefilled():
+                attempt.prefilled(message, self._clock())
+            case m.Arrived():
+                attempt.arrived(message, self._clock())
+            case m.Failed(_, reason):
+                self._fail(attempt.task, Rejected(reason))
+
+    def jobs_of(self, member: Member) -> list[Attempt]:
+        return [self.attempts[job] for job in member.jobs]
+
+    def retry(self, attempts: list[Attempt], *, accident: bool) -> None:
+        """End attempts and queue what is left of them. `accident`: a worker or link failed."""
+        for attempt in attempts:
+            if attempt.job.id in self.attempts:  # else it went with a sibling that failed
+                self._retry(attempt, accident)
+        self.reconsider()
+
+    def reconsider(self) -> None:
+        """Look again at tasks that had no route."""
+        self._ready.extendleft(reversed(self._parked))
+        self._parked = []
+        self._dispatch_soon()
+
+    def expire(self, elapsed_s: float) -> None:
+        """Fail tasks that have had no worker for too long. Queueing alone fails nothing."""
+        self._parked = [task for task in self._parked if not all(c.ended for c in task.choices)]
+        for task in self._parked:
+            stranded = not self._router.fitting(_context(task))
+            task.stranded_s = task.stranded_s + elapsed_s if stranded else 0.0
+            if task.stranded_s >= self._config.no_worker_timeout_s:
+                self._fail(task, no_worker(self._config))
+
+    def _retry(self, attempt: Attempt, accident: bool) -> None:
+        self._end(attempt)
+        task = attempt.task
+        tries, strikes = task.tries, task.strikes
+        if attempt.progress >= CLEARING_TOKENS:
+            tries = strikes = 0
+        tries += accident
+        strikes += accident and attempt.delivered and attempt.phase is not Phase.RESERVING
+        limit = self._config.max_tries
+        if strikes >= limit or tries >= limit * TRIES_PER_STRIKE:
+            self._fail(task, Unavailable(f"the request's workers failed {tries} times in a row"))
+            return
+        self._counters["failovers" if accident else "reroutes"] += 1
+        going = list(attempt.choices.values())
+        unbegun = [choice for choice in going if not choice.tokens]
+        for group in [*([choice] for choice in going if choice.tokens), unbegun]:
+            self._ready.append(Task(task.question, group, self._clock(), 0.0, tries, strikes))
+
+    def _dispatch_soon(self) -> None:
+        if self._ready and not self._deferred:
+            self._deferred = True
+            self._defer(self._dispatch_deferred)
+
+    def _dispatch_deferred(self) -> None:
+        self._deferred = False
+        self._dispatch()
+
+    def _dispatch(self) -> None:
+        budget = TOKENS_PER_TURN
+        while self._ready and budget > 0:
+            task = self._ready.popleft()
+            task.choices = [choice for choice in task.choices if not choice.ended]
+            if not task.choices:
+                continue
+            if self._start(task):
+                budget -= TASK_TOKENS + len(task.question.prompt.tokens)
+            else:
+                self._parked.append(task)
+        self._dispatch_soon()
+
+    def _start(self, task: Task) -> bool:
+        workers = self._router.fitting(_context(task))
+        suspect = task.strikes >= PROBATION_STRIKES
+        if suspect:
+            workers = [
+                w for w in workers if all(a.job.id not in w.jobs for a in self._on_probation)
+            ]
+        if not workers:
+            return False
+        prompt, output = task.question.prompt, task.choices[0].tokens
+        tokens = prompt.tokens + output
+        keys = block_keys(tokens, workers[0].identity.block_size, prompt.cache_salt)
+        decodes = prompt.sampling.max_tokens - len(output) > 1
+        route = self._router.route(workers, len(tokens), keys, decodes)
+        if route is None:
+            return False
+        if not suspect:
+            self._note_fallback(route.fallback, route.decoder)
+        self._counters["fallbacks"] += route.fallback
+        attempt = Attempt(task, task.job(next(self._ids), keys), route, self._clock())
+        self.attempts[attempt.job.id] = attempt
+        if suspect:
+            self._on_probation.add(attempt)
+        attempt.start()
+        return True
+
+    def _note_fallback(self, fallback: bool, worker: Member) -> None:
+        if fallback and not self._falling_back:
+            log.warning(
+                "no link from a prefill to a decode worker is up: %s workers do both", worker.role
+            )
+        self._falling_back = fallback
+
+    def _stop(self, choices: list[Choice]) -> None:
+        for choice in choices:
+            if choice.job is not None:
+                self._drop(self.attempts[choice.job], choice)
+
+    def _drop(self, attempt: Attempt, choice: Choice) -> None:
+        attempt.drop(choice)
+        if not attempt.choices:
+            self._end(attempt)
+
+    def _end(self, attempt: Attempt) -> None:
+        del self.attempts[attempt.job.id]
+        attempt.end(self._clock())
+        if attempt in self._on_probation:
+            self._leave_probation(attempt)
+
+    def _leave_probation(self, attempt: Attempt) -> None:
+        self._on_probation.remove(attempt)
+        self.reconsider()
+
+    def _fail(self, task: Task, error: Exception) -> None:
+        self._counters["requests_failed"] += 1
+        task.choices[0].generation.fail(error)
+
+    def _closed(self, generation: Generation) -> None:
+        self.admitted -= len(generation.questions)
+
+
+def no_worker(config: ClusterConfig) -> Unavailable:
+    return Unavailable(f"no worker became available within {config.no_worker_timeout_s:g} s")
+
+
+def _context(task: Task) -> int:
+    prompt = task.question.prompt
+    return len(prompt.tokens) + prompt.sampling.max_tokens

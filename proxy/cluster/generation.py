@@ -1,0 +1,122 @@
+"""What one HTTP request has been given so far, and how much of it the client has read."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from kvrelay.common.protocol.request import NO_TOKEN, FinishReason, Logprobs, Token
+from kvrelay.proxy.backend import Delta, Prompt, PromptReport
+
+
+@dataclass(eq=False, slots=True)
+class Question:
+    """One prompt of a request."""
+
+    prompt: Prompt
+    arrival: int
+    arrived_s: float
+    report: PromptReport = field(default_factory=PromptReport)
+    prefilled: bool = False
+
+
+@dataclass(eq=False, slots=True)
+class Choice:
+    """Its tokens are the resume record's output and the reader's backlog in one."""
+
+    generation: "Generation"
+    question: Question
+    index: int  # in the request
+    number: int  # among the prompt's choices
+    tokens: list[int] = field(default_factory=list)
+    unread_logprobs: list[Logprobs] = field(default_factory=list)
+    read: int = 0
+    finish: FinishReason | None = None
+    ended: bool = False  # finished, stopped or failed: no worker need go on with it
+    job: int | None = None  # the attempt that serves it
+
+
+class Generation:
+    """A reader that falls behind holds no more than the answer itself, and holds up nobody."""
+
+    def __init__(
+        self,
+        questions: list[Question],
+        on_stop: Callable[[list[Choice]], None],
+        on_close: Callable[["Generation"], None],
+    ) -> None:
+        self.questions = questions
+        self.reports = [question.report for question in questions]
+        numbered = [(question, n) for question in questions for n in range(question.prompt.n)]
+        self.choices = [Choice(self, q, index, n) for index, (q, n) in enumerate(numbered)]
+        self._on_stop = on_stop
+        self._on_close = on_close
+        self._unended = len(self.choices)
+        self._unread: dict[Choice, None] = {}
+        self._error: Exception | None = None
+        self._closed = False
+        self._reader: asyncio.Future[None] | None = None
+
+    def add(self, choice: Choice, token: Token) -> None:
+        if token.token != NO_TOKEN:
+            choice.tokens.append(token.token)
+        if token.logprobs is not None:
+            choice.unread_logprobs.append(token.logprobs)
+        if token.finish is not None:
+            choice.finish, choice.ended = token.finish, True
+            self._unended -= 1
+        self._unread[choice] = None
+        self._wake()
+
+    def fail(self, error: Exception) -> None:
+        self._error = error
+        self._end(self.choices)
+
+    def take(self) -> list[Delta] | None:
+        """As `read`, but None instead of waiting."""
+        if not self._unread:
+            if self._error is not None:
+                raise self._error
+            return None if self._unended else []
+        deltas = []
+        for choice in self._unread:
+            logprobs = None
+            if choice.question.prompt.sampling.logprobs is not None:
+                logprobs, choice.unread_logprobs = choice.unread_logprobs, []
+            deltas.append(
+                Delta(choice.index, choice.tokens[choice.read :], logprobs, choice.finish)
+            )
+            choice.read = len(choice.tokens)
+        self._unread.clear()
+        return deltas
+
+    async def read(self) -> list[Delta]:
+        while (deltas := self.take()) is None:
+            self._reader = asyncio.get_running_loop().create_future()
+            await self._reader
+        return deltas
+
+    def stop(self, index: int) -> None:
+        if not self._closed:
+            self._unread.pop(self.choices[index], None)
+            self._end([self.choices[index]])
+
+    def close(self) -> None:
+        if self._closed:
+            return
+        self._closed = True
+        self._unread.clear()
+        self._end(self.choices)
+        self._on_close(self)
+        self.choices = []  # they point back here, and a cycle would wait for the collector
+
+    def _end(self, choices: list[Choice]) -> None:
+        going = [choice for choice in choices if not choice.ended]
+        for choice in going:
+            choice.ended = True
+        self._unended -= len(going)
+        self._on_stop(going)
+        self._wake()
+
+    def _wake(self) -> None:
+        if self._reader is not None and not self._reader.done():
+            self._reader.set_result(None)

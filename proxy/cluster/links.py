@@ -1,0 +1,105 @@
+"""Keeps a link open from every prefill worker to every decode worker."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from kvrelay.common.config import Transport
+from kvrelay.common.protocol import messages as m
+from kvrelay.proxy.cluster.members import Member, Members
+
+FIRST_BACKOFF_S = 0.5
+LONGEST_BACKOFF_S = 30.0
+
+
+@dataclass(eq=False, slots=True)
+class Link:
+    id: int
+    sender: Member
+    receiver: Member
+    transport: Transport
+    ends_up: set[Member] = field(default_factory=set)
+    kv_bytes: int = 0
+
+    @property
+    def up(self) -> bool:
+        return len(self.ends_up) == 2
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "from": self.sender.id,
+            "to": self.receiver.id,
+            "transport": self.transport,
+            "state": "up" if self.up else "opening",
+            "kv_bytes": self.kv_bytes,
+        }
+
+
+@dataclass(slots=True)
+class _Backoff:
+    wait_s: float
+    until_s: float
+
+
+class LinkTable:
+    def __init__(self, members: Members, transport: Transport | None, ids: Iterator[int]) -> None:
+        self.by_id: dict[int, Link] = {}
+        self._members = members
+        self._transport = transport
+        self._ids = ids
+        self._backoffs: dict[tuple[Member, Member], _Backoff] = {}
+
+    def of(self, member: Member) -> list[Link]:
+        return [link for link in self.by_id.values() if member in (link.sender, link.receiver)]
+
+    def missing(self) -> list[tuple[Member, Member]]:
+        """The pairs that should have a link up and do not."""
+        up = {(link.sender, link.receiver) for link in self.by_id.values() if link.up}
+        receivers = self._members.working("decode")
+        pairs = ((s, r) for s in self._members.working("prefill") for r in receivers)
+        return [pair for pair in pairs if pair not in up]
+
+    def open_missing(self, now_s: float) -> None:
+        # A worker opens one link at a time. NCCL set-up blocks its one issuing thread, so four
+        # workers that each began with a different peer would wait on one another in a ring.
+        busy = {
+            end
+            for link in self.by_id.values()
+            if not link.up
+            for end in (link.sender, link.receiver)
+        }
+        untried: set[Member] = set()
+        for pair in self.missing():
+            backoff = self._backoffs.get(pair)
+            if backoff is None:
+                untried.update(pair)
+            if busy.isdisjoint(pair) and (backoff is None or backoff.until_s <= now_s):
+                busy.update(pair)
+                link = Link(next(self._ids), *pair, self._choose_transport(*pair))
+                self.by_id[link.id] = link
+                link.receiver.send(m.Listen(link.id, link.transport))
+        for member in self._members.all():
+            member.warm = member.warm or member not in untried
+
+    def mark_up(self, link: Link, end: Member) -> None:
+        link.ends_up.add(end)
+        if link.up:
+            self._backoffs.pop((link.sender, link.receiver), None)
+
+    def back_off(self, link: Link, now_s: float) -> None:
+        pair = (link.sender, link.receiver)
+        last = self._backoffs.get(pair)
+        wait_s = min(2 * last.wait_s, LONGEST_BACKOFF_S) if last else FIRST_BACKOFF_S
+        self._backoffs[pair] = _Backoff(wait_s, now_s + wait_s)
+
+    def close(self, link: Link) -> None:
+        del self.by_id[link.id]
+        link.sender.send(m.CloseLink(link.id))
+        link.receiver.send(m.CloseLink(link.id))
+
+    def forget(self, member: Member) -> None:
+        self._backoffs = {pair: b for pair, b in self._backoffs.items() if member not in pair}
+
+    def _choose_transport(self, sender: Member, receiver: Member) -> Transport:
+        devices = {sender.hardware.device_id, receiver.hardware.device_id}
+        return self._transport or ("nccl" if len(devices) == 2 and "cpu" not in devices else "gloo")

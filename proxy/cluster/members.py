@@ -1,0 +1,147 @@
+"""The registry of workers: who is in, who may join, and what each is doing."""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from msgspec.structs import asdict, replace
+
+from kvrelay.common.config import ModelInfo, Role
+from kvrelay.common.protocol import messages as m
+from kvrelay.common.protocol.request import Job
+
+LOST_SHOWN = 16
+LOST_SHOWN_S = 60.0
+_GAUGES = ("running", "waiting", "blocks_held", "blocks_reserved", "blocks_cached", "transfers")
+
+
+@dataclass(eq=False, slots=True)
+class Member:
+    peer: bytes  # its connection
+    id: str
+    role: Role
+    identity: m.Identity
+    hardware: m.Hardware
+    stats: m.Stats
+    post: Callable[[bytes, m.Message], bool]
+
+    warm: bool = False  # its first links have been opened, or have failed
+    draining: bool = False
+    dismissed: bool = False
+    unreachable: bool = False
+    lost_at_s: float | None = None
+    silent_s: float = 0.0
+    last_ping: int = 0  # that it has answered
+
+    cache: set[bytes] = field(default_factory=set)
+    coming: dict[bytes, int] = field(default_factory=dict)  # keys of its jobs, which it will cache
+    jobs: dict[int, None] = field(default_factory=dict)  # that depend on it, oldest first
+    prefill_tokens: int = 0  # given to it and not yet computed
+    sequences: int = 0  # that it decodes or will decode
+    context_tokens: int = 0  # in their prompts
+    recent_tokens: float = 0.0  # new to its cache, fading as the cluster takes on more
+    last_picked: int = 0
+
+    def send(self, message: m.Message) -> bool:
+        if not self.unreachable and not self.post(self.peer, message):
+            self.unreachable = True
+        return not self.unreachable
+
+    def take_on(self, job: Job) -> None:
+        if job.id not in self.jobs:
+            self.jobs[job.id] = None
+            for key in job.keys:
+                self.coming[key] = self.coming.get(key, 0) + 1
+
+    def let_go(self, job: Job) -> None:
+        if job.id in self.jobs:
+            del self.jobs[job.id]
+            for key in job.keys:
+                if (others := self.coming.pop(key) - 1) > 0:
+                    self.coming[key] = others
+
+    def cached_tokens(self, keys: list[bytes]) -> int:
+        """How much of a prompt it will have by the time that its turn comes."""
+        misses = (
+            i for i, key in enumerate(keys) if key not in self.cache and key not in self.coming
+        )
+        return next(misses, len(keys)) * self.identity.block_size
+
+    @property
+    def takes_work(self) -> bool:
+        return not (self.draining or self.unreachable)
+
+    @property
+    def pool_tokens(self) -> int:
+        return self.hardware.blocks_total * self.identity.block_size
+
+    @property
+    def state(self) -> str:
+        if self.lost_at_s is not None:
+            return "lost"
+        if self.draining:
+            return "draining"
+        return "ready" if self.warm else "starting"
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "id": self.id,
+            "role": self.role,
+            "state": self.state,
+            "dtype": self.identity.dtype,
+            "block_size": self.identity.block_size,
+            **asdict(self.hardware),
+            **asdict(self.stats),
+        }
+
+
+class Members:
+    def __init__(self, model: ModelInfo) -> None:
+        self.by_peer: dict[bytes, Member] = {}
+        self.max_model_len = model.spec.max_positions
+        self.identity: m.Identity | None = None  # kept while the cluster is empty
+        self._model = model
+        self._lost: deque[Member] = deque(maxlen=LOST_SHOWN)
+
+    def all(self) -> list[Member]:
+        return list(self.by_peer.values())
+
+    def working(self, role: Role | None = None) -> list[Member]:
+        return [w for w in self.by_peer.values() if w.takes_work and role in (None, w.role)]
+
+    def objection(self, identity: m.Identity) -> str | None:
+        """Why a worker may not join. The first one settles all but the model."""
+        if identity.model != self._model.fingerprint:
+            return f"model differs: the cluster serves {self._model.name}"
+        if self.identity is None or not self.by_peer:
+            return None
+        ours, theirs = asdict(self.identity), asdict(identity)
+        for name in ours:
+            if ours[name] != theirs[name]:
+                return f"{name} differs: the worker has {theirs[name]}, the cluster {ours[name]}"
+        return None
+
+    def add(self, member: Member) -> None:
+        self.by_peer[member.peer] = member
+        self.identity = member.identity
+        self._measure_context()
+
+    def remove(self, member: Member, now_s: float) -> None:
+        del self.by_peer[member.peer]
+        member.unreachable = True
+        member.cache = set()
+        if not member.dismissed:
+            member.lost_at_s = now_s
+            member.stats = replace(member.stats, **dict.fromkeys(_GAUGES, 0))
+            self._lost.append(member)
+        self._measure_context()
+
+    def recently_lost(self, now_s: float) -> list[Member]:
+        return [w for w in self._lost if now_s - (w.lost_at_s or 0.0) < LOST_SHOWN_S]
+
+    def _measure_context(self) -> None:
+        # The smallest, so that a request can fail over to any worker.
+        self.max_model_len = min(
+            (w.hardware.max_model_len for w in self.by_peer.values()), default=self.max_model_len
+        )

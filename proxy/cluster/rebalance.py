@@ -1,0 +1,73 @@
+"""Decides when a worker should change between the prefill and the decode role."""
+
+from dataclasses import dataclass
+
+from kvrelay.common.config import Role
+from kvrelay.proxy.cluster.members import Member
+
+# A worker moves only if the side that it leaves stays well short of the load that would call
+# it back, so a steady load moves it once.
+PREFILL_SATURATED = 0.9
+PREFILL_SPARE = 0.5
+DECODE_SPARE = 0.7
+STREAMS_WORTH_SPREADING = 2.0
+
+
+@dataclass(slots=True)
+class _Window:
+    """Sums over time."""
+
+    seconds: float = 0.0
+    prefill_busy: float = 0.0  # the share of prefill workers with work
+    decode_full: float = 0.0  # the share of seats or blocks that decoding sequences take
+    streams: float = 0.0  # for each decode worker
+
+
+class Rebalancer:
+    def __init__(self, window_s: float) -> None:
+        self._window_s = window_s
+        self._window = _Window()
+        self._shape: tuple[list[Member], list[Member]] = ([], [])
+
+    def observe(
+        self, prefillers: list[Member], decoders: list[Member], elapsed_s: float
+    ) -> tuple[Member, Role] | None:
+        """Take a sample. After a whole window with one shape, maybe name a move."""
+        if (prefillers, decoders) != self._shape:
+            self._shape, self._window = (prefillers, decoders), _Window()
+        if not prefillers or not decoders:
+            return None
+        window = self._window
+        window.seconds += elapsed_s
+        busy = sum(w.stats.running > 0 for w in prefillers)
+        window.prefill_busy += elapsed_s * busy / len(prefillers)
+        window.decode_full += elapsed_s * sum(map(_fullness, decoders)) / len(decoders)
+        window.streams += elapsed_s * sum(w.stats.running for w in decoders) / len(decoders)
+        if window.seconds < self._window_s:
+            return None
+        self._window = _Window()
+
+        prefill_busy = window.prefill_busy / window.seconds
+        decode_full = window.decode_full / window.seconds
+        if (
+            prefill_busy > PREFILL_SATURATED
+            and _with_one_less(decode_full, decoders) < DECODE_SPARE
+        ):
+            return min(decoders, key=lambda w: w.sequences), "prefill"
+        decode_loaded = (
+            window.streams / window.seconds >= STREAMS_WORTH_SPREADING or decode_full > DECODE_SPARE
+        )
+        if decode_loaded and _with_one_less(prefill_busy, prefillers) < PREFILL_SPARE:
+            return min(prefillers, key=lambda w: w.prefill_tokens), "decode"
+        return None
+
+
+def _fullness(worker: Member) -> float:
+    """Reservations do not count: they pile up when it is the prefill side that is short."""
+    stats = worker.stats
+    blocks = (stats.blocks_held - stats.blocks_reserved) / worker.hardware.blocks_total
+    return max(stats.running / stats.max_num_seqs, blocks)
+
+
+def _with_one_less(load: float, workers: list[Member]) -> float:
+    return load * len(workers) / (len(workers) - 1) if len(workers) > 1 else float("inf")

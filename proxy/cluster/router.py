@@ -1,0 +1,103 @@
+"""Picks the workers for a job, weighing cached prefix against load."""
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from kvrelay.common.config import ClusterConfig
+from kvrelay.proxy.cluster.links import Link, LinkTable
+from kvrelay.proxy.cluster.members import Member, Members
+
+# Costs are in tokens of queued prefill.
+UNCACHED_COST = 2.0  # a token computed again delays this request, and those behind it as well
+SEQUENCE_COST = 32.0
+CONTEXT_COST = 0.25
+# Were load all that counted against a hit, a quiet cluster would send every conversation to the
+# first worker that saw the system prompt, and use one cache of many.
+RECENT_COST = 0.1
+RECENT_HORIZON_TOKENS = 16384
+
+
+@dataclass(slots=True)
+class Route:
+    prefiller: Member
+    decoder: Member
+    link: Link | None  # None: one worker does both
+    uncached: int  # tokens that the prefiller is expected to compute
+    fallback: bool = False  # one worker does both only because no link is up
+
+
+class Router:
+    def __init__(self, config: ClusterConfig, members: Members, links: LinkTable) -> None:
+        self._config = config
+        self._members = members
+        self._links = links
+        self._picks = 0
+
+    def fitting(self, context: int) -> list[Member]:
+        """The workers that could take a job which grows to this many tokens."""
+        return [w for w in self._members.working() if w.hardware.max_model_len >= context]
+
+    def route(
+        self, workers: Collection[Member], length: int, keys: list[bytes], decodes: bool
+    ) -> Route | None:
+        """`decodes` is false if the prefill's own token is the last, so that no KV need move."""
+        uncached = {w: length - w.cached_tokens(keys) for w in workers}
+        routes = self._candidates(uncached, decodes)
+        if not routes:
+            return None
+        if self._config.routing == "round-robin":
+            route = min(routes, key=_staleness)
+        else:
+            route = min(routes, key=lambda r: (_cost(r, uncached, length), _staleness(r)))
+        if (
+            self._config.disaggregate == "auto"
+            and uncached[route.decoder] <= self._config.local_prefill_tokens
+            and route.link is not None
+        ):
+            route = Route(route.decoder, route.decoder, None, uncached[route.decoder])
+
+        self._picks += 1
+        fade = math.exp(-route.uncached / RECENT_HORIZON_TOKENS)
+        for worker in self._members.all():
+            worker.recent_tokens *= fade
+        for worker in {route.prefiller, route.decoder}:
+            worker.recent_tokens += uncached[worker]
+            worker.last_picked = self._picks
+        return route
+
+    def _candidates(self, uncached: dict[Member, int], decodes: bool) -> list[Route]:
+        alone = [Route(w, w, None, tokens) for w, tokens in uncached.items() if w.warm]
+        routes = [route for route in alone if route.decoder.role == "colocated"]
+        if decodes:
+            routes += [
+                Route(link.sender, link.receiver, link, uncached[link.sender])
+                for link in self._links.by_id.values()
+                if link.up and link.sender in uncached and link.receiver in uncached
+            ]
+        else:
+            routes += [route for route in alone if route.decoder.role == "prefill"]
+        if routes:
+            return routes
+        for route in alone:
+            route.fallback = True
+        return [route for route in alone if route.decoder.role == "decode"] or alone
+
+
+def _cost(route: Route, uncached: dict[Member, int], length: int) -> float:
+    prefiller, decoder = route.prefiller, route.decoder
+    cost = sum(
+        UNCACHED_COST * uncached[w] + RECENT_COST * w.recent_tokens for w in (prefiller, decoder)
+    )
+    cost += prefiller.prefill_tokens
+    cost += SEQUENCE_COST * decoder.sequences + CONTEXT_COST * decoder.context_tokens
+    if (
+        decoder.sequences >= decoder.stats.max_num_seqs
+        or decoder.context_tokens + length > decoder.pool_tokens
+    ):
+        cost += 2 * UNCACHED_COST * length  # no hit is worth waiting for room that another has
+    return cost
+
+
+def _staleness(route: Route) -> tuple[int, int]:
+    return route.prefiller.last_picked, route.decoder.last_picked

@@ -1,0 +1,228 @@
+"""Workers that die, freeze, join, leave and change role, against fakes."""
+
+import pytest
+
+from kvrelay.proxy.backend import Overloaded, Unavailable
+from kvrelay.proxy.cluster.attempt import Phase
+from support.simulation import Simulation, undisturbed
+
+TWO_OF_EACH = ("prefill", "prefill", "decode", "decode")
+
+
+def reach(sim, phase):
+    """Run until the one attempt is in a phase, and give its workers."""
+    attempts = sim.cluster.dispatcher.attempts
+    sim.run(until=lambda: [attempt.phase for attempt in attempts.values()] == [phase])
+    (route,) = [attempt.route for attempt in attempts.values()]
+    node_of = {node.member: node for node in sim.nodes}
+    return {"prefill": node_of[route.prefiller], "decode": node_of[route.decoder]}
+
+
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("fault", ["kill", "freeze"])
+@pytest.mark.parametrize("role", ["prefill", "decode"])
+@pytest.mark.parametrize("phase", Phase)
+def test_a_stream_goes_on_the_same(phase, role, fault, seed):
+    sim = Simulation(*TWO_OF_EACH, seed=seed)
+    request = sim.submit(sim.text(70), 40, n=1 + seed % 2)
+    victim = reach(sim, phase)[role]
+    for _ in range(3 * seed):
+        sim.step()
+    others = {node: node.worker.id for node in sim.nodes if node is not victim}
+    if fault == "kill":
+        victim.kill()
+        sim.wait(0.4)
+    else:
+        victim.frozen = True
+        sim.wait(10)
+    request.assert_same()
+    assert all(node.worker.id == worker_id for node, worker_id in others.items())
+    victim.frozen = False
+    sim.assert_clean()
+
+
+def test_a_thawed_worker_comes_back_as_another_and_repeats_no_token():
+    sim = Simulation("colocated", "colocated")
+    request = sim.submit(sim.text(9), 200)
+    victim = reach(sim, Phase.DECODING)["decode"]
+    old_id, victim.frozen = victim.worker.id, True
+    for node in sim.nodes:
+        node.device_paused = node is not victim
+    sim.wait(10)
+    for node in sim.nodes:
+        node.frozen = node.device_paused = False
+    sim.assert_clean()
+    request.assert_same()
+    states = {worker["id"]: worker["state"] for worker in sim.cluster.describe()["workers"]}
+    assert (states[old_id], states[victim.worker.id]) == ("lost", "ready")
+
+
+def test_a_worker_restarted_within_a_heartbeat_is_not_its_old_self():
+    sim = Simulation("prefill", "decode")
+    request = sim.submit(sim.text(30), 40)
+    reach(sim, Phase.DECODING)["decode"].kill()
+    successor = sim.add("decode")
+    sim.run()
+    assert successor.stats.tokens_decoded == 0
+    sim.wait(0.4)
+    request.assert_same()
+    sim.assert_clean()
+
+
+def test_a_broken_link_is_opened_again_and_only_crossing_jobs_restart():
+    sim = Simulation("prefill", "decode")
+    p, d = sim.nodes
+    d.device_paused = True
+    decoding = sim.submit(sim.text(9))
+    sim.run()
+    p.links_paused = True
+    crossing = sim.submit(sim.text(30))
+    sim.run()
+    (link,) = p.links.open
+    p.links.close(link, "broken")
+    p.links_paused = d.device_paused = False
+    sim.wait(1)
+    for request in (decoding, crossing):
+        request.assert_same()
+    assert [r.report.breakdown.attempts for r in (decoding, crossing)] == [1, 2]
+    assert [link.up for link in sim.cluster.links.by_id.values()] == [True]
+    sim.assert_clean()
+
+
+@pytest.mark.parametrize("role", ["prefill", "decode"])
+def test_one_role_alone_does_both_and_it_is_counted(role, caplog):
+    sim = Simulation(role)
+    sim.ask(sim.text(30))
+    sim.ask(sim.text(30))
+    assert sim.cluster.counters["fallbacks"] == 2
+    assert caplog.text.count(f"{role} workers do both") == 1
+
+
+def test_with_no_worker_a_request_waits_a_bounded_time():
+    sim = Simulation("colocated", no_worker_timeout_s=5)
+    doomed = sim.submit(sim.text(9), 100)
+    reach(sim, Phase.DECODING)["decode"].kill()
+    sim.wait(4)
+    lucky = sim.submit(sim.text(9))
+    assert not sim.cluster.healthy and not doomed.read().done
+    sim.wait(2)
+    assert isinstance(doomed.read().error, Unavailable) and doomed.finishes == [None]
+    assert doomed.outputs[0] == undisturbed(doomed.prompt)[: len(doomed.outputs[0])]
+    sim.add("decode")
+    sim.assert_clean()
+    lucky.assert_same()
+
+
+@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("roles", [TWO_OF_EACH, ("prefill", "decode"), ("colocated",)], ids=len)
+def test_a_request_that_crashes_its_workers_fails_alone(roles, seed):
+    sim = Simulation(*roles, seed=seed, poison=13)
+    bystanders = [sim.submit(sim.text(20), 30) for _ in range(3)]
+    poison = sim.submit(sim.text(20), 30, seed=13)
+    bystanders += [sim.submit(sim.text(20), 30) for _ in range(6)]
+    for _ in range(20):
+        sim.wait(0.4)
+        for role in set(roles):
+            for _ in range(roles.count(role) - sum(n.worker.role == role for n in sim.nodes)):
+                sim.add(role)
+    assert isinstance(poison.read().error, Unavailable)
+    assert sim.cluster.counters["workers_lost"] == sim.cluster.config.max_tries
+    for request in bystanders:
+        request.assert_same()
+    sim.assert_clean()
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_draining_workers_finish_what_they_have(seed):
+    sim = Simulation("prefill", "decode", seed=seed)
+    old = list(sim.nodes)
+    requests = [sim.submit(sim.text(40), 20) for _ in range(12)]
+    for _ in range(40 * seed):
+        sim.step()
+    sim.add("prefill"), sim.add("decode")
+    for node in old:
+        node.drain()
+    sim.wait(1)
+    assert all(node.exited for node in old)
+    assert sim.cluster.counters["workers_lost"] == 0
+    for request in [*requests, sim.ask(sim.text(9))]:
+        request.assert_same()
+        assert request.report.breakdown.attempts == 1
+    sim.assert_clean()
+
+
+@pytest.mark.parametrize(
+    "field",
+    [{"model": "x"}, {"dtype": "x"}, {"block_size": 8}, {"kv_layout": "x"}],
+    ids=lambda field: next(iter(field)),
+)
+def test_a_worker_that_differs_is_refused_by_name(field):
+    sim = Simulation("prefill")
+    stranger = sim.add("decode", identity=field)
+    sim.run()
+    assert stranger.refusal.startswith(f"{next(iter(field))} differs")
+    assert len(sim.cluster.members.all()) == 1
+
+
+def test_workers_bring_their_caches_to_a_restarted_proxy():
+    sim = Simulation(*TWO_OF_EACH)
+    prompts = [sim.text(41) for _ in range(4)]
+    for prompt in prompts:
+        sim.ask(prompt)
+    sim.submit(sim.text(50), 100)
+    reach(sim, Phase.TRANSFERRING)
+    sim.requests.clear()
+    sim.restart_proxy()
+    sim.run()
+    assert [sim.ask(prompt).report.cached_tokens for prompt in reversed(prompts)] == [40] * 4
+    sim.assert_clean()
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_two_full_workers_swap_roles(seed):
+    sim = Simulation("prefill", "decode", seed=seed, node={"blocks": 16})
+    p, d = sim.nodes
+    requests = [sim.submit(sim.text(50), 10) for _ in range(6)]
+    for _ in range(15 * seed):
+        sim.step()
+    sim.cluster.set_role(p.member, "decode")
+    sim.cluster.set_role(d.member, "prefill")
+    sim.assert_clean()
+    for request in requests:
+        request.assert_same()
+    assert sim.ask(sim.text(9)).report.breakdown.workers == [d.worker.id, p.worker.id]
+
+
+def test_a_role_change_keeps_the_cache():
+    sim = Simulation("prefill", "decode")
+    p, d = sim.nodes
+    prompt = sim.text(41)
+    sim.ask(prompt)
+    sim.cluster.set_role(p.member, "decode")
+    sim.cluster.set_role(d.member, "prefill")
+    sim.run()
+    assert sim.ask(prompt).report.cached_tokens == 40
+
+
+def test_the_queue_is_bounded_until_clients_have_read():
+    sim = Simulation("prefill", "decode", max_requests=3)
+    requests = [sim.submit(sim.text(9)) for _ in range(3)]
+    sim.run()
+    with pytest.raises(Overloaded):
+        sim.submit(sim.text(9))
+    requests[0].assert_same()
+    sim.ask(sim.text(9))
+
+
+def test_a_failed_over_request_keeps_its_place_in_line():
+    sim = Simulation("colocated", node={"max_num_seqs": 1})
+    first = sim.submit(sim.text(9), 30)
+    victim = reach(sim, Phase.DECODING)["decode"]
+    victim.device_paused = sim.add("colocated").device_paused = True
+    sim.run()
+    later = [sim.submit(sim.text(9), 30) for _ in range(10)]
+    victim.kill()
+    sim.wait(0.4)
+    sim.nodes[0].device_paused = False
+    sim.run(until=lambda: first.read().done)
+    assert sum(request.read().done for request in later) == 1

@@ -1,0 +1,113 @@
+"""Random arrivals, cancels, delays and faults: answers stay the same and nothing leaks."""
+
+import random
+
+import pytest
+
+from support.simulation import BLOCK, Simulation, undisturbed
+
+ROLES = ("prefill", "decode", "colocated")
+
+
+def random_cluster(seed):
+    dice = random.Random(seed)
+    node = {
+        "blocks": dice.choice([12, 20, 60]),
+        "caching": dice.random() < 0.8,
+        "policy": dice.choice(["fcfs", "priority"]),
+        "max_num_seqs": dice.choice([1, 3, 8]),
+        "max_num_batched_tokens": dice.choice([2, BLOCK + 1, 32]),
+        "long_prefill_token_threshold": dice.choice([0, 3]),
+        "prefill_beside_decodes": dice.choice([0, 2]),
+    }
+    roles = ["prefill"] * dice.randint(1, 2) + ["decode"] * dice.randint(1, 2)
+    roles += ["colocated"] * (dice.random() < 0.2)
+    disaggregate = dice.choice(["always", "auto"])
+    return Simulation(
+        *roles,
+        seed=seed,
+        node=node,
+        disaggregate=disaggregate,
+        local_prefill_tokens=6,
+        max_tries=99,
+    )
+
+
+def submit_random(sim, stems):
+    dice, room = sim.random, sim.cluster.members.max_model_len
+    prompt = dice.choice(stems)[: dice.randrange(30)] + sim.text(dice.randint(1, 15))
+    return sim.submit(
+        prompt,
+        min(dice.choice([0, 1, 2, 9, 40]), room - len(prompt)),
+        n=dice.choice([1, 1, 1, 2, 5]),
+        priority=dice.randrange(3),
+        salt=dice.choice([None, None, "a"]),
+        seed=dice.randrange(3),
+        stop_token_ids=tuple(range(dice.choice([0, 150]))),
+        prompt_logprobs=dice.choice([None, None, None, 0]),
+    )
+
+
+def disturb(sim):
+    node = sim.random.choice(sim.nodes)
+    member = sim.cluster.members.by_peer.get(node.peer)
+    fault = sim.random.choice(["kill", "freeze", "drain", "role", "link"])
+    if fault in ("kill", "drain"):
+        getattr(node, fault)()
+        sim.add(node.worker.role)
+    elif fault == "freeze" and member is not None:
+        member.silent_s = 99  # it is given up at the next tick, while it still works and speaks
+        sim.cluster.tick(0)
+    elif fault == "role" and member is not None:
+        sim.cluster.set_role(member, sim.random.choice(ROLES))
+    elif node.links.open:
+        node.links.close(sim.random.choice(list(node.links.open)), "broken")
+
+
+def drive(sim, requests, fault_rate):
+    """Returns the choices that were cut short on purpose."""
+    dice, stems, cut = sim.random, [sim.text(30) for _ in range(3)], set()
+    for _ in range(requests):
+        submit_random(sim, stems)
+        for _ in range(dice.choice([0, 5, 60])):
+            sim.step()
+        request = dice.choice(sim.requests[-4:]).read()
+        if dice.random() < 0.2:
+            request.hang_up()
+            cut.update((request, n) for n in range(request.prompt.n))
+        elif dice.random() < 0.2:
+            choice = dice.randrange(request.prompt.n)
+            request.generation.stop(choice)
+            cut.add((request, choice))
+        if dice.random() < fault_rate:
+            disturb(sim)
+        if fault_rate:
+            sim.tick()
+    return cut
+
+
+def assert_answers(sim, cut):
+    for request in sim.requests:
+        assert request.error is None
+        for choice, output in enumerate(request.outputs):
+            whole = undisturbed(request.prompt, choice)
+            assert output == (whole[: len(output)] if (request, choice) in cut else whole)
+            if output and request.prompt.sampling.prompt_logprobs is not None:
+                assert [-s.logprob for s in request.report.logprobs] == request.prompt.tokens[1:]
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_random_traffic(seed):
+    sim = random_cluster(seed)
+    cut = drive(sim, 40, fault_rate=0)
+    sim.assert_clean()
+    assert_answers(sim, cut)
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_random_traffic_and_faults(seed):
+    sim = random_cluster(seed)
+    cut = drive(sim, 40, fault_rate=0.25)
+    sim.wait(5)
+    sim.assert_clean()
+    assert_answers(sim, cut)

@@ -1,0 +1,125 @@
+"""Budgets, order and preemption, against fakes."""
+
+import pytest
+
+from kvrelay.common.engine.step import FED_FORWARD
+from support.simulation import BLOCK as B
+from support.simulation import Simulation
+
+SHAPES = {"split": ("prefill", "decode"), "colocated": ("colocated",)}
+any_shape = pytest.mark.parametrize("roles", SHAPES.values(), ids=SHAPES)
+
+
+def finishing_order(sim, requests):
+    order = []
+
+    def all_done():
+        order.extend(r for r in requests if r not in order and r.read().done)
+        return len(order) == len(requests)
+
+    sim.run(until=all_done)
+    for request in requests:
+        request.assert_same()
+    return [requests.index(request) for request in order]
+
+
+def test_decodes_come_first_and_chunks_fill_the_budget():
+    sim = Simulation("colocated", node={"blocks": 200})
+    stream = sim.submit(sim.text(3), 100)
+    sim.run(until=lambda: stream.read().outputs[0])
+    sim.ask(sim.text(150))
+    plans = sim.nodes[0].runner.plans
+    assert max(len(plan.tokens) for plan in plans) == 16
+    assert [plan.counts for plan in plans].count([1, 15]) == 10
+    assert all(plan.num_decodes for plan in plans[1:])
+
+
+def test_the_next_step_is_launched_before_the_last_is_read():
+    sim = Simulation("colocated")
+    sim.ask(sim.text(3), 20)
+    assert [plan.tokens for plan in sim.nodes[0].runner.plans[1:]] == [[FED_FORWARD]] * 19
+
+
+@pytest.mark.parametrize(("threshold", "order"), [(0, [0, 1]), (8, [1, 0])])
+def test_the_long_prefill_threshold_lets_a_short_prompt_pass(threshold, order):
+    sim = Simulation("colocated", node={"long_prefill_token_threshold": threshold})
+    requests = [sim.submit(sim.text(200), 1), sim.submit(sim.text(20), 1)]
+    assert finishing_order(sim, requests) == order
+    assert max(max(plan.counts) for plan in sim.nodes[0].runner.plans) == (threshold or 16)
+
+
+def test_a_worker_with_streams_prefills_in_capped_chunks():
+    sim = Simulation("colocated", node={"prefill_beside_decodes": 3, "blocks": 200})
+    stream = sim.submit(sim.text(16), 100)
+    sim.run(until=lambda: stream.read().outputs[0])
+    sim.ask(sim.text(60))
+    first, *later = sim.nodes[0].runner.plans
+    assert first.counts == [16]
+    assert max(len(plan.tokens) - plan.num_decodes for plan in later) == 3
+
+
+@any_shape
+@pytest.mark.parametrize(("policy", "order"), [("fcfs", [0, 1, 2, 3]), ("priority", [0, 2, 3, 1])])
+def test_queue_order(roles, policy, order):
+    sim = Simulation(*roles, node={"policy": policy, "max_num_seqs": 1})
+    sim.nodes[-1].device_paused = True
+    requests = []
+    for priority in (9, 5, -1, 0):
+        requests.append(sim.submit(sim.text(5), priority=priority))
+        sim.run()
+    sim.nodes[-1].device_paused = False
+    assert finishing_order(sim, requests) == order
+
+
+def test_an_urgent_prompt_passes_a_prefill_under_way():
+    sim = Simulation("colocated", node={"policy": "priority"})
+    requests = [sim.submit(sim.text(200), 1, priority=1)]
+    sim.run(until=lambda: sim.nodes[0].stats.tokens_prefilled)
+    requests.append(sim.submit(sim.text(30), 1))
+    assert finishing_order(sim, requests) == [1, 0]
+
+
+@any_shape
+@pytest.mark.parametrize(("policy", "order"), [("fcfs", [0, 1]), ("priority", [1, 0])])
+def test_the_last_in_rank_is_preempted(roles, policy, order):
+    sim = Simulation(*roles, node={"policy": policy, "blocks": 24})
+    requests = [sim.submit(sim.text(4), 90, priority=priority) for priority in (1, 0)]
+    assert finishing_order(sim, requests) == order
+    assert sim.nodes[-1].stats.preemptions > 0
+
+
+@any_shape
+def test_twelve_requests_in_a_pool_that_fits_three(roles):
+    sim = Simulation(*roles, node={"blocks": 3 * 10})
+    finishing_order(sim, [sim.submit(sim.text(2 * B), 8 * B) for _ in range(12)])
+    assert sim.nodes[-1].stats.preemptions > 0
+    sim.assert_clean()
+
+
+@any_shape
+def test_two_prompts_of_most_of_the_pool(roles):
+    sim = Simulation(*roles, node={"blocks": 20})
+    assert finishing_order(sim, [sim.submit(sim.text(12 * B)) for _ in range(2)]) == [0, 1]
+
+
+@any_shape
+def test_a_big_prompt_does_not_starve_amid_small_ones(roles):
+    sim = Simulation(*roles, node={"blocks": 20})
+    small = [sim.submit(sim.text(B), 3 * B) for _ in range(4)]
+    big = sim.submit(sim.text(19 * B), B)
+
+    def keep_up_the_flow():
+        while sum(not request.read().done for request in small) < 4:
+            small.append(sim.submit(sim.text(B), 3 * B))
+        return big.read().done
+
+    sim.run(until=keep_up_the_flow)
+    big.assert_same()
+    assert len(small) <= 9
+
+
+@any_shape
+def test_choices_of_a_prompt_that_fills_the_pool(roles):
+    sim = Simulation(*roles, node={"blocks": 6})
+    sim.ask(sim.text(6 * B - 2), 2, n=4)
+    sim.assert_clean()

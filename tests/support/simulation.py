@@ -1,0 +1,393 @@
+"""The real proxy logic and real workers over a fake device, fake links and a seeded network.
+
+The fake model's every token depends on all the KV before it, read through the block table at the
+moment when the step runs. So a block that is lost, stale, shared or freed too early changes the
+answer.
+"""
+
+import random
+from collections import deque
+from concurrent.futures import Future
+from functools import partial
+
+from kvrelay.common.config import Budget, ClusterConfig, ModelInfo, ModelSpec
+from kvrelay.common.engine.engine import Engine
+from kvrelay.common.engine.links import LinkClosed, LinkReady, TransferDone
+from kvrelay.common.engine.pool import BlockPool
+from kvrelay.common.engine.scheduler import Scheduler
+from kvrelay.common.engine.step import FED_FORWARD, StepResult
+from kvrelay.common.engine.worker import Worker
+from kvrelay.common.protocol import messages as m
+from kvrelay.common.protocol.request import Logprobs, Sampling
+from kvrelay.decode_node.inbound import Inbound
+from kvrelay.prefill_node.outbound import Outbound
+from kvrelay.proxy.backend import Prompt, Rejected, Unavailable
+from kvrelay.proxy.cluster.cluster import Cluster, Observer
+
+VOCAB = 1000
+BLOCK = 4
+TICK_S = 0.2
+MODEL = ModelInfo(
+    name="fake",
+    spec=ModelSpec(
+        family="llama", vocab_size=VOCAB, hidden_size=1, intermediate_size=1, num_layers=1,
+        num_heads=1, num_kv_heads=1, head_dim=2, max_positions=1 << 20, rms_eps=0, rope_theta=1,
+    ),
+    weights_dir=None, tokenizer_dir="", token_limit=VOCAB, eos_token_ids=(), sampling_defaults={},
+    fingerprint="fake",
+)  # fmt: skip
+
+
+def _kv(previous, token):
+    return hash((previous, token))
+
+
+def _next_token(context, seed, choice):
+    return hash((*context, seed, choice)) % VOCAB
+
+
+def undisturbed(prompt, choice=0):
+    """The answer with no engine at all."""
+    context, output = [], []
+    for token in prompt.tokens:
+        context.append(_kv(context[-1] if context else 0, token))
+    while len(output) < prompt.sampling.max_tokens:
+        output.append(_next_token(context, prompt.sampling.seed, choice))
+        if output[-1] in prompt.sampling.stop_token_ids:
+            break
+        context.append(_kv(context[-1], output[-1]))
+    return output
+
+
+class Crash(Exception):
+    pass
+
+
+class FakeRunner:
+    """Steps run in order, but only when the simulation says so."""
+
+    def __init__(self, num_blocks, poison):
+        self.num_blocks = num_blocks
+        self.max_model_len = num_blocks * BLOCK
+        self.pool = [[-1] * BLOCK for _ in range(num_blocks)]
+        self.queue = deque()
+        self.plans = []
+        self._poison = poison
+        self._rows, self._tables, self._last = {}, {}, {}
+        self._unsampled = None
+
+    def forward(self, plan):
+        assert self._unsampled is None and len(self.queue) < 2
+        self._unsampled = plan
+        self.plans.append(plan)
+
+    def sample(self, plan, masks):
+        assert plan is self._unsampled
+        self._unsampled = None
+        self.queue.append((plan, Future()))
+        return self.queue[-1][1]
+
+    def run_one(self):
+        plan, future = self.queue.popleft()
+        for setup in plan.setups:
+            self._rows[setup.row], self._tables[setup.row] = setup, dict(enumerate(setup.blocks))
+            self._last.pop(setup.row, None)
+        for row, index, block in plan.table_writes:
+            self._tables[row][index] = block
+        for source, destination in plan.block_copies:
+            self.pool[destination] = list(self.pool[source])
+        tokens, result = iter(plan.tokens), StepResult([])
+        for entry, (row, start, count) in enumerate(
+            zip(plan.rows, plan.starts, plan.counts, strict=True)
+        ):
+            setup = self._rows[row]
+            if setup.sampling.seed == self._poison:
+                raise Crash
+            context = self._extend(row, start, [next(tokens) for _ in range(count)])
+            if entry < plan.num_decodes or entry in plan.sampled_chunks:
+                self._last[row] = _next_token(context, setup.sampling.seed, setup.choice)
+                result.tokens.append(self._last[row])
+        result.scores = [[Logprobs(-t, [], []) for t in s.targets] for s in plan.scorings]
+        future.set_result(result)
+
+    def _extend(self, row, start, tokens):
+        table = self._tables[row]
+        context = [self.pool[table[p // BLOCK]][p % BLOCK] for p in range(start)]
+        for position, token in enumerate(tokens, start):
+            token = self._last[row] if token == FED_FORWARD else token
+            context.append(_kv(context[-1] if context else 0, token))
+            self.pool[table[position // BLOCK]][position % BLOCK] = context[-1]
+        return context
+
+
+class FakeLinks:
+    """Matches by order alone, as NCCL does, and touches blocks as late as the contract allows."""
+
+    block_bytes = 100
+    max_blocks = 3
+
+    def __init__(self, wires, runner, events):
+        self.open = {}  # link: its queue of transfers
+        self._wires = wires  # link: data sent and not yet received
+        self._runner = runner
+        self._events = events
+
+    def listen(self, link, transport):
+        self._wires[link] = deque()
+        self.connect(link, transport, "")
+        return "somewhere"
+
+    def connect(self, link, transport, address):
+        self.open[link] = deque()
+        self._events.append(LinkReady(link))
+
+    def send(self, link, number, blocks):
+        assert 0 < len(blocks) <= self.max_blocks
+        if link in self.open:
+            self.open[link].append((number, True, len(blocks), blocks))
+
+    def receive(self, link, number, count, blocks):
+        if link in self.open:
+            self.open[link].append((number, False, count, blocks))
+
+    def close(self, link, error=None):
+        if self.open.pop(link, None) is not None:
+            self._events.append(LinkClosed(link, error))
+
+    def movable(self):
+        return [link for link, q in self.open.items() if q and (q[0][1] or self._wires[link])]
+
+    def move(self, link):
+        number, sending, count, blocks = self.open[link].popleft()
+        if sending:
+            self._wires[link].append([list(self._runner.pool[block]) for block in blocks])
+        else:
+            data = self._wires[link].popleft()
+            assert len(data) == count
+            for block, content in zip(blocks or [], data, strict=blocks is not None):
+                self._runner.pool[block] = content
+        self._events.append(TransferDone(link, number, 0.001))
+
+
+class Node:
+    """A worker process."""
+
+    def __init__(self, sim, role, blocks=64, caching=True, policy="fcfs", identity=None, **budget):
+        self.inbox, self.outbox, self.events = deque(), deque(), deque()
+        self.frozen = self.device_paused = self.links_paused = self.exited = False
+        self.refusal = None
+        self.runner = FakeRunner(blocks, sim.poison)
+        self.links = FakeLinks(sim.wires, self.runner, self.events)
+        self._sim = sim
+        budget = Budget(**{"max_num_seqs": 8, "max_num_batched_tokens": 16, **budget})
+        self.scheduler = Scheduler(BlockPool(blocks), BLOCK, budget, budget.seats, caching)
+        engine = Engine(
+            self.scheduler,
+            self.runner,
+            None,
+            policy == "priority",
+            self.outbox.append,
+            lambda: None,
+        )
+        self.worker = Worker(
+            engine,
+            self.links,
+            [Outbound(engine, self.links), Inbound(engine, self.links)],
+            dict.fromkeys(("prefill", "decode", "colocated"), budget),
+            role,
+            m.Identity(
+                **{"model": "fake", "dtype": "float32", "block_size": BLOCK, "kv_layout": "fake"}
+                | {"scheduling_policy": policy, **(identity or {})}
+            ),
+            m.Hardware(
+                host="here", pid=0, device="cpu", device_id="cpu", kernels="fake", threads=1,
+                blocks_total=blocks, block_bytes=100, max_model_len=blocks * BLOCK,
+            ),
+        )  # fmt: skip
+        self.join()
+
+    @property
+    def stats(self):
+        return self.worker.stats()
+
+    @property
+    def member(self):
+        return self._sim.cluster.members.by_peer[self.peer]
+
+    def join(self):
+        self.peer = self._sim.random.randbytes(8)
+        self.inbox.clear()
+        self.outbox.clear()
+        self.worker.join()
+
+    def drain(self):
+        self.outbox.append(m.Draining())
+
+    def kill(self):
+        self._sim.nodes.remove(self)
+
+    def actions(self):
+        if self.outbox:
+            yield self._to_proxy
+        if self.frozen:
+            return
+        if self.inbox:
+            yield partial(self._then_advance, self._from_proxy)
+        if self.events:
+            yield partial(self._then_advance, lambda: self.worker.link_event(self.events.popleft()))
+        if self.runner.queue and not self.device_paused:
+            yield partial(self._then_advance, self.runner.run_one)
+        for link in [] if self.links_paused else self.links.movable():
+            yield partial(self.links.move, link)
+
+    def _to_proxy(self):
+        codec = self._sim.codec
+        self._sim.cluster.receive(self.peer, codec.for_proxy(codec.encode(self.outbox.popleft())))
+
+    def _from_proxy(self):
+        message = self._sim.codec.for_worker(self.inbox.popleft())
+        if isinstance(message, m.Rejoin):
+            self.join()
+        elif isinstance(message, m.Refused):
+            self.refusal = message.reason
+        else:
+            self.worker.handle(message)
+
+    def _then_advance(self, action):
+        try:
+            action()
+        except Crash:
+            self.kill()
+            return
+        self.worker.advance()
+        if self.worker.dismissed and self.worker.idle:
+            self.exited = True
+            self.kill()
+
+
+class Request:
+    """A client that reads whenever it is asked for its answer."""
+
+    def __init__(self, generation, prompt):
+        self.generation = generation
+        self.prompt = prompt
+        self.report = generation.reports[0]
+        self.outputs = [[] for _ in range(prompt.n)]
+        self.finishes = [None] * prompt.n
+        self.error = None
+        self.done = False
+
+    def read(self):
+        try:
+            while not self.done and (deltas := self.generation.take()) is not None:
+                for delta in deltas:
+                    self.outputs[delta.index] += delta.tokens
+                    self.finishes[delta.index] = delta.finish
+                if not deltas:
+                    self.hang_up()
+        except (Rejected, Unavailable) as error:
+            self.error = error
+            self.hang_up()
+        return self
+
+    def hang_up(self):
+        self.done = True
+        self.generation.close()
+
+    def assert_same(self):
+        assert self.read().done and self.error is None
+        assert self.outputs == [undisturbed(self.prompt, n) for n in range(self.prompt.n)]
+
+
+class Simulation:
+    def __init__(self, *roles, seed=0, poison=None, node=None, **config):
+        self.random = random.Random(seed)
+        self.poison = poison  # the sampling seed that crashes a worker
+        self.codec = m.Codec()
+        self.now_s = 0.0
+        self.wires, self.nodes, self.requests = {}, [], []
+        self._deferred = deque()
+        self._node_options = node or {}
+        self._config = ClusterConfig(model=MODEL, **config)
+        self.restart_proxy()
+        for role in roles:
+            self.add(role)
+        self.run()
+
+    def restart_proxy(self):
+        self._deferred.clear()
+        self.cluster = Cluster(
+            self._config, self._post, lambda: self.now_s, self._deferred.append, Observer()
+        )
+        for node in self.nodes:
+            node.join()
+
+    def add(self, role, **options):
+        self.nodes.append(Node(self, role, **{**self._node_options, **options}))
+        return self.nodes[-1]
+
+    def text(self, length):
+        return [self.random.randrange(VOCAB) for _ in range(length)]
+
+    def submit(self, tokens, max_tokens=6, n=1, priority=0, salt=None, **sampling):
+        prompt = Prompt(tokens, Sampling(max_tokens=max_tokens, **sampling), n, priority, salt)
+        self.requests.append(Request(self.cluster.dispatcher.submit([prompt]), prompt))
+        return self.requests[-1]
+
+    def ask(self, tokens, *arguments, **options):
+        """Submit, run to the end, and check the answer."""
+        request = self.submit(tokens, *arguments, **options)
+        self.run()
+        request.assert_same()
+        return request
+
+    def step(self):
+        """Do one of the things that could happen next, if there is any."""
+        actions = [action for node in self.nodes for action in node.actions()]
+        if self._deferred:
+            actions.append(lambda: self._deferred.popleft()())
+        if actions:
+            self.random.choice(actions)()
+        return bool(actions)
+
+    def run(self, until=None):
+        """Without time passing, so that nothing here can be rescued by a timeout."""
+        for _ in range(2_000_000):
+            if until is not None and until():
+                return
+            if not self.step():
+                assert until is None, "it came to rest first"
+                return
+        raise AssertionError("it never came to rest")
+
+    def tick(self):
+        self.now_s += TICK_S
+        for node in self.nodes:
+            if not node.frozen:
+                node.outbox.append(m.Heartbeat(node.stats))
+        self.cluster.tick(TICK_S)
+
+    def wait(self, seconds):
+        for _ in range(round(seconds / TICK_S)):
+            self.tick()
+            self.run()
+
+    def assert_clean(self):
+        self.run()
+        assert all(request.read().done for request in self.requests)
+        dispatcher = self.cluster.dispatcher
+        assert (dispatcher.attempts, dispatcher.admitted, dispatcher.queued) == ({}, 0, 0)
+        for node in self.nodes:
+            stats, member = node.stats, node.member
+            assert node.worker.idle
+            assert (stats.running, stats.waiting, stats.blocks_held) == (0, 0, 0)
+            assert len(member.cache) == stats.blocks_cached
+            assert not member.jobs and not member.coming
+            assert (member.prefill_tokens, member.sequences, member.context_tokens) == (0, 0, 0)
+            assert set(node.links.open) == {link.id for link in self.cluster.links.of(member)}
+
+    def _post(self, peer, message):
+        node = next((node for node in self.nodes if node.peer == peer), None)
+        if node is not None:
+            node.inbox.append(self.codec.encode(message))
+        return node is not None
