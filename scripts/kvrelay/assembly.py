@@ -1,0 +1,65 @@
+"""Plugs a runner, links and both roles into one worker."""
+
+import os
+import socket
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING
+
+from kvrelay.common.config import Budget, Role, RunnerConfig
+from kvrelay.common.engine.engine import Engine
+from kvrelay.common.engine.grammars import Grammars
+from kvrelay.common.engine.links import Links
+from kvrelay.common.engine.pool import BlockPool
+from kvrelay.common.engine.scheduler import Scheduler
+from kvrelay.common.engine.worker import Handler, Worker
+from kvrelay.common.protocol.messages import Hardware, Identity, Message
+from kvrelay.decode_node.inbound import Inbound
+from kvrelay.options import EngineOptions
+from kvrelay.prefill_node.outbound import Outbound
+
+if TYPE_CHECKING:
+    from kvrelay.common.model.runner import ModelRunner
+
+
+def assemble_worker(
+    runner: "ModelRunner",
+    links: Links,
+    grammars: Grammars,
+    config: RunnerConfig,
+    options: EngineOptions,
+    budgets: Mapping[Role, Budget],
+    role: Role,
+    send: Callable[[Message], None],
+    wake: Callable[[], None],
+) -> Worker:
+    scheduler = Scheduler(
+        BlockPool(runner.num_blocks),
+        config.block_size,
+        budgets[role],
+        config.max_rows,
+        options.enable_prefix_caching,
+    )
+    engine = Engine(
+        scheduler, runner, grammars, options.scheduling_policy == "priority", send, wake
+    )
+    identity = Identity(
+        config.model.fingerprint,
+        runner.dtype,
+        config.block_size,
+        runner.model.kv_layout,
+        options.scheduling_policy,
+    )
+    hardware = Hardware(
+        host=socket.gethostname(),
+        pid=os.getpid(),
+        device=config.device,
+        device_id=runner.device_id,
+        kernels=runner.kernels,
+        threads=config.threads,
+        blocks_total=runner.num_blocks,
+        block_bytes=runner.model.block_bytes,
+        max_model_len=runner.max_model_len,
+        notices=tuple(runner.notices),
+    )
+    handlers: list[Handler] = [Outbound(engine, links), Inbound(engine, links)]
+    return Worker(engine, links, handlers, budgets, role, identity, hardware)

@@ -1,0 +1,93 @@
+"""A cluster of one colocated worker inside the caller's process, with no sockets."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from typing import cast
+
+from kvrelay import settings
+from kvrelay.assembly import assemble_worker
+from kvrelay.common.config import ClusterConfig, ModelInfo
+from kvrelay.common.engine.grammars import Grammars
+from kvrelay.common.model.build import build_runner
+from kvrelay.common.protocol import messages as m
+from kvrelay.common.transfer.links import PairLinks
+from kvrelay.decode_node.graphs import DecodeGraphs
+from kvrelay.options import EngineOptions, WorkerOptions
+from kvrelay.placement import place_workers
+from kvrelay.proxy.backend import Delta, Prompt
+from kvrelay.proxy.cluster.cluster import Cluster, Observer
+from kvrelay.proxy.cluster.generation import Generation
+
+
+class LocalRun:
+    """A generation whose `read` runs the engine until there is something to return."""
+
+    def __init__(self, generation: Generation, work: Callable[[], None]) -> None:
+        self.reports = generation.reports
+        self.stop = generation.stop
+        self.close = generation.close
+        self._generation = generation
+        self._work = work
+
+    def read(self) -> list[Delta]:
+        while (deltas := self._generation.take()) is None:
+            self._work()
+        return deltas
+
+
+class LocalEngine:
+    """For one thread at a time."""
+
+    def __init__(self, model: ModelInfo, options: EngineOptions) -> None:
+        (place,) = place_workers(1, options.device, None)
+        settings.check_engine(options, WorkerOptions(), place.on_gpu)
+        budgets = settings.budgets(options, WorkerOptions(), place.on_gpu)
+        config = settings.runner_config(model, options, place, [budgets["colocated"]], 0)
+        self._runner = build_runner(config, DecodeGraphs)
+        self._grammars = Grammars(model)
+        self._calls: deque[Callable[[], None]] = deque()
+        self._woken = threading.Event()
+        self._cluster = Cluster(
+            ClusterConfig(model=model), self._post, time.monotonic, self._calls.append, Observer()
+        )
+        # A colocated worker is never asked to open one.
+        links = PairLinks(self._runner.model, place.device, "127.0.0.1", lambda _: None)
+        self._worker = assemble_worker(
+            self._runner, links, self._grammars, config, options, budgets, "colocated",
+            self._send, self._woken.set,
+        )  # fmt: skip
+        self._worker.join()
+        self._deliver()
+        self.max_model_len = self._runner.max_model_len
+        self.honours_priority = options.scheduling_policy == "priority"
+        self.notices = list(self._runner.notices)
+
+    def run(self, prompts: list[Prompt]) -> LocalRun:
+        return LocalRun(self._cluster.dispatcher.submit(prompts), self._work)
+
+    def close(self) -> None:
+        self._grammars.close()
+        self._runner.close()
+
+    def _work(self) -> None:
+        self._woken.clear()
+        self._deliver()
+        self._worker.advance()
+        if self._calls:
+            self._deliver()
+        else:
+            self._woken.wait()
+
+    def _deliver(self) -> None:
+        while self._calls:
+            self._calls.popleft()()
+
+    def _post(self, peer: bytes, message: m.Message) -> bool:
+        self._calls.append(partial(self._worker.handle, cast(m.ToWorker, message)))
+        return True
+
+    def _send(self, message: m.Message) -> None:
+        self._calls.append(partial(self._cluster.receive, b"", cast(m.ToProxy, message)))

@@ -1,0 +1,38 @@
+"""How each of our long-running processes logs and ends."""
+
+import logging
+import os
+import sys
+from collections.abc import Callable
+from typing import NoReturn
+
+from kvrelay.common.config import ConfigError
+
+log = logging.getLogger(__name__)
+
+
+def start_logging(name: str, level: int = logging.INFO) -> None:
+    logging.basicConfig(format=f"%(asctime)s {name}: %(message)s", datefmt="%H:%M:%S")
+    logging.getLogger("kvrelay").setLevel(level)
+
+
+def print_error(message: str) -> None:
+    print(f"kvrelay: error: {message}", file=sys.stderr)
+
+
+def run_then_exit(body: Callable[[], None], report: Callable[[str], None]) -> NoReturn:
+    """Exit without joining threads: one may be stuck on a frozen peer or a hung device."""
+    status = 1
+    try:
+        body()
+        status = 0
+    except KeyboardInterrupt:
+        status = 0
+    except ConfigError as error:
+        report(str(error))
+    except Exception:
+        log.exception("failed")
+    finally:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(status)

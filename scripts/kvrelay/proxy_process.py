@@ -1,0 +1,104 @@
+"""The body of the proxy process."""
+
+import asyncio
+import contextlib
+import gc
+import resource
+import socket
+from typing import TYPE_CHECKING
+
+from msgspec import Struct
+
+from kvrelay.common.config import ApiConfig, ClusterConfig, ConfigError
+from kvrelay.common.protocol.endpoint import Endpoint
+
+if TYPE_CHECKING:
+    from kvrelay.proxy.cluster.cluster import Observer
+
+BACKLOG = 4096
+KEEP_ALIVE_S = 75  # above clients' own limits, so that they close an idle connection first
+SHUTDOWN_GRACE_S = 5
+
+
+class ProxySpec(Struct, frozen=True, kw_only=True, tag=True):
+    api: ApiConfig
+    cluster: ClusterConfig
+    listen: str
+    secret: str | None
+    http_fd: int
+
+
+def bind_http(host: str, port: int) -> socket.socket:
+    """Take the port before anything slow starts, so that a busy one is reported at once."""
+    try:
+        family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        listener = socket.socket(family)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except (OSError, UnicodeError) as error:
+        raise _cannot_serve(host, port, error) from None
+    return listener
+
+
+def http_url(listener: socket.socket) -> str:
+    """Where a client on this host reaches the server."""
+    host, port = listener.getsockname()[:2]
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def run_proxy(spec: ProxySpec, observer: "Observer") -> None:
+    import uvloop
+
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):  # the usual 1,024 is fewer than our streams
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    uvloop.run(_serve(spec, observer))
+
+
+async def _serve(spec: ProxySpec, observer: "Observer") -> None:
+    import uvicorn
+
+    from kvrelay.proxy.admin import add_admin_routes
+    from kvrelay.proxy.api.app import create_app
+    from kvrelay.proxy.cluster.service import ClusterService
+
+    endpoint = Endpoint.parse(spec.listen, spec.secret)
+    with contextlib.closing(
+        ClusterService(spec.cluster, endpoint, spec.secret, observer)
+    ) as service:
+        app = create_app(spec.api, service)
+        add_admin_routes(app, service.cluster)
+        listener = socket.socket(fileno=spec.http_fd)
+        try:
+            listener.listen(BACKLOG)
+        except OSError as error:
+            host, port = listener.getsockname()[:2]
+            raise _cannot_serve(host, port, error) from None
+        server = uvicorn.Server(
+            uvicorn.Config(
+                app,
+                http="httptools",
+                ws="none",
+                backlog=BACKLOG,
+                log_config=None,
+                log_level="warning",
+                access_log=False,
+                proxy_headers=False,
+                server_header=False,
+                timeout_keep_alive=KEEP_ALIVE_S,
+                timeout_graceful_shutdown=SHUTDOWN_GRACE_S,
+            )
+        )
+        gc.freeze()  # a full collection over the libraries' objects would stall every stream
+        async with asyncio.TaskGroup() as tasks:
+            control = tasks.create_task(service.run())
+            await server.serve([listener])
+            control.cancel()
+
+
+def _cannot_serve(host: str, port: int, error: Exception) -> ConfigError:
+    reason = getattr(error, "strerror", None) or error
+    return ConfigError(
+        f"cannot serve on {host} port {port}: {reason}. Try another --port or --host"
+    )

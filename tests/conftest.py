@@ -1,0 +1,35 @@
+"""Fixtures that several test folders share."""
+
+import os
+
+import pytest
+import torch
+
+HAS_GPU = torch.cuda.is_available()
+if not HAS_GPU:
+    os.environ.setdefault("TRITON_INTERPRET", "1")  # read when Triton is imported
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def tiny_cluster():
+    """One prefill and one decode worker on the tiny Llama."""
+    from support.checkpoints import tiny_checkpoint
+    from support.cluster import Cluster
+
+    with Cluster(tiny_checkpoint("llama")) as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="session")
+def smol_cluster():
+    """One prefill and one decode worker on a real model."""
+    from support.checkpoints import SMOLLM
+    from support.cluster import Cluster
+
+    with Cluster(SMOLLM) as cluster:
+        yield cluster
