@@ -47,7 +47,9 @@ class WorkerLoop:
         self._bell.setblocking(False)
         self._silence_s = FIRST_SILENCE_S
         self._failed_handshakes = 0
-        self._drain_wanted = False
+        self._drain_wanted = self._drain_sent = self._welcomed = False
+        self._silent_beats = 0
+        self._beat_s = 0.0
         self._open()
 
     def send(self, message: m.Message) -> None:
@@ -74,7 +76,7 @@ class WorkerLoop:
         """Serve until drained. Raises ConfigError if the proxy will not have this worker."""
         self._join(worker)
         while not (worker.dismissed and worker.idle):
-            ready = dict(self._poller.poll(HEARTBEAT_S * 1000))
+            ready = dict(self._poller.poll(round(HEARTBEAT_S * 1000)))
             if self._alarm.fileno() in ready:
                 self._alarm.recv(4096)
             while not self._link_events.empty():

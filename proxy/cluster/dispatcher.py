@@ -78,9 +78,10 @@ class Dispatcher:
     def on_tokens(self, tokens: list[Token]) -> None:
         attempts = self.attempts
         for token in tokens:
-            attempt = attempts.get(token.job)
-            choice = attempt and attempt.choices.get(token.choice)
-            if attempt is None or choice is None or token.position != len(choice.tokens):
+            if (attempt := attempts.get(token.job)) is None:
+                continue
+            choice = attempt.choices.get(token.choice)
+            if choice is None or token.position != len(choice.tokens):
                 continue
             choice.generation.add(choice, token)
             if choice.ended:

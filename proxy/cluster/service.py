@@ -6,7 +6,7 @@ import itertools
 import logging
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import zmq
 import zmq.asyncio
@@ -56,7 +56,6 @@ class ClusterService:
             raise ConfigError(
                 f"cannot listen for workers on {endpoint.url}: {zmq.strerror(error.errno or 0)}"
             ) from None
-        self._router = router
         self._socket = zmq.asyncio.Socket.from_socket(router)
         self._url = endpoint.url
         self._pings = itertools.count(1)
@@ -142,11 +141,8 @@ class ClusterService:
             self._changed.set()
 
     def _post(self, peer: bytes, message: m.Message) -> bool:
-        try:
-            self._socket.send_multipart([peer, self._codec.encode(message)], zmq.NOBLOCK).result()
-        except zmq.ZMQError:
-            return False
-        return True
+        sent = self._socket.send_multipart([peer, self._codec.encode(message)], zmq.NOBLOCK)
+        return cast(asyncio.Future[None], sent).exception() is None  # NOBLOCK: it is done
 
     def _defer(self, call: Callable[[], None]) -> None:
         asyncio.get_running_loop().call_soon(call)

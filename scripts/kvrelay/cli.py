@@ -9,7 +9,6 @@ from typing import Any, get_type_hints
 import msgspec
 import typer
 
-from kvrelay.commands.chat import chat
 from kvrelay.commands.serve import proxy, serve, worker
 from kvrelay.common.config import ConfigError
 from kvrelay.process import print_error
@@ -51,7 +50,7 @@ def build_app() -> typer.Typer:
         no_args_is_help=True,
         pretty_exceptions_enable=False,
     )
-    for command in (serve, proxy, worker, chat):
+    for command in (serve, proxy, worker):
         app.command()(with_flag_groups(command))
     return app
 

@@ -1,6 +1,6 @@
 """The flags, in groups that several commands share."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Struct
 from typer import Option
@@ -11,8 +11,8 @@ from kvrelay.common.config import Kernels, SchedulingPolicy
 DEFAULT_CLUSTER_ADDRESS = "127.0.0.1:8100"
 
 
-def _flag(panel: str, text: str, *names: str, **limits: object) -> OptionInfo:
-    info: OptionInfo = Option(*names, help=text, rich_help_panel=panel, **limits)  # type: ignore[call-overload]
+def _flag(panel: str, text: str, *names: str, **limits: Any) -> OptionInfo:
+    info: OptionInfo = Option(*names, help=text, rich_help_panel=panel, **limits)
     return info
 
 
