@@ -35,6 +35,7 @@ class Capacity:
 
     context: int
     honours_priority: bool
+    shortens: bool = False  # a max_tokens that does not fit is lowered, not refused
 
 
 @dataclass(slots=True, frozen=True)
@@ -213,6 +214,7 @@ class Planner:
                 prompt_tokens=len(tokens),
                 context=capacity.context,
                 default_max_tokens=default,
+                shorten=capacity.shortens,
             )
             n, priority = request.n or 1, request.priority or 0
             prompts.append(Prompt(tokens, sampling, n, priority, request.cache_salt))

@@ -71,7 +71,7 @@ class ResponseFormat(Struct, kw_only=True):
     json_schema: NamedSchema | None = None
 
 
-class SamplingParams(Struct, kw_only=True):
+class SamplingFields(Struct, kw_only=True):
     """How to generate. None takes the checkpoint's default, or else the neutral value."""
 
     n: Annotated[int, Meta(ge=1, le=limits.MAX_N)] | None = None
@@ -101,7 +101,7 @@ class StreamOptions(Struct, kw_only=True):
     include_obfuscation: bool | None = None
 
 
-class GenerationRequest(SamplingParams, kw_only=True):
+class GenerationRequest(SamplingFields, kw_only=True):
     model: str | None = None
     max_completion_tokens: Count | None = None
     stream: bool | None = None

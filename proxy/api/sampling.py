@@ -65,20 +65,22 @@ def sampling_for_prompt(
     prompt_tokens: int,
     context: int,
     default_max_tokens: int,
+    shorten: bool,
 ) -> Sampling:
-    """A default limit shrinks to fit the context; one that the client set must fit."""
+    """A default limit shrinks to fit the context; one that was asked for, only with `shorten`."""
     param = "max_tokens" if request.max_completion_tokens is None else "max_completion_tokens"
     max_tokens: int | None = getattr(request, param)
     room = context - prompt_tokens
     if max_tokens is None:
-        max_tokens = min(max(default_max_tokens, shared.min_tokens), room)
-    elif max_tokens > room:
+        max_tokens = max(default_max_tokens, shared.min_tokens)
+    elif max_tokens > room and not shorten:
         raise InvalidRequest(
             f"this model's maximum context length is {context} tokens, and the prompt's "
             f"{prompt_tokens} leave room for {room}, not {max_tokens}",
             param,
             "context_length_exceeded",
         )
+    max_tokens = min(max_tokens, room)
     if shared.min_tokens > max_tokens:
         raise InvalidRequest(f"is more than the {max_tokens} tokens allowed", "min_tokens")
     seed = secrets.randbits(63) if request.seed is None else request.seed

@@ -3,9 +3,9 @@
 import contextlib
 
 import pytest
-
 from api.models import bare_model, plain_model, tagged_model
 from api.served import FakeApi
+
 from kvrelay.common.config import ApiConfig
 from kvrelay.proxy.api.app import create_app
 from support.fake_backend import FakeBackend, serving

@@ -3,9 +3,9 @@
 import shutil
 
 import pytest
+from api.served import CHAT, COMPLETIONS, HELLO
 from msgspec.structs import replace
 
-from api.served import CHAT, COMPLETIONS, HELLO
 from kvrelay.common.config import ConfigError
 from support.checkpoints import BOS_ID
 

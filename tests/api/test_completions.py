@@ -1,9 +1,9 @@
 """/v1/completions against a scripted backend."""
 
 import pytest
+from api.served import CHAT, COMPLETIONS
 from msgspec.structs import replace
 
-from api.served import CHAT, COMPLETIONS
 from kvrelay.common.protocol.request import Sampling
 from support.fake_backend import Script
 

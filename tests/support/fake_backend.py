@@ -17,7 +17,7 @@ from kvrelay.proxy.backend import Breakdown, Delta, Prompt, PromptReport
 
 @dataclass
 class Script:
-    """What the next generations do. Every choice repeats `tokens`, unless `by_index` has its own."""
+    """What the next generations do. A choice gives `tokens`, unless `by_index` has its own."""
 
     tokens: list[int] = field(default_factory=lambda: list(range(40, 80)))
     by_index: dict[int, list[int]] = field(default_factory=dict)
