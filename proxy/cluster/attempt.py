@@ -68,6 +68,9 @@ class Attempt:
         """The most tokens that one of its choices has gained."""
         return max(len(choice.tokens) for choice in self.task.choices) - len(self.job.output)
 
+    def phase_age_s(self, now_s: float) -> float:
+        return now_s - self._phase_began_s
+
     def start(self) -> None:
         route, breakdown = self.route, self._breakdown
         for choice in self.task.choices:

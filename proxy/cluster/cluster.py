@@ -89,6 +89,7 @@ class Cluster:
                 self.dispatcher.on_job_message(message)
             case m.Heartbeat(stats, ping):
                 member.stats, member.last_ping = stats, max(ping, member.last_ping)
+                member.stats_at_s = self._clock()
             case m.Draining():
                 log.info("%s worker %s is draining", member.role, member.id)
                 member.draining = True
@@ -110,6 +111,7 @@ class Cluster:
                 member.send(m.Ping())
         self.dispatcher.expire(elapsed_s)
         self._settle()
+        self.dispatcher.meter.tick()
         if self._rebalancer is not None and self.started:
             prefillers, decoders = self.members.working("prefill"), self.members.working("decode")
             if move := self._rebalancer.observe(prefillers, decoders, elapsed_s):
@@ -154,7 +156,7 @@ class Cluster:
             return
         member = Member(
             peer, message.id, message.role, message.identity, message.hardware, message.stats,
-            self._post,
+            self._post, stats_at_s=self._clock(),
         )  # fmt: skip
         self.members.add(member)
         member.send(m.Welcome(self.config.worker_timeout_s))

@@ -8,11 +8,12 @@ from collections.abc import Callable, Iterator
 from kvrelay.common.config import ClusterConfig
 from kvrelay.common.protocol import messages as m
 from kvrelay.common.protocol.keys import block_keys
-from kvrelay.common.protocol.request import Token
+from kvrelay.common.protocol.request import NO_TOKEN, Token
 from kvrelay.proxy.backend import Overloaded, Prompt, Rejected, Unavailable
 from kvrelay.proxy.cluster.attempt import Attempt, Phase, Task
 from kvrelay.proxy.cluster.generation import Choice, Generation, Question
 from kvrelay.proxy.cluster.members import Member
+from kvrelay.proxy.cluster.meter import Meter
 from kvrelay.proxy.cluster.router import Router
 
 log = logging.getLogger(__name__)
@@ -40,6 +41,7 @@ class Dispatcher:
     ) -> None:
         self.attempts: dict[int, Attempt] = {}
         self.admitted = 0  # prompts whose generation is not closed
+        self.meter = Meter()
         self._config = config
         self._router = router
         self._ids = ids
@@ -76,16 +78,28 @@ class Dispatcher:
         return generation
 
     def on_tokens(self, tokens: list[Token]) -> None:
-        attempts = self.attempts
+        attempts, now_s = self.attempts, self._clock()
+        firsts, gaps_s = 0, []
         for token in tokens:
             if (attempt := attempts.get(token.job)) is None:
                 continue
             choice = attempt.choices.get(token.choice)
             if choice is None or token.position != len(choice.tokens):
                 continue
+            if token.position:
+                gaps_s.append(now_s - choice.last_token_s)
+                if token.position == 1:
+                    self.meter.second_token(gaps_s[-1])
+            elif token.token != NO_TOKEN:
+                firsts += 1
+                if not choice.question.answered:
+                    choice.question.answered = True
+                    self.meter.first_token(now_s - choice.question.arrived_s)
+            choice.last_token_s = now_s
             choice.generation.add(choice, token)
             if choice.ended:
                 self._drop(attempt, choice)
+        self.meter.tokens(firsts + len(gaps_s), gaps_s)
         for attempt in [a for a in self._on_probation if a.progress >= CLEARING_TOKENS]:
             self._leave_probation(attempt)
 
@@ -97,7 +111,11 @@ class Dispatcher:
             case m.Granted():
                 attempt.granted(message, self._clock())
             case m.Prefilled():
+                question = attempt.task.question
+                counted = question.prefilled
                 attempt.prefilled(message, self._clock())
+                if question.prefilled and not counted:
+                    self.meter.prefilled(len(question.prompt.tokens), message.cached_tokens)
             case m.Arrived():
                 attempt.arrived(message, self._clock())
             case m.Failed(_, reason):
@@ -227,6 +245,9 @@ class Dispatcher:
 
     def _closed(self, generation: Generation) -> None:
         self.admitted -= len(generation.questions)
+        for question in generation.questions:
+            total_s = self._clock() - question.arrived_s
+            self.meter.ended(generation.outcome, total_s, question.report.breakdown)
 
 
 def no_worker(config: ClusterConfig) -> Unavailable:

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from kvrelay.common.protocol.request import NO_TOKEN, FinishReason, Logprobs, Token
-from kvrelay.proxy.backend import Delta, Prompt, PromptReport
+from kvrelay.proxy.backend import Delta, Prompt, PromptReport, Rejected
+from kvrelay.proxy.cluster.meter import Outcome
 
 
 @dataclass(eq=False, slots=True)
@@ -17,6 +18,7 @@ class Question:
     arrived_s: float
     report: PromptReport = field(default_factory=PromptReport)
     prefilled: bool = False
+    answered: bool = False  # one of its choices has a token
 
 
 @dataclass(eq=False, slots=True)
@@ -33,6 +35,7 @@ class Choice:
     finish: FinishReason | None = None
     ended: bool = False  # finished, stopped or failed: no worker need go on with it
     job: int | None = None  # the attempt that serves it
+    last_token_s: float = 0.0
 
 
 class Generation:
@@ -48,6 +51,7 @@ class Generation:
         self.reports = [question.report for question in questions]
         numbered = [(question, n) for question in questions for n in range(question.prompt.n)]
         self.choices = [Choice(self, q, index, n) for index, (q, n) in enumerate(numbered)]
+        self.outcome: Outcome = "completed"  # final once it is closed
         self._on_stop = on_stop
         self._on_close = on_close
         self._unended = len(self.choices)
@@ -69,6 +73,7 @@ class Generation:
 
     def fail(self, error: Exception) -> None:
         self._error = error
+        self.outcome = "rejected" if isinstance(error, Rejected) else "failed"
         self._end(self.choices)
 
     def take(self) -> list[Delta] | None:
@@ -104,6 +109,8 @@ class Generation:
         if self._closed:
             return
         self._closed = True
+        if self._unended:
+            self.outcome = "cancelled"
         self._unread.clear()
         self._end(self.choices)
         self._on_close(self)

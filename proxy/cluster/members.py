@@ -32,6 +32,7 @@ class Member:
     unreachable: bool = False
     lost_at_s: float | None = None
     silent_s: float = 0.0
+    stats_at_s: float = 0.0  # when `stats` came
     last_ping: int = 0  # that it has answered
 
     cache: set[bytes] = field(default_factory=set)
