@@ -33,24 +33,30 @@ def attend_keys(
     VALUES: tl.constexpr = KV_HEADS * BLOCK_SIZE * HEAD_DIM
     SCALE: tl.constexpr = 1.4426950408889634 * HEAD_DIM**-0.5
     dims = tl.arange(0, DIMS)[None, :]
+    steps = tl.arange(0, KEYS)
     for first in range(start, stop, KEYS):
-        index = first + tl.arange(0, KEYS)
-        # Past the end the last key is read again, since a stale slot may hold NaN and 0 * NaN is
-        # NaN. This also keeps the loads free of masks.
-        read = (tl.minimum(index, stop - 1) if MASKED else index).to(tl.uint32)
-        blocks = tl.load(table_ptr + read // BLOCK_SIZE).to(tl.int64)
-        slots = blocks * (2 * VALUES) + (read % BLOCK_SIZE * HEAD_DIM).to(tl.int64)
-        key_ptrs = head_ptr + slots[:, None] + dims
-        if DIMS == HEAD_DIM:
-            keys = tl.load(key_ptrs)
-            values = tl.load(key_ptrs + VALUES)
+        # Tiles start at multiples of KEYS, so this arithmetic leaves little to do for each key.
+        block_ptrs = table_ptr + first // BLOCK_SIZE + steps // BLOCK_SIZE
+        if MASKED:
+            written = steps < stop - first
+            blocks = tl.load(block_ptrs, written, other=0)
         else:
-            keys = tl.load(key_ptrs, dims < HEAD_DIM, other=0.0)
-            values = tl.load(key_ptrs + VALUES, dims < HEAD_DIM, other=0.0)
+            written = tl.full((KEYS,), 1, tl.int1)
+            blocks = tl.load(block_ptrs)
+        in_block = steps % BLOCK_SIZE
+        if BLOCK_SIZE > KEYS:
+            in_block += first % BLOCK_SIZE
+        key_ptrs = head_ptr + (in_block[:, None] * HEAD_DIM + dims)
+        key_ptrs += blocks.to(tl.int64)[:, None] * (2 * VALUES)
+        # A slot past the end may hold NaN, and 0 * NaN is NaN.
+        mask = written[:, None] & (dims < HEAD_DIM)
+        keys = tl.load(key_ptrs, mask, other=0.0)
+        values = tl.load(key_ptrs + VALUES, mask, other=0.0)
 
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
         if MASKED:
-            scores = tl.where(index[None, :] <= positions[:, None], scores, float("-inf"))
+            visible = steps[None, :] <= (positions - first)[:, None]
+            scores = tl.where(visible, scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1) * SCALE)
         weights = tl.exp2(scores * SCALE - new_peak[:, None])
         decay = tl.exp2(peak - new_peak)

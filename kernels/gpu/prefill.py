@@ -69,10 +69,11 @@ def _prefill_kernel(
 
     rows = first_row + tl.arange(0, ROWS)
     dims = tl.arange(0, DIMS)[None, :]
-    heads = ((start + rows // GROUP).to(tl.int64) * KV_HEADS + kv_head) * GROUP + rows % GROUP
-    offsets = heads[:, None] * HEAD_DIM + dims
+    # These offsets stay in registers through the loops, which have no room for 64-bit ones.
+    base = (start.to(tl.int64) * KV_HEADS + kv_head) * (GROUP * HEAD_DIM)
+    offsets = (rows // GROUP * (KV_HEADS * GROUP) + rows % GROUP)[:, None] * HEAD_DIM + dims
     mask = (rows[:, None] < entry_rows) & (dims < HEAD_DIM)
-    queries = tl.load(queries_ptr + offsets, mask, other=0.0)
+    queries = tl.load(queries_ptr + base + offsets, mask, other=0.0)
 
     table = tl.load(rows_ptr + entry)
     prefix = tl.load(positions_ptr + start)
@@ -92,11 +93,13 @@ def _prefill_kernel(
             queries, positions, weighted, peak, total, head_ptr, table_ptr, 0, seen_by_all,
             KV_HEADS, HEAD_DIM, BLOCK_SIZE, DIMS, KEYS, MASKED=False,
         )  # fmt: skip
+    # Along the diagonal a shorter step wastes less, and leaves registers for the masks.
     weighted, peak, total = attend_keys(
         queries, positions, weighted, peak, total, head_ptr, table_ptr, seen_by_all, stop,
-        KV_HEADS, HEAD_DIM, BLOCK_SIZE, DIMS, KEYS, MASKED=True,
+        KV_HEADS, HEAD_DIM, BLOCK_SIZE, DIMS, KEYS if ONE_LOOP else KEYS // 2, MASKED=True,
     )  # fmt: skip
-    tl.store(out_ptr + offsets, weighted / tl.where(table >= 0, total, 1.0)[:, None], mask)
+    attended = weighted / tl.where(table >= 0, total, 1.0)[:, None]
+    tl.store(out_ptr + base + offsets, attended, mask)
 
 
 def attend_chunks(

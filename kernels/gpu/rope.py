@@ -116,5 +116,6 @@ def rope_write(
         ROWS=rows,
         COLUMNS=columns,
         enable_fp_fusion=False,  # so that every row of a tile rounds alike
+        maxnreg=128,  # left alone, ptxas spills on sm_80 in order to stay at 64
     )
     return queries

@@ -200,5 +200,8 @@ def sample(logits: Tensor, rows: Tensor, positions: Tensor, params: SamplingRows
         out,
         CHUNKS=width,
         num_warps=8,
+        # A product fused into a sum across lanes can round differently in each lane, and threads
+        # that disagreed on a branch would miss each other at a barrier.
+        enable_fp_fusion=False,
     )
     return out

@@ -4,7 +4,7 @@ A tile that changed with the batch would compile in the middle of serving, and w
 order of sums that deterministic mode keeps fixed.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Self
 
 import torch
@@ -47,7 +47,7 @@ class Card:
 class Tile:
     """For attention, rows are query heads of tokens, and a step is a run of keys.
 
-    For a matrix product, a program computes rows by rows of the result, and a step is a run of
+    For a matrix product, a program computes a square of the result, and a step is a run of
     the summed dimension.
     """
 
@@ -60,27 +60,34 @@ class Tile:
 def decode_tile(card: Card, group: int, head_dim: int, itemsize: int) -> Tile:
     """Small enough for three programs to share an H100's multiprocessor and hide latency."""
     head_bytes = dot_width(head_dim) * itemsize
-    tile = Tile(dot_width(group), step=64 if head_bytes <= 256 else 32, warps=4, stages=5)
-    return _fit_attention(tile, card, head_bytes)
+    step = 64 if head_bytes <= 256 and itemsize == 2 else 32
+    warps = 4 if itemsize == 2 else 8
+    return _attention_tile(card, head_bytes, dot_width(group), step, warps)
 
 
 def prefill_tile(card: Card, head_dim: int, itemsize: int, deterministic: bool) -> Tile:
     head_bytes = dot_width(head_dim) * itemsize
-    if itemsize == 4:
-        tile = Tile(32, 32, warps=8, stages=2)  # exact float32 products do not use tensor cores
-    elif head_bytes > 256:
-        tile = Tile(64, 32, warps=4, stages=3)
-    elif deterministic:
-        tile = Tile(64, 64, warps=4, stages=5)  # it decodes too, with most rows idle
-    else:
-        tile = Tile(128, 128 if card.capability == 90 else 64, warps=8, stages=5)
-    return _fit_attention(tile, card, head_bytes)
+    # Hopper's tensor cores read shared memory directly, which frees registers for a longer step.
+    step = 128 if card.capability == 90 else 64
+    if itemsize == 4:  # exact float32 products do not use tensor cores
+        return _attention_tile(card, head_bytes, rows=32, step=32, warps=8)
+    if head_bytes > 256:
+        return _attention_tile(card, head_bytes, rows=64, step=32, warps=4)
+    if deterministic:  # this tile decodes too, with most of its rows idle
+        return _attention_tile(card, head_bytes, rows=64, step=step // 2, warps=4)
+    return _attention_tile(card, head_bytes, rows=128, step=step, warps=8)
 
 
-def _fit_attention(tile: Tile, card: Card, head_bytes: int) -> Tile:
-    """Give up the second buffer of keys and values where the card has no room for it."""
-    needed = (tile.rows + 4 * tile.step) * head_bytes + 2 * tile.rows * tile.step
-    return tile if needed <= card.shared_bytes else replace(tile, stages=min(tile.stages, 3))
+def _attention_tile(card: Card, head_bytes: int, rows: int, step: int, warps: int) -> Tile:
+    """Load keys two steps ahead if shared memory has the room.
+
+    Triton splits the stages between the block ids and the keys that they address, so each step
+    ahead takes two stages.
+    """
+    buffers = 3 if card.capability >= 90 and rows >= 64 else 2
+    weight_bytes = 4 * rows * step if rows < 128 else 0  # where warps may share rows
+    needed = (rows + 2 * buffers * step) * head_bytes + weight_bytes + 2048
+    return Tile(rows, step, warps, stages=5 if needed <= card.shared_bytes else 3)
 
 
 def matmul_tile(card: Card, itemsize: int) -> Tile:

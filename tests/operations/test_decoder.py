@@ -1,0 +1,187 @@
+"""The whole decoder, on both forms of the operations."""
+
+import functools
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from operations.batches import DEVICE, DTYPES, PADDING, Entry, int32, make_batch, shuffled_tables
+from transformers import AutoModelForCausalLM
+
+from kvrelay.common.config import ConfigError, RunnerConfig
+from kvrelay.common.model.decoder import Decoder
+from kvrelay.common.model.resolve import resolve_model
+from kvrelay.kernels.gpu import launch
+from support.checkpoints import FAMILIES, tiny_checkpoint
+
+BLOCK_SIZE = 4
+TABLES = shuffled_tables(3, 80, BLOCK_SIZE)
+TEXTS = torch.randint(4, 384, (3, 80), generator=torch.Generator().manual_seed(0))
+FORMS = ["reference", "triton"]
+
+
+def load(kernels, family="qwen3", shape=None, **settings):
+    model = resolve_model(str(tiny_checkpoint(family, **(shape or {}))))
+    config = RunnerConfig(model=model, device=DEVICE, block_size=BLOCK_SIZE, **settings)
+    decoder = Decoder(config, kernels)
+    decoder.allocate_pool(TABLES.numel())
+    nan = torch.full((TABLES.numel(), decoder.block_bytes), 0xFF, dtype=torch.uint8, device=DEVICE)
+    decoder.scatter_blocks(TABLES.flatten().to(DEVICE), nan)
+    return decoder
+
+
+def of_entries(by_position, entries):
+    return torch.cat([by_position[row, start : start + count] for row, start, count in entries])
+
+
+def step(decoder, entries, num_decodes=0, keep=None):
+    batch = make_batch(
+        entries, num_decodes, TABLES, BLOCK_SIZE, of_entries(TEXTS, entries).tolist()
+    )
+    return decoder.logits(decoder.forward(batch, None if keep is None else int32(keep))).cpu()
+
+
+@functools.cache
+@torch.no_grad()
+def oracle(family, **shape):
+    model = AutoModelForCausalLM.from_pretrained(tiny_checkpoint(family, **shape))
+    return model(TEXTS).logits
+
+
+def check_against_transformers(decoder, expected, atol):
+    def check(actual, wanted):
+        torch.testing.assert_close(actual, wanted, atol=atol, rtol=0)
+
+    prompts = [Entry(0, 0, 70), Entry(1, 0, 5)]
+    check(step(decoder, prompts), of_entries(expected, prompts))
+    mixed = [Entry(0, 70, 1), Entry(1, 5, 9), Entry(2, 0, 3)]
+    check(step(decoder, mixed, 1, keep=[0, 9]), of_entries(expected, mixed)[[0, 9]])
+    decodes = [Entry(2, 3, 1), Entry(0, 71, 1)]
+    padded = step(decoder, [*decodes, PADDING], 3)
+    check(padded[:2], of_entries(expected, decodes))
+    assert padded.isfinite().all()
+
+
+@pytest.mark.parametrize("kernels", FORMS)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_logits_match_transformers(family, kernels):
+    check_against_transformers(load(kernels, family), oracle(family), atol=2e-4)
+
+
+@pytest.mark.parametrize("kernels", FORMS)
+def test_odd_shapes_in_float16_match_transformers(kernels):
+    shape = {
+        "hidden_size": 42,
+        "intermediate_size": 75,
+        "num_attention_heads": 3,
+        "num_key_value_heads": 1,
+        "head_dim": 10,
+        "vocab_size": 387,
+    }
+    decoder = load(kernels, "qwen3", shape, dtype="float16")
+    check_against_transformers(decoder, oracle("qwen3", **shape), atol=0.05)
+
+
+@pytest.mark.parametrize("kernels", FORMS)
+def test_kv_written_with_nothing_kept_serves_another_decoder(kernels):
+    sender, receiver = load(kernels), load(kernels)
+    assert step(sender, [Entry(0, 0, 10)], keep=[]).shape == (0, 384)
+    blocks = TABLES[0, :3].to(DEVICE)
+    staging = torch.empty((3, sender.block_bytes), dtype=torch.uint8, device=DEVICE)
+    sender.gather_blocks(blocks, staging)
+    receiver.scatter_blocks(blocks, staging)
+    logits = step(receiver, [Entry(0, 10, 1)], 1)
+    torch.testing.assert_close(logits[0], oracle("qwen3")[0, 10], atol=2e-4, rtol=0)
+
+
+def test_reference_refuses_to_promise_determinism():
+    with pytest.raises(ConfigError, match="--deterministic"):
+        load("reference", deterministic=True)
+
+
+@pytest.fixture
+def dot_treats_rows_alike(monkeypatch):
+    """The interpreter's `tl.dot` calls BLAS, which rounds a row according to its place."""
+
+    def matmul(a, b, dtype):
+        return np.einsum("mk,kn->mn", a.astype(dtype), b.astype(dtype))
+
+    monkeypatch.setattr(np, "matmul", matmul)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.usefixtures("dot_treats_rows_alike")
+def test_deterministic_logits_do_not_depend_on_chunks_or_neighbours(dtype):
+    decoder = load("triton", deterministic=True, dtype=str(dtype).removeprefix("torch."))
+    whole = step(decoder, [Entry(0, 0, 70)])
+    if dtype == torch.float32:
+        torch.testing.assert_close(whole, oracle("qwen3")[0, :70], atol=2e-4, rtol=0)
+    pieces = [
+        step(decoder, [Entry(1, 0, 3), Entry(0, 0, 63)])[3:],
+        step(decoder, [PADDING, Entry(0, 63, 1)], 2)[1:],
+        step(decoder, [Entry(1, 3, 1), Entry(0, 64, 5)], 1, keep=[1, 2, 3, 4, 5]),
+        step(decoder, [Entry(0, 69, 1)], 1),
+    ]
+    assert torch.equal(torch.cat(pieces), whole)
+
+
+def test_compile_sends_the_pointwise_parts_through_torch_compile(monkeypatch):
+    graphs = []
+
+    def backend(graph, example_inputs):
+        graphs.append(graph)
+        return graph
+
+    # Inductor takes most of a minute on a CPU. Tracing is the part that depends on this code.
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=backend))
+    decoder = load("reference", compile=True)
+    check_against_transformers(decoder, oracle("qwen3"), atol=2e-4)
+    traced = len(graphs)
+    step(decoder, [Entry(2, 4, 23)])
+    assert len(graphs) == traced >= 4
+
+
+def test_blocks_can_be_copied_while_a_step_runs():
+    decoder = load("triton")
+    blocks = TABLES[2, :8].to(DEVICE)
+    data = torch.randint(256, (8, decoder.block_bytes), dtype=torch.uint8, device=DEVICE)
+    with ThreadPoolExecutor(1) as link:
+        logits = link.submit(step, decoder, [Entry(0, 0, 10)])
+        while not logits.done():
+            back = torch.zeros_like(data)
+            decoder.scatter_blocks(blocks, data)
+            decoder.gather_blocks(blocks, back)
+            assert torch.equal(back, data)
+    torch.testing.assert_close(logits.result(), oracle("qwen3")[0, :10], atol=2e-4, rtol=0)
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="the kernels are compiled, not interpreted")
+def test_the_interpreter_refuses_bfloat16_and_computes_such_checkpoints_in_float32():
+    assert load("triton", shape={"dtype": "bfloat16"}).dtype == torch.float32
+    with pytest.raises(ConfigError, match="bfloat16"):
+        load("triton", dtype="bfloat16")
+
+
+def test_triton_on_a_cpu_needs_the_interpreter(monkeypatch):
+    monkeypatch.setattr(launch, "INTERPRETED", False)
+    with pytest.raises(ConfigError, match="TRITON_INTERPRET"):
+        Decoder(RunnerConfig(model=resolve_model("shape:tiny", dummy=True)), "triton")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_a_captured_decode_step_follows_its_inputs(deterministic):
+    decoder = load("triton", dtype="bfloat16", deterministic=deterministic)
+    step(decoder, [Entry(0, 0, 70), Entry(1, 0, 5)])
+    batch = make_batch([PADDING] * 3, 3, TABLES, BLOCK_SIZE)
+    decoder.logits(decoder.forward(batch, None))
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        logits = decoder.logits(decoder.forward(batch, None))
+    entries = [Entry(0, 70, 1), Entry(1, 5, 1), PADDING]
+    live = make_batch(entries, 3, TABLES, BLOCK_SIZE, of_entries(TEXTS, entries).tolist())
+    for name in ("tokens", "positions", "slots", "rows"):
+        getattr(batch, name).copy_(getattr(live, name))
+    graph.replay()
+    assert torch.equal(logits.cpu(), step(decoder, entries, 3))

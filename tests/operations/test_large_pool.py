@@ -1,0 +1,41 @@
+"""Blocks whose offsets do not fit in 32 bits."""
+
+import mmap
+
+import torch
+from operations.batches import DEVICE, Entry, int32, make_batch
+
+from kvrelay.kernels.gpu.operations import TritonOperations
+
+BLOCK = (2, 1, 16, 16)
+BLOCK_BYTES = 1024
+BLOCKS = 2**33 // BLOCK_BYTES + 1  # the last starts at 32-bit word 2 ** 31
+
+
+def untouched_pool():
+    shape = (1, BLOCKS, *BLOCK)
+    if DEVICE != "cpu":
+        return torch.empty(shape, dtype=torch.float16, device=DEVICE)
+    # Anonymous pages take no memory until they are written.
+    pages = mmap.mmap(-1, BLOCKS * BLOCK_BYTES, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    return torch.frombuffer(pages, dtype=torch.float16).view(shape)
+
+
+def test_the_last_block_behaves_like_the_first():
+    ops, pool = TritonOperations(torch.device(DEVICE)), untouched_pool()
+    qkv = torch.randn(17, 4 * 16).to(DEVICE, torch.float16)
+    rope = torch.randn(16, 16).to(DEVICE)
+    entries = [Entry(0, 15, 1), Entry(0, 0, 16)]
+    qkv[0] = qkv[-1]  # both entries write position 15
+
+    def run(block):
+        batch = make_batch(entries, 1, torch.tensor([[block]], dtype=torch.int32), 16)
+        queries = ops.rope_write(qkv, None, None, 0.0, rope, pool[0], batch)
+        packed = torch.empty((1, BLOCK_BYTES), dtype=torch.uint8, device=DEVICE)
+        ops.gather_blocks(pool, int32([block]), packed)
+        attended = ops.attend(queries, pool[0], batch)
+        ops.scatter_blocks(pool, int32([block]), torch.zeros_like(packed))
+        assert not pool[0, block].any()
+        return packed, attended
+
+    torch.testing.assert_close(run(BLOCKS - 1), run(0), atol=0, rtol=0)

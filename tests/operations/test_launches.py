@@ -1,0 +1,101 @@
+"""What a step launches: how many kernels, which specialisations, and what the host reads."""
+
+import random
+from collections import Counter
+
+import pytest
+import torch
+from operations.batches import Filters, make_rows
+from operations.recording import LAYERS, meta_decoder, recorded, run_copies, run_step
+from torch.utils._python_dispatch import TorchDispatchMode
+
+both_modes = pytest.mark.parametrize("deterministic", [False, True])
+MAX_ROWS, MAX_STEP_TOKENS = 256, 2048
+ODD = {
+    "hidden_size": 42,
+    "intermediate_size": 75,
+    "num_heads": 3,
+    "num_kv_heads": 1,
+    "head_dim": 12,
+    "vocab_size": 387,
+}
+
+
+class DeviceWork(TorchDispatchMode):
+    """Names the torch operations that would launch a kernel."""
+
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        name = func.overloadpacket.__name__
+        on_device = any(isinstance(arg, torch.Tensor) and arg.is_meta for arg in args)
+        if on_device and not func.is_view and "empty" not in name:
+            self.names.append(name)
+        return func(*args, **(kwargs or {}))
+
+
+@both_modes
+def test_a_decode_step_takes_nine_launches_a_layer_and_four_more(deterministic):
+    # Meta tensors hold no data, so any read by the host would raise.
+    decoder = meta_decoder("qwen3-8b", deterministic=deterministic)
+    with recorded() as launches, DeviceWork() as work:
+        run_step(decoder, decodes=8)
+    assert Counter([launch.name for launch in launches] + work.names) == {
+        "norm": 2 * LAYERS + 1,
+        "matmul" if deterministic else "mm": 4 * LAYERS + 1,
+        "rope_write": LAYERS,
+        "prefill" if deterministic else "decode": LAYERS,
+        "silu_mul": LAYERS,
+        "reduce_chunks": 1,
+        "choose": 1,
+    }
+
+
+@both_modes
+@pytest.mark.parametrize(
+    ("shape", "spec", "block_size"), [("qwen3-8b", None, 16), ("tiny", ODD, 1)], ids=["real", "odd"]
+)
+def test_one_mixed_step_compiles_all_that_serving_needs(shape, spec, block_size, deterministic):
+    """A runner's warm-up has such a step, so nothing compiles after it."""
+    decoder = meta_decoder(shape, spec=spec, block_size=block_size, deterministic=deterministic)
+    with recorded() as warm_up:
+        run_step(decoder, decodes=1, chunks=[1])
+        run_copies(decoder, 1)
+
+    rng = random.Random(0)
+    with recorded() as serving:
+        for decodes in (1, 2, 4, *range(8, MAX_ROWS + 1, 8)):
+            run_step(decoder, decodes)
+        run_step(decoder, 0, [MAX_STEP_TOKENS])
+        for num_blocks in (1, 17, 32, 100_003):
+            decoder.allocate_pool(num_blocks)
+            for decodes in (0, 1, 15, 16, rng.randrange(MAX_ROWS)):
+                chunks = [rng.choice((1, 3, 16, 33, 300)) for _ in range(rng.randint(1, 4))]
+                run_step(decoder, decodes, chunks, kept=rng.randint(0, decodes + len(chunks)))
+            run_copies(decoder, rng.randint(1, 40), skip=rng.randrange(4))
+        sample_slices(decoder, vocab=spec["vocab_size"] if spec else 151_936)
+
+    warmed = {launch.key() for launch in warm_up}
+    assert {launch.key() for launch in serving} == warmed
+    assert len(warmed) <= (14 if deterministic else 10)
+
+
+def sample_slices(decoder, vocab):
+    """Logits of some hidden states only, cut to the tokenizer's ids or copied without the rest."""
+    hidden = torch.empty((4, 4096 if vocab > 1000 else 42), dtype=decoder.dtype, device="meta")
+    index = torch.empty(4, dtype=torch.int32, device="meta")
+    logits = decoder.logits(hidden[1:])
+    for part in (logits[1:, : vocab - 3], logits[:, : vocab - 3].clone()):
+        rows = index[1 : 1 + len(part)]
+        decoder.sample(part, rows, rows, make_rows([Filters()], "meta"))
+
+
+def test_keys_do_tell_specialisations_apart():
+    """The test above would be empty if they ignored alignment."""
+    with recorded() as launches:
+        run_step(meta_decoder("tiny"), decodes=1)
+    launch = launches[0]
+    shifted = launch._replace(args=(launch.args[0].flatten()[1:], *launch.args[1:]))
+    assert shifted.key() != launch.key()
