@@ -5,7 +5,7 @@ import itertools
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Literal, Self, TypeVar, get_args, get_type_hints
 
 import msgspec
 from rich.console import Console
@@ -189,9 +189,16 @@ def _engine_options(given: dict[str, Any]) -> EngineOptions:
     if unknown := sorted(given.keys() - known):
         raise ConfigError(f"{unknown[0]} is not an engine option. These are: {', '.join(known)}.")
     try:
-        return msgspec.convert(given, EngineOptions)
+        options = msgspec.convert(given, EngineOptions)
     except msgspec.ValidationError as error:
         raise ConfigError(f"An engine option is wrong: {error}") from None
+    # The lower bounds are in the flags' descriptions, which only the command line applies.
+    hints = get_type_hints(EngineOptions, include_extras=True)
+    for name, value in given.items():
+        least = getattr(get_args(hints[name])[-1], "min", None)
+        if value is not None and least is not None and value < least:
+            raise ConfigError(f"{name} must be at least {least}, not {value}.")
+    return options
 
 
 def _as_batch(given: Any, *, item_of_one: type) -> list[Any]:

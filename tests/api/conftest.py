@@ -16,10 +16,12 @@ def serve_fake():
     """Starts a server for a model and ApiConfig's options, which lasts for the session."""
     with contextlib.ExitStack() as stack:
 
-        def start(model, **options) -> FakeApi:
+        def start(model, add_routes=lambda app: None, **options) -> FakeApi:
             backend = FakeBackend()
             config = ApiConfig(model=model, served_model_names=("tiny", "alias"), **options)
-            api = FakeApi(stack.enter_context(serving(create_app(config, backend))), backend, model)
+            app = create_app(config, backend)
+            add_routes(app)
+            api = FakeApi(stack.enter_context(serving(app)), backend, model)
             stack.callback(api.http.close)
             return api
 

@@ -1,0 +1,56 @@
+"""`kvrelay chat` against a scripted backend."""
+
+import re
+import socket
+
+import typer
+from typer.testing import CliRunner
+
+from kvrelay.commands.chat import chat
+from kvrelay.proxy.backend import Unavailable
+
+
+def run(url: str, typed: str, *flags: str):
+    app = typer.Typer()
+    app.command()(chat)
+    return CliRunner().invoke(app, ["--url", url, *flags], input=typed, color=True)
+
+
+def test_answers_figures_and_history(api):
+    api.say("It is raining")
+    result = run(f"{api.url}/v1/", "One\nTwo\n/clear\nThree\n/exit\nFour\n", "--system", "Be brief")
+    assert (result.exit_code, result.stdout) == (0, "It is raining\n" * 3)
+    count = len(api.backend.script.tokens)
+    assert len(re.findall(rf"TTFT \d+ ms, {count} tokens, [\d.]+ tokens/s", result.stderr)) == 3
+    _, second, third = (api.tokenizer.decode(g.prompts[0].tokens) for g in api.backend.generations)
+    assert re.search("Be brief.*One.*It is raining.*Two", second, re.DOTALL)
+    assert "Be brief" in third and "One" not in third
+
+
+def test_model_output_is_only_ever_text(api):
+    api.say("[red]a[/red]\x1b]0;title\x07\x9b2J\r\u2028b")
+    result = run(api.url, "Hello\n")
+    assert result.stdout == "[red]a[/red]\\x1b]0;title\\x07\\x9b2J\\r\u2028b\n"
+
+
+def test_a_failed_stream_is_reported(api):
+    api.say("It is raining", interrupt_at=1, failure=Unavailable("No worker came."))
+    result = run(api.url, "Hello\n")
+    assert result.exit_code == 1
+    assert "Error: No worker came." in result.stderr
+
+
+def test_api_key(api, serve_fake):
+    url = serve_fake(api.model, api_key="sesame").url
+    refused = run(url, "Hello\n")
+    assert refused.exit_code == 1
+    assert "--api-key" in refused.stderr
+    assert run(url, "Hello\n", "--api-key", "sesame").exit_code == 0
+
+
+def test_no_server():
+    with socket.socket() as bound:
+        bound.bind(("127.0.0.1", 0))
+        result = run(f"127.0.0.1:{bound.getsockname()[1]}", "Hello\n")
+    assert result.exit_code == 1
+    assert "Cannot talk to" in result.stderr
