@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kvrelay.kernels.gpu import launch
-from kvrelay.kernels.gpu.tiling import Card, ceil_div, matmul_tile
+from kvrelay.kernels.gpu.tiling import ceil_div, matmul_tile
 
 
 @triton.jit(do_not_specialize=["num_tokens"])
@@ -53,9 +53,7 @@ def _matmul_kernel(
     tl.store(out_ptr + rows * OUT + columns, out, (rows < num_tokens) & (columns < OUT))
 
 
-def matmul(
-    x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, card: Card
-) -> Tensor:
+def matmul(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
     """x: [T, in]. weight: [out, in]. bias: [out]. Returns [T, out] in `dtype`."""
     num_tokens, (out_width, in_width) = x.shape[0], weight.shape
     out = x.new_empty((num_tokens, out_width), dtype=dtype)
@@ -63,7 +61,7 @@ def matmul(
         return out
     if not x.is_contiguous() or x.storage_offset() * x.itemsize % 16:
         x = x.clone(memory_format=torch.contiguous_format)  # or it would need another kernel
-    tile = matmul_tile(card, x.itemsize)
+    tile = matmul_tile(x.itemsize)
     launch.launch(
         _matmul_kernel,
         (ceil_div(num_tokens, tile.rows) * ceil_div(out_width, tile.rows),),

@@ -38,12 +38,12 @@ class TritonOperations:
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if self._deterministic:
-            return matmul(x, weight, bias, x.dtype, self._card)
+            return matmul(x, weight, bias, x.dtype)
         return functional.linear(x, weight, bias)
 
     def logits(self, x: Tensor, weight: Tensor) -> Tensor:
         if self._deterministic:
-            return matmul(x, weight, None, torch.float32, self._card)
+            return matmul(x, weight, None, torch.float32)
         if x.dtype == torch.float32 or x.is_cpu or len(x) == 0:
             return functional.linear(x, weight).float()
         # cuBLAS writes its float32 sums as they are, which saves a launch and a rounding.

@@ -39,7 +39,7 @@ class Card:
         return cls(
             10 * card.major + card.minor,
             card.multi_processor_count,
-            card.shared_memory_per_block_optin,
+            card.shared_memory_per_block_optin,  # type: ignore[attr-defined]
         )
 
 
@@ -90,7 +90,7 @@ def _attention_tile(card: Card, head_bytes: int, rows: int, step: int, warps: in
     return Tile(rows, step, warps, stages=5 if needed <= card.shared_bytes else 3)
 
 
-def matmul_tile(card: Card, itemsize: int) -> Tile:
+def matmul_tile(itemsize: int) -> Tile:
     if itemsize == 4:
         return Tile(64, 32, warps=8, stages=2)
-    return Tile(128, 64, warps=8, stages=4 if card.shared_bytes >= 128 << 10 else 3)
+    return Tile(128, 64, warps=8, stages=4)

@@ -8,8 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from operations.compiler_report import SHAPES, launches_of
 from operations.recording import CARDS
 
+COMPILED_FOR = ("H100", "A100")
 ON_TENSOR_CORES = {"prefill", "decode", "matmul"}
 STREAMING = {"norm", "rope_write", "silu_mul", "copy_blocks", "reduce_chunks"}
 
@@ -27,10 +29,10 @@ def kernels():
         return json.loads(result.stdout)
 
     with ThreadPoolExecutor() as pool:
-        return [kernel for rows in pool.map(report, CARDS) for kernel in rows]
+        return [kernel for rows in pool.map(report, COMPILED_FOR) for kernel in rows]
 
 
-@pytest.mark.parametrize("card", CARDS)
+@pytest.mark.parametrize("card", COMPILED_FOR)
 def test_every_kernel_compiles(kernels, card):
     names = {kernel["kernel"] for kernel in kernels if kernel["card"] == card}
     assert names == ON_TENSOR_CORES | STREAMING | {"choose"}
@@ -43,6 +45,14 @@ def test_nothing_spills(kernels):
 def test_shared_memory_fits(kernels):
     for kernel in kernels:
         assert kernel["shared_bytes"] <= CARDS[kernel["card"]].shared_bytes, kernel
+
+
+def test_an_l40s_runs_the_tiles_of_an_a100_and_has_room_for_them(kernels):
+    for shape in SHAPES:
+        keys = [[launch.key() for launch in launches_of(shape, card)] for card in ("A100", "L40S")]
+        assert keys[0] == keys[1]
+    most = max(kernel["shared_bytes"] for kernel in kernels if kernel["card"] == "A100")
+    assert most <= CARDS["L40S"].shared_bytes
 
 
 def test_products_use_tensor_cores_fed_by_asynchronous_16_byte_loads(kernels):
