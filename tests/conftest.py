@@ -10,6 +10,10 @@ if not HAS_GPU:
     os.environ.setdefault("TRITON_INTERPRET", "1")  # read when Triton is imported
 
 
+def pytest_addoption(parser):
+    parser.addoption("--full-chaos", action="store_true", help="2,000 requests and 50 faults")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs a CUDA device")

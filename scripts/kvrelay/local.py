@@ -65,6 +65,10 @@ class LocalEngine:
         self.honours_priority = options.scheduling_policy == "priority"
         self.notices = list(self._runner.notices)
 
+    @property
+    def stats(self) -> m.Stats:
+        return self._worker.stats()
+
     def run(self, prompts: list[Prompt]) -> LocalRun:
         return LocalRun(self._cluster.dispatcher.submit(prompts), self._work)
 

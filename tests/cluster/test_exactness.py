@@ -1,0 +1,66 @@
+"""On the CPU core, every logprob is the same to the bit however the request was served."""
+
+import contextlib
+import random
+
+import pytest
+
+from kvrelay.common.model.resolve import resolve_model
+from kvrelay.common.protocol.request import Sampling
+from kvrelay.local import LocalEngine
+from kvrelay.options import EngineOptions
+from kvrelay.proxy.backend import Prompt
+from support.checkpoints import TOKENIZER_SIZE, tiny_checkpoint
+
+SAMPLING = {"max_tokens": 90, "temperature": 0.9, "top_p": 0.9, "frequency_penalty": 0.3}
+_dice = random.Random(0)
+PROMPTS = [[_dice.randrange(4, TOKENIZER_SIZE) for _ in range(n)] for n in (1, 15, 16, 33, 70, 129)]
+
+
+def engine(**options):
+    model = resolve_model(str(tiny_checkpoint("llama")))
+    return contextlib.closing(LocalEngine(model, EngineOptions(device="cpu", **options)))
+
+
+def answers(local, prompts):
+    """For each prompt, every token with the logprobs of the whole vocabulary beside it."""
+    sampling = Sampling(**SAMPLING, seed=7, logprobs=TOKENIZER_SIZE)
+    run, found = local.run([Prompt(p, sampling) for p in prompts]), [[] for _ in prompts]
+    while deltas := run.read():
+        for delta in deltas:
+            found[delta.index] += zip(delta.tokens, delta.logprobs, strict=True)
+    run.close()
+    return found, [report.cached_tokens for report in run.reports]
+
+
+@pytest.fixture(scope="module")
+def alone():
+    with engine(threads=1, enable_prefix_caching=False) as local:
+        return [answers(local, [prompt])[0][0] for prompt in PROMPTS]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"threads": 1}, {"threads": 3}, {"max_num_batched_tokens": 7}, {"block_size": 2}],
+    ids=str,
+)
+def test_batch_threads_chunks_and_cache_hits(alone, options):
+    with engine(**options) as local:
+        cold, cold_hits = answers(local, PROMPTS)
+        warm, warm_hits = answers(local, PROMPTS)
+    assert (cold_hits[-1], warm_hits[-1]) == (0, 128)
+    assert cold == warm == alone
+
+
+def test_preemption(alone):
+    with engine(num_blocks=16, threads=1) as local:
+        assert answers(local, PROMPTS)[0] == alone
+        assert local.stats.preemptions > 0
+
+
+@pytest.mark.parametrize("fixture", ["tiny_cluster", "tight"])
+def test_disaggregation(alone, fixture, request):
+    answer = request.getfixturevalue(fixture).complete(PROMPTS, **SAMPLING, seed=7, logprobs=5)
+    for choice, expected in zip(answer["choices"], alone, strict=True):
+        assert choice["token_ids"] == [token for token, _ in expected]
+        assert choice["logprobs"]["token_logprobs"] == [scores.logprob for _, scores in expected]
