@@ -1,7 +1,5 @@
 """The decoder on the C core."""
 
-from ctypes import CDLL
-
 import torch
 
 from kvrelay.common.config import RunnerConfig
@@ -15,8 +13,7 @@ from kvrelay.kernels.cpu.core import Core
 class NativeModel(Core):
     """A `Model` whose logits for a token are the same bits in any batch, on any thread count."""
 
-    def __init__(self, config: RunnerConfig, library: CDLL | None = None) -> None:
-        """library: a build of the core to use in place of the host's own."""
+    def __init__(self, config: RunnerConfig) -> None:
         spec = config.model.spec
         dtype = config.dtype or spec.checkpoint_dtype
         assert config.block_size.bit_count() == 1
@@ -35,7 +32,7 @@ class NativeModel(Core):
             rms_eps=spec.rms_eps,
         )
         rope = rope_table(spec, config.max_model_len or spec.max_positions)
-        super().__init__(library or load_core(), shape, rope, config.threads)
+        super().__init__(load_core(), shape, rope, config.threads)
 
         # The largest tensors go first, while the packed weights have touched little memory.
         weights = Weights(config.model, getattr(torch, dtype))

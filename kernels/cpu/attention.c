@@ -7,7 +7,7 @@
 
 #include <stdlib.h>
 
-#include "memory.h"
+#include "reserve.h"
 #include "span.h"
 
 #define BUNDLE_ROWS (8 * TILE_ROWS)
@@ -104,6 +104,18 @@ static Partial *thread_partials(const Attention *a, int thread) {
     return (Partial *)(a->scratch + thread * a->scratch_bytes);
 }
 
+static SpanPlace span_place(const Attention *a, const Bundle *b, int head, int index) {
+    int start = index * SPAN_KEYS, keys = MIN(SPAN_KEYS, row_keys(a, b, b->rows - 1) - start);
+    return (SpanPlace){a->tokens[b->token].table, a->layer, head, start, keys};
+}
+
+// The span that follows in the order of the tasks, which this thread will most likely run next.
+static SpanPlace next_place(const Attention *a, const Bundle *b, int head, int index) {
+    if (index + 1 < b->spans) return span_place(a, b, head, index + 1);
+    if (b + 1 < a->bundles + a->bundle_count) return span_place(a, b + 1, head, 0);
+    return span_place(a, a->bundles, (head + 1) % a->pool->heads, 0);
+}
+
 // Stores each row's partial for one span in `partials`, or merges it into the one there.
 // Rows that come before the span are left alone.
 static void attend_span(const Attention *a, const Bundle *b, int head, int index, int thread,
@@ -111,8 +123,7 @@ static void attend_span(const Attention *a, const Bundle *b, int head, int index
     int dim = a->pool->head_dim, start = index * SPAN_KEYS;
     Partial *fresh = partial_at(thread_partials(a, thread), BUNDLE_ROWS, dim);
     Span span;
-    span_find(&span, a->pool, a->tokens[b->token].table, a->layer, head, start,
-              MIN(SPAN_KEYS, row_keys(a, b, b->rows - 1) - start),
+    span_find(&span, a->pool, span_place(a, b, head, index), next_place(a, b, head, index),
               (float *)partial_at(fresh, TILE_ROWS, dim));
     int row = 0;
     while (row_keys(a, b, row) <= start) row++;

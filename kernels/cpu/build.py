@@ -2,7 +2,6 @@
 
 import ctypes
 import fcntl
-import functools
 import hashlib
 import os
 import platform
@@ -19,10 +18,10 @@ from kvrelay.kernels.cpu.bindings import declare_functions
 
 SOURCE_DIR = Path(__file__).parent
 
-# Exactness needs contraction off: the compiler must not fuse some copies of a loop and not others.
 _FLAGS = (
-    *("-std=gnu11", "-O2", "-ffp-contract=off", "-fno-math-errno"),
-    *("-fPIC", "-fvisibility=hidden", "-pthread"),
+    *("-std=gnu11", "-O2", "-fno-math-errno", "-fPIC", "-fvisibility=hidden", "-pthread"),
+    "-ffp-contract=off",  # for exactness: it could fuse some copies of a loop and not others
+    "-fno-schedule-insns",  # on arm64, gcc would hoist loads until a tile's sums spill
 )
 _COMPILERS = ("cc", "gcc", "clang")
 _TIMEOUT_S = 300
@@ -44,13 +43,9 @@ def load_core() -> ctypes.CDLL:
     try:
         with tempfile.TemporaryDirectory(prefix="kvrelay-") as folder:
             compile_core(compiler, target, Path(folder) / name)
-            return open_core(Path(folder) / name)
+            return _open_core(Path(folder) / name)
     except OSError as error:
         raise CoreUnavailable(f"The CPU core could not be stored or loaded: {error}") from error
-
-
-def open_core(library: Path) -> ctypes.CDLL:
-    return declare_functions(ctypes.CDLL(str(library)))
 
 
 def compile_core(compiler: Sequence[str], flags: Sequence[str], library: Path) -> None:
@@ -69,17 +64,21 @@ def compile_core(compiler: Sequence[str], flags: Sequence[str], library: Path) -
         os.replace(f"{folder}/core.so", library)
 
 
+def _open_core(library: Path) -> ctypes.CDLL:
+    return declare_functions(ctypes.CDLL(str(library)))
+
+
 def _load_cached(compiler: Sequence[str], target: Sequence[str], library: Path) -> ctypes.CDLL:
     with suppress(OSError):
-        return open_core(library)
+        return _open_core(library)
     library.parent.mkdir(parents=True, exist_ok=True)
     with (library.parent / "core.lock").open("w") as lock:
         # Workers start together: one compiles while the others wait for its result.
         fcntl.flock(lock, fcntl.LOCK_EX)
         with suppress(OSError):
-            return open_core(library)
+            return _open_core(library)
         compile_core(compiler, target, library)
-        return open_core(library)
+        return _open_core(library)
 
 
 def _cache_dir() -> Path:
@@ -98,8 +97,7 @@ def _find_compiler() -> tuple[str, ...]:
     raise CoreUnavailable(f"The CPU core needs a C compiler, and {problem}. Install gcc or clang.")
 
 
-@functools.cache
-def _fingerprint(compiler: tuple[str, ...], target: tuple[str, ...]) -> str:
+def _fingerprint(compiler: Sequence[str], target: Sequence[str]) -> str:
     """The predefined macros name the compiler's version and each feature of the processor."""
     macros = _run([*compiler, *target, "-dM", "-E", "-x", "c", os.devnull])
     digest = hashlib.sha256(repr((compiler, _FLAGS, target, sorted(macros.splitlines()))).encode())

@@ -56,4 +56,4 @@ EXPORT Status core_sample(Core *core, const float *logits, int64_t stride, int32
 
 // These run on the calling thread alone, beside anything that leaves their blocks alone.
 EXPORT Status core_gather(const Core *core, const int32_t *blocks, int32_t count, void *out);
-EXPORT Status core_scatter(const Core *core, const int32_t *blocks, int32_t count, const void *data);
+EXPORT Status core_scatter(const Core *core, const int32_t *blocks, int32_t count, const void *in);

@@ -3,8 +3,6 @@
 
 #include "model.h"
 
-#define TASK_TOKENS 16  // in the operations that treat each token alone
-
 static void rms_norm(const float *in, const float *weight, int size, float eps, float *out) {
     vec squares = vec_splat(0);
     for (int i = 0; i < size; i += LANES) {
@@ -37,16 +35,20 @@ struct TokenJob {
     int layer;          // for place_heads
     const float *norm;  // for normalise
     Rows out;           // for normalise
+    int task_tokens;
 };
 
 static void run_tokens(const void *argument, int index, int thread) {
     const TokenJob *job = argument;
-    int end = MIN(job->count, (index + 1) * TASK_TOKENS);
-    for (int token = index * TASK_TOKENS; token < end; token++) job->each(job, token);
+    int end = MIN(job->count, (index + 1) * job->task_tokens);
+    for (int token = index * job->task_tokens; token < end; token++) job->each(job, token);
 }
 
 static void for_tokens(TokenJob job) {
-    team_run(job.core->team, run_tokens, &job, CEIL_DIV(job.count, TASK_TOKENS));
+    Team *team = job.core->team;
+    // Neighbouring tokens' keys share cache lines, so a long chunk is dealt out in groups.
+    job.task_tokens = MIN(MAX(job.count / team_size(team), 4), GROUP_KEYS);
+    team_run(team, run_tokens, &job, CEIL_DIV(job.count, job.task_tokens));
 }
 
 static void embed(const TokenJob *job, int token) {

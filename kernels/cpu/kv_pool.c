@@ -3,7 +3,7 @@
 
 #include <stdlib.h>
 
-#include "memory.h"
+#include "reserve.h"
 
 static size_t head_floats(const KvPool *pool) {
     return (size_t)2 * pool->block_size * pool->head_dim;

@@ -5,8 +5,6 @@
 // in each lane, and outputs with a dimension in each, and neither is summed across lanes.
 #pragma once
 
-#include <stdbool.h>
-
 #include "simd.h"
 
 #define GROUP_KEYS 16

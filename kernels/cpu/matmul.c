@@ -4,101 +4,75 @@
 // Tiles, blocks and threads only decide when the links of that chain are computed.
 #include "matmul.h"
 
-#define BLOCK_ROWS 96               // the most rows in a task
-#define BLOCK_BYTES (256 << 10)     // a task's rows should stay in the L2 cache
-#define BLOCK_INPUTS 1024           // and a stretch of a panel near the L1 cache
-#define TASK_VECS 4
-#define TASK_PANELS (TASK_VECS / TILE_VECS)
-#define TASK_COLS (TASK_VECS * LANES)
-#define STREAM_AHEAD 1024           // bytes
+// A task takes as many rows as will stay in the L2 cache, within these limits.
+#define BLOCK_BYTES (256 << 10)
+#define LEAST_BLOCK_TILES 4
+#define MOST_BLOCK_TILES 16
 
-// A few rows by one or more panels, over a stretch of the inputs.
+#define MOST_PANELS 4
+#define MOST_VECS (MOST_PANELS * TILE_VECS)
+
+// A few rows by one or more panels.
 typedef struct {
     Rows in;
+    size_t inputs;
     const char *weights;
-    size_t panel_bytes;
-    int inputs;
-    float *sums;  // [rows, TASK_COLS], read and written
-    // Fetched into the cache meanwhile, moving on by `ahead_step` bytes with every other input.
+    const float *bias;
+    size_t spacing;  // in panels, from one to the next
+    // Fetched into the cache meanwhile, moving on by `ahead_step` bytes with every input.
     const char *ahead;
     size_t ahead_step;
+    vec sums[TILE_ROWS][MOST_VECS];
 } Tile;
 
-INLINE void add_input(const Tile *t, vec sums[][TASK_VECS], const char *weights, size_t k,
-                      WeightType type, int rows, int vecs) {
-    vec w[TASK_VECS];
-    UNROLL for (int v = 0; v < vecs; v++)
-        w[v] = widen(type, weights + v / TILE_VECS * t->panel_bytes, v % TILE_VECS);
-    UNROLL for (int r = 0; r < rows; r++) {
-        vec x = vec_splat(row_at(t->in, r)[k]);
-        UNROLL for (int v = 0; v < vecs; v++) sums[r][v] = vec_fma(x, w[v], sums[r][v]);
-    }
-}
-
-INLINE void run_tile(const Tile *t, WeightType type, int rows, int vecs) {
-    const size_t step = TILE_COLS * weight_bytes(type), inputs = t->inputs;
-    const char *weights = t->weights, *ahead = t->ahead;
-    vec sums[TILE_ROWS][TASK_VECS];
-    UNROLL for (int r = 0; r < rows; r++)
-        UNROLL for (int v = 0; v < vecs; v++)
-            sums[r][v] = vec_load(t->sums + r * TASK_COLS + v * LANES);
-    size_t k = 0;
-    for (; k + 2 <= inputs; k += 2, weights += 2 * step, ahead += t->ahead_step) {
-        UNROLL for (int panel = 0; panel < vecs / TILE_VECS; panel++)
-            UNROLL for (size_t line = 0; line < 2 * step; line += CACHE_LINE)
-                __builtin_prefetch(ahead + panel * t->panel_bytes + line, 0, 2);
-        add_input(t, sums, weights, k, type, rows, vecs);
-        add_input(t, sums, weights + step, k + 1, type, rows, vecs);
-    }
-    if (k < inputs) add_input(t, sums, weights, k, type, rows, vecs);
-    UNROLL for (int r = 0; r < rows; r++)
-        UNROLL for (int v = 0; v < vecs; v++)
-            vec_store(t->sums + r * TASK_COLS + v * LANES, sums[r][v]);
-}
-
-// With so few rows, one panel has too few chains to hide the latency of a multiply-add.
-#define WIDE_ROWS 2
-
-INLINE void run_typed(const Tile *t, WeightType type, int rows, bool wide) {
-    switch (wide ? -rows : rows) {
-    case -2: run_tile(t, type, 2, TASK_VECS); break;
-    case -1: run_tile(t, type, 1, TASK_VECS); break;
-    case 1: run_tile(t, type, 1, TILE_VECS); break;
-    case 2: run_tile(t, type, 2, TILE_VECS); break;
-    case 3: run_tile(t, type, 3, TILE_VECS); break;
-    case 4: run_tile(t, type, 4, TILE_VECS); break;
-    case 5: run_tile(t, type, 5, TILE_VECS); break;
-    case 6: run_tile(t, type, 6, TILE_VECS); break;
-    }
-}
-
-__attribute__((noinline)) static void run(const Tile *t, WeightType type, int rows, bool wide) {
-    switch (type) {
-    case BFLOAT16: run_typed(t, BFLOAT16, rows, wide); break;
-    case FLOAT16: run_typed(t, FLOAT16, rows, wide); break;
-    case FLOAT32: run_typed(t, FLOAT32, rows, wide); break;
-    }
-}
-
-// Adds the products of `count` rows with `panels` panels to sums: [count, TASK_COLS].
-static void multiply(const Matrix *m, int first_panel, int panels, Rows in, int count,
-                     float *sums) {
-    size_t step = TILE_COLS * weight_bytes(m->type);
-    int tiles = CEIL_DIV(count, TILE_ROWS);
-    bool wide = count <= WIDE_ROWS && panels == TASK_PANELS;
-    Tile t = {.panel_bytes = panel_bytes(m), .inputs = m->inputs, .ahead_step = 2 * step / tiles};
-    for (int panel = 0; panel < panels; panel += wide ? panels : 1) {
-        t.weights = m->panels + (first_panel + panel) * t.panel_bytes;
-        for (int tile = 0, row = 0; tile < tiles; tile++) {
-            int rows = (count - row) / (tiles - tile);
-            t.in = (Rows){row_at(in, row), in.stride};
-            t.sums = sums + row * TASK_COLS + panel * TILE_COLS;
-            // Each tile fetches its part of the next panel, so memory works while the core does.
-            t.ahead = tiles == 1 ? t.weights + STREAM_AHEAD
-                                 : t.weights + t.panel_bytes + t.panel_bytes / tiles * tile;
-            run(&t, m->type, rows, wide);
-            row += rows;
+INLINE void add_input(const Tile *t, vec sums[][MOST_VECS], const char *weights, size_t k,
+                      WeightType type, int rows, int panels) {
+    const size_t apart = t->spacing * t->inputs * TILE_COLS * weight_bytes(type);
+    UNROLL for (int p = 0; p < panels; p++) {
+        vec w[TILE_VECS];
+        UNROLL for (int v = 0; v < TILE_VECS; v++) w[v] = widen(type, weights + p * apart, v);
+        UNROLL for (int r = 0; r < rows; r++) {
+            vec x = vec_splat(row_at(t->in, r)[k]), *sum = &sums[r][p * TILE_VECS];
+            UNROLL for (int v = 0; v < TILE_VECS; v++) sum[v] = vec_fma(x, w[v], sum[v]);
         }
+    }
+}
+
+INLINE void run_tile(Tile *t, WeightType type, int rows, int panels) {
+    const size_t step = TILE_COLS * weight_bytes(type);
+    const size_t fetched = panels == 1 ? step : 0;  // several streams need no help
+    const char *weights = t->weights, *ahead = t->ahead;
+    vec sums[TILE_ROWS][MOST_VECS];
+    UNROLL for (int r = 0; r < rows; r++)
+        UNROLL for (int v = 0; v < panels * TILE_VECS; v++)
+            sums[r][v] = vec_load(t->bias + v / TILE_VECS * t->spacing * TILE_COLS +
+                                  v % TILE_VECS * LANES);
+    for (size_t k = 0; k < t->inputs; k++, weights += step, ahead += t->ahead_step) {
+        UNROLL for (size_t line = 0; line < fetched; line += CACHE_LINE)
+            __builtin_prefetch(ahead + line, 0, 2);
+        add_input(t, sums, weights, k, type, rows, panels);
+    }
+    UNROLL for (int r = 0; r < rows; r++)
+        UNROLL for (int v = 0; v < panels * TILE_VECS; v++) t->sums[r][v] = sums[r][v];
+}
+
+// Few rows wait on memory, which is faster when read in several places at once.
+static int widest_tile(int rows) { return rows == 1 ? MOST_PANELS : rows == 2 ? 2 : 1; }
+
+INLINE void run_typed(Tile *t, WeightType type, int rows, int panels) {
+#define SHAPE(r, p) case r * 8 + p: run_tile(t, type, r, p); break;
+    switch (rows * 8 + panels) {
+        SHAPE(1, 1) SHAPE(1, 2) SHAPE(1, 3) SHAPE(1, 4)
+        SHAPE(2, 1) SHAPE(2, 2)
+        SHAPE(3, 1) SHAPE(4, 1) SHAPE(5, 1) SHAPE(6, 1)
+    }
+}
+
+__attribute__((noinline)) static void run(Tile *t, WeightType type, int rows, int panels) {
+    switch (type) {
+    case BFLOAT16: run_typed(t, BFLOAT16, rows, panels); break;
+    case FLOAT16: run_typed(t, FLOAT16, rows, panels); break;
+    case FLOAT32: run_typed(t, FLOAT32, rows, panels); break;
     }
 }
 
@@ -115,17 +89,17 @@ typedef struct {
     int row_blocks, column_blocks;
 } Product;
 
-static void write_row(const Product *p, const float *sums, float *out, int outputs) {
-    for (int i = 0; i < outputs; i += LANES) {
-        vec y;
-        if (p->matrix->gated) {
-            const float *gate = sums + i + i / (TILE_COLS / 2) * (TILE_COLS / 2);
-            y = silu(vec_load(gate)) * vec_load(gate + TILE_COLS / 2);
-        } else {
-            y = vec_load(sums + i);
+// Finishes the tile's panel `index`, which is the matrix's `panel`, into the rows from `row`.
+static void write_panel(const Product *p, const Tile *t, int index, int panel, int row, int rows) {
+    const Matrix *m = p->matrix;
+    const bool gated = m->gated, accumulate = p->destination == ACCUMULATE;
+    int column = panel * panel_outputs(m), left = MIN(panel_outputs(m), m->outputs - column);
+    for (int v = index * TILE_VECS; left > 0; v++, column += LANES, left -= LANES) {
+        for (int r = 0; r < rows; r++) {
+            float *to = row_at(p->out, row + r) + column;
+            vec y = gated ? silu(t->sums[r][v]) * t->sums[r][v + TILE_VECS / 2] : t->sums[r][v];
+            vec_store_first(to, accumulate ? y + vec_load_first(to, left, 0) : y, left);
         }
-        if (p->destination == ACCUMULATE) y += vec_load_first(out + i, outputs - i, 0);
-        vec_store_first(out + i, y, outputs - i);
     }
 }
 
@@ -134,28 +108,39 @@ static int first_row(const Product *p, int block) {
     return MIN(p->count, CEIL_DIV(p->count, TILE_ROWS) * block / p->row_blocks * TILE_ROWS);
 }
 
+// A task's panels are far apart, so that consecutive tasks carry on the same streams of reads.
 static void run_block(const void *job, int index, int thread) {
     const Product *p = job;
     const Matrix *m = p->matrix;
-    int block = index / p->column_blocks, panel = index % p->column_blocks * TASK_PANELS;
-    int row = first_row(p, block), count = first_row(p, block + 1) - row;
-    int panels = MIN(TASK_PANELS, panel_count(m) - panel);
-    int column = panel * panel_outputs(m);
-    int outputs = MIN(panels * panel_outputs(m), m->outputs - column);
-
-    _Alignas(CACHE_LINE) float sums[BLOCK_ROWS * TASK_COLS];
-    for (int r = 0; r < count; r++)
-        for (int i = 0; i < panels * TILE_COLS; i += LANES)
-            vec_store(sums + r * TASK_COLS + i, vec_load(m->bias + panel * TILE_COLS + i));
-    multiply(m, panel, panels, (Rows){row_at(p->in, row), p->in.stride}, count, sums);
-    for (int r = 0; r < count; r++)
-        write_row(p, sums + r * TASK_COLS, row_at(p->out, row + r) + column, outputs);
+    int block = index / p->column_blocks, panel = index % p->column_blocks;
+    int row = first_row(p, block), end = first_row(p, block + 1);
+    int tiles = CEIL_DIV(end - row, TILE_ROWS);
+    int panels = CEIL_DIV(panel_count(m) - panel, p->column_blocks);
+    Tile t;
+    t.inputs = m->inputs;
+    t.weights = m->panels + panel * panel_bytes(m);
+    t.bias = m->bias + panel * TILE_COLS;
+    t.spacing = p->column_blocks;
+    // Each tile fetches its part of the next panel, so memory works while the core does.
+    t.ahead = t.weights + panel_bytes(m);
+    t.ahead_step = CEIL_DIV(TILE_COLS * weight_bytes(m->type), tiles);
+    for (; tiles > 0; tiles--, t.ahead += t.ahead_step * t.inputs) {
+        int rows = (end - row) / tiles;
+        for (int r = row; r < row + rows; r++)
+            for (int i = 0; i < panel_outputs(m); i += CACHE_LINE / sizeof(float))
+                __builtin_prefetch(row_at(p->out, r) + panel * panel_outputs(m) + i, 1);
+        t.in = (Rows){row_at(p->in, row), p->in.stride};
+        run(&t, m->type, rows, panels);
+        for (int i = 0; i < panels; i++) write_panel(p, &t, i, panel + i * t.spacing, row, rows);
+        row += rows;
+    }
 }
 
 void matmul(Team *team, const Matrix *m, Rows in, int count, Rows out, Destination destination) {
     int tiles = BLOCK_BYTES / (m->inputs * (int)sizeof(float) * TILE_ROWS);
-    int rows = MIN(MAX(tiles, 4) * TILE_ROWS, BLOCK_ROWS);
-    Product p = {m, in, out, count, destination, CEIL_DIV(count, rows),
-                 CEIL_DIV(panel_count(m), TASK_PANELS)};
+    int rows = MIN(MAX(tiles, LEAST_BLOCK_TILES), MOST_BLOCK_TILES) * TILE_ROWS;
+    int panels = panel_count(m);
+    int columns = ROUND_UP(CEIL_DIV(panels, widest_tile(count)), team_size(team));
+    Product p = {m, in, out, count, destination, CEIL_DIV(count, rows), MIN(columns, panels)};
     team_run(team, run_block, &p, p.row_blocks * p.column_blocks);
 }

@@ -4,8 +4,6 @@
 // outputs. The last panel is padded with zeros.
 #pragma once
 
-#include <stdbool.h>
-
 #include "simd.h"
 #include "team.h"
 

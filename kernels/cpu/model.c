@@ -3,7 +3,7 @@
 
 #include <stdlib.h>
 
-#include "memory.h"
+#include "reserve.h"
 
 // Hands out one allocation in pieces. Without memory, it only adds up their sizes.
 typedef struct {
@@ -127,8 +127,8 @@ Status core_gather(const Core *core, const int32_t *blocks, int32_t count, void 
     return OK;
 }
 
-Status core_scatter(const Core *core, const int32_t *blocks, int32_t count, const void *data) {
+Status core_scatter(const Core *core, const int32_t *blocks, int32_t count, const void *in) {
     if (!kv_has_blocks(&core->pool, blocks, count)) return BAD_BLOCK;
-    kv_scatter(&core->pool, blocks, count, data);
+    kv_scatter(&core->pool, blocks, count, in);
     return OK;
 }

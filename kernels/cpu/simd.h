@@ -4,6 +4,7 @@
 // and nowhere else. Every copy of a loop that the compiler makes therefore rounds alike.
 #pragma once
 
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 #include <string.h>
@@ -40,7 +41,12 @@
 
 #define CACHE_LINE 64
 #define INLINE static inline __attribute__((always_inline))
-#define UNROLL _Pragma("GCC unroll 8")
+// Given a count, clang unrolls before it has inlined the bounds, and then keeps sums in memory.
+#ifdef __clang__
+#define UNROLL _Pragma("clang loop unroll(full)")
+#else
+#define UNROLL _Pragma("GCC unroll 16")
+#endif
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
@@ -104,16 +110,34 @@ INLINE vec vec_max(vec a, vec b) {
 #endif
 }
 
+INLINE bool vec_any(ivec mask) {
+#if defined(USE_AVX512)
+    return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask);
+#elif defined(USE_AVX2)
+    return _mm256_movemask_ps((vec)mask);
+#elif defined(USE_NEON)
+    return vmaxvq_u32((uvec)mask);
+#else
+    int any = 0;
+    for (int i = 0; i < LANES; i++) any |= mask[i];
+    return any;
+#endif
+}
+
 INLINE float vec_largest(vec v) {
-    float top = v[0];
-    for (int i = 1; i < LANES; i++) top = MAX(v[i], top);
-    return top;
+    float lanes[LANES];
+    vec_store(lanes, v);
+    UNROLL for (int half = LANES / 2; half > 0; half /= 2)
+        UNROLL for (int i = 0; i < half; i++) lanes[i] = MAX(lanes[i + half], lanes[i]);
+    return lanes[0];
 }
 
 INLINE float vec_total(vec v) {
-    float total = v[0];
-    for (int i = 1; i < LANES; i++) total += v[i];
-    return total;
+    float lanes[LANES];
+    vec_store(lanes, v);
+    UNROLL for (int half = LANES / 2; half > 0; half /= 2)
+        UNROLL for (int i = 0; i < half; i++) lanes[i] += lanes[i + half];
+    return lanes[0];
 }
 
 // Widens LANES float16 values.
@@ -136,20 +160,19 @@ INLINE vec vec_load_half(const void *from) {
 #endif
 }
 
-// 2 to the power of x, for x <= 0, to about one unit in the last place. Gives 0 below 2^-126.
+// 2 to the power of x, for x <= 0, to within 3 parts in 10^7. Gives 0 below 2^-126.
 INLINE vec vec_exp2(vec x) {
     // Adding this leaves the nearest integer, plus the exponent's bias, in the low bits.
     const vec rounder = vec_splat(0x1.8p23f + 127);
     x = vec_max(vec_splat(-127), x);
     vec rounded = x + rounder;
     vec f = x - (rounded - rounder);
-    vec p = vec_splat(1.5353362e-4f);
-    p = vec_fma(p, f, vec_splat(1.3398874e-3f));
-    p = vec_fma(p, f, vec_splat(9.6184374e-3f));
-    p = vec_fma(p, f, vec_splat(5.5503325e-2f));
-    p = vec_fma(p, f, vec_splat(2.4022648e-1f));
-    p = vec_fma(p, f, vec_splat(6.9314720e-1f));
-    p = vec_fma(p, f, vec_splat(1));
+    // A polynomial for 2^f, evaluated in pairs of terms to keep its chain short.
+    vec square = f * f;
+    vec low = vec_fma(f, vec_splat(0.693147004f), vec_splat(1));
+    vec middle = vec_fma(f, vec_splat(0.0555073395f), vec_splat(0.240222424f));
+    vec high = vec_fma(f, vec_splat(0.00132647355f), vec_splat(0.00967151765f));
+    vec p = vec_fma(vec_fma(high, square, middle), square, low);
     return p * (vec)((uvec)rounded << 23);
 }
 

@@ -3,18 +3,17 @@
 
 #include <math.h>
 
-void span_find(Span *span, const KvPool *pool, const int32_t *table, int layer, int head,
-               int start, int keys, float *scratch) {
-    int dim = span->head_dim = pool->head_dim, size = pool->block_size;
-    int shift = __builtin_ctz(size), tokens = group_tokens(pool);
-    for (int key = 0; key < keys; key += tokens) {
-        int position = start + key;
-        const float *from =
-            kv_group(pool, table[position >> shift], position & (size - 1), layer, head);
-        if (tokens == GROUP_KEYS) {
-            span->groups[key / GROUP_KEYS] = from;
-            continue;
-        }
+static const float *find_group(const KvPool *pool, SpanPlace place, int key) {
+    int position = place.start + key, size = pool->block_size;
+    int block = place.table[position >> __builtin_ctz(size)];
+    return kv_group(pool, block, position & (size - 1), place.layer, place.head);
+}
+
+// Copies blocks that are smaller than a group into whole groups.
+static void regroup(Span *span, const KvPool *pool, SpanPlace place, float *scratch) {
+    int dim = pool->head_dim, tokens = pool->block_size;
+    for (int key = 0; key < place.keys; key += tokens) {
+        const float *from = find_group(pool, place, key);
         int token = key % GROUP_KEYS;
         float *group = scratch + (key - token) * 2 * dim;
         for (int t = 0; t < tokens; t++)
@@ -23,8 +22,19 @@ void span_find(Span *span, const KvPool *pool, const int32_t *table, int layer, 
                tokens * dim * sizeof(float));
         span->groups[key / GROUP_KEYS] = group;
     }
-    // A tile of scores may be wider than the groups in use. The extra scores are masked.
-    for (int g = CEIL_DIV(keys, GROUP_KEYS); g < SPAN_GROUPS; g++) span->groups[g] = span->groups[0];
+}
+
+// The last group stands in for any that are missing. A tile of scores may be wide enough to read
+// them, and those scores are masked.
+void span_find(Span *span, const KvPool *pool, SpanPlace place, SpanPlace next, float *scratch) {
+    bool small = pool->block_size < GROUP_KEYS;
+    span->head_dim = pool->head_dim;
+    if (small) regroup(span, pool, place, scratch);
+    for (int g = 0, key = 0; g < SPAN_GROUPS; g++, key += GROUP_KEYS) {
+        if (key >= place.keys) span->groups[g] = span->groups[g - 1];
+        else if (!small) span->groups[g] = find_group(pool, place, key);
+        span->upcoming[g] = key < next.keys ? find_group(pool, next, key) : span->upcoming[g - 1];
+    }
 }
 
 typedef float Scores[SPAN_KEYS];
@@ -41,10 +51,16 @@ INLINE void score(const Span *span, const float *const *queries, int keys, Score
         }
         for (size_t d = 0; d < (size_t)span->head_dim; d++) {
             vec k[TILE_VECS];
-            UNROLL for (int v = 0; v < TILE_VECS; v++) k[v] = vec_load(columns[v] + d * GROUP_KEYS);
+            UNROLL for (int v = 0; v < TILE_VECS; v++) {
+                k[v] = vec_load(columns[v] + d * GROUP_KEYS);
+                // The same group's values, which `mix` will want.
+                if (v * LANES % GROUP_KEYS == 0)
+                    __builtin_prefetch(columns[v] + (span->head_dim + d) * GROUP_KEYS, 0, 2);
+            }
             UNROLL for (int r = 0; r < rows; r++) {
                 vec q = vec_splat(queries[r][d]);
-                UNROLL for (int v = 0; v < TILE_VECS; v++) sums[r][v] = vec_fma(q, k[v], sums[r][v]);
+                UNROLL for (int v = 0; v < TILE_VECS; v++)
+                    sums[r][v] = vec_fma(q, k[v], sums[r][v]);
             }
         }
         UNROLL for (int r = 0; r < rows; r++)
@@ -55,16 +71,19 @@ INLINE void score(const Span *span, const float *const *queries, int keys, Score
 
 // Turns the visible scores into weights, and the rest of the first `keys` into zeros.
 static void weigh(float *scores, int visible, int keys, Partial *out) {
-    int padded = ROUND_UP(visible, LANES);
+    int padded = ROUND_UP(visible, 2 * LANES);
     for (int key = visible; key < padded; key++) scores[key] = -INFINITY;
     for (int key = padded; key < keys; key++) scores[key] = 0;
     vec tops = vec_splat(-INFINITY), weights = vec_splat(0);
-    for (int key = 0; key < padded; key += LANES) tops = vec_max(vec_load(scores + key), tops);
+    for (int key = 0; key < padded; key += 2 * LANES)
+        tops = vec_max(vec_max(vec_load(scores + key), vec_load(scores + key + LANES)), tops);
     float top = vec_largest(tops);
-    for (int key = 0; key < padded; key += LANES) {
-        vec weight = vec_exp2(vec_load(scores + key) - top);
-        vec_store(scores + key, weight);
-        weights += weight;
+    for (int key = 0; key < padded; key += 2 * LANES) {
+        vec first = vec_exp2(vec_load(scores + key) - top);
+        vec second = vec_exp2(vec_load(scores + key + LANES) - top);
+        vec_store(scores + key, first);
+        vec_store(scores + key + LANES, second);
+        weights += first + second;
     }
     out->top = top;
     out->weight = vec_total(weights);
@@ -73,13 +92,20 @@ static void weigh(float *scores, int visible, int keys, Partial *out) {
 // Only slots that some row sees are read, so whatever an unused one holds stays out of the sums.
 INLINE void mix(const Span *span, Scores *weights, int keys, Partial *out, int rows) {
     size_t dim = span->head_dim;
+    size_t next_group = 0, next_float = 0;  // how far the upcoming keys have been fetched
     for (size_t d = 0; d < dim; d += TILE_COLS) {
         vec sums[TILE_ROWS][TILE_VECS];
         UNROLL for (int r = 0; r < rows; r++)
             UNROLL for (int v = 0; v < TILE_VECS; v++) sums[r][v] = vec_splat(0);
         for (size_t key = 0; key < (size_t)keys;) {
             const float *value = span->groups[key / GROUP_KEYS] + GROUP_KEYS * dim + d;
+            const float *ahead = span->upcoming[next_group % SPAN_GROUPS] + next_float;
+            next_float += GROUP_KEYS * TILE_COLS;
+            if (next_float >= GROUP_KEYS * dim) next_group++, next_float = 0;
             for (size_t end = MIN(key + GROUP_KEYS, (size_t)keys); key < end; key++, value += dim) {
+                UNROLL for (int i = 0; i < TILE_COLS; i += CACHE_LINE / sizeof(float))
+                    __builtin_prefetch(ahead + i, 0, 2);
+                ahead += TILE_COLS;
                 vec x[TILE_VECS];
                 UNROLL for (int v = 0; v < TILE_VECS; v++) x[v] = vec_load(value + v * LANES);
                 UNROLL for (int r = 0; r < rows; r++) {

@@ -9,9 +9,16 @@
 #define SPAN_KEYS 256
 #define SPAN_GROUPS (SPAN_KEYS / GROUP_KEYS)
 
+// The first `keys` keys, from position `start`, of one head of the sequence with this block table.
+typedef struct {
+    const int32_t *table;
+    int layer, head, start, keys;
+} SpanPlace;
+
 typedef struct {
     int head_dim;
     const float *groups[SPAN_GROUPS];  // each of GROUP_KEYS tokens, laid out as in the pool
+    const float *upcoming[SPAN_GROUPS];  // the next span's, whose keys are fetched meanwhile
 } Span;
 
 // A softmax-weighted sum that is not yet divided by its weight.
@@ -34,9 +41,7 @@ INLINE size_t span_scratch_bytes(int head_dim) {
     return ((size_t)SPAN_KEYS * 2 * head_dim + 64) * sizeof(float);
 }
 
-// Finds `keys` keys from position `start` of the sequence with this block table.
-void span_find(Span *span, const KvPool *pool, const int32_t *table, int layer, int head,
-               int start, int keys, float *scratch);
+void span_find(Span *span, const KvPool *pool, SpanPlace place, SpanPlace next, float *scratch);
 
 // Row r's query, [head_dim] and scaled, sees the first visible[r] keys; these counts ascend and
 // are at least 1. Writes `rows` partials, at most TILE_ROWS.

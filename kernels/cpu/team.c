@@ -15,7 +15,7 @@
 #include <string.h>
 #include <time.h>
 
-#include "memory.h"
+#include "reserve.h"
 
 #define SPIN_NS 200000    // spans the gaps between the jobs of a step
 #define POLITE_NS 20000   // from here on, a spinning helper offers its core to others
