@@ -13,6 +13,8 @@ from kvrelay.common.transfer.device import Group, Work
 
 _UNUSED_TAG = 1
 _INSTANT = timedelta(milliseconds=1)  # gloo takes zero to mean no limit
+# For one of gloo's few tries to connect once both addresses are known. Nothing interrupts those.
+_CONNECT = timedelta(seconds=3)
 
 
 class GlooWire:
@@ -38,7 +40,7 @@ class GlooWire:
         address = resolve_host(self._host)[1]
         options._devices = [gloo.create_device(hostname=address, lazy_init=False)]
         options._threads = 1  # they serve only collectives
-        options._timeout = self._time_left()
+        options._timeout = min(self._time_left(), _CONNECT)
         self._group = gloo(self._store, 1 - self._peer, 2, options)
 
     def post(self, data: Tensor) -> None:

@@ -124,6 +124,14 @@ class Link:
 
     def close(self) -> None:
         self._given_up = True
+        if not self._ready:
+            with self._pool_lock:
+                lingers = self._greeted and not self._ready and self._hello.transport == "gloo"
+            if lingers:
+                # Walking out of gloo's set-up leaves the peer stuck in it, or printing errors. It
+                # touches no block, so it may run to its end after the last event.
+                self._report_closed()
+                return
         self.fail("the link was closed")
 
     def join(self, timeout_s: float) -> bool:
@@ -162,8 +170,9 @@ class Link:
         if self._greeted and not self._ready and self._hello.transport == "nccl":
             error = f"the NCCL link failed its first transfer: {error}. Try `--kv-transport gloo`"
         with self._pool_lock:
-            self._reported = True
-        self._on_event(LinkClosed(self._id, None if self._given_up else error))
+            repeated, self._reported = self._reported, True
+        if not repeated:
+            self._on_event(LinkClosed(self._id, None if self._given_up else error))
 
     def _release(self) -> None:
         if self._mover.is_alive():
@@ -192,7 +201,8 @@ class Link:
         channel.send(self._hello)
         if (theirs := channel.expect(Hello)) != self._hello:
             raise LinkError(f"the ends differ: this one has {self._hello}, the other {theirs}")
-        self._greeted = True
+        with self._unless_closed():
+            self._greeted = True
         wire = self._wire = self._supplier.make_wire(channel, transport, self.sends, staging)
         wire.open()
         self._probe(staging, wire)

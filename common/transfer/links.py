@@ -15,6 +15,7 @@ from kvrelay.common.transfer.link import Link, Transfer, Wire
 from kvrelay.common.transfer.nccl import COMMUNICATOR_BYTES, Issuer, NcclWire
 from kvrelay.common.transfer.staging import STAGING_BYTES, Staging, blocks_per_transfer
 
+_LINGER_S = 0.5  # for links that were closed while opening, and would rather finish that
 _SHUTDOWN_S = 3.0
 
 
@@ -86,9 +87,10 @@ class PairLinks:
         ends = [*self._links.values(), *self._ending]
         for end in ends:
             end.close()
-        deadline = time.monotonic() + _SHUTDOWN_S
-        ended = [end.join(max(0, deadline - time.monotonic())) for end in ends]
-        if all(ended):
+        if not _join_all(ends, _LINGER_S):
+            for end in ends:
+                end.fail("this worker is shutting down")
+        if _join_all(ends, _SHUTDOWN_S):
             self._supplier.stop(_SHUTDOWN_S)
 
     def _open(self, link: int, transport: Transport, address: str | None) -> str:
@@ -121,6 +123,11 @@ class PairLinks:
             end.enqueue(transfer)
         else:
             end.fail(f"transfer {transfer.number} goes against the link's direction")
+
+
+def _join_all(ends: list[Link], timeout_s: float) -> bool:
+    deadline = time.monotonic() + timeout_s
+    return all(end.join(max(0, deadline - time.monotonic())) for end in ends)
 
 
 class _Supplier:

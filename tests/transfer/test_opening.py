@@ -1,13 +1,15 @@
 """Addresses, refusals, deadlines and limits, which are the same on every transport."""
 
 import socket
+import threading
 import time
 
 import psutil
 import pytest
-from transfer.ends import HOST, join, ship
+from transfer.ends import HOST, join, ship, until
 
 from kvrelay.common.engine.links import LinkReady
+from kvrelay.common.transfer.channel import Channel
 from kvrelay.common.transfer.links import link_reserve_bytes
 from kvrelay.common.transfer.staging import STAGING_BYTES, blocks_per_transfer
 
@@ -108,6 +110,31 @@ def test_an_opening_has_a_deadline_and_can_be_closed_before_it(make_end):
     patient.listen(1, "gloo")
     patient.close(1)
     assert patient.events.closed(1) is None
+
+
+@pytest.mark.parametrize("closer", [0, 1])
+def test_a_close_inside_gloos_set_up_strands_nobody(make_end, monkeypatch, capfd, closer):
+    ends, may_go_on, arrived = (make_end(), make_end()), threading.Event(), []
+    publish, threads = Channel.publish, set(threading.enumerate())
+
+    def pause_and_publish(channel, key, value):
+        arrived.append(key)
+        may_go_on.wait()
+        publish(channel, key, value)
+
+    monkeypatch.setattr(Channel, "publish", pause_and_publish)
+    ends[0].connect(1, "gloo", ends[1].listen(1, "gloo"))
+    until(lambda: len(arrived) == 2)
+    ends[closer].close(1)
+    ends[closer].close(1)
+    assert ends[closer].events.closed(1) is None
+    time.sleep(0.05)
+    peer_was_left = ends[1 - closer].events.unread(1)
+    may_go_on.set()
+    assert not peer_was_left
+    until(lambda: set(threading.enumerate()) <= threads)
+    assert ends[closer].events.unread(1) == 0
+    assert capfd.readouterr() == ("", "")
 
 
 def test_a_deadline_counts_neither_idling_nor_queueing(make_end):
