@@ -21,15 +21,15 @@ static void require(int holds, const char *what) {
 
 // Random signs and fractions, with sizes from 1/8 to 1/4.
 static void *random_weights(int type, uint32_t *state) {
-    uint32_t *wide = malloc(MOST_WEIGHTS * sizeof *wide);
-    uint16_t *narrow = (uint16_t *)wide;
+    size_t size = type == 2 ? 4 : 2;
+    char *weights = malloc(MOST_WEIGHTS * size);
     for (int i = 0; i < MOST_WEIGHTS; i++) {
         uint32_t bits = draw(state);
-        if (type == 0) narrow[i] = 0x3e00 | (bits & 0x807f);
-        if (type == 1) narrow[i] = 0x3000 | (bits & 0x83ff);
-        if (type == 2) wide[i] = 0x3e000000 | (bits << 8 & 0x807fffff);
+        uint32_t by_type[] = {0x3e00 | (bits & 0x807f), 0x3000 | (bits & 0x83ff),
+                              0x3e000000 | (bits << 8 & 0x807fffff)};
+        memcpy(weights + i * size, &by_type[type], size);
     }
-    return wide;
+    return weights;
 }
 
 static Core *build(int type, int block_size, int threads, const float *rope) {
