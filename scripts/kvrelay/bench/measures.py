@@ -1,0 +1,72 @@
+"""The figures by which runs are set side by side, and their ratios."""
+
+import statistics
+from dataclasses import dataclass
+from typing import Any
+
+from kvrelay.bench.results import Run
+
+
+@dataclass(frozen=True)
+class Measure:
+    name: str
+    path: str  # as in the result file
+    higher_is_better: bool = False
+
+    def of(self, run: Run) -> float | None:
+        value: Any = run
+        for field in self.path.split("."):
+            value = getattr(value, field, None)
+        return None if value is None else float(value)
+
+    def median(self, runs: list[Run]) -> float | None:
+        values = [value for run in runs if (value := self.of(run)) is not None]
+        return statistics.median(values) if values else None
+
+    def advantages(self, ours: list[Run], theirs: list[Run]) -> list[float]:
+        """For each round, how many times better the first was. A flawed round gives none."""
+        ratios = []
+        for pair in zip(ours, theirs, strict=False):
+            first, second = (self.of(run) for run in pair)
+            if first and second and all(is_sound(run) for run in pair):
+                ratios.append(first / second if self.higher_is_better else second / first)
+        return ratios
+
+
+THROUGHPUT = Measure("output tokens/s", "output_tokens_per_s", higher_is_better=True)
+_TTFT = Measure("TTFT p50, ms", "ttft_ms.p50")
+_TPOT = Measure("TPOT p50, ms", "tpot_ms.p50")
+_INTERFERENCE = (
+    Measure("chats' gap p50, ms", "interference.gap_ms.p50"),
+    Measure("chats' gap p99, ms", "interference.gap_ms.p99"),
+    Measure("chats' longest gap, ms", "interference.gap_ms.max"),
+    Measure("long prompts' TTFT, ms", "interference.ttft_ms.mean"),
+)
+_GENERAL = (
+    _TTFT,
+    Measure("TTFT p99, ms", "ttft_ms.p99"),
+    _TPOT,
+    Measure("gap p99, ms", "itl_ms.p99"),
+    Measure("longest gap, ms", "itl_ms.max"),
+    THROUGHPUT,
+)
+
+
+def is_sound(run: Run) -> bool:
+    """A server that drops requests must not look faster for it."""
+    return run.stopped is None and not run.failed
+
+
+def all_measures(run: Run) -> tuple[Measure, ...]:
+    return (*_INTERFERENCE, THROUGHPUT) if run.load.startswith("interference:") else _GENERAL
+
+
+def headline_measures(run: Run) -> tuple[Measure, ...]:
+    """What a named workload is there to measure."""
+    return {
+        "solo": (_TPOT,),
+        "prefill": (_TTFT,),
+        "batch": (THROUGHPUT,),
+        "nano-vllm": (THROUGHPUT,),
+        "interference": _INTERFERENCE,
+    }.get(run.load.partition(":")[0], _GENERAL)

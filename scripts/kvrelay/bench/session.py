@@ -1,0 +1,190 @@
+"""One invocation: runs loads with progress, stops on a signal, then saves and reports."""
+
+import asyncio
+import contextlib
+import resource
+import secrets
+import signal
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from dataclasses import replace
+from datetime import UTC, datetime
+from typing import Any
+
+import msgspec
+import uvloop
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+from kvrelay.bench import sweep
+from kvrelay.bench.caveats import find_warnings
+from kvrelay.bench.client import Address, Client
+from kvrelay.bench.driver import Driver
+from kvrelay.bench.figures import stats, summarize
+from kvrelay.bench.flags import LoadOptions, RunOptions
+from kvrelay.bench.hardware import describe_host
+from kvrelay.bench.load import Load
+from kvrelay.bench.output import ResultFile, check_paths
+from kvrelay.bench.prompts import load_tokenizer
+from kvrelay.bench.ranking import conclude
+from kvrelay.bench.report import print_result
+from kvrelay.bench.results import Limits, Record, Result, Run, Series
+from kvrelay.bench.target import Target, find_target
+from kvrelay.bench.terminal import Terminal, printable
+from kvrelay.bench.workloads import build_loads
+from kvrelay.common.config import ConfigError
+
+INTERRUPTED = "it was interrupted"
+
+
+class Session:
+    """The constructor refuses all that can be refused before a server is asked."""
+
+    def __init__(
+        self, load: LoadOptions, options: RunOptions, series: Series, *, one_run: bool = False
+    ) -> None:
+        needs_text = "--tokenizer" if options.tokenizer else "--endpoint chat"
+        if options.prompt_format == "ids" and (options.tokenizer or options.endpoint == "chat"):
+            raise ConfigError(f"{needs_text} sends text, which --prompt-format ids contradicts")
+        self.loads = build_loads(load, options)
+        check_paths(options.output, options.plot, load.trace)
+        self.series = series
+        self.notices = Terminal(stderr=True)
+        self._one_run = one_run and len(self.loads) == 1 and not options.sweep
+        self._options = options
+        self._limits = Limits(options.ttft_limit_ms, options.tpot_limit_ms, options.gap_limit_ms)
+        self._tokenizer = load_tokenizer(options.tokenizer) if options.tokenizer else None
+        self._file = ResultFile(options.output) if options.output else None
+        self._hardware = describe_host()
+        flags = msgspec.structs.asdict(load) | msgspec.structs.asdict(options)
+        self._settings: dict[str, Any] = msgspec.to_builtins(flags, enc_hook=str)
+
+    def play(self, script: Callable[[], Awaitable[None]]) -> int:
+        """Run the script, report whatever it measured, and give the exit status."""
+        _allow_many_sockets()
+        try:
+            uvloop.run(self._until_signalled(script))
+        except Exception as error:
+            self.series.stopped = str(error)
+            raise
+        finally:
+            if self.series.runs:
+                self._finish()
+        if self.series.stopped == INTERRUPTED:
+            return 130
+        flawed = any(run.failed or run.stopped for run in self.series.runs)
+        return int(flawed or bool(self.series.not_run))
+
+    @contextlib.asynccontextmanager
+    async def connect(
+        self, address: Address, serve_arguments: Sequence[str] = ()
+    ) -> AsyncIterator[Target]:
+        async with contextlib.aclosing(Client(address, self._options.timeout)) as client:
+            target = await find_target(client, self._options, self._tokenizer)
+            for load in self.loads:
+                target.check_fits(load)
+            yield replace(target, serve_arguments=tuple(serve_arguments))
+
+    async def measure(self, target: Target, load: Load, label: str, salt: str = "") -> None:
+        """One run, or with --sweep as many as the search takes. No salt: fresh prompts."""
+        salt = salt or secrets.token_hex(8)
+        runs = [await self._run(target, load, label, salt)]
+        steps = (self._options.sweep_steps or sweep.DEFAULT_STEPS) if self._options.sweep else 1
+        while len(runs) < steps and (rate := sweep.next_rate(runs)) is not None:
+            runs.append(await self._run(target, load.at_rate(rate), label, f"{salt} {len(runs)}"))
+
+    async def _until_signalled(self, script: Callable[[], Awaitable[None]]) -> None:
+        work = asyncio.ensure_future(script())
+
+        def interrupt() -> None:
+            if self.series.stopped != INTERRUPTED:  # a second signal must not cut the clean-up
+                self.series.stopped = INTERRUPTED
+                work.cancel()
+
+        loop = asyncio.get_running_loop()
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+                loop.add_signal_handler(number, interrupt)
+        with contextlib.suppress(asyncio.CancelledError):
+            await work
+
+    async def _run(self, target: Target, load: Load, label: str, salt: str) -> Run:
+        title = f"{label}, {load.name}" + (f", {load.rate:.3g} a second" if load.rate else "")
+        started_at = datetime.now(UTC).isoformat(timespec="seconds")
+        stopped: str | None = INTERRUPTED
+        progress = self._progress(printable(title))
+        bar = progress.add_task(printable(title), total=load.requests, failed="")
+        failures: list[Record] = []
+
+        def count(record: Record) -> None:
+            failures.extend([record] if record.error else [])
+            failed = f"{len(failures)} failed" if failures else ""
+            progress.update(bar, advance=record.group == "main", failed=failed)
+
+        driver = Driver(target, load, salt, count)
+        try:
+            with progress:
+                await driver.run()
+            stopped = driver.lost
+        finally:
+            records = driver.records
+            run = Run(
+                **msgspec.structs.asdict(summarize(records, self._limits)),
+                label=label,
+                load=load.name,
+                offered_rate=load.rate,
+                started_at=started_at,
+                stopped=stopped,
+                send_lag_ms=stats(1000 * (r.sent_s - r.due_s - r.held_s) for r in records),
+                loop_lag_ms=stats(1000 * lag_s for lag_s in driver.loop_lags_s),
+                settings=self._settings,
+                server=target.describe(),
+                hardware=self._hardware,
+                requests=records,
+            )
+            run.warnings = find_warnings(run)
+            self.series.runs.append(run)
+            self._save()
+        return run
+
+    def _progress(self, title: str) -> Progress:
+        console = self.notices.console
+        if not console.is_terminal:
+            self.notices.line(f"Running {title}")
+        return Progress(
+            TextColumn("{task.description}", markup=False),
+            BarColumn(),
+            MofNCompleteColumn(),
+            TimeElapsedColumn(),
+            TextColumn("{task.fields[failed]}", style="red"),
+            console=console,
+            refresh_per_second=2,  # drawing takes time from the thread that reads tokens
+            disable=not console.is_terminal,
+        )
+
+    @property
+    def _result(self) -> Result:
+        return self.series.runs[0] if self._one_run else self.series
+
+    def _save(self) -> None:
+        conclude(self.series)
+        if self._file is not None:
+            self._file.save(self._result)
+
+    def _finish(self) -> None:
+        """The tables are printed even if a file cannot be written."""
+        try:
+            self._save()
+            if self._file is not None:
+                self.notices.line(" ".join([*self._file.notes, f"Saved {self._file.path}"]))
+            if self._options.plot is not None:
+                from kvrelay.bench.plots import draw  # matplotlib takes a second to import
+
+                draw(self._result, self._options.plot)
+                self.notices.line(f"Drew {self._options.plot}")
+        finally:
+            print_result(self._result, Terminal())
+
+
+def _allow_many_sockets() -> None:
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):  # macOS refuses its own "unlimited"
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
