@@ -9,7 +9,11 @@ from typing import Any, get_type_hints
 import msgspec
 import typer
 
+from kvrelay.commands.bench import bench, report
+from kvrelay.commands.compare import compare
+from kvrelay.commands.doctor import doctor
 from kvrelay.commands.serve import proxy, serve, worker
+from kvrelay.commands.status import status
 from kvrelay.common.config import ConfigError
 from kvrelay.process import print_error
 
@@ -50,7 +54,7 @@ def build_app() -> typer.Typer:
         no_args_is_help=True,
         pretty_exceptions_enable=False,
     )
-    for command in (serve, proxy, worker):
+    for command in (serve, proxy, worker, status, bench, compare, report, doctor):
         app.command()(with_flag_groups(command))
     return app
 

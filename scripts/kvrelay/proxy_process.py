@@ -62,6 +62,7 @@ async def _serve(spec: ProxySpec, observer: "Observer") -> None:
     from kvrelay.proxy.admin import add_admin_routes
     from kvrelay.proxy.api.app import create_app
     from kvrelay.proxy.cluster.service import ClusterService
+    from kvrelay.proxy.observe.routes import add_observe_routes
 
     endpoint = Endpoint.parse(spec.listen, spec.secret)
     with contextlib.closing(
@@ -69,6 +70,7 @@ async def _serve(spec: ProxySpec, observer: "Observer") -> None:
     ) as service:
         app = create_app(spec.api, service)
         add_admin_routes(app, service.cluster)
+        add_observe_routes(app, service.cluster)
         listener = socket.socket(fileno=spec.http_fd)
         try:
             listener.listen(BACKLOG)

@@ -1,0 +1,1 @@
+"""What the cluster is doing: Prometheus metrics, the status report and the dashboard."""

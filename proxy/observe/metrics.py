@@ -1,0 +1,185 @@
+"""The Prometheus series, read from the cluster at each scrape.
+
+Nothing is kept for a label, so a worker's series leave with the worker.
+"""
+
+from collections import Counter
+from collections.abc import Iterator
+from types import MappingProxyType
+from typing import get_args
+
+from prometheus_client import CollectorRegistry, ProcessCollector
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    InfoMetricFamily,
+    Metric,
+)
+from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
+
+from kvrelay.common.config import Role
+from kvrelay.common.protocol.messages import Stats
+from kvrelay.proxy.cluster.cluster import Cluster
+from kvrelay.proxy.observe.histogram import Histogram
+from kvrelay.proxy.observe.tally import Tally
+from kvrelay.proxy.observe.work import Work
+
+_CLUSTER_COUNTERS = MappingProxyType(
+    {
+        "requests": "Prompts admitted.",
+        "requests_failed": "Prompts, or choices of one, that no worker could serve.",
+        "requests_shed": "Requests refused because the queue was full.",
+        "failovers": "Attempts repeated because a worker or a link failed.",
+        "reroutes": "Attempts repeated because a worker changed its role.",
+        "fallbacks": "Attempts served by one worker because no link was up.",
+        "workers_lost": "Workers that died or fell silent.",
+        "workers_refused": "Workers that were not allowed to join.",
+        "links_failed": "Links that failed while both ends lived.",
+        "role_changes": "Changes of a worker's role.",
+        "malformed_messages": "Frames from workers that the proxy could not use.",
+    }
+)
+_WORKER_GAUGES = MappingProxyType(
+    {
+        "running": "Sequences being computed.",
+        "waiting": "Sequences that wait for a seat, for blocks or for KV.",
+        "max_num_seqs": "Seats for sequences.",
+        "blocks_held": "KV blocks in use by a sequence or a transfer.",
+        "blocks_reserved": "Of the blocks held, those that wait for another worker's KV.",
+        "blocks_cached": "Evictable blocks in the prefix cache.",
+        "transfers": "KV transfers under way.",
+    }
+)
+_WORKER_COUNTERS = MappingProxyType(
+    {
+        "tokens_prefilled": "Prompt tokens computed.",
+        "tokens_decoded": "Tokens computed by decode steps.",
+        "tokens_sampled": "Tokens sampled.",
+        "kv_bytes_sent": "KV sent to other workers.",
+        "kv_bytes_received": "KV received from other workers.",
+        "preemptions": "Sequences that gave up their blocks.",
+        "steps": "Steps launched.",
+        "kv_tokens_read": "Tokens of context read by attention, once a step.",
+        "attention_pairs": "Pairs of a query and a key.",
+        "malformed_messages": "Frames from the proxy that the worker could not use.",
+    }
+)
+_STATES = ("starting", "ready", "draining")
+_WORKER_LABELS = ("worker", "role")
+
+
+def build_registry(cluster: Cluster, tally: Tally) -> CollectorRegistry:
+    registry = CollectorRegistry()
+    registry.register(_ClusterCollector(cluster, tally))
+    ProcessCollector(registry=registry)
+    return registry
+
+
+class _ClusterCollector(Collector):
+    """Asks no worker anything: their figures are those of their last heartbeats."""
+
+    def __init__(self, cluster: Cluster, tally: Tally) -> None:
+        self._cluster = cluster
+        self._tally = tally
+
+    def collect(self) -> Iterator[Metric]:
+        yield from self._latencies()
+        yield from self._requests()
+        yield from self._membership()
+        yield from self._workers()
+        yield from self._links()
+
+    def _latencies(self) -> Iterator[Metric]:
+        tally = self._tally
+        for name, text, histogram in (
+            ("time_to_first_token", "From admission to a prompt's first token.", tally.ttft),
+            ("inter_token_latency", "Each gap between two tokens of a choice.", tally.itl),
+            ("second_token_gap", "The first gap, which holds the hand-over.", tally.second_gap),
+            ("request_duration", "From admission to a completed prompt's end.", tally.end_to_end),
+        ):
+            yield HistogramMetricFamily(
+                f"kvrelay_{name}_seconds", text, _buckets(histogram), histogram.sum_s
+            )
+        parts = HistogramMetricFamily(
+            "kvrelay_request_part_seconds", "Where a completed prompt's time went.", labels=["part"]
+        )
+        for part, histogram in tally.parts.items():
+            parts.add_metric([part], _buckets(histogram), histogram.sum_s)
+        yield parts
+
+    def _requests(self) -> Iterator[Metric]:
+        tally, dispatcher = self._tally, self._cluster.dispatcher
+        ended = CounterMetricFamily(
+            "kvrelay_requests_ended", "Prompts that have ended.", labels=["outcome"]
+        )
+        for outcome, count in tally.outcomes.items():
+            ended.add_metric([outcome], count)
+        yield ended
+        for name, text, count in (
+            ("prompt", "Tokens of prompts that have been prefilled.", tally.prompt_tokens),
+            ("cached", "Of the prompt tokens, those found in a prefix cache.", tally.cached_tokens),
+            ("output", "Tokens generated.", tally.output_tokens),
+        ):
+            yield CounterMetricFamily(f"kvrelay_{name}_tokens", text, count)
+        for name, count in self._cluster.counters.items():
+            yield CounterMetricFamily(f"kvrelay_{name}", _CLUSTER_COUNTERS.get(name, name), count)
+        yield GaugeMetricFamily(
+            "kvrelay_requests_open", "Prompts in progress.", dispatcher.admitted
+        )
+        yield GaugeMetricFamily(
+            "kvrelay_requests_unrouted", "Prompts that have no worker yet.", dispatcher.queued
+        )
+
+    def _membership(self) -> Iterator[Metric]:
+        cluster = self._cluster
+        yield GaugeMetricFamily("kvrelay_healthy", "1 while /health is 200.", cluster.healthy)
+        yield InfoMetricFamily("kvrelay_model", "The model.", {"name": cluster.config.model.name})
+        present = Counter((worker.role, worker.state) for worker in cluster.members.all())
+        workers = GaugeMetricFamily("kvrelay_workers", "Workers now.", labels=["role", "state"])
+        for role in get_args(Role):
+            for state in _STATES:
+                workers.add_metric([role, state], present[role, state])
+        yield workers
+
+    def _workers(self) -> Iterator[Metric]:
+        families: dict[str, GaugeMetricFamily | CounterMetricFamily] = {}
+        info = InfoMetricFamily("kvrelay_worker", "Where a worker runs.", labels=_WORKER_LABELS)
+        for worker in self._cluster.members.all():
+            stats, hardware, labels = worker.stats, worker.hardware, [worker.id, worker.role]
+            work = Work.since(Stats(), worker, self._cluster.config.model.spec)
+            gauges = [(name, text, getattr(stats, name)) for name, text in _WORKER_GAUGES.items()]
+            gauges.append(("blocks", "KV blocks in the pool.", hardware.blocks_total))
+            counters = [
+                *((name, text, getattr(stats, name)) for name, text in _WORKER_COUNTERS.items()),
+                ("busy_seconds", "Time with a step in flight.", stats.busy_s),
+                ("flops", "Floating-point operations that its steps needed.", work.flops),
+                ("memory_bytes", "Weights and KV that its steps had to move.", work.memory_bytes),
+            ]
+            for kind, figures in ((GaugeMetricFamily, gauges), (CounterMetricFamily, counters)):
+                for name, text, value in figures:
+                    if name not in families:
+                        families[name] = kind(f"kvrelay_worker_{name}", text, labels=_WORKER_LABELS)
+                    families[name].add_metric(labels, value)
+            info.add_metric(
+                labels,
+                {"host": hardware.host, "device": hardware.device, "kernels": hardware.kernels},
+            )
+        yield info
+        yield from families.values()
+
+    def _links(self) -> Iterator[Metric]:
+        names = ["sender", "receiver", "transport"]
+        up = GaugeMetricFamily("kvrelay_link_up", "1 if up, 0 while it opens.", labels=names)
+        moved = CounterMetricFamily("kvrelay_link_kv_bytes", "KV given to the link.", labels=names)
+        for link in self._cluster.links.by_id.values():
+            labels = [link.sender.id, link.receiver.id, link.transport]
+            up.add_metric(labels, link.up)
+            moved.add_metric(labels, link.kv_bytes)
+        yield up
+        yield moved
+
+
+def _buckets(histogram: Histogram) -> list[tuple[str, float]]:
+    return [(floatToGoString(bound_s), count) for bound_s, count in histogram.cumulative()]  # type: ignore[no-untyped-call]

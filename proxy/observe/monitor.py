@@ -1,0 +1,83 @@
+"""Keeps the cluster's recent past, and reports on it without asking any worker."""
+
+from collections import deque
+from collections.abc import Callable
+from typing import get_args
+
+from kvrelay.common.config import Role
+from kvrelay.proxy.cluster.cluster import Cluster
+from kvrelay.proxy.observe.report import LONGEST_WINDOW_S, Latency, Moment, Report
+from kvrelay.proxy.observe.snapshot import Snapshot
+from kvrelay.proxy.observe.tally import Tally
+from kvrelay.proxy.observe.verdict import judge
+from kvrelay.proxy.observe.window import Window, decode_step_s, latency
+
+MOMENT_S = 1.0
+MOMENTS = 120
+_SLACK_S = 0.05  # ticks are not exactly on time
+
+
+class Monitor(Tally):
+    """Set it as the dispatcher's meter. `clock` is the cluster's."""
+
+    def __init__(self, cluster: Cluster, clock: Callable[[], float]) -> None:
+        super().__init__()
+        self._cluster = cluster
+        self._clock = clock
+        self._moment_began = self._snapshot()
+        self._snapshots = deque([self._moment_began])
+        self._moments: deque[tuple[float, Latency, Latency]] = deque(maxlen=MOMENTS)
+        self._best_steps_s: dict[str, float] = {}
+
+    def tick(self) -> None:
+        now = self._snapshot()
+        self._snapshots.append(now)
+        while now.at_s - self._snapshots[0].at_s > LONGEST_WINDOW_S + _SLACK_S:
+            self._snapshots.popleft()
+        began = self._moment_began
+        if now.at_s - began.at_s >= MOMENT_S - _SLACK_S:
+            ttft, itl = latency(began.ttft, now.ttft), latency(began.itl, now.itl)
+            self._moments.append((now.at_s, ttft, itl))
+            self._note_best_steps(began, now)
+            self._moment_began = now
+
+    def report(self, window_s: float, history: bool = False) -> Report:
+        cluster, now = self._cluster, self._snapshot()
+        recent = [s for s in self._snapshots if now.at_s - s.at_s <= window_s + _SLACK_S]
+        window = Window(cluster, [*recent, now])
+        first, load = window.first, window.load(self._best_steps_s)
+        members = cluster.members.all() + cluster.members.recently_lost(now.at_s)
+        members.sort(key=lambda worker: get_args(Role).index(worker.role))
+        prompt_tokens = now.prompt_tokens - first.prompt_tokens
+        cached_tokens = now.cached_tokens - first.cached_tokens
+        return Report(
+            model=cluster.config.model.name,
+            healthy=cluster.healthy,
+            window_s=window.length_s,
+            verdict=judge(load),
+            requests_open=cluster.dispatcher.admitted,
+            phases=load.phases,
+            requests_per_s=window.rate(now.completed - first.completed),
+            output_tokens_per_s=window.rate(now.output_tokens - first.output_tokens),
+            prompt_tokens_per_s=window.rate(prompt_tokens),
+            cached_share=cached_tokens / prompt_tokens if prompt_tokens else None,
+            ttft=latency(first.ttft, now.ttft),
+            itl=latency(first.itl, now.itl),
+            second_gap=latency(first.second_gap, now.second_gap),
+            workers=[window.worker(worker) for worker in members],
+            links=[window.link(link) for link in cluster.links.by_id.values()],
+            history=[
+                Moment(age_s=round(now.at_s - at_s, 2), ttft=ttft, itl=itl)
+                for at_s, ttft, itl in (self._moments if history else ())
+            ],
+        )
+
+    def _snapshot(self) -> Snapshot:
+        return Snapshot.take(self._cluster, self, self._clock())
+
+    def _note_best_steps(self, before: Snapshot, after: Snapshot) -> None:
+        known, self._best_steps_s = self._best_steps_s, {}
+        for worker in before.workers.keys() & after.workers.keys():
+            step_s = decode_step_s(before.workers[worker].stats, after.workers[worker].stats)
+            if steps_s := [s for s in (step_s, known.get(worker)) if s is not None]:
+                self._best_steps_s[worker] = min(steps_s)

@@ -1,0 +1,97 @@
+"""The body of `GET /status`, which `kvrelay status` and the dashboard both show."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from kvrelay.common.config import Role, Transport
+
+DEFAULT_WINDOW_S = 10.0
+SHORTEST_WINDOW_S = 1.0
+LONGEST_WINDOW_S = 60.0
+
+Bottleneck = Literal["no workers", "idle", "neither", "prefill", "decode", "link", "colocated"]
+
+
+class Verdict(Struct, frozen=True):
+    bottleneck: Bottleneck
+    headline: str
+    evidence: str
+    advice: str
+
+
+class Latency(Struct, kw_only=True):
+    count: int
+    p50_ms: float | None
+    p90_ms: float | None
+    p99_ms: float | None
+
+
+class Phases(Struct, kw_only=True):
+    """How many requests were at each stage, on average."""
+
+    unrouted: float = 0.0
+    decode_wait: float = 0.0
+    prefill: float = 0.0  # in a prefill queue, or being computed
+    transfer: float = 0.0  # prefilled, with KV still on its way
+    decode: float = 0.0
+
+
+class WorkerReport(Struct, kw_only=True):
+    id: str
+    role: Role
+    state: str
+    host: str
+    device: str
+    kernels: str
+    notices: tuple[str, ...]
+    # At its last heartbeat.
+    running: int
+    waiting: int
+    max_num_seqs: int
+    blocks_total: int
+    blocks_held: int
+    blocks_reserved: int
+    blocks_cached: int
+    # Over the window.
+    busy: float
+    prefill_tokens_per_s: float
+    decode_tokens_per_s: float
+    flops_per_s: float
+    memory_bytes_per_s: float
+    preemptions: int
+
+
+class LinkReport(Struct, kw_only=True):
+    sender: str
+    receiver: str
+    transport: Transport
+    up: bool
+    kv_bytes_per_s: float
+
+
+class Moment(Struct, kw_only=True):
+    """About one second of the past."""
+
+    age_s: float
+    ttft: Latency
+    itl: Latency
+
+
+class Report(Struct, kw_only=True):
+    model: str
+    healthy: bool
+    window_s: float  # what the figures cover: less than was asked for if the proxy is young
+    verdict: Verdict
+    requests_open: int
+    phases: Phases
+    requests_per_s: float  # completed
+    output_tokens_per_s: float
+    prompt_tokens_per_s: float
+    cached_share: float | None  # of the prompt tokens
+    ttft: Latency
+    itl: Latency
+    second_gap: Latency
+    workers: list[WorkerReport]
+    links: list[LinkReport]
+    history: list[Moment]

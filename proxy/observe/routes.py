@@ -1,0 +1,42 @@
+"""The routes `/metrics`, `/status` and `/`."""
+
+import time
+from collections.abc import Callable
+from typing import Annotated
+
+import msgspec
+from fastapi import FastAPI, Query, Response
+from fastapi.responses import HTMLResponse, PlainTextResponse
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from kvrelay.proxy.cluster.cluster import Cluster
+from kvrelay.proxy.observe.metrics import build_registry
+from kvrelay.proxy.observe.monitor import Monitor
+from kvrelay.proxy.observe.page import build_page
+from kvrelay.proxy.observe.report import DEFAULT_WINDOW_S, LONGEST_WINDOW_S, SHORTEST_WINDOW_S
+
+WindowS = Annotated[float, Query(ge=SHORTEST_WINDOW_S, le=LONGEST_WINDOW_S)]
+
+
+def add_observe_routes(
+    app: FastAPI, cluster: Cluster, clock: Callable[[], float] = time.monotonic
+) -> None:
+    """The routes are coroutines so that they run on the cluster's loop, and not in a thread."""
+    monitor = cluster.dispatcher.meter = Monitor(cluster, clock)
+    registry = build_registry(cluster, monitor)
+    page = build_page()
+
+    @app.get("/metrics", response_class=PlainTextResponse)
+    async def metrics() -> Response:
+        """Latencies, requests, workers and links, for Prometheus."""
+        return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
+
+    @app.get("/status")
+    async def status(window_s: WindowS = DEFAULT_WINDOW_S, history: bool = False) -> Response:
+        """Rates and latencies over the last seconds, and which side is the bottleneck."""
+        body = msgspec.json.encode(monitor.report(window_s, history))
+        return Response(body, media_type="application/json", headers={"Cache-Control": "no-store"})
+
+    @app.get("/", include_in_schema=False)
+    async def dashboard() -> Response:
+        return HTMLResponse(page.html, headers=page.headers)

@@ -1,0 +1,209 @@
+"""Names the side that holds requests up, and says what to add.
+
+Two signs mislead, and neither is used. A decode worker is always busy, even with one stream. And
+its seats fill with reservations whenever the prefill side or the link is slow.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from statistics import fmean
+
+from kvrelay.common.config import Role
+from kvrelay.proxy.observe.report import Phases, Verdict
+
+SATURATED = 0.85  # a share of the time, or of the room
+QUEUE = 0.5  # requests waiting, on average
+CROWD_STREAMS = 4.0  # on one worker; with fewer, slow steps have some other cause
+CROWD_SLOWDOWN = 2.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerLoad:
+    """Means over the window."""
+
+    role: Role
+    busy: float = 0.0  # the share of the time with something to compute
+    running: float = 0.0
+    waiting: float = 0.0
+    seats_taken: float = 0.0  # the share that running sequences take, without reservations
+    pool_taken: float = 0.0  # the same for blocks
+    transferring: float = 0.0  # the share of the time with KV under way
+    preemptions: int = 0
+    slowdown: float = 1.0  # its decode steps' time over the best that it has shown
+
+
+@dataclass(frozen=True, kw_only=True)
+class Load:
+    workers: list[WorkerLoad]  # those that take work
+    linked: bool = True  # some link is up
+    served: bool = False  # a token was generated
+    phases: Phases = field(default_factory=Phases)
+    ungranted: float = 0.0
+
+    @property
+    def requests(self) -> float:
+        now = self.phases
+        return now.unrouted + now.decode_wait + now.prefill + now.transfer + now.decode
+
+    def side(self, role: Role) -> list[WorkerLoad]:
+        return [worker for worker in self.workers if worker.role == role]
+
+
+def judge(load: Load) -> Verdict:
+    if not load.workers:
+        return Verdict(
+            "no workers",
+            "There are no workers",
+            "No worker is ready, so requests wait and then fail.",
+            "Start one with `kvrelay worker`, or see the server's log for why they left.",
+        )
+    if not (load.requests or load.served):
+        return Verdict("idle", "Idle", "No request was in progress.", "Nothing to add.")
+    # In this order, because each fault also gives the signs of those after it.
+    rules: tuple[Callable[[Load], Verdict | None], ...] = (
+        _no_hand_over, _slow_link, _prefill_short, _decode_full, _decode_crowded, _colocated_short,
+    )  # fmt: skip
+    return next(filter(None, (rule(load) for rule in rules)), None) or _neither(load)
+
+
+def _no_hand_over(load: Load) -> Verdict | None:
+    prefillers, decoders = load.side("prefill"), load.side("decode")
+    if prefillers and decoders:
+        if load.linked:
+            return None
+        return Verdict(
+            "link",
+            "The link is down",
+            "No link from a prefill to a decode worker is up, so no KV is handed over.",
+            "See the server's log, run `kvrelay doctor`, and on GPUs try `--kv-transport gloo`.",
+        )
+    if load.side("colocated"):
+        return None
+    missing: Role = "decode" if prefillers else "prefill"
+    return Verdict(
+        missing,
+        f"There is no {missing} worker",
+        "The other workers do both jobs, so prompts and streams delay each other.",
+        f"Add a {missing} worker.",
+    )
+
+
+def _slow_link(load: Load) -> Verdict | None:
+    senders, stalled = load.side("prefill"), load.phases.transfer
+    if not senders or not stalled:
+        return None
+    occupied = max(worker.transferring for worker in senders)
+    backed_up = occupied >= SATURATED and stalled >= 2 * QUEUE
+    # Where prefill is at its limit as well, the longer queue shows which is worse.
+    if backed_up and fmean(w.busy for w in senders) >= SATURATED:
+        backed_up = stalled > load.phases.prefill
+    if not (backed_up or (stalled >= QUEUE and stalled >= load.requests / 2)):
+        return None
+    return Verdict(
+        "link",
+        "The link is the bottleneck",
+        f"On average {stalled:.1f} of {load.requests:.1f} requests were prefilled and still "
+        "waiting for their KV to arrive.",
+        "Measure the link with `kvrelay doctor` and give it a faster path. "
+        "`--disaggregate auto` keeps short prompts off it.",
+    )
+
+
+def _prefill_short(load: Load) -> Verdict | None:
+    if not (workers := load.side("prefill")):
+        return None
+    busy = fmean(worker.busy for worker in workers)
+    # While prefill never rests, those that wait for a grant would only wait for it instead.
+    queued = sum(worker.waiting for worker in workers) + load.ungranted
+    if busy < SATURATED or queued < QUEUE:
+        return None
+    advice = "Add a prefill worker."
+    decoders = load.side("decode")
+    if decoders and _taken(decoders) >= SATURATED:
+        advice += " Streams nearly fill the decode side too, so it will be next."
+    return Verdict(
+        "prefill",
+        "Prefill is the bottleneck",
+        f"Prefill was busy {busy:.0%} of the time, with {queued:.1f} prompts queued on average.",
+        advice,
+    )
+
+
+def _decode_full(load: Load) -> Verdict | None:
+    if not (workers := load.side("decode")):
+        return None
+    preemptions = sum(worker.preemptions for worker in workers)
+    if load.ungranted < QUEUE and not preemptions:
+        return None
+    seats = fmean(worker.seats_taken for worker in workers)
+    pool = fmean(worker.pool_taken for worker in workers)
+    evidence = f"Streams took {seats:.0%} of the decode seats and {pool:.0%} of the pool"
+    if load.ungranted >= QUEUE:
+        evidence += f"; {load.ungranted:.1f} requests waited for room on average"
+    if preemptions:
+        evidence += f"; preemptions: {preemptions}"
+    remedy = (
+        "enlarge its pool with `--gpu-memory-utilization` or `--num-blocks`"
+        if preemptions or pool >= seats
+        else "raise `--decode-max-num-seqs`"
+    )
+    return Verdict(
+        "decode", "Decode is the bottleneck", f"{evidence}.", f"Add a decode worker, or {remedy}."
+    )
+
+
+def _decode_crowded(load: Load) -> Verdict | None:
+    if (evidence := _crowding(load.side("decode"))) is None:
+        return None
+    return Verdict(
+        "decode", "Decode is the bottleneck", evidence, "Add a decode worker for faster streams."
+    )
+
+
+def _colocated_short(load: Load) -> Verdict | None:
+    workers = load.side("colocated")
+    queued = sum(worker.waiting for worker in workers)
+    preemptions = sum(worker.preemptions for worker in workers)
+    evidence = _crowding(workers)
+    if queued >= QUEUE or preemptions:
+        evidence = f"On average {queued:.1f} requests were queued; preemptions: {preemptions}."
+    if evidence is None:
+        return None
+    return Verdict(
+        "colocated",
+        "The colocated workers are the bottleneck",
+        evidence,
+        "Add a worker. `kvrelay compare` shows whether separate roles would serve better.",
+    )
+
+
+def _neither(load: Load) -> Verdict:
+    signs = []
+    if workers := load.side("prefill"):
+        signs.append(f"prefill was busy {fmean(w.busy for w in workers):.0%} of the time")
+    if workers := load.side("decode") + load.side("colocated"):
+        signs.append(f"streams took {_taken(workers):.0%} of the room for them")
+    return Verdict(
+        "neither",
+        "Neither side is the bottleneck",
+        f"No queue persisted: {', and '.join(signs)}.",
+        "Nothing to add at this load.",
+    )
+
+
+def _taken(workers: list[WorkerLoad]) -> float:
+    return fmean(max(worker.seats_taken, worker.pool_taken) for worker in workers)
+
+
+def _crowding(workers: list[WorkerLoad]) -> str | None:
+    """Nothing queues while seats are left, but a large batch slows every stream in it."""
+    if not workers:
+        return None
+    streams = fmean(worker.running for worker in workers)
+    slowdown = fmean(worker.slowdown for worker in workers)
+    if streams < CROWD_STREAMS or slowdown < CROWD_SLOWDOWN:
+        return None
+    return (
+        f"With {streams:.0f} streams to a worker, a step took {slowdown:.1f} times as long as "
+        "at its best."
+    )

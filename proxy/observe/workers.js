@@ -1,0 +1,86 @@
+// Draws the workers, their queues and pools, and the KV that flows between them.
+
+const ROLES = ["prefill", "decode", "colocated"];
+
+function makeCard() {
+  const spans = ["name", "place", "state", "queue"].map((name) => element("span", name));
+  const bars = ["in-use", "reserved", "cached"].map((name) => element("div", name));
+  return element(
+    "article", "card",
+    element("div", "top", ...spans), element("div", "pool", ...bars), element("div", "rates"),
+  );
+}
+
+function updateCard(card, worker) {
+  const part = (name) => card.querySelector(`.${name}`);
+  card.className = `card ${worker.role}`;
+  card.dataset.state = worker.state;
+  setText(part("name"), worker.id);
+  setText(part("place"), `${worker.device} on ${worker.host}`);
+  part("place").title = `${worker.device} on ${worker.host}, ${worker.kernels} kernels`;
+  setText(part("state"), worker.state);
+  const strong = (value) => element("b", "", figure(value));
+  part("queue").replaceChildren(
+    strong(worker.running), " running, ", strong(worker.waiting), " waiting",
+  );
+
+  const blocks = {
+    "in-use": worker.blocks_held - worker.blocks_reserved,
+    reserved: worker.blocks_reserved,
+    cached: worker.blocks_cached,
+  };
+  for (const [name, count] of Object.entries(blocks)) {
+    part(name).style.width = `${(100 * count) / worker.blocks_total}%`;
+  }
+  part("pool").title =
+    `${blocks["in-use"]} blocks in use, ${blocks.reserved} reserved and ${blocks.cached} cached, ` +
+    `of ${worker.blocks_total}`;
+
+  const rates = [
+    `pool ${percent(worker.blocks_held / worker.blocks_total)}`,
+    `busy ${percent(worker.busy)}`,
+    `${figure(worker.prefill_tokens_per_s + worker.decode_tokens_per_s)} tokens/s`,
+    scaled(worker.flops_per_s, "FLOP/s"),
+    scaled(worker.memory_bytes_per_s, "B/s"),
+  ];
+  if (worker.preemptions) rates.push(`${worker.preemptions} preempted`);
+  part("rates").replaceChildren(...rates.map((text) => element("span", "", text)));
+}
+
+function drawLinks(links) {
+  const canvas = byId("links");
+  const { top, width } = canvas.getBoundingClientRect();
+  const middles = new Map();
+  for (const card of byId("relay").querySelectorAll(".card")) {
+    const box = card.getBoundingClientRect();
+    middles.set(card.dataset.key, box.top + box.height / 2 - top);
+  }
+  const most = Math.max(1, ...links.map((link) => link.kv_bytes_per_s));
+  const widest = links.length > 16 ? 1.2 : 3;
+  const update = (path, link) => {
+    const [from, to] = [middles.get(link.sender), middles.get(link.receiver)];
+    path.setAttribute("d", `M0,${from}C${width / 2},${from} ${width / 2},${to} ${width},${to}`);
+    path.setAttribute("class", !link.up ? "opening" : link.kv_bytes_per_s ? "flowing" : "");
+    path.setAttribute("stroke-width", 1 + (widest * link.kv_bytes_per_s) / most);
+  };
+  const keyOf = (link) => `${link.sender} ${link.receiver}`;
+  syncChildren(canvas, links, keyOf, () => shape("path", {}), update);
+
+  const total = links.reduce((sum, link) => sum + link.kv_bytes_per_s, 0);
+  const transports = new Set(links.filter((link) => link.up).map((link) => link.transport));
+  const flow = `KV ${scaled(total, "B/s")}, ${[...transports].join(" + ")}`;
+  setText(byId("flow"), transports.size ? flow : "No link is up");
+}
+
+function drawWorkers({ workers, links }) {
+  const inRole = (role) => workers.filter((worker) => worker.role === role);
+  for (const role of ROLES) {
+    syncChildren(byId(role), inRole(role), (worker) => worker.id, makeCard, updateCard);
+  }
+  byId("no-workers").hidden = workers.length > 0;
+  byId("relay").hidden = workers.length === inRole("colocated").length;
+  byId("alone").hidden = !inRole("colocated").length;
+  const notices = [...new Set(workers.flatMap((worker) => worker.notices))];
+  syncChildren(byId("notices"), notices, (text) => text, () => element("li", ""), setText);
+  drawLinks(links);
+}

@@ -1,0 +1,119 @@
+"""Lays out a status report for the terminal."""
+
+from rich.console import Group, RenderableType
+from rich.table import Column, Table
+from rich.text import Text
+
+from kvrelay.proxy.observe.report import Latency, Report, WorkerReport
+
+_WIDE_COLUMNS = 110
+_LINKS_LISTED = 6
+
+
+def render(report: Report | str, width: int) -> RenderableType:
+    """A string says why there is no report."""
+    if isinstance(report, str):
+        return _text(f"No report: {report}", "red")
+    verdict = report.verdict
+    colour = {"idle": "default", "neither": "green", "no workers": "red"}.get(verdict.bottleneck)
+    serving = "serving" if report.healthy else "not serving"
+    notices = dict.fromkeys(notice for worker in report.workers for notice in worker.notices)
+    return Group(
+        _text(
+            f"{report.model}: {serving}. Figures cover the last {report.window_s:.0f} s.", "bold"
+        ),
+        "",
+        *([_workers(report.workers, width >= _WIDE_COLUMNS), ""] if report.workers else []),
+        _summary(report),
+        *(_text(f"Note: {notice}", "yellow") for notice in notices),
+        "",
+        _text(verdict.headline, f"bold {colour or 'yellow'}"),
+        _text(verdict.evidence),
+        _text(verdict.advice),
+    )
+
+
+def _text(content: str, style: str = "") -> Text:
+    """Workers choose some of these strings, so what a terminal would obey is spelled out."""
+    return Text("".join(c if c.isprintable() else ascii(c)[1:-1] for c in content), style)
+
+
+def _workers(workers: list[WorkerReport], wide: bool) -> Table:
+    names = ["worker", "role", *(["device"] if wide else [])]
+    figures = ["run", "wait", "pool", *(["cached"] if wide else [])]
+    figures += ["busy", "tokens/s", "FLOP/s", "GB/s"]
+    table = Table(
+        *(Column(name, overflow="fold") for name in names),
+        *(Column(name, justify="right", overflow="fold") for name in figures),
+        box=None,
+        pad_edge=False,
+    )
+    for worker in workers:
+        blocks = max(1, worker.blocks_total)
+        cells = {
+            "worker": worker.id,
+            "role": worker.role if worker.state == "ready" else f"{worker.role} ({worker.state})",
+            "device": f"{worker.device} on {worker.host}",
+            "run": str(worker.running),
+            "wait": str(worker.waiting),
+            "pool": f"{worker.blocks_held / blocks:.0%}",
+            "cached": f"{worker.blocks_cached / blocks:.0%}",
+            "busy": f"{worker.busy:.0%}",
+            "tokens/s": f"{worker.prefill_tokens_per_s + worker.decode_tokens_per_s:,.0f}",
+            "FLOP/s": _scaled(worker.flops_per_s).strip(),
+            "GB/s": f"{worker.memory_bytes_per_s / 1e9:,.2f}",
+        }
+        style = "red" if worker.state == "lost" else None
+        table.add_row(*(_text(cells[name]) for name in names + figures), style=style)
+    return table
+
+
+def _summary(report: Report) -> Table:
+    phases = report.phases
+    cached = "" if report.cached_share is None else f" ({report.cached_share:.0%} cached)"
+    rows = [
+        ("Requests", f"{report.requests_open} open, {report.requests_per_s:,.1f} completed/s"),
+        (
+            "Mean at stage",
+            f"{phases.unrouted + phases.decode_wait:.1f} waiting, {phases.prefill:.1f} prefill, "
+            f"{phases.transfer:.1f} transfer, {phases.decode:.1f} decode",
+        ),
+        (
+            "Tokens/s",
+            f"{report.prompt_tokens_per_s:,.0f} in{cached}, {report.output_tokens_per_s:,.0f} out",
+        ),
+        ("TTFT", _quantiles(report.ttft)),
+        ("ITL", _quantiles(report.itl)),
+        ("Second token", _quantiles(report.second_gap)),
+        *_links(report),
+    ]
+    table = Table.grid(Column(style="bold"), Column(), padding=(0, 2))
+    for name, value in rows:
+        table.add_row(name, _text(value))
+    return table
+
+
+def _links(report: Report) -> list[tuple[str, str]]:
+    links = sorted(report.links, key=lambda link: (link.up, -link.kv_bytes_per_s))
+    lines = [
+        f"{link.sender} -> {link.receiver}, {link.transport}, "
+        + (f"{_scaled(link.kv_bytes_per_s)}B/s" if link.up else "opening")
+        for link in links[:_LINKS_LISTED]
+    ]
+    if rest := links[_LINKS_LISTED:]:
+        rate = _scaled(sum(link.kv_bytes_per_s for link in rest))
+        lines.append(f"and {len(rest)} more, {rate}B/s together")
+    return [("" if index else "KV links", line) for index, line in enumerate(lines)]
+
+
+def _quantiles(latency: Latency) -> str:
+    if not latency.count:
+        return "-"
+    return f"p50 {latency.p50_ms:,.1f}, p90 {latency.p90_ms:,.1f}, p99 {latency.p99_ms:,.1f} ms"
+
+
+def _scaled(value: float) -> str:
+    for power, prefix in ((15, "P"), (12, "T"), (9, "G"), (6, "M"), (3, "k")):
+        if value >= 10**power:
+            return f"{value / 10**power:.1f} {prefix}"
+    return f"{value:.0f} "

@@ -1,0 +1,141 @@
+"""The dashboard, in a real browser."""
+
+import json
+import re
+import shutil
+
+import pytest
+from msgspec.structs import replace
+
+playwright = pytest.importorskip("playwright.sync_api")
+expect = playwright.expect
+
+MARKUP = '<img src="x" onerror="document.title=1"><b>bold</b>'
+PATIENCE_MS = 30_000
+
+
+@pytest.fixture(scope="module")
+def browser():
+    names = ("chromium", "chromium-browser", "google-chrome")
+    if (path := next(filter(None, map(shutil.which, names)), None)) is None:
+        pytest.skip("needs Chromium")
+    quiet = [
+        "--disable-background-networking", "--disable-component-update", "--disable-sync",
+        "--no-first-run", "--disable-quic",
+    ]  # fmt: skip
+    expect.set_options(timeout=PATIENCE_MS)
+    with playwright.sync_playwright() as driver:
+        yield driver.chromium.launch(executable_path=path, args=quiet)
+
+
+@pytest.fixture
+def page(browser):
+    """Fails its test if a script throws or the page breaks its own policy."""
+    page, faults = browser.new_page(reduced_motion="reduce"), []
+    page.on("pageerror", lambda error: faults.append(str(error)))
+    page.on("console", lambda line: "Failed to load" in line.text or faults.append(line.text))
+    yield page
+    page.close()
+    assert faults == []
+
+
+def events(*chunks):
+    return "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks)
+
+
+def test_a_prompt_streams_through_a_real_cluster(page, tiny_cluster):
+    asked = []
+    page.on("request", lambda request: asked.append(request.url))
+    policy = page.goto(tiny_cluster.url).headers["content-security-policy"]
+    assert "default-src 'none'" in policy and "unsafe" not in policy
+    expect(page.locator(".card")).to_have_count(2)
+    page.get_by_label("Prompt").fill("Once upon a time")
+    page.get_by_label("Max tokens").fill("12")
+    with page.expect_response("**/completions") as answer:
+        page.get_by_role("button", name="Send").click()
+    assert answer.value.request.post_data_json["stream"]
+    route = " → ".join(tiny_cluster.workers(role)[0]["id"] for role in ("prefill", "decode"))
+    expect(page.locator("#breakdown")).to_contain_text(route)
+    expect(page.locator("#content")).not_to_be_empty()
+    expect(page.locator("#links .flowing")).to_have_count(1)
+    expect(page.locator("#ttft .key.p50")).to_contain_text(re.compile(r"\d m?s"))
+
+    page.get_by_label("Max tokens").fill("99999999")
+    page.get_by_role("button", name="Send").click()
+    expect(page.locator("#answer-error")).to_contain_text("tokens")
+    assert all(url.startswith((tiny_cluster.url, "data:")) for url in asked)
+    assert not any("/cluster" in url for url in asked)  # which would ping every worker
+
+
+def test_sixteen_workers_fit_any_width_and_both_schemes(page, serve):
+    served = serve(*["prefill"] * 4, *["decode"] * 10, *["colocated"] * 2, node={"blocks": 256})
+    served.sim.crowd(12, 32, 20)
+    served.sim.play(10)
+    page.goto(served.url)
+    expect(page.locator(".card")).to_have_count(16)
+    expect(page.locator("#links path")).to_have_count(40)
+    expect(page.locator("#headline")).to_have_text(served.sim.monitor.report(10).verdict.headline)
+    backgrounds = set()
+    for width, scheme in ((1400, "light"), (340, "dark")):
+        page.set_viewport_size({"width": width, "height": 800})
+        page.emulate_media(color_scheme=scheme)
+        page.evaluate("new Promise(requestAnimationFrame)")
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
+        backgrounds.add(page.evaluate("getComputedStyle(document.body).backgroundColor"))
+    assert len(backgrounds) == 2
+
+    with served.lock:
+        served.sim.nodes[0].kill()
+        served.sim.play(2)
+    expect(page.locator(".card[data-state=lost]")).to_have_count(1)
+    expect(page.locator("#links path")).to_have_count(30)
+
+
+def test_the_key_is_asked_for_and_an_outage_is_shown(page, serve):
+    served = serve("colocated", key="sésame")
+    page.goto(served.url)
+    for key in ("wrong", "sésame"):
+        expect(page.locator("main")).to_be_hidden()
+        page.get_by_label("API key").fill(key)
+        page.get_by_role("button", name="Unlock").click()
+        expect(page.locator("#key-error")).to_contain_text("refused")
+    expect(page.locator("#connection")).to_have_text("Live")
+    page.reload()
+    expect(page.locator(".card")).to_have_count(1)
+    expect(page.locator("#relay")).to_be_hidden()
+
+    served.reply = ("", 502)
+    expect(page.locator("#outage")).to_contain_text("It answered 502")
+    served.reply = None
+    expect(page.locator("#outage")).to_be_hidden()
+    served.stop()
+    expect(page.locator("#connection")).to_have_text("Offline")
+    expect(page.locator("#outage")).to_contain_text("The figures below are from")
+    assert set(served.paths) == {"/", "/status"}
+
+
+def test_strings_stay_text_and_a_broken_answer_says_so(page, serve):
+    served = serve("colocated")
+    member = served.sim.nodes[0].member
+    member.id = MARKUP
+    member.hardware = replace(member.hardware, host=MARKUP, notices=(MARKUP,))
+    refusal = {"error": {"message": "this model has no chat template"}}
+    page.route("**/v1/chat/completions", lambda route: route.fulfill(status=400, json=refusal))
+    text = {"choices": [{"text": MARKUP}]}
+    bodies = iter([events(text, {"error": {"message": MARKUP}}), events(text)])
+    page.route("**/v1/completions", lambda route: route.fulfill(body=next(bodies)))
+    page.goto(served.url)
+    page.get_by_label("Prompt").fill("Hello")
+    page.get_by_role("button", name="Send").click()
+    for selector in (".name", ".place", "#notices", "#content", "#answer-error"):
+        expect(page.locator(selector)).to_contain_text(MARKUP)
+    assert page.locator("img").count() == 0 and page.title() == "kvrelay"
+
+    page.get_by_label("Prompt").press("Control+Enter")
+    expect(page.locator("#answer-error")).to_have_text("The answer was cut off.")
+
+    page.route("**/v1/completions", lambda route: None)  # never answered
+    page.get_by_role("button", name="Send").click()
+    page.get_by_role("button", name="Stop").click()
+    expect(page.get_by_role("button", name="Send")).to_be_enabled()
+    expect(page.locator("#answer-error")).to_be_hidden()

@@ -1,0 +1,107 @@
+"""`kvrelay status`, against simulated clusters and a real one."""
+
+import json
+import socket
+
+import pytest
+from msgspec.structs import replace
+from typer.testing import CliRunner
+
+from kvrelay.cli import build_app
+from kvrelay.commands import status as command
+from kvrelay.common.config import ConfigError
+from support.cluster import until
+
+
+def status(url, *flags, columns=80):
+    env = {"COLUMNS": str(columns), "KVRELAY_API_KEY": None, "NO_PROXY": "*"}
+    arguments = ["status", "--url", url, *flags]
+    return CliRunner().invoke(build_app(), arguments, env=env, catch_exceptions=False).output
+
+
+def test_a_real_cluster_reports_its_work(tiny_cluster):
+    tiny_cluster.tokens(list(range(3, 100)), 20, cache_salt="status")
+
+    def report():
+        now = json.loads(status(f"{tiny_cluster.url}/v1", "--json", "--window", "60"))
+        return all(w["flops_per_s"] and w["memory_bytes_per_s"] for w in now["workers"]) and now
+
+    now = until(report, "both workers' heartbeats", 20)
+    assert [worker["role"] for worker in now["workers"]] == ["prefill", "decode"]
+    assert now["links"][0]["kv_bytes_per_s"] > 0 and now["itl"]["count"] >= 19
+    assert "kvrelay_link_up{" in tiny_cluster.http.get("/metrics").text
+
+
+@pytest.mark.parametrize("columns", [80, 140])
+def test_the_table_has_every_worker_on_a_line_and_ends_with_the_verdict(serve, columns):
+    served = serve(*["prefill"] * 2, *["decode"] * 4, node={"blocks": 256})
+    served.sim.crowd(40, 64, 2)
+    served.sim.play(20)
+    lines = status(served.url, "--window", "2", columns=columns).splitlines()
+    for node in served.sim.nodes:
+        (row,) = (line.split() for line in lines if line.startswith(node.worker.id))
+        assert row[1] == node.worker.role and ("here" in row) == (columns == 140)
+        assert str(node.member.stats.waiting) in row
+    assert lines[2].split()[-2:] == ["FLOP/s", "GB/s"] and not lines[3 + len(served.sim.nodes)]
+    assert any("and 2 more" in line for line in lines)
+    assert (lines[-3], lines[-1]) == ("Prefill is the bottleneck", "Add a prefill worker.")
+
+
+def test_a_workers_strings_are_not_obeyed(serve):
+    served = serve("colocated")
+    member = served.sim.nodes[0].member
+    member.hardware = replace(member.hardware, host="[red]\x1b[2J", notices=("\x1b]0;x\x07",))
+    output = status(served.url, columns=140)
+    assert "\x1b" not in output and r"[red]\x1b[2J" in output and r"\x1b]0;x\x07" in output
+
+
+def test_the_key_is_needed_and_sent(serve):
+    served = serve("colocated", key="sésame")
+    for flags in ([], ["--api-key", "wrong"], ["--watch"]):
+        with pytest.raises(ConfigError, match="--api-key"):
+            status(served.url, *flags)
+    assert "Idle" in status(served.url, "--api-key", "sésame")
+
+
+@pytest.mark.parametrize("as_json", [True, False])
+def test_a_watch_outlives_an_outage(serve, monkeypatch, as_json):
+    served = serve("colocated")
+    replies = iter([("", 502), None])
+
+    class Clock:
+        @staticmethod
+        def sleep(_):
+            served.reply = next(replies, "no more")
+            if served.reply == "no more":
+                raise KeyboardInterrupt
+
+    monkeypatch.setattr(command, "time", Clock)
+    output = status(served.url, "--watch", *["--json"] * as_json)
+    if as_json:
+        assert ["error" in json.loads(line) for line in output.splitlines()] == [False, True, False]
+    else:
+        assert output.count("Idle") == 2 and "answered 502" in output
+
+
+@pytest.mark.parametrize("reply", [("<html>", 200), ("{}", 200), ("", 404), (b"\xff", 200)])
+def test_another_kind_of_server_is_named(serve, reply):
+    served = serve()
+    served.reply = reply
+    with pytest.raises(ConfigError, match="not a kvrelay server"):
+        status(served.url)
+
+
+def test_bad_input_names_its_cause():
+    with socket.socket() as silent:
+        silent.bind(("127.0.0.1", 0))
+        url = f"127.0.0.1:{silent.getsockname()[1]}"
+        for arguments, cause in (
+            ([url], "cannot reach"),
+            ([url, "--window", "0"], "--window"),
+            ([url, "--window", "nan"], "--window"),
+            ([url, "--api-key", "a\nb"], "--api-key"),
+            ([f"ftp://{url}"], "--url"),
+            (["http://127.0.0.1:port"], "--url"),
+        ):
+            with pytest.raises(ConfigError, match=cause):
+                status(*arguments)
