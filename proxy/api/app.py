@@ -38,7 +38,7 @@ def create_app(config: ApiConfig, backend: Backend) -> FastAPI:
         redoc_url=None,
         lifespan=lifespan,
     )
-    schemas = Schemas(app, guarded=bool(config.api_key))
+    schemas = Schemas(app, config)
     _add_routes(app, routes, schemas)
     app.openapi = schemas.document  # type: ignore[method-assign]
     for kind in (*EXPECTED_ERRORS, RequestValidationError, Exception):

@@ -15,6 +15,7 @@ from kvrelay.proxy.api.requests import (
     StructuredOutputs,
 )
 from kvrelay.proxy.text import grammars
+from kvrelay.proxy.text.grammar_check import BadGrammar, GrammarChecker
 from kvrelay.proxy.text.grammars import CallGrammar, Part
 from kvrelay.proxy.text.invalid import InvalidRequest
 from kvrelay.proxy.text.tool_calls import CallFormat, CallRules
@@ -30,15 +31,20 @@ class AnswerFormat:
 
 
 def may_need_grammar(request: GenerationRequest) -> bool:
+    if isinstance(request, ChatRequest) and request.tools:
+        strict = any(tool.function.strict for tool in request.tools)
+        if strict or request.tool_choice not in (None, "auto", "none"):
+            return True
     return bool(
-        request.response_format
+        (request.response_format and request.response_format.type != "text")
         or request.structured_outputs
-        or (isinstance(request, ChatRequest) and request.tools)
         or any(getattr(request, f"guided_{kind}") is not None for kind in _KINDS)
     )
 
 
-def answer_format(request: GenerationRequest, token_limit: int) -> AnswerFormat | None:
+def answer_format(
+    request: GenerationRequest, checker: GrammarChecker, token_limit: int
+) -> AnswerFormat | None:
     options = request.structured_outputs or StructuredOutputs()
     asked: list[tuple[str, str, Any]] = []  # field, kind, value
     if request.response_format and request.response_format.type != "text":
@@ -71,7 +77,7 @@ def answer_format(request: GenerationRequest, token_limit: int) -> AnswerFormat 
         case "choice":
             part = grammars.choice_part(value)
         case _:
-            part = _source_part(value, token_limit, param)
+            part = _source_part(value, checker, token_limit, param)
     return AnswerFormat(param, part)
 
 
@@ -124,16 +130,16 @@ def _json_part(schema: Any, options: StructuredOutputs, param: str) -> Part:
     return grammars.schema_part(schema, whitespace=whitespace)
 
 
-def _source_part(source: str, token_limit: int, param: str) -> Part:
+def _source_part(source: str, checker: GrammarChecker, token_limit: int, param: str) -> Part:
     try:
-        part = grammars.source_part(source)
-    except ValueError as error:
+        lark = checker.to_lark(source)
+    except BadGrammar as error:
         raise InvalidRequest(str(error), param) from None
     # A rule that allows only padding ids would leave a worker nothing to sample.
-    for ranges in _TOKEN_RANGE.findall(part["lark_grammar"]):
+    for ranges in _TOKEN_RANGE.findall(lark):
         if "^" in ranges or any(float(n) >= token_limit for n in re.findall(r"\d+", ranges)):
             raise InvalidRequest(f"token ranges must list ids below {token_limit}", param)
-    return part
+    return grammars.lark_part(lark)
 
 
 def _arguments_part(function: Function) -> Part:

@@ -5,6 +5,7 @@ from typing import Any
 import msgspec
 from fastapi import FastAPI
 
+from kvrelay.common.config import ApiConfig
 from kvrelay.proxy.api.auth import OPEN_PATHS
 from kvrelay.proxy.api.responses import ErrorBody
 from kvrelay.proxy.api.unsupported import UNSUPPORTED
@@ -15,9 +16,9 @@ _REFERENCE = "#/components/schemas/{name}"
 class Schemas:
     """Collects the types that routes name, and adds them when the document is first asked for."""
 
-    def __init__(self, app: FastAPI, *, guarded: bool) -> None:
+    def __init__(self, app: FastAPI, config: ApiConfig) -> None:
         self._generate = app.openapi
-        self._guarded = guarded
+        self._config = config
         self._types: list[type] = [ErrorBody]
 
     def operation(
@@ -40,9 +41,18 @@ class Schemas:
                 name: {"enum": [*neutral, None], "description": "Not supported."}
                 for name, neutral in fields.items()
             }
+        for name, schema in schemas.items():
+            if name.endswith("Request"):
+                schema["properties"]["model"] = {
+                    "enum": [*self._config.served_model_names, "", None]
+                }
+        schemas["TokenizeRequest"]["oneOf"] = [
+            {"required": [name], "properties": {name: {"type": kind}}}
+            for name, kind in (("prompt", "string"), ("messages", "array"))
+        ]
         components = document.setdefault("components", {})
         components.setdefault("schemas", {}).update(schemas)
-        if self._guarded:
+        if self._config.api_key:
             components["securitySchemes"] = {"apiKey": {"type": "http", "scheme": "bearer"}}
             for path, operations in document["paths"].items():
                 for operation in operations.values():

@@ -39,7 +39,7 @@ class BodyParser(Generic[Body]):
     def _refuse_unsupported(self, found: object) -> None:
         for name, neutral in self._neutral.items():
             value = getattr(found, name)
-            if value is not None and value not in neutral:
+            if value is not None and not any(_same_json(value, other) for other in neutral):
                 allowed = " or ".join(msgspec.json.encode(v).decode() for v in (*neutral, None))
                 raise InvalidRequest(
                     f"not supported; it may only be {allowed}", name, "unsupported_parameter"
@@ -58,10 +58,15 @@ def convert(values: dict[str, Any], kind: type[Body]) -> Body:
     return request
 
 
+def count_marks(data: bytes) -> int:
+    """Opening brackets and unescaped quotes: a quick bound on the objects that decoding makes."""
+    return data.count(b"[") + data.count(b"{") + data.count(b'"') - data.count(b'\\"')
+
+
 def parse_embedded(text: str, param: str) -> Any:
     """JSON that a request carries inside a string."""
-    if text.count("[") + text.count("{") > limits.MAX_BODY_BRACKETS:
-        raise InvalidRequest("has too many arrays and objects", param)
+    if count_marks(text.encode()) > limits.MAX_BODY_MARKS:
+        raise InvalidRequest("has too many arrays, objects and strings", param)
     try:
         value = msgspec.json.decode(text)
     except (msgspec.DecodeError, RecursionError) as error:
@@ -83,6 +88,10 @@ def check_nesting(value: Any, param: str) -> None:
             for child in (item.values() if isinstance(item, dict) else item)
         ]
     raise InvalidRequest(f"is nested more than {limits.MAX_NESTING} deep", param)
+
+
+def _same_json(value: object, other: object) -> bool:
+    return value == other and isinstance(value, bool) == isinstance(other, bool)
 
 
 def _located(error: msgspec.ValidationError) -> InvalidRequest:

@@ -18,7 +18,7 @@ from kvrelay.proxy.api.requests import (
 from kvrelay.proxy.api.sampling import check_token_ids, sampling_for_prompt, shared_sampling
 from kvrelay.proxy.backend import Prompt
 from kvrelay.proxy.text.choices import TextRules
-from kvrelay.proxy.text.grammar_check import GrammarChecker
+from kvrelay.proxy.text.grammar_check import BadGrammar, GrammarChecker
 from kvrelay.proxy.text.grammars import CallGrammar, compose
 from kvrelay.proxy.text.invalid import InvalidRequest
 from kvrelay.proxy.text.reasoning import THINK_CLOSE, THINK_OPEN, Thinking
@@ -62,7 +62,7 @@ class Planner:
 
     def completion(self, request: CompletionRequest, capacity: Capacity) -> Plan:
         batch = _batch(request)
-        answer = answer_format(request, self._model.token_limit)
+        answer = answer_format(request, self._checker, self._model.token_limit)
         wanted = [request.prompt_logprobs, request.logprobs if request.echo else None]
         sampling = shared_sampling(
             request,
@@ -94,7 +94,7 @@ class Planner:
         for name in ("max_tokens", "max_completion_tokens"):
             if getattr(request, name) == 0:
                 raise InvalidRequest("must be at least 1", name)
-        answer = answer_format(request, self._model.token_limit)
+        answer = answer_format(request, self._checker, self._model.token_limit)
         calls, call_grammar = tool_use(request, template.call_format, answer_bound=bool(answer))
         forced = call_grammar is not None and call_grammar.required
         prompt = chat_prompt(request, template, bound=forced or answer is not None)
@@ -163,8 +163,10 @@ class Planner:
             self._grammar(answer, None, "off")  # so that an error names the right field
         param = answer.param if answer is not None and calls is None else "tools"
         check_grammar_size(len(grammar), param)
-        if fault := self._checker.fault(grammar):
-            raise InvalidRequest(f"cannot be enforced: {fault}", param)
+        try:
+            self._checker.check(grammar)
+        except BadGrammar as fault:
+            raise InvalidRequest(f"cannot be enforced: {fault}", param) from None
         return grammar
 
     def _tokens(

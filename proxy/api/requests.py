@@ -181,6 +181,7 @@ class NamedToolChoice(Struct, kw_only=True):
 
 
 Messages = Annotated[list[Message], Meta(min_length=1, max_length=limits.MAX_MESSAGES)]
+Variables = Annotated[dict[str, Any], Meta(max_length=limits.MAX_TEMPLATE_VARIABLES)]
 Tools = Annotated[list[Tool], Meta(max_length=limits.MAX_TOOLS)]
 
 
@@ -195,7 +196,7 @@ class ChatRequest(GenerationRequest, kw_only=True):
     include_reasoning: bool | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
-    chat_template_kwargs: dict[str, Any] | None = None
+    chat_template_kwargs: Variables | None = None
 
 
 class TokenizeRequest(Struct, kw_only=True):
@@ -208,7 +209,7 @@ class TokenizeRequest(Struct, kw_only=True):
     add_special_tokens: bool | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
-    chat_template_kwargs: dict[str, Any] | None = None
+    chat_template_kwargs: Variables | None = None
     return_token_strs: bool | None = None
 
 

@@ -16,7 +16,7 @@ from kvrelay.proxy.api import limits
 from kvrelay.proxy.api.constraints import may_need_grammar
 from kvrelay.proxy.api.errors import ApiError
 from kvrelay.proxy.api.exchange import Exchange, WhileConnected
-from kvrelay.proxy.api.parsing import BodyParser
+from kvrelay.proxy.api.parsing import BodyParser, count_marks
 from kvrelay.proxy.api.planner import Capacity, Plan, Planner
 from kvrelay.proxy.api.render import ChatRenderer, CompletionRenderer, Renderer
 from kvrelay.proxy.api.requests import (
@@ -169,16 +169,16 @@ async def read_body(http: Request) -> bytes:
     too_large = f"The body is larger than {limits.MAX_BODY_BYTES} bytes."
     if float(http.headers.get("content-length", 0)) > limits.MAX_BODY_BYTES:
         raise ApiError(413, too_large, code="body_too_large")
-    parts, size, brackets = [], 0, 0
+    parts, size, marks = [], 0, 0
     try:
         async for part in http.stream():
             parts.append(part)
             size += len(part)
-            brackets += part.count(b"[") + part.count(b"{")
+            marks += count_marks(part)
             if size > limits.MAX_BODY_BYTES:
                 raise ApiError(413, too_large, code="body_too_large")
-            if brackets > limits.MAX_BODY_BRACKETS:
-                message = f"The body has more than {limits.MAX_BODY_BRACKETS} opening brackets."
+            if marks > limits.MAX_BODY_MARKS:
+                message = f"The body has more than {limits.MAX_BODY_MARKS} brackets and quotes."
                 raise ApiError(413, message, code="body_too_large")
     except ClientDisconnect:
         raise ApiError(400, "The body ended early.") from None

@@ -1,8 +1,8 @@
 """Tries each new grammar in a child process before any worker sees it.
 
 llguidance recurses over a grammar, so a long chain of definitions overflows the stack and kills
-the process that compiles it; and a compilation cannot be interrupted. The child has a smaller
-stack than a worker, a deadline and a memory limit, so what passes here is safe there.
+the process that compiles it; and neither compiling nor reading GBNF, which can take minutes, can
+be interrupted. The child has a smaller stack than a worker, a deadline and a memory limit.
 """
 
 import contextlib
@@ -13,9 +13,11 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from typing import Literal
 
 import msgspec
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance.gbnf_to_lark import any_to_lark
 
 from kvrelay.common.config import ModelInfo
 from kvrelay.common.protocol.grammar import load_grammar_vocabulary
@@ -26,9 +28,16 @@ _STACK_BYTES = 1 << 20
 _MEMORY_BYTES = 4 << 30
 _REMEMBERED_GRAMMARS = 128
 
+_Task = Literal["compile", "to_lark"]
 
-class _TooComplex(Exception):
-    """The child died on a grammar. An exception, so that the cache does not keep the verdict."""
+
+class BadGrammar(Exception):
+    """The message says what is wrong with it."""
+
+
+class _Answer(msgspec.Struct):
+    fault: str = ""
+    lark: str = ""
 
 
 class GrammarChecker:
@@ -38,14 +47,15 @@ class GrammarChecker:
         self._model = model
         self._lock = threading.Lock()
         self._child: subprocess.Popen[bytes] | None = None
-        self._remembered = functools.lru_cache(_REMEMBERED_GRAMMARS)(self._compile)
+        self._remembered = functools.lru_cache(_REMEMBERED_GRAMMARS)(self._run)
 
-    def fault(self, grammar: str) -> str:
-        """What is wrong with the grammar, or nothing."""
-        try:
-            return self._remembered(grammar)
-        except _TooComplex:
-            return "too complex to compile"
+    def check(self, grammar: str) -> None:
+        """Raises BadGrammar unless a worker can compile it."""
+        self._remembered("compile", grammar)
+
+    def to_lark(self, source: str) -> str:
+        """From Lark or GBNF. Raises BadGrammar."""
+        return self._remembered("to_lark", source)
 
     def close(self) -> None:
         child, self._child = self._child, None
@@ -53,14 +63,14 @@ class GrammarChecker:
             child.kill()
             child.communicate()
 
-    def _compile(self, grammar: str) -> str:
+    def _run(self, task: _Task, text: str) -> str:
         with self._lock:
             if self._child is None or self._child.poll() is not None:
                 self._start()
-            fault = self._ask(grammar)
-            if fault is None:
-                raise _TooComplex
-            return fault
+            answer = self._ask((task, text)) or _Answer("too complex to compile")
+        if answer.fault:
+            raise BadGrammar(answer.fault)
+        return answer.lark
 
     def _start(self) -> None:
         self.close()
@@ -71,34 +81,38 @@ class GrammarChecker:
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
         )
-        fault = self._ask(self._model)
-        if fault != "":
+        answer = self._ask(self._model) or _Answer("it exited")
+        if answer.fault:
             self.close()
-            raise RuntimeError(f"The grammar checker did not start: {fault or 'it exited'}")
+            raise RuntimeError(f"The grammar checker did not start: {answer.fault}")
 
-    def _ask(self, question: str | ModelInfo) -> str | None:
+    def _ask(self, question: tuple[_Task, str] | ModelInfo) -> _Answer | None:
+        """None if the child died of it."""
         child = self._child
         assert child is not None and child.stdin is not None and child.stdout is not None
         with contextlib.suppress(BrokenPipeError):
             child.stdin.write(msgspec.json.encode(question) + b"\n")
             child.stdin.flush()
         if answer := child.stdout.readline():
-            return msgspec.json.decode(answer, type=str)
+            return msgspec.json.decode(answer, type=_Answer)
         self.close()
         return None
 
 
-def _fault(vocabulary: LLTokenizer, grammar: str) -> str:
-    matcher = LLMatcher(
-        vocabulary, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False)
-    )
+def _work(vocabulary: LLTokenizer, task: _Task, text: str) -> _Answer:
+    if task == "to_lark":
+        try:
+            return _Answer(lark=any_to_lark(text))
+        except Exception as error:  # the converter raises bare Exceptions
+            return _Answer(f"neither Lark with a `start` rule nor valid GBNF: {error}")
+    matcher = LLMatcher(vocabulary, text, log_level=0, limits=LLParserLimits(verbose_errors=False))
     if not matcher.is_error():
         matcher.compute_bitmask()  # a grammar that allows nothing fails only here
-    return matcher.get_error()
+    return _Answer(matcher.get_error())
 
 
-def _answer(text: str) -> None:
-    sys.stdout.buffer.write(msgspec.json.encode(text) + b"\n")
+def _send(answer: _Answer) -> None:
+    sys.stdout.buffer.write(msgspec.json.encode(answer) + b"\n")
     sys.stdout.buffer.flush()
 
 
@@ -108,9 +122,9 @@ def _serve() -> None:
         model = msgspec.json.decode(sys.stdin.buffer.readline(), type=ModelInfo)
         vocabulary = load_grammar_vocabulary(model)
     except Exception as error:
-        _answer(repr(error))
+        _send(_Answer(repr(error)))
         return
-    _answer("")
+    _send(_Answer())
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with contextlib.suppress(ValueError, OSError):  # macOS has no such limit
         resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_BYTES, _MEMORY_BYTES))
@@ -119,8 +133,8 @@ def _serve() -> None:
         for line in sys.stdin.buffer:
             # The timer's signal ends the process. It counts CPU time, so load fails no grammar.
             signal.setitimer(signal.ITIMER_PROF, COMPILE_CPU_S)
-            grammar = msgspec.json.decode(line, type=str)
-            _answer(small_stack.submit(_fault, vocabulary, grammar).result())
+            task, text = msgspec.json.decode(line)
+            _send(small_stack.submit(_work, vocabulary, task, text).result())
 
 
 if __name__ == "__main__":

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from llguidance import regex_to_lark
-from llguidance.gbnf_to_lark import any_to_lark
 
 from kvrelay.proxy.text.reasoning import THINK_CLOSE, THINK_OPEN, Thinking
 from kvrelay.proxy.text.tool_calls import CALL_CLOSE, CALL_OPEN, CallFormat
@@ -50,12 +49,8 @@ def choice_part(choices: list[str]) -> Part:
     return {"lark_grammar": f"start: CHOICE\nCHOICE: {' | '.join(map(_literal, choices))}"}
 
 
-def source_part(source: str) -> Part:
-    """From Lark or GBNF. Raises ValueError."""
-    try:
-        return {"lark_grammar": any_to_lark(source)}
-    except Exception as error:  # the converter raises bare Exceptions
-        raise ValueError(f"neither Lark with a `start` rule nor valid GBNF: {error}") from error
+def lark_part(source: str) -> Part:
+    return {"lark_grammar": source}
 
 
 def compose(

@@ -46,7 +46,7 @@ def test_hanging_up_closes_the_generation(guarded, stream, tokens_sent):
 @pytest.mark.parametrize(
     ("owner", "method", "path", "body"),
     [
-        (GrammarChecker, "fault", COMPLETIONS, {"guided_regex": "a"}),
+        (GrammarChecker, "check", COMPLETIONS, {"guided_regex": "a"}),
         (ChatTemplate, "render", CHAT, {}),
         (TextTokenizer, "encode", COMPLETIONS, {}),
         (TextTokenizer, "encode", "/tokenize", {"prompt": "a"}),

@@ -97,6 +97,7 @@ BAD_CHATS = [
     ({"continue_final_message": True, "add_generation_prompt": True}, "continue_final_message"),
     ({"reasoning_effort": "high"}, "reasoning_effort"),
     ({"store": True}, "store"),
+    ({"store": 0}, "store"),
 ]
 
 
@@ -148,7 +149,9 @@ def test_neutral_values_and_unknown_fields_are_accepted(api):
 def test_large_bodies(api):
     assert api.refused(COMPLETIONS, prompt="word " * 2**20)["code"] == "context_length_exceeded"
     api.refused(COMPLETIONS, 413, prompt="a" * limits.MAX_BODY_BYTES)
-    api.refused(COMPLETIONS, 413, extra=[[]] * limits.MAX_BODY_BRACKETS)
+    for small in ([], ""):
+        api.refused(COMPLETIONS, 413, extra=[small] * limits.MAX_BODY_MARKS)
+    assert api.post(COMPLETIONS, extra='"' * limits.MAX_BODY_MARKS).status_code == 200
     unannounced = (b" " * 2**20 for _ in range(9))
     assert api.http.post(COMPLETIONS, content=unannounced).status_code == 413
 

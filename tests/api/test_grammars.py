@@ -105,6 +105,12 @@ def test_a_grammar_binds_from_the_first_token_unless_thinking_is_asked_for(tagge
     assert allowed(tagged, texts, **body) == [False, False, True]
 
 
+def test_thinking_under_a_grammar_where_the_tags_are_ordinary_text(api, serve_fake):
+    thinker = serve_fake(api.model, chat_template="{{ messages[0].content }}{{ enable_thinking }}")
+    texts = [f"<think>a < b</think>\n\n{FITS}", f"<think></think>so</think>{FITS}"]
+    assert allowed(thinker, texts, **BY_SCHEMA, reasoning_effort="low") == [True, False]
+
+
 def test_a_large_ordinary_schema_compiles(api):
     properties = {f"field{i}": {"type": "string"} for i in range(300)}
     schema = {"type": "object", "properties": properties, "additionalProperties": False}
