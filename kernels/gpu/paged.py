@@ -25,17 +25,18 @@ def attend_keys(
     KEYS: tl.constexpr,
     MASKED: tl.constexpr,  # False promises whole tiles that every row sees
 ):
-    """Fold keys start:stop into a running softmax. Each row must see key `start`, or an earlier.
+    """Fold keys start:stop into a running softmax.
 
-    A tile that a row cannot see leaves that row's state unchanged bit for bit, so the result
-    does not depend on how far its neighbours reach.
+    `start` is a multiple of KEYS, and each row sees that key or has seen an earlier one. A tile
+    that a row cannot see leaves that row's state unchanged bit for bit, so its result does not
+    depend on how far its neighbours reach.
     """
     VALUES: tl.constexpr = KV_HEADS * BLOCK_SIZE * HEAD_DIM
     SCALE: tl.constexpr = 1.4426950408889634 * HEAD_DIM**-0.5
     dims = tl.arange(0, DIMS)[None, :]
     steps = tl.arange(0, KEYS)
     for first in range(start, stop, KEYS):
-        # Tiles start at multiples of KEYS, so this arithmetic leaves little to do for each key.
+        # What varies by key is the same in every tile, which keeps it out of the loop.
         block_ptrs = table_ptr + first // BLOCK_SIZE + steps // BLOCK_SIZE
         if MASKED:
             written = steps < stop - first

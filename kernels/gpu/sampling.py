@@ -200,6 +200,7 @@ def sample(logits: Tensor, rows: Tensor, positions: Tensor, params: SamplingRows
         out,
         CHUNKS=width,
         num_warps=8,
+        maxnreg=255,  # left alone, ptxas may spill in order to stay at 128
         # A product fused into a sum across lanes can round differently in each lane, and threads
         # that disagreed on a branch would miss each other at a barrier.
         enable_fp_fusion=False,
