@@ -60,22 +60,17 @@ class LinkTable:
         return [pair for pair in pairs if pair not in up]
 
     def open_missing(self, now_s: float) -> None:
-        # A worker opens one link at a time. NCCL set-up blocks its one issuing thread, so four
-        # workers that each began with a different peer would wait on one another in a ring.
-        busy = {
-            end
-            for link in self.by_id.values()
-            if not link.up
-            for end in (link.sender, link.receiver)
-        }
+        opening = [link for link in self.by_id.values() if not link.up]
         untried: set[Member] = set()
         for pair in self.missing():
             backoff = self._backoffs.get(pair)
             if backoff is None:
                 untried.update(pair)
-            if busy.isdisjoint(pair) and (backoff is None or backoff.until_s <= now_s):
-                busy.update(pair)
-                link = Link(next(self._ids), *pair, self._choose_transport(*pair))
+            elif backoff.until_s > now_s:
+                continue
+            link = Link(next(self._ids), *pair, self._choose_transport(*pair))
+            if not any(_must_take_turns(link, other) for other in opening):
+                opening.append(link)
                 self.by_id[link.id] = link
                 link.receiver.send(m.Listen(link.id, link.transport))
         for member in self._members.all():
@@ -103,3 +98,13 @@ class LinkTable:
     def _choose_transport(self, sender: Member, receiver: Member) -> Transport:
         devices = {sender.hardware.device_id, receiver.hardware.device_id}
         return self._transport or ("nccl" if len(devices) == 2 and "cpu" not in devices else "gloo")
+
+
+def _must_take_turns(link: Link, other: Link) -> bool:
+    """A worker opens one link at a time, and the whole cluster one NCCL link.
+
+    NCCL set-up holds a worker's one issuing thread until its pending transfers have ended, and
+    those may wait for a peer whose own thread is held by another set-up.
+    """
+    shares_an_end = {link.sender, link.receiver} & {other.sender, other.receiver}
+    return bool(shares_an_end) or link.transport == other.transport == "nccl"

@@ -107,3 +107,16 @@ def test_rebalancing_follows_the_load_and_does_not_flap():
     assert sim.cluster.counters["role_changes"] == 3
     for request in sim.requests:
         request.assert_same()
+
+
+def test_nccl_joins_different_gpus_and_its_links_open_one_at_a_time():
+    sim = Simulation()
+    for role, gpu in zip(TWO_OF_EACH, "abac", strict=True):
+        sim.add(role, gpu=gpu)
+    links = sim.cluster.links.by_id
+    while sim.step():
+        assert sum(link.transport == "nccl" and not link.up for link in links.values()) <= 1
+    assert {
+        link.sender.hardware.device_id + link.receiver.hardware.device_id: link.transport
+        for link in links.values()
+    } == {"aa": "gloo", "ac": "nccl", "ba": "nccl", "bc": "nccl"}

@@ -172,7 +172,9 @@ class FakeLinks:
 class Node:
     """A worker process."""
 
-    def __init__(self, sim, role, blocks=64, caching=True, policy="fcfs", identity=None, **budget):
+    def __init__(
+        self, sim, role, blocks=64, caching=True, policy="fcfs", identity=None, gpu="cpu", **budget
+    ):
         self.inbox, self.outbox, self.events = deque(), deque(), deque()
         self.frozen = self.device_paused = self.links_paused = self.exited = False
         self.refusal = None
@@ -200,7 +202,7 @@ class Node:
                 | {"scheduling_policy": policy, **(identity or {})}
             ),
             m.Hardware(
-                host="here", pid=0, device="cpu", device_id="cpu", kernels="fake", threads=1,
+                host="here", pid=0, device="cpu", device_id=gpu, kernels="fake", threads=1,
                 blocks_total=blocks, block_bytes=100, max_model_len=blocks * BLOCK,
             ),
         )  # fmt: skip
