@@ -113,8 +113,9 @@ def _prefill_short(load: Load) -> Verdict | None:
     if not (workers := load.side("prefill")):
         return None
     busy = fmean(worker.busy for worker in workers)
-    # While prefill never rests, those that wait for a grant would only wait for it instead.
-    queued = sum(worker.waiting for worker in workers) + load.ungranted
+    # Prompts that share a step wait for one another too. And while prefill never rests, those
+    # that wait for a grant would only wait for it instead.
+    queued = sum(w.waiting + max(0.0, w.running - 1) for w in workers) + load.ungranted
     if busy < SATURATED or queued < QUEUE:
         return None
     advice = "Add a prefill worker."

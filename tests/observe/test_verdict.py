@@ -179,6 +179,8 @@ def made_up(prefiller=None, decoder=None, ungranted=0.0, **phases):
         (made_up({"busy": 1, "waiting": 1, "transferring": 1}, prefill=2, transfer=9), "link"),
         # Slow steps with few streams are not the batch's doing.
         (made_up(decoder={"running": 2, "slowdown": 3}, prefill=1), "neither"),
+        # Prompts that all fit one step never show as waiting.
+        (made_up({"busy": 1, "running": 4}, prefill=4), "prefill"),
         # A pool that holds one prompt at a time, while prefill never rests.
         (made_up({"busy": 0.95}, ungranted=5, decode_wait=5, prefill=1), "prefill"),
     ],

@@ -23,7 +23,8 @@ def render(report: Report | str, width: int) -> RenderableType:
             f"{report.model}: {serving}. Figures cover the last {report.window_s:.0f} s.", "bold"
         ),
         "",
-        *([_workers(report.workers, width >= _WIDE_COLUMNS), ""] if report.workers else []),
+        _workers(report.workers, width >= _WIDE_COLUMNS) if report.workers else "No workers.",
+        "",
         _summary(report),
         *(_text(f"Note: {notice}", "yellow") for notice in notices),
         "",
