@@ -40,9 +40,12 @@ def bars(
         axes.plot(own, [row] * len(own), "o", color="black", mec="white", markersize=4.5)
         end = max([value or 0.0, *own])
         text = f"{value:.0f}" if value is not None and "%" in title else number(value)
+        text = f"median {text}" if len(own) > 1 else text
         axes.annotate(text, (end, row), (4, 0), textcoords="offset points", va="center")
         longest = max(longest, end)
-    axes.set(xlim=(0, 1.5 * longest or 1), ylim=(len(values) - 0.5, -0.5), xticks=[])
+    axes.set(
+        xlim=(0, (1.9 if dots else 1.5) * longest or 1), ylim=(len(values) - 0.5, -0.5), xticks=[]
+    )
     axes.set_title(title, size=9)
     axes.spines["bottom"].set_visible(False)
     axes.tick_params(length=0)
@@ -146,6 +149,6 @@ def _timeline(axes: Axes, run: Run) -> LineCollection:
     )
     lines.set_array(np.concatenate(lengths_ms))
     axes.add_collection(lines)
-    axes.set_ylim(len(run.requests) + 0.5 + stride / 2, 0.5 - stride / 2)
+    axes.set_ylim(max(1, len(run.requests)) + 0.7 * stride, 1 - 0.7 * stride)
     axes.yaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
     return lines

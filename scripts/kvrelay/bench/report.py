@@ -135,19 +135,21 @@ def _print_shapes(series: Series, terminal: Terminal) -> None:
     runs = telling_runs(series)
     terminal.line(describe_load(runs[0], with_rate=not series.swept), "bold")
     measures = all_measures(runs[0])
+    failed = ["failed"] if any(run.failed for run in runs) else []
     rows = []
     for run in runs:
         row: list[str | Text] = [run.label, f"{run.goodput.share:.0%}"]
         if series.swept:
             row.insert(1, number(series.highest_rate.get(run.label)))
-        rows.append([*row, *(_marked(m, run, runs) for m in measures), str(run.failed)])
+        row += [_marked(measure, run, runs) for measure in measures]
+        rows.append([*row, *(str(run.failed) for _ in failed)])
     rate = ["highest rate/s"] if series.swept else []
-    terminal.table(("shape", *rate, "met limits", *(m.name for m in measures), "failed"), rows)
+    terminal.table(("shape", *rate, "met limits", *(m.name for m in measures), *failed), rows)
     told = [(run.label, run.breakdown.phases_ms) for run in runs if run.breakdown]
     if told:
         phases = list(told[0][1])
         terminal.table(
-            ("mean ms in the server", *map(phase_name, phases)),
+            ("server, mean ms", *map(phase_name, phases)),
             [[label, *(number(s.mean) for s in found.values())] for label, found in told],
         )
 
@@ -164,8 +166,9 @@ def _print_rounds(series: Series, terminal: Terminal) -> None:
     for load in dict.fromkeys(run.load for run in series.runs):
         sides = [[run for run in runs if run.load == load] for runs in servers.values()]
         rounds = max(rounds, *map(len, sides))
-        for position, measure in enumerate(headline_measures(max(sides, key=len)[0])):
-            row = ["" if position else load, measure.name]
+        rows.append([load])
+        for measure in headline_measures(max(sides, key=len)[0]):
+            row = [f"  {measure.name}"]
             row += [number(measure.median([r for r in side if is_sound(r)])) for side in sides]
             if len(sides) == 2:
                 ratios = measure.advantages(*sides)
@@ -178,7 +181,7 @@ def _print_rounds(series: Series, terminal: Terminal) -> None:
     for name, (label, runs) in zip(names, servers.items(), strict=True):
         terminal.line(f"{name}: {label}, {runs[0].server.get('model', '')}", "bold")
     ratio = ["A's advantage"] if len(servers) == 2 else []
-    terminal.table(("load", "figure", *names, *ratio, "range"), rows)
+    terminal.table(("load", *names, *ratio, "range"), rows)
     note = " The advantage is taken round by round; below 1, B is better." if ratio else ""
     terminal.line(f"Medians of {rounds} round(s), without runs in which a request failed.{note}")
 

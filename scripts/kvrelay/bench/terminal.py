@@ -8,6 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 _PIPE_WIDTH = 200
+_COLUMN_GAP = 2
 
 
 def printable(text: str) -> str:
@@ -31,10 +32,29 @@ class Terminal:
         self.console.print(Text(printable(text), style), soft_wrap=True)
 
     def table(self, header: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> None:
-        table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-        for position, title in enumerate(header):
-            name = Text(printable(title))
-            table.add_column(name, justify="right" if position else "left", overflow="fold")
-        for row in rows:
-            table.add_row(*(c if isinstance(c, Text) else Text(printable(c)) for c in row))
-        self.console.print(table)
+        """The first column names the rows. Columns that do not fit go on in a further table."""
+        grid = [[c if isinstance(c, Text) else Text(printable(c)) for c in row] for row in rows]
+        titles = [printable(title) for title in header]
+        widths = [
+            max([*map(len, title.split()), *(len(row[n]) for row in grid if n < len(row))])
+            for n, title in enumerate(titles)
+        ]
+        parts: list[list[int]] = [[0]]
+        for n in range(1, len(titles)):
+            needed = sum(widths[column] + _COLUMN_GAP for column in [*parts[-1], n])
+            if needed > self.console.width and len(parts[-1]) > 1:
+                parts.append([0])
+            parts[-1].append(n)
+        for part in parts:
+            roomy = sum(max(widths[n], len(titles[n])) + _COLUMN_GAP for n in part)
+            table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+            for n in part:
+                table.add_column(
+                    Text(titles[n]),
+                    justify="right" if n else "left",
+                    overflow="fold",
+                    width=widths[n] if roomy > self.console.width else None,
+                )
+            for row in grid:
+                table.add_row(*(row[n] for n in part if n < len(row)))
+            self.console.print(table)

@@ -21,6 +21,8 @@ HASH_BLOCK_TOKENS = 512
 
 _HEADER_WITHIN_LINES = 50
 _EXPECTED = "TIMESTAMP,ContextTokens,GeneratedTokens or timestamp,input_length,output_length"
+# The last form keeps a first request that has lost its brace from passing for a title.
+_JSON_START = re.compile(r'\s*(?:\{|\[\s*(?:\{|$))|.*"timestamp"\s*:')
 _COLUMNS = (
     ("time", ("timestamp",)),
     ("input", ("contexttokens", "inputlength")),
@@ -84,6 +86,8 @@ def _text(file: io.BufferedReader) -> Iterator[str]:
     if file.peek(2).startswith(b"\x1f\x8b"):
         source = gzip.GzipFile(fileobj=file)
     head = source.peek(4)[:4]
+    if not head:
+        raise _BadLine(1, "the file is empty")
     if head in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"PAR1"):
         raise _BadLine(1, "this is a workbook, an archive or Parquet: save it as CSV")
     # All that is read is ASCII, so a legacy encoding in a title or a note can do no harm.
@@ -101,7 +105,7 @@ def _text(file: io.BufferedReader) -> Iterator[str]:
 def _rows(lines: Iterator[str]) -> Iterator[_RawRow]:
     for number, line in enumerate(itertools.islice(lines, _HEADER_WITHIN_LINES), 1):
         rest = itertools.chain([line], lines)
-        if re.match(r"\s*(\[\s*)?(\{|$)", line) and line.strip():
+        if _JSON_START.match(line):
             return _json_rows(rest, number)
         for delimiter in ",;\t| ":
             names: list[str] = next(_split([line.strip("\n")[:10_000]], delimiter), [])
@@ -149,7 +153,11 @@ def _table_rows(lines: Iterator[str], first_line: int, delimiter: str) -> Iterat
         for values in reader:
             line = first_line + reader.line_num - 1
             joined = "".join(values).strip()
-            if values == names or joined.startswith("#") or not joined.strip("-=:+| \u200b"):
+            if (
+                values == names
+                or joined.startswith(("#", "```"))
+                or not joined.strip("-=:+| \u200b")
+            ):
                 continue
             if any(value.strip() for value in values[len(names) :]):
                 raise _BadLine(
@@ -165,7 +173,7 @@ def _table_rows(lines: Iterator[str], first_line: int, delimiter: str) -> Iterat
 def _json_rows(lines: Iterator[str], first_line: int) -> Iterator[_RawRow]:
     """One object a line, or objects spread over lines or wrapped in an array."""
     text, position, line = "".join(lines), 0, first_line
-    between = re.compile(r"(?:[\s,\[\]]|(?:#|//).*)*")
+    between = re.compile(r"(?:[\s,\[\]]|(?:#|//|```).*)*")
     # A point in JSON is never a thousands mark, and an exponent keeps it from looking like one.
     decoder = json.JSONDecoder(parse_float=lambda s: s if "e" in s.lower() else f"{s}e0")
     while (start := _end_of(between, text, position)) < len(text):
