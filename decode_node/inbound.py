@@ -78,6 +78,10 @@ class Inbound(Watcher):
         self._reservations[sequence.job.id] = _Reservation(sequence, missing)
         self._engine.send(m.Granted(sequence.job.id, have))
 
+    def revoke(self, sequence: Sequence) -> None:
+        self._engine.send(m.Revoked(sequence.job.id))
+        self._engine.cancel(sequence.job.id)
+
     def ended(self, sequence: Sequence) -> None:
         self._reservations.pop(sequence.job.id, None)
 

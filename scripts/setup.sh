@@ -8,13 +8,14 @@ stamp=$venv/.kvrelay-installed${extra:+-$extra}
 wanted="$root $(cat "$root/pyproject.toml" "$root/constraints.txt" | cksum)"
 [ "$(cat "$stamp" 2>/dev/null)" != "$wanted" ] || exit 0
 
-if ! "$venv/bin/python" -m pip --version >/dev/null 2>&1; then
+if [ ! -x "$venv/bin/python" ]; then
   for python in ${PYTHON:+"$PYTHON"} ${PYTHON:-python3 python3.13 python3.12 python3.11} ""; do
     [ -n "$python" ] || { echo "kvrelay needs Python 3.11 or later; name one in \$PYTHON" >&2; exit 1; }
     "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && break
   done
-  "$python" -m venv --clear "$venv"
+  "$python" -m venv "$venv"
 fi
+"$venv/bin/python" -m pip --version >/dev/null 2>&1 || "$venv/bin/python" -m ensurepip >&2
 echo "Installing kvrelay and its libraries into $venv. The first time takes a few minutes." >&2
 (cd "$root" && "$venv/bin/python" -m pip install --quiet -c constraints.txt -e ".${extra:+[$extra]}")
 echo "$wanted" | tee "$stamp" >"$venv/.kvrelay-installed"

@@ -118,12 +118,15 @@ class WorkerLoop:
         return True
 
     def _still_connected(self) -> bool:
-        if recv_monitor_message(self._monitor)["event"] & _HANDSHAKE_FAILED:
+        event = recv_monitor_message(self._monitor)["event"]
+        # A proxy with another secret just hangs up, but so does a tunnel with nothing behind it.
+        unexplained = event == zmq.Event.HANDSHAKE_FAILED_NO_DETAIL and self._keys is None
+        if event & _HANDSHAKE_FAILED and not unexplained:
             self._failed_handshakes += 1
             if self._failed_handshakes == HANDSHAKE_TRIES:
                 raise ConfigError(
                     f"the handshake with {self._endpoint.url} failed: the cluster secret "
-                    "differs from the proxy's, or this is not a proxy's cluster address"
+                    "differs from the proxy's, or no proxy is listening there"
                 )
         if not self._welcomed:
             time.sleep(HEARTBEAT_S)  # whatever hung up on us is not to be hammered

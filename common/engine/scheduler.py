@@ -43,6 +43,8 @@ class Scheduler:
         self.in_flight: deque[Step] = deque()
         self.preemptions = 0
         self._caching = caching
+        self._blocked: Sequence | None = None  # the queue's head, if it did not fit
+        self._blocked_room = 0
         self._free_rows = list(reversed(range(max_rows)))
 
     def enqueue(self, sequence: Sequence) -> None:
@@ -73,6 +75,8 @@ class Scheduler:
             return
         full = sequence.computed // self.block_size
         self._hash(sequence, full)
+        if sequence.published < sequence.prompt_len // self.block_size:
+            self._blocked = None  # it may share this prompt
         for index in range(sequence.published, full):
             self.pool.publish(sequence.blocks[index], sequence.keys[index])
         sequence.published = full
@@ -136,7 +140,7 @@ class Scheduler:
             if self.in_flight:
                 return None  # they may free blocks, and a victim must have no sample in flight
             if not self._unshare_waiting_forks():
-                self._preempt(max(self.running, key=_RANK))
+                self._preempt(max([*self.running, *self.receiving], key=_RANK))
 
     def _plan_decodes(self, step: Step) -> None:
         plan, size = step.plan, self.block_size
@@ -219,17 +223,22 @@ class Scheduler:
         seated = len(self.running) + len(self.receiving)
         if seated >= self.budget.seats:
             return None
+        # A spare block for each seated sequence keeps a newcomer from being preempted at once.
+        room = self.pool.available - seated
+        if seated and sequence is self._blocked and room <= self._blocked_room:
+            return None  # matching a long prompt again at every step would slow the streams
         hits = self._cached_prefix(sequence)
         length = len(sequence.tokens)
         decodes_here = length + 1 < sequence.stop_at
         wanted = -(-(length + decodes_here) // self.block_size)
         fresh = wanted - len(hits) - len(sequence.blocks)
-        # A spare block for each seated sequence keeps a newcomer from being preempted at once.
-        if fresh + self.pool.count_unheld(hits) + seated > self.pool.available:
+        if fresh + self.pool.count_unheld(hits) > room:
+            self._blocked, self._blocked_room = sequence, room
             if not seated and not self.in_flight and self._unshare_waiting_forks():
                 return self._admit_first()
             return None
         del self.waiting[0]
+        self._blocked = None
         if not sequence.decoding:
             self.pool.hold(hits)
             sequence.blocks = hits
@@ -271,10 +280,13 @@ class Scheduler:
 
     def _preempt(self, sequence: Sequence) -> None:
         assert not self.in_flight
+        self.preemptions += 1
+        if sequence.state is State.RECEIVING:
+            sequence.watcher.revoke(sequence)
+            return
         self.remove(sequence)
         sequence.computed = sequence.scheduled = sequence.published = 0
         sequence.decoding = False
         if sequence.scores is not None:
             sequence.scores = []
-        self.preemptions += 1
         self.enqueue(sequence)

@@ -25,6 +25,9 @@ class Watcher:
     def chunk_done(self, sequence: "Sequence") -> None:
         """A prefill chunk is in the pool, and the token that it gave, if any, has been sent."""
 
+    def revoke(self, sequence: "Sequence") -> None:
+        """End this reservation: a sequence that ranks above it needs its blocks."""
+
     def ended(self, sequence: "Sequence") -> None:
         """It is finished or cancelled. After a last chunk, `chunk_done` comes first."""
 

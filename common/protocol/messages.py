@@ -4,7 +4,7 @@ import msgspec
 from msgspec import Struct
 
 from kvrelay.common.config import Role, SchedulingPolicy, Transport
-from kvrelay.common.protocol.request import Job, Logprobs, Token
+from kvrelay.common.protocol.request import Count, Index, Job, Logprobs, Token
 
 # Every frame starts with this byte. That, and the form of `Refused`, never change, so that any
 # two releases can tell each other that they differ.
@@ -20,7 +20,7 @@ class Identity(Struct, frozen=True):
 
     model: str  # the checkpoint's fingerprint
     dtype: str
-    block_size: int
+    block_size: Count
     kv_layout: str
     scheduling_policy: SchedulingPolicy
 
@@ -34,16 +34,16 @@ class Hardware(Struct, frozen=True, kw_only=True):
     device_id: str  # "cpu", or a GPU's UUID
     kernels: str
     threads: int
-    blocks_total: int
+    blocks_total: Count
     block_bytes: int
-    max_model_len: int
+    max_model_len: Count
     notices: tuple[str, ...] = ()
 
 
 class Stats(Struct, kw_only=True):
     running: int = 0
     waiting: int = 0
-    max_num_seqs: int = 0
+    max_num_seqs: Count = 1
     blocks_held: int = 0
     blocks_reserved: int = 0  # of those held, the ones that wait for another worker's KV
     blocks_cached: int = 0
@@ -160,13 +160,19 @@ class Reserve(Message):
 
 class Granted(Message):
     job: int
-    have: int  # leading blocks that need not be sent
+    have: Index  # leading blocks that need not be sent
+
+
+class Revoked(Message):
+    """A reservation has given way to a running stream. The job must start again."""
+
+    job: int
 
 
 class Prefill(Message):
     job: Job
     link: int
-    have: int
+    have: Index
 
 
 class Prefilled(Message):
@@ -185,8 +191,8 @@ class Announce(Message):
     link: int
     number: int
     job: int
-    first: int  # index in the job's block table
-    count: int
+    first: Index  # index in the job's block table
+    count: Count
 
 
 class Handover(Message):
@@ -194,7 +200,7 @@ class Handover(Message):
 
     link: int
     job: int
-    token: int
+    token: Index
     finished: bool  # the token ended this choice, and only its forks go on
 
 
@@ -228,7 +234,7 @@ ToWorker = (
 )  # fmt: skip
 ToProxy = (
     Hello | Heartbeat | Draining | CacheChanges | Listening | LinkUp | LinkDown
-    | Granted | Prefilled | Announce | Handover | Arrived | Tokens | Failed
+    | Granted | Revoked | Prefilled | Announce | Handover | Arrived | Tokens | Failed
 )  # fmt: skip
 
 

@@ -1,9 +1,11 @@
 """A request as workers see it, and the tokens that they give back."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
+Index = Annotated[int, Meta(ge=0, lt=2**31)]  # a token id, or a place in a table
+Count = Annotated[int, Meta(ge=1, lt=2**31)]
 FinishReason = Literal["stop", "length"]
 
 NO_TOKEN = -1  # stands for the token when `max_tokens` is 0
@@ -12,7 +14,7 @@ NO_TOKEN = -1  # stands for the token when `max_tokens` is 0
 class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """How to choose tokens and when to stop, validated and with every default filled in."""
 
-    max_tokens: int
+    max_tokens: Index
     seed: int = 0  # fits a signed 64-bit integer
     temperature: float = 0.0  # 0 is greedy; otherwise at least 1e-5
     top_k: int = 0  # 0 is off; otherwise below the vocabulary's size
@@ -41,10 +43,10 @@ class Job(Struct, kw_only=True):
     """The resume record: all that any worker needs to start a choice or to carry it on."""
 
     id: int  # new for each attempt, so that an earlier attempt's messages match nothing
-    prompt: list[int]
+    prompt: list[Index]
     sampling: Sampling
     choice: int = 0
-    output: list[int] = []
+    output: list[Index] = []
     forks: list[int] = []  # further choices that share this prefill; only with no output yet
     priority: int = 0
     arrival: int = 0  # the request's place in line, which it keeps from one attempt to the next
@@ -56,6 +58,6 @@ class Token(Struct, array_like=True, gc=False):
     job: int
     choice: int
     position: int  # in the choice's output
-    token: int
+    token: Annotated[int, Meta(ge=NO_TOKEN, lt=2**31)]
     finish: FinishReason | None = None
     logprobs: Logprobs | None = None

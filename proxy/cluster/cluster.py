@@ -10,7 +10,7 @@ from typing import Any
 from kvrelay.common.config import ClusterConfig, Role
 from kvrelay.common.protocol import messages as m
 from kvrelay.proxy.cluster.attempt import Phase
-from kvrelay.proxy.cluster.dispatcher import Dispatcher
+from kvrelay.proxy.cluster.dispatcher import Cause, Dispatcher
 from kvrelay.proxy.cluster.links import Link, LinkTable
 from kvrelay.proxy.cluster.members import Member, Members
 from kvrelay.proxy.cluster.rebalance import Rebalancer
@@ -85,7 +85,7 @@ class Cluster:
             case m.CacheChanges(stored, removed):
                 member.cache.update(stored)
                 member.cache.difference_update(removed)
-            case m.Granted() | m.Prefilled() | m.Arrived() | m.Failed():
+            case m.Granted() | m.Prefilled() | m.Arrived() | m.Revoked() | m.Failed():
                 self.dispatcher.on_job_message(message)
             case m.Heartbeat(stats, ping):
                 member.stats, member.last_ping = stats, max(ping, member.last_ping)
@@ -98,6 +98,13 @@ class Cluster:
                 self.counters["malformed_messages"] += 1
             case _ if link := self.links.by_id.get(message.link):
                 self._on_link_message(member, link, message)
+
+    def expel(self, peer: bytes) -> None:
+        """Give up a worker whose message made no sense. It may join again."""
+        self.counters["malformed_messages"] += 1
+        if (member := self.members.by_peer.get(peer)) is not None:
+            member.send(m.Rejoin())
+            self._remove(member, "it sent a message that made no sense")
 
     def tick(self, elapsed_s: float) -> None:
         """Call this several times a second, with the time in which the proxy was listening."""
@@ -128,7 +135,8 @@ class Cluster:
         # Were they left to finish, two workers that swap roles could each fill its pool with
         # reservations for prefills that the other has no room to run.
         for link in self.links.of(member):
-            self._close(link, accident=False)
+            self.links.close(link)
+            self._retry_crossing(link, Cause.PLAN)
         self._observer.joined(member)
         self._settle()
 
@@ -176,34 +184,38 @@ class Cluster:
                 link.receiver.send(message)
             case m.Handover():
                 link.receiver.send(message)
-            case m.Listening(_, address):
+            case m.Listening(_, address) if not link.connecting:
+                link.connecting = True
                 link.sender.send(m.Connect(link.id, link.transport, address))
             case m.LinkUp():
                 self.links.mark_up(link, member)
+                if link.up:
+                    self.dispatcher.end_fallbacks()
                 self._settle()
             case m.LinkDown(_, error):
                 self.links.back_off(link, self._clock())
-                self._close(link, accident=True)
+                self.links.close(link)
                 # Closing has just written to both ends, which shows whether one of them died.
-                if not (link.sender.unreachable or link.receiver.unreachable):
+                died = link.sender.unreachable or link.receiver.unreachable
+                self._retry_crossing(link, Cause.WORKER if died else Cause.LINK)
+                if not died:
                     log.warning("link %s -> %s failed: %r", link.sender.id, link.receiver.id, error)
                     self.counters["links_failed"] += 1
                     self._observer.link_failed(error)
                 self._settle()
 
-    def _close(self, link: Link, accident: bool) -> None:
-        self.links.close(link)
+    def _retry_crossing(self, link: Link, cause: Cause) -> None:
         crossing = [
             attempt
             for attempt in self.dispatcher.jobs_of(link.receiver)
             if attempt.route.link is link and attempt.phase is not Phase.DECODING
         ]
-        self.dispatcher.retry(crossing, accident=accident)
+        self.dispatcher.retry(crossing, cause)
 
     def _remove(self, member: Member, why: str) -> None:
         self.members.remove(member, self._clock())
         self.links.forget(member)
-        self.dispatcher.retry(self.dispatcher.jobs_of(member), accident=True)
+        self.dispatcher.retry(self.dispatcher.jobs_of(member), Cause.WORKER)
         for link in self.links.of(member):
             self.links.close(link)
         if member.dismissed:

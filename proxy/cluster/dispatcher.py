@@ -1,8 +1,9 @@
 """A request's life cycle: admission, dispatch, tokens, and failover from the resume record."""
 
+import enum
 import itertools
 import logging
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Iterator
 
 from kvrelay.common.config import ClusterConfig
@@ -11,22 +12,28 @@ from kvrelay.common.protocol.keys import block_keys
 from kvrelay.common.protocol.request import NO_TOKEN, Token
 from kvrelay.proxy.backend import Overloaded, Prompt, Rejected, Unavailable
 from kvrelay.proxy.cluster.attempt import Attempt, Phase, Task
+from kvrelay.proxy.cluster.backlog import Backlog
 from kvrelay.proxy.cluster.generation import Choice, Generation, Question
 from kvrelay.proxy.cluster.members import Member
 from kvrelay.proxy.cluster.meter import Meter
-from kvrelay.proxy.cluster.router import Router
+from kvrelay.proxy.cluster.probation import CLEARING_TOKENS, is_suspect, may_join
+from kvrelay.proxy.cluster.router import Route, Router
 
 log = logging.getLogger(__name__)
 
-# A request that kills its worker takes its neighbours' attempts with it. After this many strikes
-# each is on probation, at most one to a worker, so that only the culprit runs out of tries.
-PROBATION_STRIKES = 2
-CLEARING_TOKENS = 16  # an attempt that gets this far wipes the request's record
 TRIES_PER_STRIKE = 4  # the bound on failures that a request cannot have caused
 TOKENS_PER_TURN = 32768  # hashed and sent before the event loop gets a turn
 TASK_TOKENS = 256  # what dispatching a task costs beside its tokens, in the same unit
 
-JobMessage = m.Granted | m.Prefilled | m.Arrived | m.Failed
+JobMessage = m.Granted | m.Prefilled | m.Arrived | m.Revoked | m.Failed
+
+
+class Cause(enum.Enum):
+    """Why an attempt is tried again."""
+
+    PLAN = enum.auto()  # nothing failed
+    LINK = enum.auto()
+    WORKER = enum.auto()  # which the request may have brought about
 
 
 class Dispatcher:
@@ -49,15 +56,14 @@ class Dispatcher:
         self._clock = clock
         self._defer = defer
         self._arrivals = itertools.count()
-        self._ready: deque[Task] = deque()
-        self._parked: list[Task] = []  # no route for now
+        self._backlog = Backlog()
         self._on_probation: set[Attempt] = set()
         self._deferred = False
         self._falling_back = False
 
     @property
     def queued(self) -> int:
-        return len(self._ready) + len(self._parked)
+        return len(self._backlog)
 
     def check_room(self, prompts: int) -> None:
         # An idle server takes a batch of any size, which could otherwise never be served.
@@ -73,7 +79,7 @@ class Dispatcher:
         questions = [Question(prompt, next(self._arrivals), now_s) for prompt in prompts]
         generation = Generation(questions, self._stop, self._closed)
         for question, choices in itertools.groupby(generation.choices, lambda c: c.question):
-            self._ready.append(Task(question, list(choices), now_s))
+            self._backlog.add(Task(question, list(choices), now_s))
         self._dispatch()
         return generation
 
@@ -118,54 +124,67 @@ class Dispatcher:
                     self.meter.prefilled(len(question.prompt.tokens), message.cached_tokens)
             case m.Arrived():
                 attempt.arrived(message, self._clock())
+            case m.Revoked():
+                self.retry([attempt], Cause.PLAN)
             case m.Failed(_, reason):
                 self._fail(attempt.task, Rejected(reason))
 
     def jobs_of(self, member: Member) -> list[Attempt]:
         return [self.attempts[job] for job in member.jobs]
 
-    def retry(self, attempts: list[Attempt], *, accident: bool) -> None:
-        """End attempts and queue what is left of them. `accident`: a worker or link failed."""
+    def retry(self, attempts: list[Attempt], cause: Cause) -> None:
+        """End attempts and queue what is left of them."""
         for attempt in attempts:
             if attempt.job.id in self.attempts:  # else it went with a sibling that failed
-                self._retry(attempt, accident)
+                self._retry(attempt, cause)
         self.reconsider()
+
+    def end_fallbacks(self) -> None:
+        """A link is up again: prompts that wait on a worker doing both take the usual path."""
+        waiting = [
+            attempt
+            for attempt in self.attempts.values()
+            if attempt.route.fallback
+            and attempt.phase is Phase.PREFILLING
+            and attempt not in self._on_probation  # moved, it could kill a worker unblamed
+        ]
+        self.retry(waiting, Cause.PLAN)
 
     def reconsider(self) -> None:
         """Look again at tasks that had no route."""
-        self._ready.extendleft(reversed(self._parked))
-        self._parked = []
+        self._backlog.unpark()
         self._dispatch_soon()
 
     def expire(self, elapsed_s: float) -> None:
         """Fail tasks that have had no worker for too long. Queueing alone fails nothing."""
-        self._parked = [task for task in self._parked if not all(c.ended for c in task.choices)]
-        for task in self._parked:
+        self._backlog.prune()
+        for task in self._backlog.parked:
             stranded = not self._router.fitting(_context(task))
             task.stranded_s = task.stranded_s + elapsed_s if stranded else 0.0
             if task.stranded_s >= self._config.no_worker_timeout_s:
                 self._fail(task, no_worker(self._config))
 
-    def _retry(self, attempt: Attempt, accident: bool) -> None:
+    def _retry(self, attempt: Attempt, cause: Cause) -> None:
         self._end(attempt)
         task = attempt.task
         tries, strikes = task.tries, task.strikes
         if attempt.progress >= CLEARING_TOKENS:
             tries = strikes = 0
-        tries += accident
-        strikes += accident and attempt.delivered and attempt.phase is not Phase.RESERVING
+        tries += cause is not Cause.PLAN
+        if cause is Cause.WORKER and attempt.delivered and attempt.phase is not Phase.RESERVING:
+            strikes += 1
         limit = self._config.max_tries
         if strikes >= limit or tries >= limit * TRIES_PER_STRIKE:
             self._fail(task, Unavailable(f"the request's workers failed {tries} times in a row"))
             return
-        self._counters["failovers" if accident else "reroutes"] += 1
+        self._counters["reroutes" if cause is Cause.PLAN else "failovers"] += 1
         going = list(attempt.choices.values())
         unbegun = [choice for choice in going if not choice.tokens]
         for group in [*([choice] for choice in going if choice.tokens), unbegun]:
-            self._ready.append(Task(task.question, group, self._clock(), 0.0, tries, strikes))
+            self._backlog.add(Task(task.question, group, self._clock(), 0.0, tries, strikes))
 
     def _dispatch_soon(self) -> None:
-        if self._ready and not self._deferred:
+        if len(self._backlog) > len(self._backlog.parked) and not self._deferred:
             self._deferred = True
             self._defer(self._dispatch_deferred)
 
@@ -175,42 +194,37 @@ class Dispatcher:
 
     def _dispatch(self) -> None:
         budget = TOKENS_PER_TURN
-        while self._ready and budget > 0:
-            task = self._ready.popleft()
-            task.choices = [choice for choice in task.choices if not choice.ended]
-            if not task.choices:
-                continue
-            if self._start(task):
-                budget -= TASK_TOKENS + len(task.question.prompt.tokens)
+        while task := self._backlog.first():
+            if budget <= 0:
+                self._dispatch_soon()
+                return
+            workers = self._router.fitting(_context(task))
+            if is_suspect(task):
+                workers = [w for w in workers if may_join(task, w, self._on_probation)]
+            prompt = task.question.prompt
+            decodes = prompt.sampling.max_tokens - len(task.choices[0].tokens) > 1
+            routes = self._router.candidates(workers, decodes)
+            if roomy := [route for route in routes if route.decoder.has_room]:
+                self._start(self._backlog.pop(), roomy)
+                budget -= TASK_TOKENS + len(prompt.tokens)
+            elif routes:
+                return  # until an attempt ends
             else:
-                self._parked.append(task)
-        self._dispatch_soon()
+                self._backlog.parked.append(self._backlog.pop())
 
-    def _start(self, task: Task) -> bool:
-        workers = self._router.fitting(_context(task))
-        suspect = task.strikes >= PROBATION_STRIKES
-        if suspect:
-            workers = [
-                w for w in workers if all(a.job.id not in w.jobs for a in self._on_probation)
-            ]
-        if not workers:
-            return False
-        prompt, output = task.question.prompt, task.choices[0].tokens
-        tokens = prompt.tokens + output
-        keys = block_keys(tokens, workers[0].identity.block_size, prompt.cache_salt)
-        decodes = prompt.sampling.max_tokens - len(output) > 1
-        route = self._router.route(workers, len(tokens), keys, decodes)
-        if route is None:
-            return False
-        if not suspect:
-            self._note_fallback(route.fallback, route.decoder)
+    def _start(self, task: Task, routes: list[Route]) -> None:
+        prompt = task.question.prompt
+        tokens = prompt.tokens + task.choices[0].tokens
+        keys = block_keys(tokens, routes[0].decoder.identity.block_size, prompt.cache_salt)
+        route = self._router.choose(routes, len(tokens), keys)
         self._counters["fallbacks"] += route.fallback
         attempt = Attempt(task, task.job(next(self._ids), keys), route, self._clock())
         self.attempts[attempt.job.id] = attempt
-        if suspect:
+        if is_suspect(task):
             self._on_probation.add(attempt)
+        else:
+            self._note_fallback(route.fallback, route.decoder)
         attempt.start()
-        return True
 
     def _note_fallback(self, fallback: bool, worker: Member) -> None:
         if fallback and not self._falling_back:
@@ -234,6 +248,7 @@ class Dispatcher:
         attempt.end(self._clock())
         if attempt in self._on_probation:
             self._leave_probation(attempt)
+        self._dispatch_soon()
 
     def _leave_probation(self, attempt: Attempt) -> None:
         self._on_probation.remove(attempt)

@@ -18,6 +18,7 @@ class Link:
     sender: Member
     receiver: Member
     transport: Transport
+    connecting: bool = False  # the sender has been given the address
     ends_up: set[Member] = field(default_factory=set)
     kv_bytes: int = 0
 

@@ -11,6 +11,7 @@ from kvrelay.common.config import ModelInfo, Role
 from kvrelay.common.protocol import messages as m
 from kvrelay.common.protocol.request import Job
 
+LEAST_SPARE_SEATS = 4
 LOST_SHOWN = 16
 LOST_SHOWN_S = 60.0
 _GAUGES = ("running", "waiting", "blocks_held", "blocks_reserved", "blocks_cached", "transfers")
@@ -62,16 +63,22 @@ class Member:
                 if (others := self.coming.pop(key) - 1) > 0:
                     self.coming[key] = others
 
-    def cached_tokens(self, keys: list[bytes]) -> int:
-        """How much of a prompt it will have by the time that its turn comes."""
-        misses = (
-            i for i, key in enumerate(keys) if key not in self.cache and key not in self.coming
-        )
+    def cached_tokens(self, keys: list[bytes], in_time: bool) -> int:
+        """How much of a prompt it has, or `in_time` will have once its present jobs have run."""
+        coming = self.coming if in_time else {}
+        misses = (i for i, key in enumerate(keys) if key not in self.cache and key not in coming)
         return next(misses, len(keys)) * self.identity.block_size
 
     @property
     def takes_work(self) -> bool:
         return not (self.draining or self.unreachable)
+
+    @property
+    def has_room(self) -> bool:
+        """It gets enough to refill a seat at once. The rest wait at the proxy, bound to nobody."""
+        seats = self.stats.max_num_seqs
+        spare_seats = max(LEAST_SPARE_SEATS, seats // 4)
+        return self.sequences < seats + spare_seats and self.context_tokens < 2 * self.pool_tokens
 
     @property
     def pool_tokens(self) -> int:
@@ -101,7 +108,7 @@ class Members:
     def __init__(self, model: ModelInfo) -> None:
         self.by_peer: dict[bytes, Member] = {}
         self.max_model_len = model.spec.max_positions
-        self.identity: m.Identity | None = None  # kept while the cluster is empty
+        self.identity: m.Identity | None = None  # it outlasts the workers, as requests do
         self._model = model
         self._lost: deque[Member] = deque(maxlen=LOST_SHOWN)
 
@@ -115,7 +122,7 @@ class Members:
         """Why a worker may not join. The first one settles all but the model."""
         if identity.model != self._model.fingerprint:
             return f"model differs: the cluster serves {self._model.name}"
-        if self.identity is None or not self.by_peer:
+        if self.identity is None:
             return None
         ours, theirs = asdict(self.identity), asdict(identity)
         for name in ours:

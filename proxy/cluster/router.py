@@ -1,7 +1,6 @@
 """Picks the workers for a job, weighing cached prefix against load."""
 
 import math
-from collections.abc import Collection
 from dataclasses import dataclass
 
 from kvrelay.common.config import ClusterConfig
@@ -22,8 +21,8 @@ RECENT_HORIZON_TOKENS = 16384
 class Route:
     prefiller: Member
     decoder: Member
-    link: Link | None  # None: one worker does both
-    uncached: int  # tokens that the prefiller is expected to compute
+    link: Link | None = None  # None: one worker does both
+    uncached: int = 0  # tokens that the prefiller is expected to compute
     fallback: bool = False  # one worker does both only because no link is up
 
 
@@ -38,24 +37,37 @@ class Router:
         """The workers that could take a job which grows to this many tokens."""
         return [w for w in self._members.working() if w.hardware.max_model_len >= context]
 
-    def route(
-        self, workers: Collection[Member], length: int, keys: list[bytes], decodes: bool
-    ) -> Route | None:
+    def candidates(self, workers: list[Member], decodes: bool) -> list[Route]:
         """`decodes` is false if the prefill's own token is the last, so that no KV need move."""
-        uncached = {w: length - w.cached_tokens(keys) for w in workers}
-        routes = self._candidates(uncached, decodes)
-        if not routes:
-            return None
+        alone = [Route(worker, worker) for worker in workers if worker.warm]
+        routes = [route for route in alone if route.decoder.role == "colocated"]
+        if decodes:
+            allowed = set(workers)
+            routes += [
+                Route(link.sender, link.receiver, link)
+                for link in self._links.by_id.values()
+                if link.up and link.sender in allowed and link.receiver in allowed
+            ]
+        else:
+            routes += [route for route in alone if route.decoder.role == "prefill"]
+        if routes:
+            return routes
+        for route in alone:
+            route.fallback = True
+        return [route for route in alone if route.decoder.role == "decode"] or alone
+
+    def choose(self, routes: list[Route], length: int, keys: list[bytes]) -> Route:
+        workers = {worker for route in routes for worker in (route.prefiller, route.decoder)}
+        uncached = {w: length - w.cached_tokens(keys, in_time=True) for w in workers}
         if self._config.routing == "round-robin":
             route = min(routes, key=_staleness)
         else:
             route = min(routes, key=lambda r: (_cost(r, uncached, length), _staleness(r)))
-        if (
-            self._config.disaggregate == "auto"
-            and uncached[route.decoder] <= self._config.local_prefill_tokens
-            and route.link is not None
-        ):
-            route = Route(route.decoder, route.decoder, None, uncached[route.decoder])
+        if self._config.disaggregate == "auto" and route.link is not None:
+            lacking = length - route.decoder.cached_tokens(keys, in_time=False)
+            if lacking <= self._config.local_prefill_tokens:
+                route = Route(route.decoder, route.decoder)
+        route.uncached = uncached[route.prefiller]
 
         self._picks += 1
         fade = math.exp(-route.uncached / RECENT_HORIZON_TOKENS)
@@ -65,23 +77,6 @@ class Router:
             worker.recent_tokens += uncached[worker]
             worker.last_picked = self._picks
         return route
-
-    def _candidates(self, uncached: dict[Member, int], decodes: bool) -> list[Route]:
-        alone = [Route(w, w, None, tokens) for w, tokens in uncached.items() if w.warm]
-        routes = [route for route in alone if route.decoder.role == "colocated"]
-        if decodes:
-            routes += [
-                Route(link.sender, link.receiver, link, uncached[link.sender])
-                for link in self._links.by_id.values()
-                if link.up and link.sender in uncached and link.receiver in uncached
-            ]
-        else:
-            routes += [route for route in alone if route.decoder.role == "prefill"]
-        if routes:
-            return routes
-        for route in alone:
-            route.fallback = True
-        return [route for route in alone if route.decoder.role == "decode"] or alone
 
 
 def _cost(route: Route, uncached: dict[Member, int], length: int) -> float:

@@ -20,6 +20,8 @@ from kvrelay.proxy.cluster.cluster import Cluster, Observer
 from kvrelay.proxy.cluster.dispatcher import no_worker
 from kvrelay.proxy.cluster.generation import Generation
 
+log = logging.getLogger(__name__)
+
 TICK_S = 0.2
 ANSWER_WAIT_S = 2.0  # for fresh figures; a worker that is slower is shown with its last ones
 MESSAGES_PER_TURN = 16
@@ -49,13 +51,6 @@ class ClusterService:
         router.linger = 0
         if secret is not None:
             self._guard(router, ClusterKeys.derive(secret))
-        try:
-            router.bind(endpoint.url)
-        except zmq.ZMQError as error:
-            self.close()
-            raise ConfigError(
-                f"cannot listen for workers on {endpoint.url}: {zmq.strerror(error.errno or 0)}"
-            ) from None
         self._socket = zmq.asyncio.Socket.from_socket(router)
         self._url = endpoint.url
         self._pings = itertools.count(1)
@@ -106,6 +101,15 @@ class ClusterService:
                     await self._changed.wait()
         return {**self.cluster.describe(), "join_address": self._url}
 
+    def bind(self) -> None:
+        """Call this just before `run`: a worker that connects expects a prompt answer."""
+        try:
+            self._socket.bind(self._url)
+        except zmq.ZMQError as error:
+            raise ConfigError(
+                f"cannot listen for workers on {self._url}: {zmq.strerror(error.errno or 0)}"
+            ) from None
+
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._listen())
@@ -128,7 +132,11 @@ class ClusterService:
                 if isinstance(error, m.OtherVersion) and peer not in self.cluster.members.by_peer:
                     self.cluster.refuse(peer, str(error))
             else:
-                self.cluster.receive(peer, message)
+                try:
+                    self.cluster.receive(peer, message)
+                except Exception:
+                    log.exception("cannot handle a worker's %s", type(message).__name__)
+                    self.cluster.expel(peer)
                 self._changed.set()
             if not count % MESSAGES_PER_TURN:
                 await asyncio.sleep(0)  # a receive that need not wait gives no one else a turn

@@ -53,7 +53,8 @@ class Snapshot:
                 transfer=phases.count(Phase.TRANSFERRING),
                 decode=phases.count(Phase.DECODING),
             ),
-            ungranted=sum(
+            ungranted=cluster.dispatcher.queued
+            + sum(
                 attempt.phase_age_s(now_s) > GRANT_GRACE_S
                 for attempt, phase in zip(attempts, phases, strict=True)
                 if phase is Phase.RESERVING

@@ -162,8 +162,9 @@ def _decode_crowded(load: Load) -> Verdict | None:
 
 
 def _colocated_short(load: Load) -> Verdict | None:
-    workers = load.side("colocated")
-    queued = sum(worker.waiting for worker in workers)
+    if not (workers := load.side("colocated")):
+        return None
+    queued = load.phases.unrouted + sum(worker.waiting for worker in workers)
     preemptions = sum(worker.preemptions for worker in workers)
     evidence = _crowding(workers)
     if queued >= QUEUE or preemptions:

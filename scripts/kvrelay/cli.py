@@ -10,6 +10,7 @@ import msgspec
 import typer
 
 from kvrelay.commands.bench import bench, report
+from kvrelay.commands.chat import chat
 from kvrelay.commands.compare import compare
 from kvrelay.commands.doctor import doctor
 from kvrelay.commands.serve import proxy, serve, worker
@@ -54,7 +55,7 @@ def build_app() -> typer.Typer:
         no_args_is_help=True,
         pretty_exceptions_enable=False,
     )
-    for command in (serve, proxy, worker, status, bench, compare, report, doctor):
+    for command in (serve, proxy, worker, chat, status, bench, compare, report, doctor):
         app.command()(with_flag_groups(command))
     return app
 

@@ -1,6 +1,8 @@
 """Starts the proxy and the workers as processes, and restarts those that are lost."""
 
+import contextlib
 import logging
+import os
 import selectors
 import signal
 import socket
@@ -24,6 +26,12 @@ log = logging.getLogger(__name__)
 FIRST_BACKOFF_S = 0.25
 LONGEST_BACKOFF_S = 30.0
 STEADY_S = 2.0  # a process that served this long is restarted without its predecessors' back-off
+
+
+def next_backoff_s(last_s: float, served_s: float) -> float:
+    if served_s > STEADY_S:
+        return FIRST_BACKOFF_S
+    return min(max(2 * last_s, FIRST_BACKOFF_S), LONGEST_BACKOFF_S)
 
 
 @dataclass(eq=False)
@@ -135,9 +143,7 @@ class Launcher:
             log.info("%s has drained, and is not restarted", slot.name)
             return
         now_s = time.monotonic()
-        if slot.serving_since_s is not None and now_s - slot.serving_since_s > STEADY_S:
-            slot.backoff_s = 0.0
-        slot.backoff_s = min(2 * slot.backoff_s or FIRST_BACKOFF_S, LONGEST_BACKOFF_S)
+        slot.backoff_s = next_backoff_s(slot.backoff_s, now_s - (slot.serving_since_s or now_s))
         slot.start_at_s = now_s + slot.backoff_s
         log.warning("%s %s; restarting it in %g s", slot.name, how, slot.backoff_s)
 
@@ -145,6 +151,7 @@ class Launcher:
         # They keep nothing that a gentler end would save.
         processes = [slot.process for slot in reversed(self._slots) if slot.process is not None]
         for process in processes:
-            process.kill()
+            with contextlib.suppress(OSError):
+                os.killpg(process.pid, signal.SIGKILL)  # the group may hold a compiler too
         for process in processes:
             process.wait()

@@ -93,6 +93,7 @@ async def _serve(spec: ProxySpec, observer: "Observer") -> None:
             )
         )
         gc.freeze()  # a full collection over the libraries' objects would stall every stream
+        service.bind()
         async with asyncio.TaskGroup() as tasks:
             control = tasks.create_task(service.run())
             await server.serve([listener])

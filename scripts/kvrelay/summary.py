@@ -12,9 +12,10 @@ from kvrelay.common.config import ApiConfig
 
 
 def print_summary(cluster: dict[str, Any], api: ApiConfig, url: str, join_address: str) -> None:
+    workers = [worker for worker in cluster["workers"] if worker["state"] != "lost"]
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
     table = Table("worker", "role", "pid", "device", "kernels", "KV pool", box=None)
-    for worker in sorted(cluster["workers"], key=lambda w: (w["role"] != "prefill", w["pid"])):
+    for worker in sorted(workers, key=lambda w: (w["role"] != "prefill", w["pid"])):
         device, blocks = worker["device"], worker["blocks_total"]
         if device == "cpu":
             device += f" x{worker['threads']}"
@@ -31,7 +32,7 @@ def print_summary(cluster: dict[str, Any], api: ApiConfig, url: str, join_addres
     console.print(f"\nKV transport: {', '.join(transports) or 'none, as no KV moves'}")
     console.print(f"Context: {cluster['max_model_len']:,} tokens")
     console.print(f"More workers join with: --join {shlex.quote(join_address)}")
-    for notice in dict.fromkeys(n for worker in cluster["workers"] for n in worker["notices"]):
+    for notice in dict.fromkeys(n for worker in workers for n in worker["notices"]):
         console.print(f"Note: {notice}", style="yellow")
     if api.api_key is not None:
         console.print("The example reads the API key from $KVRELAY_API_KEY.")

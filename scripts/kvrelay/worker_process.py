@@ -5,14 +5,19 @@ import logging
 import os
 import signal
 import socket
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
 from kvrelay import settings
-from kvrelay.common.config import ConfigError, ModelInfo, Role
+from kvrelay.common.config import ConfigError, ModelInfo, Role, RunnerConfig
 from kvrelay.common.protocol.endpoint import ClusterKeys, Endpoint
 from kvrelay.options import EngineOptions, WorkerOptions
 from kvrelay.placement import Place
+
+if TYPE_CHECKING:
+    from kvrelay.common.model.runner import ModelRunner
 
 log = logging.getLogger(__name__)
 
@@ -52,16 +57,25 @@ def exit_on_sigterm() -> None:
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
 
 
-def run_worker(spec: WorkerSpec, log_notices: bool) -> None:
+def build_real_runner(config: RunnerConfig) -> "ModelRunner":
+    from kvrelay.common.model.build import build_runner
+    from kvrelay.decode_node.graphs import DecodeGraphs
+
+    return build_runner(config, DecodeGraphs)
+
+
+def run_worker(
+    spec: WorkerSpec,
+    log_notices: bool,
+    build: Callable[[RunnerConfig], "ModelRunner"] = build_real_runner,
+) -> None:
     """Serve until drained."""
     exit_on_sigterm()
     from kvrelay.assembly import assemble_worker
     from kvrelay.common.engine.grammars import Grammars
     from kvrelay.common.engine.loop import WorkerLoop
-    from kvrelay.common.model.build import build_runner
     from kvrelay.common.transfer.links import PairLinks, link_reserve_bytes
     from kvrelay.common.transfer.nccl import configure_nccl
-    from kvrelay.decode_node.graphs import DecodeGraphs
 
     endpoint = Endpoint.parse(spec.join, spec.secret)
     host = link_host(spec.worker, endpoint, spec.secret)
@@ -73,7 +87,7 @@ def run_worker(spec: WorkerSpec, log_notices: bool) -> None:
     config = settings.runner_config(
         spec.model, spec.engine, spec.place, list(budgets.values()), reserved_bytes
     )
-    runner = build_runner(config, DecodeGraphs)
+    runner = build(config)
     for notice in runner.notices if log_notices else []:
         log.warning("%s", notice)
     grammars = Grammars(spec.model)

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from kvrelay.proxy.cluster.dispatcher import TRIES_PER_STRIKE
 from support.cluster import until
 from support.gates import POISON_SEED
 
@@ -79,7 +80,8 @@ def test_a_request_that_crashes_each_worker_ends_with_an_error_event(tight, text
     lost = tight.describe()["counters"]["workers_lost"]
     (event,) = tight.stream(text(20), temperature=1, seed=POISON_SEED)
     assert "failed" in event["error"]["message"]
-    assert tight.describe()["counters"]["workers_lost"] - lost == 3
+    # A death that first shows as a broken link is not held against the request.
+    assert 3 <= tight.describe()["counters"]["workers_lost"] - lost <= 3 * TRIES_PER_STRIKE
     assert len(tight.tokens(text(20))) == 8
 
 

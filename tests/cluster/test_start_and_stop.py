@@ -10,9 +10,11 @@ import sys
 
 import psutil
 import pytest
+from typer.testing import CliRunner
 
 from kvrelay import cli, placement
 from kvrelay.common.config import ConfigError
+from kvrelay.launcher import next_backoff_s
 from support.checkpoints import tiny_checkpoint
 from support.cluster import Cluster, Command, until
 
@@ -147,3 +149,17 @@ def test_placement_on_gpus(monkeypatch, found, workers, gpus, expected):
 def test_cpu_workers_split_the_cores(monkeypatch, cores, threads):
     monkeypatch.setattr(placement, "count_cores", lambda: cores)
     assert [place.threads for place in placement.place_workers(3, "cpu", None)] == threads
+
+
+def test_restarts_back_off_until_a_process_has_served_for_a_while():
+    waits_s = [0.0]
+    for served_s in [0] * 9 + [60, 1]:
+        waits_s.append(next_backoff_s(waits_s[-1], served_s))
+    assert waits_s[1:] == [0.25, 0.5, 1, 2, 4, 8, 16, 30, 30, 0.25, 0.5]
+
+
+@pytest.mark.parametrize(
+    "command", ["serve", "proxy", "worker", "chat", "status", "bench", "compare", "doctor"]
+)
+def test_every_command_is_there(command):
+    assert CliRunner().invoke(cli.build_app(), [command, "--help"]).exit_code == 0

@@ -120,3 +120,12 @@ def test_nccl_joins_different_gpus_and_its_links_open_one_at_a_time():
         link.sender.hardware.device_id + link.receiver.hardware.device_id: link.transport
         for link in links.values()
     } == {"aa": "gloo", "ac": "nccl", "ba": "nccl", "bc": "nccl"}
+
+
+def test_auto_does_not_count_on_kv_that_has_yet_to_arrive():
+    sim = Simulation("prefill", "decode", node=ROOMY, disaggregate="auto")
+    prefix = sim.text(1000)
+    for last in range(5):
+        sim.submit([*prefix, last])
+    sim.assert_clean()
+    assert sim.nodes[1].stats.tokens_prefilled == 0

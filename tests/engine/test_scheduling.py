@@ -1,5 +1,8 @@
 """Budgets, order and preemption, against fakes."""
 
+from concurrent.futures import Future
+from types import SimpleNamespace
+
 import pytest
 
 from kvrelay.common.engine.step import FED_FORWARD
@@ -123,3 +126,47 @@ def test_choices_of_a_prompt_that_fills_the_pool(roles):
     sim = Simulation(*roles, node={"blocks": 6})
     sim.ask(sim.text(6 * B - 2), 2, n=4)
     sim.assert_clean()
+
+
+def test_a_reservation_gives_way_to_an_older_stream():
+    sim = Simulation("prefill", "decode")
+    p, d = sim.nodes
+    stream = sim.submit(sim.text(8), 100)
+    sim.run(until=lambda: len(stream.read().outputs[0]) > 2)
+    p.device_paused = True
+    long = sim.submit(sim.text(220))
+    sim.run()
+    stream.assert_same()
+    p.device_paused = False
+    sim.assert_clean()
+    long.assert_same()
+    assert (d.stats.preemptions, d.stats.tokens_prefilled) == (1, 0)
+
+
+def test_a_prompt_that_does_not_fit_is_not_matched_again_at_every_step(monkeypatch):
+    sim = Simulation("colocated", node={"blocks": 100})
+    stream, pool, matches = sim.submit(sim.text(8), 200), sim.nodes[0].scheduler.pool, []
+    sim.run(until=lambda: stream.read().outputs[0])
+    match = pool.match
+    monkeypatch.setattr(pool, "match", lambda keys: matches.append(keys) or match(keys))
+    sim.ask(sim.text(392))
+    assert len(matches) <= 3
+
+
+def test_a_prompt_that_fits_only_by_sharing_starts_once_its_prefix_is_there():
+    sim = Simulation("colocated", node={"blocks": 100})
+    prefix = sim.text(280)
+    assert finishing_order(sim, [sim.submit(prefix, 100), sim.submit([*prefix, 1], 2)]) == [1, 0]
+
+
+@any_shape
+def test_a_hang_up_while_the_grammar_compiles_stalls_nobody(roles, monkeypatch):
+    sim, compiling = Simulation(*roles), Future()
+    grammars = SimpleNamespace(compile=lambda grammar, output: compiling)
+    monkeypatch.setattr(sim.nodes[-1].worker.engine, "_grammars", grammars)
+    request = sim.submit(sim.text(9), grammar="a slow one")
+    sim.ask(sim.text(9))
+    assert sim.nodes[-1].stats.waiting == 1
+    request.hang_up()
+    sim.assert_clean()
+    assert compiling.cancelled()

@@ -39,7 +39,8 @@ def test_reservations_that_fill_the_decode_seats_blame_prefill():
     sim.crowd(20, 64, 2)
     sim.play(15)
     report = sim.monitor.report(2)
-    assert report.phases.decode_wait > 5 and report.workers[1].blocks_reserved > 100
+    assert report.phases.unrouted + report.phases.decode_wait > 5
+    assert report.workers[1].blocks_reserved > 100
     assert (report.verdict.bottleneck, report.verdict.advice) == (
         "prefill",
         "Add a prefill worker.",
