@@ -28,7 +28,7 @@ from kvrelay.bench.ranking import conclude
 from kvrelay.bench.report import print_result
 from kvrelay.bench.results import Limits, Record, Result, Run, Series
 from kvrelay.bench.target import Target, find_target
-from kvrelay.bench.terminal import Terminal, printable
+from kvrelay.bench.terminal import Terminal
 from kvrelay.bench.workloads import build_loads
 from kvrelay.common.config import ConfigError
 
@@ -110,8 +110,9 @@ class Session:
         title = f"{label}, {load.name}" + (f", {load.rate:.3g} a second" if load.rate else "")
         started_at = datetime.now(UTC).isoformat(timespec="seconds")
         stopped: str | None = INTERRUPTED
-        progress = self._progress(printable(title))
-        bar = progress.add_task(printable(title), total=load.requests, failed="")
+        self.notices.line(f"Running {title}")
+        progress = self._progress()
+        bar = progress.add_task("", total=load.requests, failed="")
         failures: list[Record] = []
 
         def count(record: Record) -> None:
@@ -145,12 +146,9 @@ class Session:
             self._save()
         return run
 
-    def _progress(self, title: str) -> Progress:
+    def _progress(self) -> Progress:
         console = self.notices.console
-        if not console.is_terminal:
-            self.notices.line(f"Running {title}")
         return Progress(
-            TextColumn("{task.description}", markup=False),
             BarColumn(),
             MofNCompleteColumn(),
             TimeElapsedColumn(),

@@ -1,7 +1,6 @@
 """Reads a streamed answer, and works out when each of its tokens arrived."""
 
 import re
-from dataclasses import dataclass
 from typing import Any
 
 import msgspec
@@ -49,8 +48,7 @@ class _Event(Struct):
     error: Any = None
 
 
-@dataclass(slots=True)
-class _Chunk:
+class _Chunk(Struct, gc=False):  # there is one a token, and collecting them would pause the client
     at_s: float
     tokens: int  # 0: blank, which may turn out to be a token with no text
     characters: int
