@@ -1,0 +1,1 @@
+"""Measurements of kvrelay's own parts against their limits."""

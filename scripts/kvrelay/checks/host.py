@@ -1,0 +1,187 @@
+"""Measures the host's share of serving, which is what limits a GPU.
+
+Run it as `python -m kvrelay.checks.host`. Every process is real, but the model computes nothing.
+"""
+
+import asyncio
+import json
+import random
+import resource
+import statistics
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from kvrelay.bench.terminal import Terminal, number
+from kvrelay.checks.null_cluster import NullCluster, null_cluster
+from kvrelay.common.config import DEFAULT_MODEL, ConfigError, ModelInfo
+from kvrelay.options import EngineOptions
+from kvrelay.process import print_error
+
+CONTEXT = 32768
+BLOCK = 16
+# Slow enough for the proxy and the client to keep up, so that each token is an event of its own.
+STEP_S_PER_STREAM = 0.00012
+
+
+@dataclass
+class Steady:
+    """A stretch of steady decoding."""
+
+    step_ms: float  # the decode worker's CPU time
+    token_us: float  # the proxy's CPU time
+    tokens_per_event: float
+    proxy_mb: float  # growth since before the streams opened
+    worker_mb: float
+
+
+Row = tuple[str, float, str, bool]  # what, figure, limit, whether it is met
+
+
+def _at_most(what: str, figure: float, limit: float) -> Row:
+    return what, figure, f"at most {limit:g}", figure <= limit
+
+
+def _at_least(what: str, figure: float, limit: float) -> Row:
+    return what, figure, f"at least {limit:,g}", figure >= limit
+
+
+def _ids(length: int) -> list[int]:
+    return random.choices(range(10, 1000), k=length)
+
+
+async def _steady(cluster: NullCluster, streams: int, context: int, seconds: float) -> Steady:
+    idle_mb = {name: cluster.resident_mb(name) for name in cluster.processes}
+    bodies = ({"prompt": _ids(context), "max_tokens": 4000} for _ in range(streams))
+    opened = [await cluster.open(body) for body in bodies]
+    await asyncio.gather(*(stream.ttft_s for stream in opened))
+    while (await cluster.decoder())["running"] < streams:  # noqa: ASYNC110 - another process
+        await asyncio.sleep(0.1)
+
+    async def readings() -> list[float]:
+        worker, events = await cluster.decoder(), sum(stream.events for stream in opened)
+        cpu_s = [cluster.cpu_s("decode"), cluster.cpu_s("proxy")]
+        return [worker["steps"], worker["tokens_decoded"], events, *cpu_s]
+
+    before = await readings()
+    await asyncio.sleep(seconds)
+    after = await readings()
+    steps, tokens, events, worker_s, proxy_s = (b - a for a, b in zip(before, after, strict=True))
+    if tokens != steps * streams or not events:
+        raise ConfigError("the streams did not all run for the whole measurement")
+    grown_mb = [cluster.resident_mb(name) - idle_mb[name] for name in ("proxy", "decode")]
+    for stream in opened:
+        stream.transport.close()
+    while (await cluster.decoder())["blocks_held"]:  # noqa: ASYNC110
+        await asyncio.sleep(0.1)
+    return Steady(1e3 * worker_s / steps, 1e6 * proxy_s / tokens, tokens / events, *grown_mb)
+
+
+async def _ttft_ms(cluster: NullCluster, prompts: list[Any]) -> float:
+    times_s = []
+    for prompt in prompts:
+        stream = await cluster.open({"prompt": prompt, "max_tokens": 2})
+        times_s.append(await stream.ttft_s)
+        stream.transport.close()
+        await asyncio.sleep(0.1)  # until the workers have let go of it
+    return 1e3 * statistics.median(times_s)
+
+
+def _texts(model: ModelInfo, length: int, count: int) -> list[str]:
+    """Each is about `length` tokens: words of one token where the tokenizer has such."""
+    from tokenizers import Tokenizer
+
+    tokenizer = Tokenizer.from_file(str(Path(model.tokenizer_dir) / "tokenizer.json"))
+    pieces = (tokenizer.decode([token]) for token in range(model.token_limit))
+    words = [piece for piece in pieces if piece[:1] == " " and piece[1:].isalpha()] or ["a"]
+    return ["".join(random.choices(words, k=length)) for _ in range(count)]
+
+
+def _engine(streams: int, blocks: int) -> EngineOptions:
+    return EngineOptions(
+        max_num_seqs=streams, max_num_batched_tokens=max(4096, streams), num_blocks=blocks
+    )
+
+
+async def measure(model: ModelInfo, streams: int, seconds: float) -> list[Row]:
+    long_context, samples = 16384, max(3, round(5 * seconds))
+    blocks = max(CONTEXT, streams * (long_context + 4096)) // BLOCK
+    step_s = max(0.005, streams * STEP_S_PER_STREAM)
+    async with null_cluster(model, _engine(streams, blocks), step_s) as cluster:
+        names = ("prefill", "decode")
+        idle_s = -sum(map(cluster.cpu_s, names))
+        await asyncio.sleep(seconds)
+        idle_s += sum(map(cluster.cpu_s, names))
+        pool_mb = cluster.resident_mb("decode")
+        text_ms = await _ttft_ms(cluster, _texts(model, 1024, samples))
+        ids_ms = await _ttft_ms(cluster, [_ids(1024) for _ in range(samples)])
+        long_ids_ms = await _ttft_ms(cluster, [_ids(10240) for _ in range(samples)])
+        base = await _steady(cluster, streams, 128, seconds)
+        long = await _steady(cluster, streams, long_context, seconds)
+    async with null_cluster(model, _engine(streams, 10 * blocks), step_s) as cluster:
+        big_pool_mb = cluster.resident_mb("decode")
+        big_pool = await _steady(cluster, streams, 128, seconds)
+    async with null_cluster(model, _engine(10 * streams, blocks), 10 * step_s) as cluster:
+        many = await _steady(cluster, 10 * streams, 128, 2 * seconds)
+
+    steps = f"ms a step of {streams}"
+    return [
+        _at_most(f"worker, {steps}, context 128", base.step_ms, 2),
+        _at_most(f"worker, {steps}, context {long_context:,}", long.step_ms, 2),
+        _at_most("idle worker, % of a core", 100 * idle_s / len(names) / seconds, 1),
+        _at_least(f"proxy, tokens a CPU second, {streams} streams", 1e6 / base.token_us, 15000),
+        _at_most("  tokens in an event meanwhile", base.tokens_per_event, 1.05),
+        _at_most("proxy and workers, ms of TTFT, 1,024 tokens as ids", ids_ms, 5),
+        _at_most("proxy and workers, ms of TTFT, 1,024 tokens as text", text_ms, 5),
+        _at_most(
+            f"{10 * streams:,} streams: worker's step, times", many.step_ms / base.step_ms, 10
+        ),
+        _at_most("  proxy's time a step, times", 10 * many.token_us / base.token_us, 10),
+        _at_most("  proxy's memory, times", many.proxy_mb / max(base.proxy_mb, 0.1), 10),
+        _at_most("  worker's memory, times", many.worker_mb / max(base.worker_mb, 0.1), 10),
+        _at_most("10x the prompt: TTFT, times", long_ids_ms / ids_ms, 10),
+        _at_most("10x the pool: worker's step, times", big_pool.step_ms / base.step_ms, 10),
+        _at_most("  worker's memory, times", big_pool_mb / pool_mb, 10),
+    ]
+
+
+def _with_long_context(name: str, folder: Path) -> ModelInfo:
+    """The model's tokenizer, with a config that allows the longest prompts here."""
+    from kvrelay.common.model.resolve import resolve_model
+
+    model = resolve_model(name, dummy=True)
+    for path in Path(model.tokenizer_dir).glob("tokenizer*.json"):
+        (folder / path.name).write_bytes(path.read_bytes())
+    config = {"model_type": "llama", "architectures": ["LlamaForCausalLM"]}
+    sizes = {"vocab_size": model.spec.vocab_size, "max_position_embeddings": CONTEXT}
+    (folder / "config.json").write_text(json.dumps(config | sizes))
+    return resolve_model(str(folder), dummy=True)
+
+
+def main(
+    model: Annotated[str, typer.Argument(help="Only its tokenizer is used.")] = DEFAULT_MODEL,
+    streams: Annotated[int, typer.Option(min=1, help="And then ten times as many.")] = 256,
+    seconds: Annotated[float, typer.Option(min=0.2, max=15, help="Of each measurement.")] = 8.0,
+) -> None:
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 10 * streams + 1024), most_files))
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            rows = asyncio.run(measure(_with_long_context(model, Path(folder)), streams, seconds))
+    except ConfigError as error:
+        print_error(str(error))
+        raise typer.Exit(1) from None
+    Terminal().table(
+        ["", "measured", "limit", ""],
+        [
+            [what, number(figure), limit, "" if met else "missed"]
+            for what, figure, limit, met in rows
+        ],
+    )
+
+
+if __name__ == "__main__":
+    typer.run(main)

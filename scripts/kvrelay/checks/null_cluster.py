@@ -1,0 +1,123 @@
+"""A real proxy, links and two null workers, and the cheapest client that can load them."""
+
+import asyncio
+import contextlib
+import json
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+import psutil
+
+from kvrelay.bench.client import Address, Client, RequestFailed
+from kvrelay.common.config import ConfigError, ModelInfo, Role
+from kvrelay.options import EngineOptions, WorkerOptions
+from kvrelay.placement import Place
+from kvrelay.worker_process import WorkerSpec
+
+_EVENT = b"data: {"
+
+
+class Stream(asyncio.Protocol):
+    """Counts a streamed completion's events without parsing them."""
+
+    def __init__(self, body: dict[str, Any]) -> None:
+        payload = json.dumps({"stream": True, "ignore_eos": True, **body}).encode()
+        head = "POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Type: application/json\r\n"
+        self._request = f"{head}Content-Length: {len(payload)}\r\n\r\n".encode() + payload
+        self._sent_s = 0.0
+        self.events = 0
+        self.ttft_s: asyncio.Future[float] = asyncio.get_running_loop().create_future()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        assert isinstance(transport, asyncio.WriteTransport)
+        self.transport = transport
+        self._sent_s = time.perf_counter()
+        transport.write(self._request)
+
+    def data_received(self, data: bytes) -> None:
+        self.events += data.count(_EVENT)
+        if self.ttft_s.done():
+            return
+        if b'"error"' in data:
+            self.ttft_s.set_exception(ConfigError(f"a request failed: {data[-300:]!r}"))
+        elif self.events:
+            self.ttft_s.set_result(time.perf_counter() - self._sent_s)
+
+
+@dataclass
+class NullCluster:
+    port: int
+    client: Client
+    processes: dict[str, psutil.Process]  # "proxy", "prefill" and "decode"
+
+    async def open(self, body: dict[str, Any]) -> Stream:
+        loop = asyncio.get_running_loop()
+        return (await loop.create_connection(lambda: Stream(body), "127.0.0.1", self.port))[1]
+
+    async def decoder(self) -> dict[str, Any]:
+        workers: list[dict[str, Any]] = (await self.client.get("/cluster"))["workers"]
+        return next(worker for worker in workers if worker["role"] == "decode")
+
+    def cpu_s(self, name: str) -> float:
+        times = self.processes[name].cpu_times()
+        return times.user + times.system
+
+    def resident_mb(self, name: str) -> float:
+        return self.processes[name].memory_info().rss / 1e6
+
+
+@contextlib.asynccontextmanager
+async def null_cluster(
+    model: ModelInfo, engine: EngineOptions, step_s: float
+) -> AsyncIterator[NullCluster]:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    async with contextlib.AsyncExitStack() as stack:
+        join = f"ipc://{stack.enter_context(tempfile.TemporaryDirectory())}/control"
+        flags = f"--load-format=dummy --port={port} --prefill=1 --decode=1 --max-requests=100000"
+        proxy = ["kvrelay", "proxy", model.name, f"--listen={join}", *flags.split()]
+        started = {"proxy": _start(stack, proxy, b"")}
+        roles: tuple[Role, ...] = ("prefill", "decode")
+        for role in roles:
+            spec = WorkerSpec(
+                model=model, role=role, place=Place("cpu"), engine=engine, worker=WorkerOptions(),
+                join=join, secret=None,
+            )  # fmt: skip
+            command = ["kvrelay.checks.null_worker", str(step_s)]
+            started[role] = _start(stack, command, msgspec.json.encode(spec))
+        client = Client(Address(f"http://127.0.0.1:{port}"), 30.0)
+        stack.push_async_callback(client.aclose)
+        while not await _healthy(client):
+            if any(process.poll() is not None for process in started.values()):
+                raise ConfigError("the null cluster did not start")
+            await asyncio.sleep(0.2)
+        yield NullCluster(port, client, {n: psutil.Process(p.pid) for n, p in started.items()})
+
+
+def _start(
+    stack: contextlib.AsyncExitStack, command: list[str], settings: bytes
+) -> subprocess.Popen[bytes]:
+    process = subprocess.Popen(
+        [sys.executable, "-P", "-m", *command], stdin=subprocess.PIPE, stdout=subprocess.DEVNULL
+    )
+    stack.callback(process.wait)
+    stack.callback(process.kill)
+    assert process.stdin is not None
+    with process.stdin:
+        process.stdin.write(settings)
+    return process
+
+
+async def _healthy(client: Client) -> bool:
+    try:
+        await client.get("/health")
+    except RequestFailed:
+        return False
+    return True

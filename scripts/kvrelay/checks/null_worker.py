@@ -1,0 +1,66 @@
+"""A real worker whose model computes nothing: `python -m kvrelay.checks.null_worker STEP_S`.
+
+Its settings come on standard input. All its CPU time is the host's share of a step.
+"""
+
+import sys
+import time
+
+import msgspec
+import torch
+from torch import Tensor
+
+from kvrelay.common.config import RunnerConfig
+from kvrelay.common.model.runner import ModelRunner
+from kvrelay.kernels.interface import Batch, SamplingRows
+from kvrelay.process import print_error, run_then_exit
+from kvrelay.worker_process import WorkerSpec, run_worker
+
+WORDS = range(2000, 3000)  # ids that are ordinary text in a real vocabulary
+
+
+class NullModel:
+    """Sleeps through a decode step, as the host does while a GPU runs it."""
+
+    block_bytes = 16
+    kv_layout = "null"
+
+    def __init__(self, vocab_size: int, step_s: float) -> None:
+        self._logits = torch.zeros(1, vocab_size)
+        self._step_s = step_s
+
+    def allocate_pool(self, num_blocks: int) -> None:
+        """It has no KV."""
+
+    def gather_blocks(self, blocks: Tensor, out: Tensor) -> None:
+        """The staging goes over the link as it is."""
+
+    def scatter_blocks(self, blocks: Tensor, data: Tensor) -> None:
+        """What arrives is dropped."""
+
+    def forward(self, batch: Batch, keep: Tensor | None) -> Tensor:
+        if batch.num_decodes:
+            time.sleep(self._step_s)
+        return torch.empty(len(batch.tokens if keep is None else keep), 1)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self._logits.expand(len(hidden), -1)
+
+    def sample(
+        self, logits: Tensor, rows: Tensor, positions: Tensor, params: SamplingRows
+    ) -> Tensor:
+        return positions % len(WORDS) + WORDS.start
+
+
+def main() -> None:
+    spec = msgspec.json.decode(sys.stdin.buffer.read(), type=WorkerSpec)
+    torch.set_num_threads(1)
+
+    def build(config: RunnerConfig) -> ModelRunner:
+        return ModelRunner(NullModel(config.model.spec.vocab_size, float(sys.argv[1])), config)
+
+    run_then_exit(lambda: run_worker(spec, False, build), print_error)
+
+
+if __name__ == "__main__":
+    main()
