@@ -143,11 +143,13 @@ class _Supplier:
         self._spare: list[Staging] = []
 
     def load_kernels(self) -> None:
-        """A kernel's first launch waits for those that are running, a pending receive included."""
-        staging = Staging(self._store, self._device)
+        """A kernel's first launch waits for those that are running, a pending receive included.
+
+        It takes room for one block, since a worker may never have a link.
+        """
+        staging = Staging(self._store, self._device, capacity=1)
         staging.gather([0])
         staging.scatter([0])
-        self.return_staging(staging)
 
     def take_staging(self, channel: Channel, transport: str) -> Staging:
         through_host = self._device.is_gpu and transport == "gloo"
@@ -155,7 +157,8 @@ class _Supplier:
         def take() -> Staging:
             with self._lock:
                 staging = self._spare.pop() if self._spare else None
-            staging = staging or Staging(self._store, self._device)
+            capacity = blocks_per_transfer(self._store.block_bytes)
+            staging = staging or Staging(self._store, self._device, capacity)
             staging.route(through_host)
             return staging
 

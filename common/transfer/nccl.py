@@ -22,6 +22,10 @@ from kvrelay.common.transfer.staging import Staging
 # An allowance, not a measurement: a communicator's memory is outside torch's allocator.
 COMMUNICATOR_BYTES = 128 << 20
 
+# For checks only. NCCL refuses two ranks on one GPU unless it takes them to be on different hosts,
+# and then it sends through sockets.
+SHARE_GPU_VARIABLE = "KVRELAY_NCCL_SHARE_GPU"
+
 # Below a transfer's default deadline, so that links which wait behind a failed opening survive it.
 _CONNECT_TIMEOUT_S = 25
 # Time for the issuing thread to get out of an opening, in which each of a few calls may time out.
@@ -39,6 +43,9 @@ def configure_nccl(host: str) -> None:
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
         "TORCH_NCCL_ENABLE_MONITORING": "0",
         "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
+        # A watchdog that sees an error sleeps for four times this, a minute by default, even with
+        # dumps off. Freeing the group waits for it, which would count as an abort that hangs.
+        "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "10",
         "TORCH_NCCL_NONBLOCKING_TIMEOUT": str(_CONNECT_TIMEOUT_S),
         # It warns that a group's sends run in order, which is what a link wants.
         "TORCH_NCCL_SHOW_EAGER_INIT_P2P_SERIALIZATION_WARNING": "0",
@@ -49,6 +56,8 @@ def configure_nccl(host: str) -> None:
     }
     if "NCCL_SOCKET_IFNAME" not in os.environ:
         settings |= _interface_settings(host)
+    if os.environ.get(SHARE_GPU_VARIABLE) == "1":
+        settings["NCCL_HOSTID"] = f"kvrelay-{os.getpid()}"
     for name, value in settings.items():
         os.environ.setdefault(name, value)
 

@@ -20,11 +20,11 @@ def blocks_per_transfer(block_bytes: int) -> int:
 class Staging:
     """Allocates only when it is made or routed. Methods return once the device's work has ended."""
 
-    def __init__(self, store: BlockStore, device: Device) -> None:
+    def __init__(self, store: BlockStore, device: Device, capacity: int) -> None:
+        """capacity: in blocks."""
         self.stream = device.new_stream()
         self._store = store
         self._device = device
-        capacity = blocks_per_transfer(store.block_bytes)
         with device.use(self.stream):
             self._host_ids = device.pinned(capacity, torch.int32)
             self._ids = device.empty(capacity, torch.int32)

@@ -111,13 +111,14 @@ class RemoteEnd:
         self.stray_output: list[str] = []
         self._replies: queue.SimpleQueue = queue.SimpleQueue()
         tests = os.path.dirname(os.path.dirname(__file__))
+        paths = filter(None, (tests, os.environ.get("PYTHONPATH")))  # kvrelay may be found there
         self.process = subprocess.Popen(
             [sys.executable, "-m", "transfer.ends", json.dumps(settings)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
-            env={**os.environ, "PYTHONPATH": tests, **(env or {})},
+            env={**os.environ, "PYTHONPATH": os.pathsep.join(paths), **(env or {})},
         )
         self._reader = threading.Thread(target=self._read, daemon=True)
         self._reader.start()

@@ -3,6 +3,7 @@
 import os
 import threading
 import time
+from unittest import mock
 
 import pytest
 from transfer.ends import HOST, join, ship, until
@@ -10,6 +11,7 @@ from transfer.ends import HOST, join, ship, until
 from kvrelay.common.config import ConfigError
 from kvrelay.common.engine.links import LinkReady
 from kvrelay.common.transfer.nccl import configure_nccl
+from support.fake_nccl import FakeGpu
 
 
 @pytest.fixture
@@ -123,16 +125,23 @@ def test_an_abort_that_hangs_ends_the_process(make, fabric, monkeypatch, caplog)
     assert "exits to be restarted" in caplog.text
 
 
+def test_a_worker_with_no_link_allocates_no_staging(make):
+    with mock.patch.object(FakeGpu, "empty", autospec=True, side_effect=FakeGpu.empty) as empty:
+        make(block_bytes=1 << 16)
+    assert max(call.args[1] for call in empty.call_args_list) == 1 << 16
+
+
 def test_a_new_link_reuses_the_staging_of_a_closed_one(make):
     sender, receiver = make(), make()
-    allocations = sender.device.allocations, receiver.device.allocations
+    allocations = set()
     for link in range(4):
         join(sender, receiver, link, "nccl")
         ship(sender, receiver, link, 0, [link], [0])
         sender.close(link)
         sender.events.closed(link)
         receiver.events.closed(link)
-    assert (sender.device.allocations, receiver.device.allocations) == allocations
+        allocations.add((sender.device.allocations, receiver.device.allocations))
+    assert len(allocations) == 1
     assert all(group.aborted for group in sender.device.groups + receiver.device.groups)
 
 
@@ -143,6 +152,18 @@ def test_configuring_keeps_the_survivor_alive_and_nccl_on_loopback(monkeypatch):
     assert os.environ["NCCL_IB_DISABLE"] == "1"
     for switch in ("ASYNC_ERROR_HANDLING", "ENABLE_MONITORING", "DUMP_ON_TIMEOUT"):
         assert os.environ[f"TORCH_NCCL_{switch}"] == "0"
+    assert int(os.environ["TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC"]) <= 100
+
+
+def test_processes_pass_for_different_hosts_only_when_asked(monkeypatch):
+    def host_id(pid, **variables):
+        monkeypatch.setattr(os, "environ", variables)
+        monkeypatch.setattr(os, "getpid", lambda: pid)
+        configure_nccl(HOST)
+        return variables.get("NCCL_HOSTID")
+
+    assert host_id(1) is None
+    assert host_id(1, KVRELAY_NCCL_SHARE_GPU="1") != host_id(2, KVRELAY_NCCL_SHARE_GPU="1")
 
 
 def test_configuring_leaves_the_users_settings(monkeypatch):

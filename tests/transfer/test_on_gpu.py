@@ -6,6 +6,8 @@ import pytest
 import torch
 from transfer.ends import join, ship
 
+from kvrelay.common.transfer.nccl import SHARE_GPU_VARIABLE
+
 pytestmark = pytest.mark.gpu
 
 POOL = {"blocks": 32, "block_bytes": 2 << 20}
@@ -14,8 +16,7 @@ POOL = {"blocks": 32, "block_bytes": 2 << 20}
 def placement(rank: int) -> dict:
     if torch.cuda.device_count() > 1:
         return {"device": f"cuda:{rank}"}
-    # NCCL refuses two ranks on one GPU, unless it takes them to be on different hosts.
-    return {"device": "cuda:0", "env": {"NCCL_HOSTID": f"kvrelay-test-{rank}"}}
+    return {"device": "cuda:0", "env": {SHARE_GPU_VARIABLE: "1"}}
 
 
 @pytest.mark.parametrize("transport", ["nccl", "gloo"])
