@@ -65,7 +65,7 @@ def choose_kernels(config: RunnerConfig, on_gpu: bool) -> tuple[ChosenKernels, l
     if kernels == "triton" and not on_gpu and os.environ.get("TRITON_INTERPRET") != "1":
         raise ConfigError("--kernels triton needs a GPU, or TRITON_INTERPRET=1 to run on the CPU.")
     notices = []
-    if problem := _why_unavailable(kernels):
+    if problem := _why_unavailable(kernels, config.device if on_gpu else None):
         if config.kernels != "auto":
             raise ConfigError(f"--kernels {kernels} cannot be used. {problem}")
         kernels = "reference"
@@ -155,7 +155,7 @@ def _select_device(name: str) -> bool:
     return True
 
 
-def _why_unavailable(kernels: ChosenKernels) -> str:
+def _why_unavailable(kernels: ChosenKernels, gpu: str | None) -> str:
     """A sentence, or nothing if the kernels can be used."""
     if kernels == "cpu":
         from kvrelay.kernels.cpu.build import CoreUnavailable, load_core
@@ -169,6 +169,27 @@ def _why_unavailable(kernels: ChosenKernels) -> str:
             import triton  # noqa: F401
         except ImportError as error:
             return f"Triton is unavailable: {error}."
+        if gpu is not None:
+            return _why_triton_cannot_use(gpu)
+    return ""
+
+
+def _why_triton_cannot_use(gpu: str) -> str:
+    from triton.runtime import driver
+
+    major, minor = torch.cuda.get_device_capability(gpu)
+    if major < 8:
+        return (
+            "The Triton kernels need compute capability 8.0 or later, and "
+            f"{torch.cuda.get_device_name(gpu)} has {major}.{minor}."
+        )
+    try:
+        driver.active.get_current_target()  # the first use builds a C module
+    except Exception as error:  # the compiler's, the loader's or Triton's own
+        return (
+            "Triton cannot start, which takes a C compiler, Python's headers and libcuda: "
+            f"{' '.join(str(error).split()).rstrip('.')}."
+        )
     return ""
 
 

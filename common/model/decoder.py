@@ -130,11 +130,6 @@ def _triton(config: RunnerConfig, dtype: torch.dtype) -> Operations:
             "--kernels triton needs a GPU. Set TRITON_INTERPRET=1 to run the kernels, slowly, "
             "on a CPU."
         )
-    if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
-        raise ConfigError(
-            "The Triton kernels need a GPU of compute capability 8.0 or later, and "
-            f"{torch.cuda.get_device_name(device)} is older. Use --kernels reference."
-        )
     if INTERPRETED and dtype == torch.bfloat16:
         raise ConfigError(
             "Triton's interpreter cannot compute in bfloat16. Use --dtype float16 or float32."

@@ -17,6 +17,12 @@ GRAPH_BYTES = 8 << 20  # for each padded batch size
 # For fragmentation by shapes that were not profiled, and for penalties over long contexts.
 HEADROOM_BYTES = 384 << 20
 
+# The worker and the proxy keep a record of each block, so a small model does not fill a large
+# card. Without --num-blocks, its pool stops at the lower of these, or at a few contexts if more.
+PLENTY_TOKENS = 1 << 22
+PLENTY_BLOCKS = 1 << 19
+_LEAST_CONTEXTS = 4
+
 _MAX_SLOTS = 2**31 - 1  # slots are int32
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
@@ -93,7 +99,7 @@ def size_gpu_pool(
     later_bytes = num_graphs * GRAPH_BYTES + HEADROOM_BYTES + config.reserved_bytes
     other_bytes = working_bytes + CONTEXT_BYTES + later_bytes
     room_blocks = min((share_bytes - other_bytes) // block_bytes, _MAX_SLOTS // config.block_size)
-    num_blocks = room_blocks if config.num_blocks is None else config.num_blocks
+    num_blocks = config.num_blocks or min(room_blocks, _plenty_blocks(config))
     if not 0 < num_blocks <= room_blocks:
         wanted = "a KV pool" if config.num_blocks is None else f"--num-blocks {num_blocks}"
         raise ConfigError(
@@ -111,6 +117,13 @@ def size_gpu_pool(
         )
     flag = "--gpu-memory-utilization" if config.num_blocks is None else "--num-blocks"
     return _fit_context(config, num_blocks, flag)
+
+
+def _plenty_blocks(config: RunnerConfig) -> int:
+    context_blocks = -(-wanted_context(config) // config.block_size)
+    return max(
+        min(PLENTY_TOKENS // config.block_size, PLENTY_BLOCKS), _LEAST_CONTEXTS * context_blocks
+    )
 
 
 def _fit_context(config: RunnerConfig, num_blocks: int, flag: str) -> PoolSize:

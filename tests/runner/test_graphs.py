@@ -249,7 +249,7 @@ def test_serving_needs_no_kernel_that_the_warm_up_did_not_compile(
 
 
 def gpu_config(**settings):
-    return config_for(small_model(), device="cuda:0", gpu_memory_utilization=0.5, **settings)
+    return config_for(small_model(), device="cuda:0", gpu_memory_utilization=0.2, **settings)
 
 
 @pytest.mark.gpu
@@ -283,7 +283,10 @@ def test_a_warm_gpu_neither_compiles_nor_synchronises(closing, monkeypatch):
 @pytest.mark.gpu
 def test_a_gpus_pool_takes_most_of_its_share(closing):
     before_bytes = torch.cuda.memory_reserved(0)
-    config = replace(gpu_config(num_blocks=None, block_size=256), model=tiny_model("qwen3"))
-    closing(build_runner(config, DecodeGraphs))
-    share_bytes = torch.cuda.mem_get_info(0)[1] // 2
+    # Its KV is wide enough for the memory, and not the cap on blocks, to limit the pool.
+    model = described_model(
+        64, 64, num_layers=8, num_heads=8, num_kv_heads=8, head_dim=128, checkpoint_dtype="float16"
+    )
+    closing(build_runner(replace(gpu_config(num_blocks=None), model=model), DecodeGraphs))
+    share_bytes = torch.cuda.mem_get_info(0)[1] // 5
     assert share_bytes - before_bytes - (2 << 30) < torch.cuda.memory_reserved(0) < share_bytes

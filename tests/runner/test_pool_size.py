@@ -161,6 +161,22 @@ def test_a_number_of_blocks_is_honoured_if_it_fits(start):
         start(num_blocks=most + 1)
 
 
+@pytest.mark.parametrize(
+    ("settings", "num_blocks"),
+    [
+        ({}, 1 << 18),
+        ({"block_size": 256}, 1 << 14),
+        ({"block_size": 1}, 1 << 19),
+        ({"block_size": 1, "context": 1 << 18}, 1 << 20),
+        ({"num_blocks": 3_000_000}, 3_000_000),
+    ],
+)
+def test_a_tiny_model_does_not_fill_the_card(start, monkeypatch, settings, num_blocks):
+    monkeypatch.setattr(Worker, "block_bytes", 4096)
+    runner = start(**settings)
+    assert (runner.num_blocks, runner.notices) == (num_blocks, [])
+
+
 def test_a_card_without_room_is_refused(start):
     with pytest.raises(ConfigError, match="no room for a KV pool"):
         start(workers_on_device=4)
