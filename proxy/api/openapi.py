@@ -19,7 +19,8 @@ class Schemas:
     def __init__(self, app: FastAPI, config: ApiConfig) -> None:
         self._generate = app.openapi
         self._config = config
-        self._types: list[type] = [ErrorBody]
+        self._types: list[type] = []
+        self._error = {"description": "In OpenAI's shape.", "content": self._content(ErrorBody)}
 
     def operation(
         self, request: type | None, response: type | None, *, streams: bool = False
@@ -28,10 +29,8 @@ class Schemas:
         content = self._content(response) if response else {"application/json": {"schema": {}}}
         if streams:
             content["text/event-stream"] = {"schema": {}}
-        error = {"description": "An error, in OpenAI's shape.", "content": self._content(ErrorBody)}
         extra = request and {"requestBody": {"required": True, "content": self._content(request)}}
-        responses = {200: {"content": content}, "4XX": error, 503: error}
-        return {"responses": responses, "openapi_extra": extra}
+        return {"responses": {200: {"content": content}}, "openapi_extra": extra}
 
     def document(self) -> dict[str, Any]:
         document = self._generate()
@@ -54,9 +53,13 @@ class Schemas:
         components.setdefault("schemas", {}).update(schemas)
         if self._config.api_key:
             components["securitySchemes"] = {"apiKey": {"type": "http", "scheme": "bearer"}}
-            for path, operations in document["paths"].items():
-                for operation in operations.values():
-                    operation["security"] = [] if path in OPEN_PATHS else [{"apiKey": []}]
+        for path, operations in document["paths"].items():
+            for operation in operations.values():
+                # Routes added later too answer a bad value with a 400, whatever FastAPI assumes.
+                operation["responses"].pop("422", None)
+                operation["responses"] |= {"4XX": self._error, "503": self._error}
+                if self._config.api_key and path not in OPEN_PATHS:
+                    operation["security"] = [{"apiKey": []}]
         return document
 
     def _content(self, kind: type) -> dict[str, Any]:

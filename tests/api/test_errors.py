@@ -211,3 +211,5 @@ def test_the_key_guards_every_path_but_two_and_later_routes_too(api, serve_fake)
     assert http.get("/admin?count=1").status_code == 409
     response = http.get("/admin?count=many")
     assert (response.status_code, response.json()["error"]["param"]) == (400, "count")
+    described = http.get("/openapi.json").json()["paths"]["/admin"]["get"]
+    assert (list(described["responses"]), len(described["security"])) == (["200", "4XX", "503"], 1)
