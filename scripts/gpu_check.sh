@@ -1,0 +1,38 @@
+#!/usr/bin/env bash
+# Checks and measures all that needs a GPU: gpu_check.sh [STAGE...] [flags]. See gpu_check.sh --help.
+# With $PYTHON it runs this checkout on that interpreter's libraries, and installs nothing.
+set -euo pipefail
+root=$(cd "$(dirname "$0")/.." && pwd)
+
+if [ -z "${PYTHON:-}" ]; then
+  "$root/scripts/setup.sh" dev
+  exec "$root/.venv/bin/python" -P -m kvrelay.checks.gpu "$@"
+fi
+
+# A tree of symlinks stands for the package mapping in pyproject.toml.
+tree=$root/build/uninstalled
+version=$(sed -n 's/^version = "\(.*\)"$/\1/p' "$root/pyproject.toml")
+mkdir -p "$tree/kvrelay" "$tree/kvrelay-$version.dist-info"
+touch "$tree/kvrelay/__init__.py"
+printf 'Metadata-Version: 2.1\nName: kvrelay\nVersion: %s\n' "$version" \
+  >"$tree/kvrelay-$version.dist-info/METADATA"
+for path in "$root"/scripts/kvrelay/* "$root"/{common,decode_node,kernels,prefill_node,proxy}; do
+  link=$tree/kvrelay/${path##*/}
+  [ "${path##*/}" = __pycache__ ] || [ -L "$link" ] || ln -s "../../..${path#"$root"}" "$link"
+done
+export PYTHONPATH=$tree:$root/build/libraries${PYTHONPATH:+:$PYTHONPATH}
+
+"$PYTHON" -P - "$root/pyproject.toml" <<'PYTHON'
+import importlib.metadata, re, sys, tomllib
+
+with open(sys.argv[1], "rb") as file:
+    wanted = [*tomllib.load(file)["project"]["dependencies"], "pytest", "pytest-timeout"]
+names = [re.match(r"[\w-]+", requirement)[0] for requirement in wanted]
+missing = [name for name in names if not any(importlib.metadata.distributions(name=name))]
+if missing:
+    sys.exit(
+        f"kvrelay: error: {sys.executable} lacks {' '.join(missing)}. Install them there, or with "
+        "`pip install --target build/libraries` in the checkout; see docs/gpu.md"
+    )
+PYTHON
+exec "$PYTHON" -P -m kvrelay.checks.gpu "$@"

@@ -1,0 +1,105 @@
+"""What the GPU check runs: its stages, their deadlines, and their sizes on a GPU and on a CPU."""
+
+from types import MappingProxyType
+from typing import NamedTuple
+
+from msgspec import Struct
+
+
+class Stage(NamedTuple):
+    subject: str
+    deadline_s: float
+    timed: bool = False  # it has the GPU to itself; the others run together, before it
+
+
+# The longest deadline of the untimed stages and all those of the timed ones come to 470 s.
+STAGES = MappingProxyType(
+    {
+        "attention-tests": Stage("both attention kernels against their reference", 190),
+        "kernel-tests": Stage("the other kernels against their references", 190),
+        "decoder-tests": Stage("the decoder against transformers", 190),
+        "graph-tests": Stage("capture, replay, pool size, and steps with no host wait", 190),
+        "link-tests": Stage("links whose sender freezes or dies in mid-transfer", 190),
+        "shapes": Stage("the Triton kernels against the reference at real shapes", 190),
+        "exact": Stage("--deterministic across batches, chunks and the cache", 190),
+        "nccl": Stage("a cluster over NCCL, with killed peers", 190),
+        "gloo": Stage("a cluster over gloo, with killed peers", 190),
+        "attention": Stage("the card's rates, and attention against them", 40, timed=True),
+        "serving": Stage("streams and prefill, and nothing compiled after warm-up", 85, timed=True),
+        "baseline": Stage("the Triton kernels against the compiled reference", 75, timed=True),
+        "transfer": Stage("the transfer that a long prefill does not hide", 80, timed=True),
+    }
+)
+
+
+class Sizes(Struct, frozen=True, kw_only=True):
+    model: str  # of the timed stages
+    small_model: str  # of the clusters that are checked and not timed
+    shapes: tuple[str, ...]
+    copy_bytes: int
+    matrix_side: int
+    calls: int  # in one timed run of an operation
+    runs: int  # of which the median counts
+    attention_sequences: int
+    attention_tokens: int
+    streams: int
+    stream_context: int
+    stream_steps: int
+    prefill_tokens: int
+    chunk_tokens: int
+    small_prompt_tokens: int
+    small_chunk_tokens: int
+    kills: tuple[str, ...]  # roles, in turn
+
+
+GPU_SIZES = Sizes(
+    model="shape:llama-3.1-8b",
+    small_model="shape:qwen3-0.6b",
+    shapes=("shape:qwen3-0.6b", "shape:qwen3-8b", "shape:llama-3.1-8b"),
+    copy_bytes=1 << 30,
+    matrix_side=8192,
+    calls=50,
+    runs=5,
+    attention_sequences=32,
+    attention_tokens=4096,
+    streams=64,
+    stream_context=1024,
+    stream_steps=100,
+    prefill_tokens=8192,
+    chunk_tokens=4096,
+    small_prompt_tokens=1500,
+    small_chunk_tokens=400,
+    kills=("prefill", "decode"),
+)
+CPU_SIZES = Sizes(
+    model="shape:tiny",
+    small_model="shape:tiny",
+    shapes=("shape:tiny",),
+    copy_bytes=1 << 20,
+    matrix_side=64,
+    calls=1,
+    runs=1,
+    attention_sequences=2,
+    attention_tokens=16,
+    streams=4,
+    stream_context=32,
+    stream_steps=16,
+    prefill_tokens=400,
+    chunk_tokens=96,
+    small_prompt_tokens=400,
+    small_chunk_tokens=96,
+    kills=("prefill",),
+)
+
+
+def plan_waves(names: list[str], on_gpu: bool, serial: bool) -> list[list[list[str]]]:
+    """Waves run in turn. Each is a list of processes, and a process is a list of stages."""
+    if on_gpu:
+        together = [[name] for name in names if not STAGES[name].timed]
+        waves = [together, *([[name]] for name in names if STAGES[name].timed)]
+    else:
+        # Starting a process or a cluster is most of the cost here, so stages share them.
+        clustered = [name for name in names if name in ("nccl", "gloo", "transfer")]
+        waves = [[[name for name in names if name not in clustered], clustered]]
+    waves = [[stages for stages in wave if stages] for wave in waves]
+    return [[stages] for wave in waves for stages in wave] if serial else [w for w in waves if w]

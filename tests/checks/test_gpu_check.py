@@ -1,0 +1,166 @@
+"""The GPU check: a whole rehearsal on the CPU, and how it treats stages that go wrong."""
+
+import io
+import json
+import os
+import signal
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+from transfer.ends import until
+
+from kvrelay.checks import gpu_processes
+from kvrelay.checks.gpu import run_check
+from kvrelay.checks.gpu_engine import decode_step_bytes, prefill_flops
+from kvrelay.checks.gpu_plan import GPU_SIZES, STAGES, plan_waves
+from kvrelay.checks.gpu_processes import StageProcess
+from kvrelay.checks.gpu_report import Figure, Outcome, Report, render
+from kvrelay.checks.gpu_rig import Rig
+from kvrelay.checks.gpu_tests import SELECTIONS
+from kvrelay.common.model.shapes import SHAPES
+
+ROOT = Path(__file__).parents[2]
+# Stands for a stage's process. It tells of one check, and then its stage decides what follows.
+STAND_IN = """
+import json, os, signal, subprocess, sys
+journal, _, stage = sys.argv[1:]
+def tell(news):
+    with open(journal, "a") as file:
+        print(json.dumps([stage, news]), file=file)
+if stage == "nccl":
+    child = subprocess.Popen([sys.executable, "-c", "import signal; signal.pause()"])
+    tell({"type": "Check", "what": str(child.pid), "passed": True})
+    signal.pause()
+tell({"type": "Check", "what": "first", "passed": stage != "exact"})
+if stage == "shapes":
+    print("last words", flush=True)
+    os.kill(os.getpid(), signal.SIGKILL)
+tell({"type": "Ended", "status": "passed", "seconds": 1.0})
+"""
+
+
+def gpu_check(*arguments):
+    """On the interpreter behind this environment, which sees its libraries and no install."""
+    variables = {"PYTHON": sys._base_executable, "CUDA_VISIBLE_DEVICES": ""}
+    variables["PYTHONPATH"] = sysconfig.get_path("purelib")
+    command = [ROOT / "scripts/gpu_check.sh", *arguments]
+    return subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
+
+
+def test_a_rehearsal_runs_every_stage_and_says_that_it_had_no_gpu(tmp_path):
+    result = gpu_check("--cpu", "--out", tmp_path)
+    assert result.returncode == 0, (
+        result.stdout + result.stderr + (tmp_path / "log.txt").read_text()
+    )
+
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert (report["version"], report["on_gpu"], report["gpus"]) == (1, False, [])
+    statuses = {stage["stage"]: stage["status"] for stage in report["stages"]}
+    assert statuses == dict.fromkeys(STAGES, "passed") | {"nccl": "skipped"}
+    ran = [stage for stage in report["stages"] if stage["status"] == "passed"]
+    assert all(stage["checks"] or stage["figures"] for stage in ran)
+    figures = [figure for stage in ran for figure in stage["figures"]]
+    limits = [(f["needed"], f["aim"]) for f in figures if f["needed"] or f["aim"]]
+    assert limits == [(80, 92), (0.7, 1), (6.4, 5.5), (60, 85), (60, 80), (1.5, None), (None, 1)]
+
+    table = (tmp_path / "report.txt").read_text()
+    assert table.startswith("THESE FIGURES ARE NOT A GPU'S") and table in result.stdout
+    assert " met" not in table and "missed" not in table
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [(["warp"], "no stage 'warp'"), (["--deadline-scale=0"], "above 0"), ([], "sees no GPU")],
+)
+def test_what_cannot_run_is_refused_in_one_line(tmp_path, arguments, message):
+    result = gpu_check("--out", tmp_path, *arguments)
+    assert result.returncode == 1 and message in result.stderr and "Traceback" not in result.stderr
+
+
+@pytest.fixture
+def stand_in(monkeypatch):
+    monkeypatch.setattr(gpu_processes, "STAGE_COMMAND", (sys.executable, "-c", STAND_IN))
+
+
+def test_a_crash_or_a_failed_check_fails_its_own_stage_and_no_other(stand_in, tmp_path):
+    report = run_check(["shapes", "exact", "gloo", "serving"], ["a GPU"], tmp_path, False, 1.0)
+    assert [stage.status for stage in report.stages] == ["failed", "failed", "passed", "passed"]
+    crashed = report.stages[0]
+    assert [check.what for check in crashed.checks] == ["first"]
+    assert f"status {-signal.SIGKILL}" in crashed.note
+    assert not report.sound and "FAILED" in (tmp_path / "report.txt").read_text()
+    assert "last words" in (tmp_path / "log.txt").read_text()
+
+
+def test_a_stage_that_hangs_is_ended_with_its_children_and_keeps_what_it_told(stand_in, tmp_path):
+    process = StageProcess(["nccl"], deadline_s=0, folder=tmp_path)
+    process.start(gpus=1)
+    try:
+        until(lambda: process.outcomes()[0].checks)
+        child = psutil.Process(int(process.outcomes()[0].checks[0].what))
+        assert process.has_ended()
+    finally:
+        process.stop()
+    (outcome,) = process.outcomes()
+    assert outcome.status == "timed out" and len(outcome.checks) == 1
+
+    def child_is_gone():
+        try:
+            return child.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    until(child_is_gone)
+
+
+def test_on_a_gpu_timed_stages_run_alone_and_the_deadlines_fit_in_eight_minutes():
+    waves = plan_waves(list(STAGES), on_gpu=True, serial=False)
+    assert [stages for wave in waves for stages in wave] == [[name] for name in STAGES]
+    assert all(len(wave) == 1 for wave in waves if any(STAGES[name].timed for (name,) in wave))
+    assert sum(max(STAGES[name].deadline_s for (name,) in wave) for wave in waves) < 480
+    assert plan_waves(list(STAGES), on_gpu=True, serial=True) == [[[name]] for name in STAGES]
+
+
+def test_the_tests_that_a_gpu_runs_exist_and_leave_out_none_that_needs_one():
+    words = {word for on_gpu, _ in SELECTIONS.values() for word in on_gpu.split()}
+    selected = {ROOT / "tests" / word for word in words if word.endswith(".py")}
+    marked = {
+        path
+        for path in (ROOT / "tests").rglob("test_*.py")
+        if "pytest.mark." + "gpu" in path.read_text()
+    }
+    assert marked <= selected and all(path.exists() for path in selected)
+
+
+def test_a_gpus_figures_are_judged_in_their_own_direction():
+    higher = [Figure("share", value, "%", needed=80, aim=92) for value in (79, 80, 92)]
+    lower = [Figure("step", value, "ms", 6.4, 5.5, "lower") for value in (6.5, 6.4, 5.5)]
+    for figures in (higher, lower):
+        assert [figure.verdict for figure in figures] == ["missed", "met", "aim met"]
+    stages = [Outcome("serving", "passed", figures=lower[:1])]
+    text = render(Report(on_gpu=True, gpus=["H100"], software={}, sizes=GPU_SIZES, stages=stages))
+    assert "step 6.50 ms <= 6.4 <= 5.5 missed" in " ".join(text.split())
+    assert "NOT A GPU" not in text
+
+
+@pytest.mark.parametrize(("fault", "passed"), [(1.0, True), (1.2, False), (torch.nan, False)])
+def test_one_wrong_row_among_many_fails_a_comparison(fault, passed):
+    journal, actual = io.BytesIO(), torch.ones(1000, 8)
+    actual[3] *= fault
+    Rig(0, journal).check_close("rows", actual, torch.ones(1000, 8), limit=0.02)
+    assert json.loads(journal.getvalue())[1]["passed"] is passed
+
+
+def test_bytes_and_flops_follow_from_llamas_parameters():
+    spec = SHAPES["shape:llama-3.1-8b"]
+    embedding, norms = 128_256 * 4096, 65 * 4096
+    read = 8_030_261_248 - embedding - norms
+    assert decode_step_bytes(spec, 0) == 2 * read
+    assert decode_step_bytes(spec, 10) - decode_step_bytes(spec, 0) == 10 * 128 * 1024
+    whole = 2 * 8192 * (read - embedding) + 32 * 4 * 4096 * 8192**2 // 2
+    assert 31 / 32 < prefill_flops(spec, 8192) / whole < 1
