@@ -1,5 +1,6 @@
 import pytest
 import torch
+from operations.interpreter import quick_interpreter  # noqa: F401
 
 
 @pytest.fixture

@@ -1,0 +1,1 @@
+from operations.interpreter import quick_interpreter  # noqa: F401
