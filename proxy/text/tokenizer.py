@@ -5,6 +5,7 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from kvrelay.common.config import ConfigError, ModelInfo
+from kvrelay.proxy.text.encoder import Encoder
 from kvrelay.proxy.text.vocabulary import Vocabulary
 
 # A cut through a word can give a prefix a few tokens that the whole text does not have.
@@ -26,6 +27,7 @@ class TextTokenizer:
             raise ConfigError(f"The tokenizer of {model.name} does not load: {error}") from error
         self._native.no_truncation()
         self._native.no_padding()
+        self._encode = Encoder(self._native).encode
         self.vocabulary = Vocabulary(self._native, model.spec.vocab_size)
         self.bos: int | None = self.pretrained.bos_token_id
 
@@ -40,13 +42,9 @@ class TextTokenizer:
             if len(self._encode(text[:chars], add_special)) > limit + _CUT_SLACK_TOKENS:
                 return None
             chars *= 2
-        encoding = self._encode(text, add_special)
-        return encoding.ids if len(encoding) <= limit else None
+        tokens = self._encode(text, add_special)
+        return tokens if len(tokens) <= limit else None
 
     def token_names(self, tokens: list[int]) -> list[str]:
         """The tokens as the tokenizer's own files spell them."""
         return [self._native.id_to_token(token) or "" for token in tokens]
-
-    def _encode(self, text: str, add_special: bool) -> Any:
-        # The batch form releases the GIL; `encode` holds it throughout.
-        return self._native.encode_batch_fast([text], add_special_tokens=add_special)[0]
