@@ -1,5 +1,6 @@
 """The engine: schedule, run, apply, with the next step launched before the last is read."""
 
+import itertools
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -11,7 +12,7 @@ from kvrelay.common.engine.scheduler import Scheduler, Step
 from kvrelay.common.engine.sequence import Sequence, State, Watcher
 from kvrelay.common.engine.step import Runner, StepResult
 from kvrelay.common.protocol.messages import Failed, Message, Prefilled, Stats, Tokens
-from kvrelay.common.protocol.request import NO_TOKEN, FinishReason, Job, Logprobs, Token
+from kvrelay.common.protocol.request import NO_TOKEN, FinishReason, Job, Token
 
 STEPS_IN_FLIGHT = 2
 
@@ -131,9 +132,11 @@ class Engine:
         stats.tokens_decoded += decodes
         stats.tokens_prefilled += len(plan.tokens) - decodes
         stats.tokens_sampled += decodes + len(plan.sampled_chunks)
-        stats.kv_tokens_read += sum(plan.starts) + len(plan.tokens)
-        stats.attention_pairs += sum(plan.starts[:decodes]) + decodes
+        read = sum(plan.starts[:decodes]) + decodes
+        stats.kv_tokens_read += read
+        stats.attention_pairs += read
         for start, count in zip(plan.starts[decodes:], plan.counts[decodes:], strict=True):
+            stats.kv_tokens_read += start + count
             stats.attention_pairs += count * start + count * (count + 1) // 2
 
     def _sample(self, step: Step) -> bool:
@@ -163,11 +166,7 @@ class Engine:
         out: list[Token] = []
         chunks = self._apply_chunks(step, result, out)
         over = [sequence for sequence in chunks if sequence.finished]
-        for sample, sequence in enumerate(step.sampled()):
-            if sequence.state is not State.RUNNING:
-                continue
-            if self._accept(sequence, result.tokens[sample], result.logprobs.get(sample), out):
-                over.append(sequence)
+        over += self._apply_samples(step, result, out)
         if out:
             self.send(Tokens(out))
         for sequence in chunks:
@@ -200,33 +199,41 @@ class Engine:
             out += [Token(job.id, c, 0, NO_TOKEN, "length") for c in (job.choice, *job.forks)]
         return chunks
 
-    def _accept(
-        self, sequence: Sequence, token: int, logprobs: Logprobs | None, out: list[Token]
-    ) -> bool:
-        """Take in a sampled token, and say whether this worker is done with the sequence."""
-        tokens = sequence.tokens
-        sequence.computed = computed = len(tokens)
-        if not computed % self.scheduler.block_size:
-            self.scheduler.publish(sequence)
-        tokens.append(token)
-        sequence.unread -= 1
-        finish: FinishReason | None = None
+    def _apply_samples(self, step: Step, result: StepResult, out: list[Token]) -> list[Sequence]:
+        """Take in the sampled tokens, and return the sequences that this worker is done with."""
+        size, running, over = self.scheduler.block_size, State.RUNNING, []
+        logprobs = map(result.logprobs.get, itertools.count())
+        for sequence, token, scores in zip(step.sampled(), result.tokens, logprobs, strict=False):
+            if sequence.state is not running:
+                continue
+            tokens = sequence.tokens
+            sequence.computed = computed = len(tokens)
+            if not computed % size:
+                self.scheduler.publish(sequence)
+            tokens.append(token)
+            sequence.unread -= 1
+            finish = None
+            last_here = computed + 1 == sequence.stop_at
+            if last_here or token in sequence.stop_ids or sequence.matcher is not None:
+                finish = self._finish_reason(sequence, token)
+                if sequence.state is not running:
+                    continue
+                sequence.finished = finish is not None
+                if last_here or sequence.finished:
+                    over.append(sequence)
+            position = computed - sequence.prompt_len
+            out.append(Token(sequence.job.id, sequence.choice, position, token, finish, scores))
+        return over
+
+    def _finish_reason(self, sequence: Sequence, token: int) -> FinishReason | None:
         if token in sequence.stop_ids:
-            finish = "stop"
-        elif (matcher := sequence.matcher) is not None:
+            return "stop"
+        if (matcher := sequence.matcher) is not None:
             if not matcher.consume_token(token):
                 self._fail(sequence, matcher)
-                return False
-            if matcher.is_stopped():
-                finish = "stop"
-        if finish is None and computed + 1 == sequence.limit:
-            finish = "length"
-        position = computed - sequence.prompt_len
-        out.append(Token(sequence.job.id, sequence.choice, position, token, finish, logprobs))
-        if finish is not None:
-            sequence.finished = True
-            return True
-        return computed + 1 == sequence.stop_at
+            elif matcher.is_stopped():
+                return "stop"
+        return "length" if len(sequence.tokens) == sequence.limit else None
 
     def _report_prefill(self, sequence: Sequence) -> None:
         if sequence.reported:

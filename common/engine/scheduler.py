@@ -130,9 +130,9 @@ class Scheduler:
         """The decodes of this step, or None if they must wait for the steps in flight."""
         size = self.block_size
         while True:
-            decodes = [
-                s for s in self.running if s.decoding and len(s.tokens) + s.unread < s.stop_at
-            ][: self.budget.max_num_batched_tokens]
+            # A decode runs the token at `scheduled`, and gives the one after it.
+            decodes = [s for s in self.running if s.decoding and s.scheduled + 1 < s.stop_at]
+            del decodes[self.budget.max_num_batched_tokens :]
             if len(decodes) <= self.pool.available:
                 return decodes
             if sum(s.scheduled == len(s.blocks) * size for s in decodes) <= self.pool.available:
@@ -144,22 +144,27 @@ class Scheduler:
 
     def _plan_decodes(self, step: Step) -> None:
         plan, size = step.plan, self.block_size
-        for sequence in step.sequences:
-            if sequence.row < 0:
-                self._give_row(step, sequence)
-            position, blocks = sequence.scheduled, sequence.blocks
-            if position == len(blocks) * size:
-                blocks.append(self.pool.allocate())
-                plan.table_writes.append((sequence.row, len(blocks) - 1, blocks[-1]))
-            plan.rows.append(sequence.row)
-            plan.starts.append(position)
-            plan.tokens.append(FED_FORWARD if sequence.unread else sequence.tokens[-1])
-            sequence.scheduled = position + 1
-            sequence.unread += 1
+        rows, starts = plan.rows, plan.starts
         plan.num_decodes = len(step.sequences)
         plan.counts = [1] * plan.num_decodes
+        plan.tokens = [FED_FORWARD] * plan.num_decodes
+        for sequence in step.sequences:
+            if not sequence.unread:
+                plan.tokens[len(rows)] = sequence.tokens[-1]
+                if sequence.row < 0:
+                    self._give_row(step, sequence)
+            position = sequence.scheduled
+            if not position % size and position == len(sequence.blocks) * size:
+                sequence.blocks.append(self.pool.allocate())
+                plan.table_writes.append((sequence.row, position // size, sequence.blocks[-1]))
+            rows.append(sequence.row)
+            starts.append(position)
+            sequence.scheduled = position + 1
+            sequence.unread += 1
 
     def _plan_prefills(self, step: Step) -> None:
+        if not self.waiting and len(step.sequences) == len(self.running):
+            return
         budget = self.budget.max_num_batched_tokens - len(step.sequences)
         if step.sequences and self.budget.prefill_beside_decodes:
             budget = min(budget, self.budget.prefill_beside_decodes)

@@ -35,6 +35,13 @@ class Watcher:
 class Sequence:
     """Tokens, and a count of those computed: chunks, hits and received KV all just move it."""
 
+    __slots__ = (
+        "admitted_s", "blocks", "cached_tokens", "choice", "computed", "copy_from", "created_s",
+        "decoding", "finished", "fork_matcher", "forks", "job", "keys", "limit", "matcher",
+        "prompt_len", "published", "rank", "remote", "reported", "row", "scheduled", "scores",
+        "state", "stop_at", "stop_ids", "tokens", "unread", "watcher",
+    )  # fmt: skip
+
     def __init__(self, job: Job, choice: int, priority: int, watcher: Watcher) -> None:
         self.job = job
         self.choice = choice

@@ -1,6 +1,7 @@
 """A worker's answers to the proxy's messages, free of sockets and threads."""
 
 import secrets
+import time
 from collections.abc import Mapping
 from typing import Protocol
 
@@ -114,4 +115,5 @@ class Worker:
             blocks_cached=scheduler.pool.cached,
             transfers=sum(handler.transfers for handler in self._handlers),
             preemptions=scheduler.preemptions,
+            cpu_s=time.process_time(),
         )

@@ -1,5 +1,6 @@
 """Pinned host memory through which one step's inputs go up and its results come down."""
 
+import functools
 from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any
@@ -13,7 +14,7 @@ Upload = list[tuple[Tensor, Tensor]]  # destination on the device, source on the
 
 # Triton compiles a kernel again for a pointer that is not a multiple of this.
 ALIGN_BYTES = 16
-_DTYPES = (torch.uint8, torch.int32, torch.int64, torch.float32)
+_REMEMBERED_SLICES = 256
 
 
 def aligned(size_bytes: int) -> int:
@@ -39,9 +40,12 @@ class Staging:
         self._inbox = inbox
         self._up = self._host_buffer(len(inbox), torch.uint8)
         self._down = self._host_buffer(aligned(result_bytes), torch.uint8)
-        self._inputs = {d: (self._up.view(d).numpy(), inbox.view(d)) for d in _DTYPES}
-        self._results = {dtype: self._down.view(dtype) for dtype in _DTYPES}
-        self._capacity_bytes = len(inbox)
+        # Decode steps ask for the same slices again and again, and slicing a tensor is slow.
+        remembered = functools.lru_cache(_REMEMBERED_SLICES)
+        self._up_slice = remembered(functools.partial(_slice, self._up))
+        self._down_slice = remembered(functools.partial(_slice, self._down))
+        self._inbox_slice = remembered(functools.partial(_device_slice, inbox))
+        self._capacity_bytes, self._result_bytes = len(inbox), len(self._down)
         self._packed_bytes = self._sealed_bytes = self._fetched_bytes = 0
         self._overflow: Upload = []
         self._user: Future[Any] | None = None
@@ -66,10 +70,9 @@ class Staging:
             destination = self._inbox.new_empty(count, dtype=dtype)
             self._overflow.append((destination, source))
             return source.numpy(), destination
-        first = self._packed_bytes // dtype.itemsize
+        place = (self._packed_bytes, count, dtype)
         self._packed_bytes = end
-        host, device = self._inputs[dtype]
-        return host[first : first + count], device[first : first + count]
+        return self._up_slice(*place)[1], self._inbox_slice(*place)
 
     def put(self, values: Array | Sequence[float], dtype: torch.dtype) -> Tensor:
         host, device = self.reserve(len(values), dtype)
@@ -87,21 +90,33 @@ class Staging:
         upload, self._overflow = self._overflow, []
         start, end = self._sealed_bytes, self._packed_bytes
         if start < end:
-            upload.append((self._inbox[start:end], self._up[start:end]))
+            place = (start, end - start, torch.uint8)
+            upload.append((self._inbox_slice(*place), self._up_slice(*place)[0]))
         self._sealed_bytes = end
         return upload
 
     def fetch(self, tensor: Tensor) -> Array:
         """Start a copy to the host. The array is valid once the stream has run that far."""
         dtype, count = tensor.dtype, tensor.numel()
-        first = self._fetched_bytes // dtype.itemsize
-        host = self._results[dtype][first : first + count]
-        if host.numel() < count:
+        end = self._fetched_bytes + aligned(count * dtype.itemsize)
+        if end > self._result_bytes:
             host = self._host_buffer(count, dtype)
+            array = host.numpy()
         else:
-            self._fetched_bytes += aligned(count * dtype.itemsize)
+            host, array = self._down_slice(self._fetched_bytes, count, dtype)
+            self._fetched_bytes = end
         host.copy_(tensor.flatten(), non_blocking=True)
-        return host.numpy().reshape(tensor.shape)
+        return array.reshape(tensor.shape)
 
     def _host_buffer(self, count: int, dtype: torch.dtype) -> Tensor:
         return torch.empty(count, dtype=dtype, pin_memory=self._inbox.is_cuda)
+
+
+def _device_slice(buffer: Tensor, start_byte: int, count: int, dtype: torch.dtype) -> Tensor:
+    return buffer[start_byte : start_byte + count * dtype.itemsize].view(dtype)
+
+
+def _slice(buffer: Tensor, start_byte: int, count: int, dtype: torch.dtype) -> tuple[Tensor, Array]:
+    """Part of a host buffer, in both forms."""
+    tensor = _device_slice(buffer, start_byte, count, dtype)
+    return tensor, tensor.numpy()

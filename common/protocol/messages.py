@@ -57,6 +57,7 @@ class Stats(Struct, kw_only=True):
     preemptions: int = 0
     steps: int = 0
     busy_s: float = 0.0  # with a step in flight
+    cpu_s: float = 0.0  # of the whole process
     kv_tokens_read: int = 0  # each entry's context, once a step
     attention_pairs: int = 0  # of a query and a key
     malformed_messages: int = 0

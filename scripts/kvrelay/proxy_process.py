@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 BACKLOG = 4096
 KEEP_ALIVE_S = 75  # above clients' own limits, so that they close an idle connection first
 SHUTDOWN_GRACE_S = 5
+GC_THRESHOLD = 20_000  # at Python's 700, one step's futures and deltas set off a collection
 
 
 class ProxySpec(Struct, frozen=True, kw_only=True, tag=True):
@@ -93,6 +94,7 @@ async def _serve(spec: ProxySpec, observer: "Observer") -> None:
             )
         )
         gc.freeze()  # a full collection over the libraries' objects would stall every stream
+        gc.set_threshold(GC_THRESHOLD)
         service.bind()
         async with asyncio.TaskGroup() as tasks:
             control = tasks.create_task(service.run())

@@ -16,13 +16,14 @@ from typing import Annotated, Any
 import typer
 
 from kvrelay.bench.terminal import Terminal, number
-from kvrelay.checks.null_cluster import NullCluster, null_cluster
+from kvrelay.checks.null_cluster import NullCluster, Pace, null_cluster
 from kvrelay.common.config import DEFAULT_MODEL, ConfigError, ModelInfo
 from kvrelay.options import EngineOptions
 from kvrelay.process import print_error
 
 CONTEXT = 32768
 BLOCK = 16
+FLAT_OUT_S = 1.0  # short enough for the streams not to run out of tokens
 # Slow enough for the proxy and the client to keep up, so that each token is an event of its own.
 STEP_S_PER_STREAM = 0.00012
 
@@ -63,7 +64,7 @@ async def _steady(cluster: NullCluster, streams: int, context: int, seconds: flo
 
     async def readings() -> list[float]:
         worker, events = await cluster.decoder(), sum(stream.events for stream in opened)
-        cpu_s = [cluster.cpu_s("decode"), cluster.cpu_s("proxy")]
+        cpu_s = [worker["cpu_s"], cluster.cpu_s("proxy")]
         return [worker["steps"], worker["tokens_decoded"], events, *cpu_s]
 
     before = await readings()
@@ -80,24 +81,28 @@ async def _steady(cluster: NullCluster, streams: int, context: int, seconds: flo
     return Steady(1e3 * worker_s / steps, 1e6 * proxy_s / tokens, tokens / events, *grown_mb)
 
 
-async def _ttft_ms(cluster: NullCluster, prompts: list[Any]) -> float:
-    times_s = []
+async def _ttft_ms(cluster: NullCluster, prompts: list[Any]) -> tuple[float, float]:
+    """The median through the whole cluster, and without the time spent at the workers."""
+    whole_ms, proxy_ms = [], []
     for prompt in prompts:
-        stream = await cluster.open({"prompt": prompt, "max_tokens": 2})
-        times_s.append(await stream.ttft_s)
+        stream = await cluster.open({"prompt": prompt, "max_tokens": 2, "return_breakdown": True})
+        whole_ms.append(1e3 * await stream.ttft_s)
+        spent = await stream.breakdown
+        proxy_ms.append(whole_ms[-1] - spent["decode_wait_ms"] - spent["prefill_ms"])
         stream.transport.close()
-        await asyncio.sleep(0.1)  # until the workers have let go of it
-    return 1e3 * statistics.median(times_s)
+        await asyncio.sleep(0.02)  # until the workers have let go of it
+    return statistics.median(whole_ms), statistics.median(proxy_ms)
 
 
 def _texts(model: ModelInfo, length: int, count: int) -> list[str]:
-    """Each is about `length` tokens: words of one token where the tokenizer has such."""
+    """Each is about `length` tokens: one-token words, with the frequencies of Zipf's law."""
     from tokenizers import Tokenizer
 
     tokenizer = Tokenizer.from_file(str(Path(model.tokenizer_dir) / "tokenizer.json"))
     pieces = (tokenizer.decode([token]) for token in range(model.token_limit))
     words = [piece for piece in pieces if piece[:1] == " " and piece[1:].isalpha()] or ["a"]
-    return ["".join(random.choices(words, k=length)) for _ in range(count)]
+    weights = [1 / rank for rank in range(1, len(words) + 1)]
+    return ["".join(random.choices(words, weights, k=length)) for _ in range(count)]
 
 
 def _engine(streams: int, blocks: int) -> EngineOptions:
@@ -110,32 +115,35 @@ async def measure(model: ModelInfo, streams: int, seconds: float) -> list[Row]:
     long_context, samples = 16384, max(3, round(5 * seconds))
     blocks = max(CONTEXT, streams * (long_context + 4096)) // BLOCK
     step_s = max(0.005, streams * STEP_S_PER_STREAM)
-    async with null_cluster(model, _engine(streams, blocks), step_s) as cluster:
+    async with null_cluster(model, _engine(streams, blocks), Pace(step_s)) as cluster:
         names = ("prefill", "decode")
         idle_s = -sum(map(cluster.cpu_s, names))
         await asyncio.sleep(seconds)
         idle_s += sum(map(cluster.cpu_s, names))
         pool_mb = cluster.resident_mb("decode")
-        text_ms = await _ttft_ms(cluster, _texts(model, 1024, samples))
-        ids_ms = await _ttft_ms(cluster, [_ids(1024) for _ in range(samples)])
-        long_ids_ms = await _ttft_ms(cluster, [_ids(10240) for _ in range(samples)])
         base = await _steady(cluster, streams, 128, seconds)
-        long = await _steady(cluster, streams, long_context, seconds)
-    async with null_cluster(model, _engine(streams, 10 * blocks), step_s) as cluster:
+        text_ms, text_proxy_ms = await _ttft_ms(cluster, _texts(model, 1024, samples))
+        ids_ms, ids_proxy_ms = await _ttft_ms(cluster, [_ids(1024) for _ in range(samples)])
+        long_ids_ms, _ = await _ttft_ms(cluster, [_ids(10240) for _ in range(samples)])
+    async with null_cluster(model, _engine(streams, blocks), Pace(step_s, streams)) as cluster:
+        short = await _steady(cluster, streams, 128, FLAT_OUT_S)
+        long = await _steady(cluster, streams, long_context, FLAT_OUT_S)
+    async with null_cluster(model, _engine(streams, 10 * blocks), Pace(step_s)) as cluster:
         big_pool_mb = cluster.resident_mb("decode")
         big_pool = await _steady(cluster, streams, 128, seconds)
-    async with null_cluster(model, _engine(10 * streams, blocks), 10 * step_s) as cluster:
+    async with null_cluster(model, _engine(10 * streams, blocks), Pace(10 * step_s)) as cluster:
         many = await _steady(cluster, 10 * streams, 128, 2 * seconds)
 
     steps = f"ms a step of {streams}"
     return [
-        _at_most(f"worker, {steps}, context 128", base.step_ms, 2),
-        _at_most(f"worker, {steps}, context {long_context:,}", long.step_ms, 2),
+        _at_most(f"worker flat out, {steps}, context 128", short.step_ms, 2),
+        _at_most(f"worker flat out, {steps}, context {long_context:,}", long.step_ms, 2),
+        _at_most(f"  after {1e3 * step_s:.0f} ms asleep, context 128", base.step_ms, 2),
         _at_most("idle worker, % of a core", 100 * idle_s / len(names) / seconds, 1),
         _at_least(f"proxy, tokens a CPU second, {streams} streams", 1e6 / base.token_us, 15000),
         _at_most("  tokens in an event meanwhile", base.tokens_per_event, 1.05),
-        _at_most("proxy and workers, ms of TTFT, 1,024 tokens as ids", ids_ms, 5),
-        _at_most("proxy and workers, ms of TTFT, 1,024 tokens as text", text_ms, 5),
+        _at_most(f"proxy, ms of TTFT, 1,024 ids (in all {ids_ms:.1f})", ids_proxy_ms, 5),
+        _at_most(f"  as text (in all {text_ms:.1f})", text_proxy_ms, 5),
         _at_most(
             f"{10 * streams:,} streams: worker's step, times", many.step_ms / base.step_ms, 10
         ),

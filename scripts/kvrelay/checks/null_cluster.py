@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import re
 import socket
 import subprocess
 import sys
@@ -10,7 +11,7 @@ import tempfile
 import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
-from typing import Any
+from typing import IO, Any
 
 import msgspec
 import psutil
@@ -24,6 +25,11 @@ from kvrelay.worker_process import WorkerSpec
 _EVENT = b"data: {"
 
 
+class Pace(msgspec.Struct, frozen=True):
+    step_s: float  # that a decode step pretends to take
+    flat_out_at: int | None = None  # a batch of this size takes no time at all
+
+
 class Stream(asyncio.Protocol):
     """Counts a streamed completion's events without parsing them."""
 
@@ -33,6 +39,8 @@ class Stream(asyncio.Protocol):
         self._request = f"{head}Content-Length: {len(payload)}\r\n\r\n".encode() + payload
         self._sent_s = 0.0
         self.events = 0
+        self.breakdown: asyncio.Future[dict[str, Any]] = asyncio.get_running_loop().create_future()
+        self._kept = b"" if body.get("return_breakdown") else None
         self.ttft_s: asyncio.Future[float] = asyncio.get_running_loop().create_future()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -43,12 +51,16 @@ class Stream(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         self.events += data.count(_EVENT)
-        if self.ttft_s.done():
-            return
-        if b'"error"' in data:
-            self.ttft_s.set_exception(ConfigError(f"a request failed: {data[-300:]!r}"))
-        elif self.events:
-            self.ttft_s.set_result(time.perf_counter() - self._sent_s)
+        if not self.ttft_s.done():
+            if b'"error"' in data:
+                self.ttft_s.set_exception(ConfigError(f"a request failed: {data[-300:]!r}"))
+            elif self.events:
+                self.ttft_s.set_result(time.perf_counter() - self._sent_s)
+        if self._kept is not None:
+            self._kept += data
+            if found := re.search(rb'"breakdown":\[(\{.*?\})\]', self._kept):
+                self._kept = None
+                self.breakdown.set_result(json.loads(found[1]))
 
 
 @dataclass
@@ -75,7 +87,7 @@ class NullCluster:
 
 @contextlib.asynccontextmanager
 async def null_cluster(
-    model: ModelInfo, engine: EngineOptions, step_s: float
+    model: ModelInfo, engine: EngineOptions, pace: Pace
 ) -> AsyncIterator[NullCluster]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
@@ -83,29 +95,32 @@ async def null_cluster(
         join = f"ipc://{stack.enter_context(tempfile.TemporaryDirectory())}/control"
         flags = f"--load-format=dummy --port={port} --prefill=1 --decode=1 --max-requests=100000"
         proxy = ["kvrelay", "proxy", model.name, f"--listen={join}", *flags.split()]
-        started = {"proxy": _start(stack, proxy, b"")}
+        log = stack.enter_context(tempfile.TemporaryFile())
+        started = {"proxy": _start(stack, proxy, b"", log)}
         roles: tuple[Role, ...] = ("prefill", "decode")
         for role in roles:
             spec = WorkerSpec(
                 model=model, role=role, place=Place("cpu"), engine=engine, worker=WorkerOptions(),
                 join=join, secret=None,
             )  # fmt: skip
-            command = ["kvrelay.checks.null_worker", str(step_s)]
-            started[role] = _start(stack, command, msgspec.json.encode(spec))
+            command = ["kvrelay.checks.null_worker", msgspec.json.encode(pace).decode()]
+            started[role] = _start(stack, command, msgspec.json.encode(spec), log)
         client = Client(Address(f"http://127.0.0.1:{port}"), 30.0)
         stack.push_async_callback(client.aclose)
         while not await _healthy(client):
             if any(process.poll() is not None for process in started.values()):
-                raise ConfigError("the null cluster did not start")
+                log.seek(0)
+                said = log.read()[-600:].decode(errors="replace")
+                raise ConfigError(f"the null cluster did not start: {said}")
             await asyncio.sleep(0.2)
         yield NullCluster(port, client, {n: psutil.Process(p.pid) for n, p in started.items()})
 
 
 def _start(
-    stack: contextlib.AsyncExitStack, command: list[str], settings: bytes
+    stack: contextlib.AsyncExitStack, command: list[str], settings: bytes, log: IO[bytes]
 ) -> subprocess.Popen[bytes]:
     process = subprocess.Popen(
-        [sys.executable, "-P", "-m", *command], stdin=subprocess.PIPE, stdout=subprocess.DEVNULL
+        [sys.executable, "-P", "-m", *command], stdin=subprocess.PIPE, stdout=log, stderr=log
     )
     stack.callback(process.wait)
     stack.callback(process.kill)

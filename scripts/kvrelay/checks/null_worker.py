@@ -1,4 +1,4 @@
-"""A real worker whose model computes nothing: `python -m kvrelay.checks.null_worker STEP_S`.
+"""A real worker whose model computes nothing: `python -m kvrelay.checks.null_worker PACE`.
 
 Its settings come on standard input. All its CPU time is the host's share of a step.
 """
@@ -10,6 +10,7 @@ import msgspec
 import torch
 from torch import Tensor
 
+from kvrelay.checks.null_cluster import Pace
 from kvrelay.common.config import RunnerConfig
 from kvrelay.common.model.runner import ModelRunner
 from kvrelay.kernels.interface import Batch, SamplingRows
@@ -25,9 +26,9 @@ class NullModel:
     block_bytes = 16
     kv_layout = "null"
 
-    def __init__(self, vocab_size: int, step_s: float) -> None:
+    def __init__(self, vocab_size: int, pace: Pace) -> None:
         self._logits = torch.zeros(1, vocab_size)
-        self._step_s = step_s
+        self._pace = pace
 
     def allocate_pool(self, num_blocks: int) -> None:
         """It has no KV."""
@@ -39,8 +40,8 @@ class NullModel:
         """What arrives is dropped."""
 
     def forward(self, batch: Batch, keep: Tensor | None) -> Tensor:
-        if batch.num_decodes:
-            time.sleep(self._step_s)
+        if batch.num_decodes not in (0, self._pace.flat_out_at):
+            time.sleep(self._pace.step_s)
         return torch.empty(len(batch.tokens if keep is None else keep), 1)
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -54,10 +55,11 @@ class NullModel:
 
 def main() -> None:
     spec = msgspec.json.decode(sys.stdin.buffer.read(), type=WorkerSpec)
+    pace = msgspec.json.decode(sys.argv[1], type=Pace)
     torch.set_num_threads(1)
 
     def build(config: RunnerConfig) -> ModelRunner:
-        return ModelRunner(NullModel(config.model.spec.vocab_size, float(sys.argv[1])), config)
+        return ModelRunner(NullModel(config.model.spec.vocab_size, pace), config)
 
     run_then_exit(lambda: run_worker(spec, False, build), print_error)
 
