@@ -95,7 +95,7 @@ async def null_cluster(
         join = f"ipc://{stack.enter_context(tempfile.TemporaryDirectory())}/control"
         flags = f"--load-format=dummy --port={port} --prefill=1 --decode=1 --max-requests=100000"
         proxy = ["kvrelay", "proxy", model.name, f"--listen={join}", *flags.split()]
-        log = stack.enter_context(tempfile.TemporaryFile())
+        log = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115 - the stack closes it
         started = {"proxy": _start(stack, proxy, b"", log)}
         roles: tuple[Role, ...] = ("prefill", "decode")
         for role in roles:
