@@ -154,6 +154,7 @@ class _ClusterCollector(Collector):
             counters = [
                 *((name, text, getattr(stats, name)) for name, text in _WORKER_COUNTERS.items()),
                 ("busy_seconds", "Time with a step in flight.", stats.busy_s),
+                ("cpu_seconds", "CPU time of the process.", stats.cpu_s),
                 ("flops", "Floating-point operations that its steps needed.", work.flops),
                 ("memory_bytes", "Weights and KV that its steps had to move.", work.memory_bytes),
             ]

@@ -1,6 +1,7 @@
 """/metrics and /status, over the simulation, whose clock makes every figure exact."""
 
 import random
+import re
 import statistics
 
 import pytest
@@ -122,7 +123,7 @@ def test_departed_workers_leave_no_series_and_clusters_share_none():
 def test_every_figure_of_a_worker_is_exported():
     value = Scrape(Watched("colocated"))
     names = {sample.name.removesuffix("_total") for sample in value.samples}
-    fields = [field.replace("busy_s", "busy_seconds") for field in m.Stats.__struct_fields__]
+    fields = [re.sub("_s$", "_seconds", field) for field in m.Stats.__struct_fields__]
     assert {f"kvrelay_worker_{field}" for field in fields} <= names
 
 
