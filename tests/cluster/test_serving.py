@@ -3,7 +3,7 @@
 import contextlib
 import json
 import socket
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
@@ -155,4 +155,17 @@ def test_a_client_that_never_reads_holds_no_blocks_and_blocks_nobody(tiny_cluste
         until(lambda: not tiny_cluster.total("blocks_held"), "its blocks to be freed")
         assert len(tiny_cluster.tokens(text(5))) == 8
         assert tiny_cluster.describe()["requests_open"] == 1
+    tiny_cluster.wait_clean()
+
+
+def test_heavy_load_is_no_death_and_health_stays_200(tiny_cluster, text):
+    ids = [worker["id"] for worker in tiny_cluster.workers()]
+    batches, statuses = [[text(30) for _ in range(700)] for _ in range(3)], set()
+    with ThreadPoolExecutor() as threads:
+        answers = [threads.submit(tiny_cluster.complete, batch, 20) for batch in batches]
+        while wait(answers, timeout=0.05).not_done:
+            statuses.add(tiny_cluster.health())
+    assert statuses == {200}
+    assert [a.result()["usage"]["completion_tokens"] for a in answers] == [700 * 20] * 3
+    assert [worker["id"] for worker in tiny_cluster.workers()] == ids
     tiny_cluster.wait_clean()
