@@ -13,6 +13,8 @@ DType = Literal["bfloat16", "float16", "float32"]
 Kernels = Literal["auto", "triton", "cpu", "reference"]
 Transport = Literal["nccl", "gloo"]
 SchedulingPolicy = Literal["fcfs", "priority"]
+Quantization = Literal["int8"]
+KvCacheDType = Literal["auto", "fp8"]
 
 
 class ConfigError(Exception):
@@ -24,11 +26,40 @@ def cache_dir() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kvrelay"
 
 
-class Llama3Rope(Struct, frozen=True):
+class Llama3Rope(Struct, frozen=True, tag=True):
     factor: float
     low_freq_factor: float
     high_freq_factor: float
     original_max_positions: int
+
+
+class LinearRope(Struct, frozen=True, tag=True):
+    factor: float
+
+
+class YarnRope(Struct, frozen=True, tag=True):
+    factor: float
+    original_max_positions: int
+    attention_factor: float  # multiplies the cosines and the sines
+    beta_fast: float = 32.0
+    beta_slow: float = 1.0
+    truncate: bool = True
+
+
+class Experts(Struct, frozen=True, kw_only=True):
+    """A mixture of gated MLPs. A token takes those with the highest softmax of its router."""
+
+    count: int
+    per_token: int
+    width: int  # one expert's intermediate size
+    normalise: bool  # the chosen shares are scaled to sum to 1
+    dense_layers: tuple[int, ...] = ()  # these have one plain MLP instead
+
+
+class Fp8Weights(Struct, frozen=True):
+    """The checkpoint stores matrices in float8 e4m3, with scales."""
+
+    block: tuple[int, int] | None = None  # rows and columns to a scale; None: a row or a matrix
 
 
 class ModelSpec(Struct, frozen=True, kw_only=True):
@@ -45,13 +76,30 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     max_positions: int
     rms_eps: float
     rope_theta: float
-    rope_scaling: Llama3Rope | None = None
+    rope_scaling: Llama3Rope | LinearRope | YarnRope | None = None
     qkv_bias: bool = False
     out_bias: bool = False
     mlp_bias: bool = False
     qk_norm: bool = False
     tied_embeddings: bool = False
-    checkpoint_dtype: DType = "bfloat16"
+    checkpoint_dtype: DType = "bfloat16"  # of the tensors that are not in 8 bits
+    sliding_window: int = 0  # a query sees this many keys, its own included; 0: all
+    experts: Experts | None = None
+    fp8: Fp8Weights | None = None
+
+    def has_experts(self, layer: int) -> bool:
+        return self.experts is not None and layer not in self.experts.dense_layers
+
+    @property
+    def expert_layers(self) -> int:
+        return sum(map(self.has_experts, range(self.num_layers)))
+
+
+class Shard(Struct, frozen=True):
+    """One rank's place in a tensor-parallel worker. Rank 0 leads."""
+
+    rank: int = 0
+    size: int = 1
 
 
 class ModelInfo(Struct, frozen=True, kw_only=True):
@@ -88,6 +136,9 @@ class RunnerConfig(Struct, frozen=True, kw_only=True):
     enforce_eager: bool = False
     deterministic: bool = False
     compile: bool = False
+    shard: Shard = Shard()
+    quantization: Quantization | None = None
+    kv_cache_dtype: KvCacheDType = "auto"
 
 
 class Budget(Struct, frozen=True, kw_only=True):

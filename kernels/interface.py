@@ -1,8 +1,52 @@
 """The tensors that every form of the kernels takes."""
 
 from dataclasses import dataclass
+from typing import Protocol
 
 from torch import Tensor
+
+# An 8-bit KV cache holds float8 e4m3 with no scale: each float32 key or value is clamped to this
+# magnitude and rounded to the nearest, ties to even.
+FP8_MAX = 448.0
+
+
+@dataclass(frozen=True, slots=True)
+class Quantized:
+    """A matrix in 8 bits, or a stack of them: weight[o, i] = values[o, i] * scales[o, i // group].
+
+    `group` divides the inputs. Where a row has one scale, it equals them.
+    """
+
+    values: Tensor  # [..., out, in] int8 or float8_e4m3fn, contiguous
+    scales: Tensor  # [..., out, in // group] float32, contiguous
+
+    @property
+    def group(self) -> int:
+        return self.values.shape[-1] // self.scales.shape[-1]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.values.shape)
+
+
+Matrix = Tensor | Quantized
+
+
+class Ranks(Protocol):
+    """The ranks of one tensor-parallel worker. All make the same calls in the same order.
+
+    On a GPU both calls run on the current stream, and a CUDA graph can hold them. A lost rank
+    raises, or leaves the call waiting until the worker ends.
+    """
+
+    def sum(self, x: Tensor) -> Tensor:
+        """The sum of every rank's contiguous x, the same bits on each. x may be overwritten.
+
+        On a CPU and under --deterministic, an element's sum does not depend on its neighbours.
+        """
+
+    def gather(self, x: Tensor) -> Tensor:
+        """Every rank's contiguous x, as [ranks, *x.shape]."""
 
 
 @dataclass(frozen=True, slots=True)

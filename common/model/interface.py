@@ -8,7 +8,7 @@ from kvrelay.kernels.interface import Batch, SamplingRows
 
 
 class BlockStore(Protocol):
-    """The KV pool as whole blocks, all layers together.
+    """One rank's KV pool as whole blocks, all layers together.
 
     Gather and scatter may be called from any thread while a step runs on other blocks. On a GPU
     they use the caller's current stream and neither allocate nor synchronise.
@@ -24,12 +24,29 @@ class BlockStore(Protocol):
         """The inverse of `gather_blocks`."""
 
 
-class Model(BlockStore, Protocol):
-    """A decoder with its weights and its KV pool."""
+class HeadStore(BlockStore, Protocol):
+    """A pool whose blocks can be moved a few KV heads at a time, between any parallel sizes.
+
+    `heads` counts within this rank's own. A row of the packed form is, byte for byte, the block
+    of a pool that has only those heads.
+    """
+
+    def gather_heads(self, blocks: Tensor, heads: range, out: Tensor) -> None:
+        """out: [N, block_bytes // this rank's KV heads * len(heads)] uint8."""
+
+    def scatter_heads(self, blocks: Tensor, heads: range, data: Tensor) -> None:
+        """The inverse of `gather_heads`. Other heads are left alone."""
+
+
+class Model(HeadStore, Protocol):
+    """One rank's part of a decoder, with its weights and its KV pool.
+
+    Hidden states, logits and samples are whole, and the same bits on every rank.
+    """
 
     @property
     def kv_layout(self) -> str:
-        """Names the element type and order within a block. Both ends of a link must agree."""
+        """Names the element type and order within a block. Equal at every parallel size."""
 
     def allocate_pool(self, num_blocks: int) -> None:
         """Replace the pool. Its contents may be anything, NaN included."""

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from kvrelay.common.config import ConfigError, ModelInfo
 from kvrelay.common.model import shards
+from kvrelay.kernels.interface import Matrix
 
 _CHUNK_BYTES = 8 << 20
 # Prime, so that the rows of a dummy matrix all start at different places in the noise.
@@ -18,19 +19,26 @@ _NOISE_PERIOD = 1_048_573
 
 @dataclass(frozen=True, kw_only=True)
 class LayerWeights:
-    """Matrices are [out, in]. `qkv` stacks q, k and v by rows, and `gate_up` gate and up."""
+    """One rank's part of a layer, as `partition.py` cuts it.
+
+    Matrices are [out, in]. `qkv` stacks q, k and v by rows, and `gate_up` gate and up. With a
+    router, `gate_up` and `down` are [experts, out, in] and have no bias. Only rank 0 has
+    `out_bias` and `down_bias`, as the ranks' products are summed. Any `Matrix` may be in 8 bits,
+    whatever the others are.
+    """
 
     attention_norm: Tensor
-    qkv: Tensor
+    qkv: Matrix
     qkv_bias: Tensor | None = None
     q_norm: Tensor | None = None
     k_norm: Tensor | None = None
-    out: Tensor
+    out: Matrix
     out_bias: Tensor | None = None
     mlp_norm: Tensor
-    gate_up: Tensor
+    router: Tensor | None = None  # [experts, hidden], whole on every rank
+    gate_up: Matrix
     gate_up_bias: Tensor | None = None
-    down: Tensor
+    down: Matrix
     down_bias: Tensor | None = None
 
 

@@ -23,10 +23,17 @@ class Identity(Struct, frozen=True):
     block_size: Count
     kv_layout: str
     scheduling_policy: SchedulingPolicy
+    quantization: str = "none"
+
+
+class Rank(Struct, frozen=True):
+    pid: int
+    device: str
+    device_id: str
 
 
 class Hardware(Struct, frozen=True, kw_only=True):
-    """What a worker has, fixed for its life."""
+    """What a worker has, fixed for its life. The process and the device are its leader's."""
 
     host: str
     pid: int
@@ -35,9 +42,14 @@ class Hardware(Struct, frozen=True, kw_only=True):
     kernels: str
     threads: int
     blocks_total: Count
-    block_bytes: int
+    block_bytes: int  # with each of the model's KV heads once, however the ranks hold them
     max_model_len: Count
     notices: tuple[str, ...] = ()
+    followers: tuple[Rank, ...] = ()  # ranks 1 and up
+
+    @property
+    def parallel_size(self) -> int:
+        return 1 + len(self.followers)
 
 
 class Stats(Struct, kw_only=True):
@@ -118,6 +130,7 @@ class CacheChanges(Message):
 class Listen(Message):
     link: int
     transport: Transport
+    peer_size: Count = 1  # the other worker's tensor-parallel size
 
 
 class Listening(Message):
@@ -129,6 +142,7 @@ class Connect(Message):
     link: int
     transport: Transport
     address: str
+    peer_size: Count = 1
 
 
 class LinkUp(Message):

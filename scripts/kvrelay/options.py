@@ -63,8 +63,12 @@ class EngineOptions(Struct, frozen=True, kw_only=True):
     max_model_len: Annotated[
         int | None, _count("Model", "Default: the model's, or what the pool holds.", 2)
     ] = None
-    tensor_parallel_size: Annotated[int, _count("Model", "Only 1 is supported.")] = 1
-    quantization: Annotated[str | None, _flag("Model", "None is supported.")] = None
+    tensor_parallel_size: Annotated[
+        int, _count("Model", "Devices for each worker. Default: 1.")
+    ] = 1
+    quantization: Annotated[
+        str | None, _flag("Model", "int8: weights in 8 bits, made at load.")
+    ] = None
 
     block_size: Annotated[int, _flag("KV pool", "Tokens; a power of two up to 256.")] = 16
     num_blocks: Annotated[int | None, _count("KV pool", "Default: sized from memory.")] = None
@@ -72,7 +76,7 @@ class EngineOptions(Struct, frozen=True, kw_only=True):
         float | None, _flag("KV pool", "The share of a GPU that its workers take. Default: 0.9.")
     ] = None
     enable_prefix_caching: Annotated[bool, _flag("KV pool", "Reuse computed prefixes.")] = True
-    kv_cache_dtype: Annotated[str, _flag("KV pool", "Only auto is supported.")] = "auto"
+    kv_cache_dtype: Annotated[str, _flag("KV pool", "auto, or fp8 for 8 bits an element.")] = "auto"
 
     scheduling_policy: Annotated[
         SchedulingPolicy, _flag("Budgets", "priority: by a request's priority, lower first.")

@@ -10,9 +10,16 @@ from kvrelay.common.config import ConfigError
 
 
 class Place(Struct, frozen=True):
-    device: str
-    workers_on_device: int = 1
-    threads: int = 1
+    """Where one worker runs."""
+
+    device: str  # its leader's
+    workers_on_device: int = 1  # the most ranks, its own included, on any one of its devices
+    threads: int = 1  # for each rank
+    followers: tuple[str, ...] = ()  # the devices of ranks 1 and up
+
+    @property
+    def devices(self) -> tuple[str, ...]:
+        return (self.device, *self.followers)
 
     @property
     def on_gpu(self) -> bool:

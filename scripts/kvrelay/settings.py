@@ -12,9 +12,11 @@ from kvrelay.common.config import (
     ClusterConfig,
     ConfigError,
     DType,
+    KvCacheDType,
     ModelInfo,
     Role,
     RunnerConfig,
+    Shard,
 )
 from kvrelay.decode_node.policy import colocated_budget, decode_budget
 from kvrelay.options import EngineOptions, ProxyOptions, WorkerOptions
@@ -30,22 +32,20 @@ _DTYPES: dict[str, DType | None] = {
     "float32": "float32",
     "float": "float32",
 }
+_KV_CACHE_DTYPES: dict[str, KvCacheDType] = {"auto": "auto", "fp8": "fp8", "fp8_e4m3": "fp8"}
 
 
 def check_engine(engine: EngineOptions, worker: WorkerOptions, on_gpu: bool) -> None:
     """All that can be refused before a model is downloaded."""
-    sizes = {
-        "--tensor-parallel-size": engine.tensor_parallel_size,
-        "--prefill-tensor-parallel-size": worker.prefill_tensor_parallel_size or 1,
-        "--decode-tensor-parallel-size": worker.decode_tensor_parallel_size or 1,
-    }
-    for flag, size in sizes.items():
-        if size != 1:
-            raise ConfigError(f"{flag} {size} is not supported: a worker uses one device")
-    if engine.quantization is not None:
-        raise ConfigError(f"--quantization {engine.quantization} is not supported")
-    if engine.kv_cache_dtype != "auto":
-        raise ConfigError(f"--kv-cache-dtype {engine.kv_cache_dtype} is not supported: use auto")
+    if engine.quantization not in (None, "int8"):
+        raise ConfigError(
+            f"--quantization {engine.quantization} is not supported: use int8. "
+            "An FP8 checkpoint needs no flag"
+        )
+    if engine.kv_cache_dtype not in _KV_CACHE_DTYPES:
+        raise ConfigError(
+            f"--kv-cache-dtype {engine.kv_cache_dtype} is not supported: use auto or fp8"
+        )
     if engine.block_size not in [1 << i for i in range(9)]:
         raise ConfigError(f"--block-size must be a power of two up to 256, not {engine.block_size}")
     if not on_gpu and engine.gpu_memory_utilization is not None:
@@ -75,7 +75,7 @@ def budgets(engine: EngineOptions, worker: WorkerOptions, on_gpu: bool) -> dict[
 def runner_config(
     model: ModelInfo, engine: EngineOptions, place: Place, roles: list[Budget], reserved_bytes: int
 ) -> RunnerConfig:
-    """Large enough for any of the roles, so that a change of role rebuilds nothing."""
+    """The leader's. Large enough for any of the roles, so that a new role rebuilds nothing."""
     utilization = engine.gpu_memory_utilization
     return RunnerConfig(
         model=model,
@@ -94,6 +94,9 @@ def runner_config(
         enforce_eager=engine.enforce_eager,
         deterministic=engine.deterministic,
         compile=engine.compile,
+        shard=Shard(0, len(place.devices)),
+        quantization="int8" if engine.quantization else None,
+        kv_cache_dtype=_KV_CACHE_DTYPES[engine.kv_cache_dtype],
     )
 
 
