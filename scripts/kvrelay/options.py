@@ -44,7 +44,7 @@ class EngineOptions(Struct, frozen=True, kw_only=True):
     ] = "auto"
     kernels: Annotated[Kernels, _flag("Device", "auto: triton on a GPU, cpu on a CPU.")] = "auto"
     threads: Annotated[
-        int | None, _count("Device", "For each CPU worker. Default: an even share of the cores.")
+        int | None, _count("Device", "For each rank on a CPU. Default: an even share of the cores.")
     ] = None
     enforce_eager: Annotated[bool, _flag("Device", "Use no CUDA graphs.", "--enforce-eager")] = (
         False
@@ -64,8 +64,8 @@ class EngineOptions(Struct, frozen=True, kw_only=True):
         int | None, _count("Model", "Default: the model's, or what the pool holds.", 2)
     ] = None
     tensor_parallel_size: Annotated[
-        int, _count("Model", "Devices for each worker. Default: 1.")
-    ] = 1
+        int | None, _count("Model", "Ranks in each worker, one on each GPU. Default: 1.")
+    ] = None
     quantization: Annotated[
         str | None, _flag("Model", "int8: weights in 8 bits, made at load.")
     ] = None

@@ -1,6 +1,8 @@
-"""Gives each worker on this host its device and its share of the cores."""
+"""Gives each worker on this host its devices and its share of the cores."""
 
 import os
+from collections.abc import Sequence
+from itertools import islice
 from pathlib import Path
 
 import psutil
@@ -44,34 +46,65 @@ def count_cores() -> int:
         return cores
 
 
-def place_workers(workers: int, device: str, gpus: str | None) -> list[Place]:
-    if device == "cpu" and gpus is not None:
-        raise ConfigError("--gpus contradicts --device cpu")
-    found = 0 if device == "cpu" else count_gpus()
-    if not found and device != "cuda" and gpus is None:
-        share, spare = divmod(count_cores(), workers)
-        return [Place("cpu", workers, max(1, share + (i < spare))) for i in range(workers)]
-    if not found:
+def place_workers(
+    workers: int, device: str, gpus: str | None, sizes: Sequence[int] = ()
+) -> list[Place]:
+    """`sizes` has each worker's count of ranks. Without it, each has one."""
+    sizes = sizes or [1] * workers
+    if not wants_gpus(device, gpus):
+        return _on_cores(sizes)
+    found = count_gpus()
+    chosen = _spread(sizes, found) if gpus is None else _named(gpus, sizes, found)
+    places, rest = [], iter(chosen)
+    for size in sizes:
+        own = list(islice(rest, size))
+        leader, *followers = (f"cuda:{index}" for index in own)
+        places.append(Place(leader, max(map(chosen.count, own)), followers=tuple(followers)))
+    return places
+
+
+def wants_gpus(device: str, gpus: str | None) -> bool:
+    """Whether this host's workers go on GPUs. If they must and it has none, that is an error."""
+    if device == "cpu":
+        if gpus is not None:
+            raise ConfigError("--gpus contradicts --device cpu")
+        return False
+    if count_gpus():
+        return True
+    if device == "cuda" or gpus is not None:
         raise ConfigError(
             "too few GPUs: torch sees none. Use --device cpu, or see `kvrelay doctor`"
         )
-    chosen = _spread(workers, found) if gpus is None else _named(gpus, workers, found)
-    return [Place(f"cuda:{index}", chosen.count(index)) for index in chosen]
+    return False
 
 
-def _spread(workers: int, found: int) -> list[int]:
-    if workers <= found:
-        return list(range(workers))
-    if workers == 2:
-        return [0, 0]
-    shared = ",".join(str(i % found) for i in range(workers))
+def _on_cores(sizes: Sequence[int]) -> list[Place]:
+    """A worker's ranks wait for one another, so spare cores go to all of them or to none."""
+    share, spare = divmod(count_cores(), sum(sizes))
+    places = []
+    for size in sizes:
+        extra = size <= spare
+        spare -= size * extra
+        places.append(Place("cpu", sum(sizes), max(1, share + extra), ("cpu",) * (size - 1)))
+    return places
+
+
+def _spread(sizes: Sequence[int], found: int) -> list[int]:
+    if max(sizes) > found:
+        raise ConfigError(
+            f"too few GPUs: a tensor-parallel size of {max(sizes)} needs that many, "
+            f"and torch sees {found}"
+        )
+    in_turn = [i % found for i in range(sum(sizes))]
+    if len(in_turn) <= found or len(sizes) == 2:
+        return in_turn
     raise ConfigError(
-        f"too few GPUs: {workers} workers need one each, and torch sees {found}. "
-        f"To let them share, pass --gpus {shared}"
+        f"too few GPUs: {_ranks(sizes)} need one each, and torch sees {found}. "
+        f"To let them share, pass --gpus {','.join(map(str, in_turn))}"
     )
 
 
-def _named(gpus: str, workers: int, found: int) -> list[int]:
+def _named(gpus: str, sizes: Sequence[int], found: int) -> list[int]:
     names = [name.strip() for name in gpus.split(",")]
     if not all(name.isdecimal() for name in names):
         raise ConfigError(f"--gpus takes numbers separated by commas, such as 0,1, not {gpus!r}")
@@ -79,10 +112,15 @@ def _named(gpus: str, workers: int, found: int) -> list[int]:
     if max(chosen) >= found:
         raise ConfigError(f"too few GPUs: --gpus names GPU {max(chosen)}, and torch sees {found}")
     if len(chosen) == 1:
-        return chosen * workers
-    if len(chosen) != workers:
+        return chosen * sum(sizes)
+    if len(chosen) != sum(sizes):
         raise ConfigError(
-            f"--gpus names {len(chosen)} GPUs for {workers} workers: name one for each "
+            f"--gpus names {len(chosen)} GPUs for {_ranks(sizes)}: name one for each "
             "(prefill, then decode, then colocated; a GPU may repeat), or one for all"
         )
     return chosen
+
+
+def _ranks(sizes: Sequence[int]) -> str:
+    workers = "1 worker" if len(sizes) == 1 else f"{len(sizes)} workers"
+    return workers if max(sizes) == 1 else f"the {sum(sizes)} ranks of {workers}"

@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -14,10 +15,12 @@ from kvrelay.common.config import (
     DType,
     KvCacheDType,
     ModelInfo,
+    ModelSpec,
     Role,
     RunnerConfig,
     Shard,
 )
+from kvrelay.common.model.partition import check_parallel_size
 from kvrelay.decode_node.policy import colocated_budget, decode_budget
 from kvrelay.options import EngineOptions, ProxyOptions, WorkerOptions
 from kvrelay.placement import Place
@@ -70,6 +73,20 @@ def budgets(engine: EngineOptions, worker: WorkerOptions, on_gpu: bool) -> dict[
                 if value is not None:
                     defaults[role] = replace(defaults[role], **{name: value})
     return defaults
+
+
+def given_parallel_size(engine: EngineOptions, worker: WorkerOptions, role: Role) -> int | None:
+    """A role's own flag wins over the general one."""
+    return getattr(worker, f"{role}_tensor_parallel_size", None) or engine.tensor_parallel_size
+
+
+def check_parallel_sizes(
+    spec: ModelSpec, engine: EngineOptions, worker: WorkerOptions, roles: Iterable[Role]
+) -> None:
+    for role in roles:
+        prefix = f"{role}-" if getattr(worker, f"{role}_tensor_parallel_size", None) else ""
+        size = given_parallel_size(engine, worker, role) or 1
+        check_parallel_size(spec, size, f"--{prefix}tensor-parallel-size")
 
 
 def runner_config(

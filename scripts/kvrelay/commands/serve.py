@@ -40,7 +40,7 @@ def serve(
     decode: Count = None,
     colocated: Count = None,
     gpus: Annotated[
-        str | None, Option(help="Such as 0,1: one for each worker, or one for all.")
+        str | None, Option(help="Such as 0,1: one for each rank, or one for all.")
     ] = None,
     listen: Annotated[
         str | None, Option(help="HOST:PORT at which workers join. Default: a private socket.")
@@ -61,11 +61,13 @@ def serve(
         address = listen or f"ipc://{stack.enter_context(_private_folder())}/control"
         endpoint = Endpoint.parse(address, cluster_secret)
         link_host(worker_options, endpoint, cluster_secret)
-        places = place_workers(len(roles), engine.device, gpus)
+        sizes = [settings.given_parallel_size(engine, worker_options, r) or 1 for r in roles]
+        places = place_workers(len(roles), engine.device, gpus, sizes)
         settings.check_engine(engine, worker_options, places[0].on_gpu)
         if proxy_options.kv_transport == "nccl" and not places[0].on_gpu:
             raise ConfigError("--kv-transport nccl needs GPUs, and these workers are on the CPU")
         info = _resolve(model, load_format)
+        settings.check_parallel_sizes(info.spec, engine, worker_options, roles)
         spec = ProxySpec(
             api=settings.api_config(info, proxy_options),
             cluster=settings.cluster_config(info, proxy_options, dict(Counter(roles))),
@@ -133,7 +135,7 @@ def worker(
     *,
     role: Annotated[Role, Option(help="It can be changed while the worker runs.")],
     join: Annotated[str, Option(help="The proxy's --listen address.")] = DEFAULT_CLUSTER_ADDRESS,
-    gpus: Annotated[str | None, Option(help="The GPU to use. Default: 0.")] = None,
+    gpus: Annotated[str | None, Option(help="One for each rank. Default: 0 and up.")] = None,
     workers_on_device: Annotated[
         int, Option(min=1, help="Take one in this many parts of the GPU, or of the cores.")
     ] = 1,
@@ -146,13 +148,18 @@ def worker(
     start_logging(f"{role} worker")
     exit_on_sigterm()
     link_host(options, Endpoint.parse(join, cluster_secret), cluster_secret)
-    (place,) = place_workers(1, engine.device, gpus)
+    size = settings.given_parallel_size(engine, options, role) or 1
+    (place,) = place_workers(1, engine.device, gpus, [size])
     threads = max(1, place.threads // workers_on_device)
     settings.check_engine(engine, options, place.on_gpu)
+    info = _resolve(model, load_format)
+    settings.check_parallel_sizes(info.spec, engine, options, [role])
     spec = WorkerSpec(
-        model=_resolve(model, load_format),
+        model=info,
         role=role,
-        place=replace(place, workers_on_device=workers_on_device, threads=threads),
+        place=replace(
+            place, workers_on_device=workers_on_device * place.workers_on_device, threads=threads
+        ),
         engine=engine,
         worker=options,
         join=join,
