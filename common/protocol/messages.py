@@ -51,6 +51,10 @@ class Hardware(Struct, frozen=True, kw_only=True):
     def parallel_size(self) -> int:
         return 1 + len(self.followers)
 
+    @property
+    def ranks(self) -> tuple[Rank, ...]:
+        return (Rank(self.pid, self.device, self.device_id), *self.followers)
+
 
 class Stats(Struct, kw_only=True):
     running: int = 0

@@ -186,7 +186,8 @@ class Cluster:
                 link.receiver.send(message)
             case m.Listening(_, address) if not link.connecting:
                 link.connecting = True
-                link.sender.send(m.Connect(link.id, link.transport, address))
+                peer_size = link.receiver.hardware.parallel_size
+                link.sender.send(m.Connect(link.id, link.transport, address, peer_size))
             case m.LinkUp():
                 self.links.mark_up(link, member)
                 if link.up:

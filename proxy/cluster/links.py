@@ -73,7 +73,8 @@ class LinkTable:
             if not any(_must_take_turns(link, other) for other in opening):
                 opening.append(link)
                 self.by_id[link.id] = link
-                link.receiver.send(m.Listen(link.id, link.transport))
+                peer_size = link.sender.hardware.parallel_size
+                link.receiver.send(m.Listen(link.id, link.transport, peer_size))
         for member in self._members.all():
             member.warm = member.warm or member not in untried
 
@@ -97,8 +98,9 @@ class LinkTable:
         self._backoffs = {pair: b for pair, b in self._backoffs.items() if member not in pair}
 
     def _choose_transport(self, sender: Member, receiver: Member) -> Transport:
-        devices = {sender.hardware.device_id, receiver.hardware.device_id}
-        return self._transport or ("nccl" if len(devices) == 2 and "cpu" not in devices else "gloo")
+        ours, theirs = ({rank.device_id for rank in w.hardware.ranks} for w in (sender, receiver))
+        separate_gpus = ours.isdisjoint(theirs) and "cpu" not in ours | theirs
+        return self._transport or ("nccl" if separate_gpus else "gloo")
 
 
 def _must_take_turns(link: Link, other: Link) -> bool:

@@ -99,7 +99,10 @@ class Member:
             "state": self.state,
             "dtype": self.identity.dtype,
             "block_size": self.identity.block_size,
+            "quantization": self.identity.quantization,
+            "tensor_parallel_size": self.hardware.parallel_size,
             **asdict(self.hardware),
+            "followers": [asdict(rank) for rank in self.hardware.followers],
             **asdict(self.stats),
         }
 

@@ -42,7 +42,8 @@ class WorkerReport(Struct, kw_only=True):
     role: Role
     state: str
     host: str
-    device: str
+    device: str  # its leader's
+    devices: list[str] = []  # of each rank
     kernels: str
     notices: tuple[str, ...]
     # At its last heartbeat.

@@ -81,6 +81,7 @@ class Window:
             state=worker.state,
             host=hardware.host,
             device=hardware.device,
+            devices=[rank.device for rank in hardware.ranks],
             kernels=hardware.kernels,
             notices=hardware.notices,
             running=stats.running,

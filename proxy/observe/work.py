@@ -20,19 +20,35 @@ class Work(NamedTuple):
         tokens = now.tokens_prefilled - before.tokens_prefilled
         tokens += now.tokens_decoded - before.tokens_decoded
         pairs = now.attention_pairs - before.attention_pairs
-        kv_tokens = now.kv_tokens_read - before.kv_tokens_read + tokens  # read, and written
+        kv_reads = now.kv_tokens_read - before.kv_tokens_read
+        if spec.sliding_window:  # the counters know no window, so this is a bound
+            pairs = min(pairs, spec.sliding_window * tokens)
+            kv_reads = min(kv_reads, pairs)
 
-        query_width, kv_width = spec.num_heads * spec.head_dim, spec.num_kv_heads * spec.head_dim
-        columns = 2 * query_width + 2 * kv_width + 3 * spec.intermediate_size
-        body_weights = spec.num_layers * spec.hidden_size * columns
         head_weights = spec.hidden_size * spec.vocab_size
         flops = (
-            2 * body_weights * tokens
+            2 * _body_weights(spec, 1) * tokens
             + 2 * head_weights * sampled
-            + 4 * spec.num_layers * query_width * pairs
+            + 4 * spec.num_layers * spec.num_heads * spec.head_dim * pairs
         )
-        weight_bytes = 4 if worker.identity.dtype == "float32" else 2
+        wide_bytes = 4 if worker.identity.dtype == "float32" else 2
+        head_bytes = 1 if worker.identity.quantization == "int8" else wide_bytes
+        body_bytes = 1 if spec.fp8 else head_bytes
         token_bytes = worker.hardware.block_bytes // worker.identity.block_size
-        # A step that samples nothing skips the head.
-        weights_read = body_weights * steps + head_weights * min(steps, sampled)
-        return cls(flops, weight_bytes * weights_read + token_bytes * kv_tokens)
+        memory_bytes = (
+            body_bytes * _body_weights(spec, tokens / max(1, steps)) * steps
+            + head_bytes * head_weights * min(steps, sampled)  # a step may sample nothing
+            + token_bytes * (kv_reads + tokens)
+        )
+        return cls(flops, memory_bytes)
+
+
+def _body_weights(spec: ModelSpec, tokens: float) -> int:
+    """The layers' weights that a step of so many tokens uses, were they routed evenly."""
+    attention = 2 * (spec.num_heads + spec.num_kv_heads) * spec.head_dim
+    dense_layers = spec.num_layers - spec.expert_layers
+    rows: float = spec.num_layers * attention + dense_layers * 3 * spec.intermediate_size
+    if experts := spec.experts:
+        used = experts.count * (1 - (1 - experts.per_token / experts.count) ** tokens)
+        rows += spec.expert_layers * (experts.count + 3 * experts.width * used)
+    return round(rows * spec.hidden_size)

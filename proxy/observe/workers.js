@@ -16,8 +16,9 @@ function updateCard(card, worker) {
   card.className = `card ${worker.role}`;
   card.dataset.state = worker.state;
   setText(part("name"), worker.id);
-  setText(part("place"), `${worker.device} on ${worker.host}`);
-  part("place").title = `${worker.device} on ${worker.host}, ${worker.kernels} kernels`;
+  const place = `${worker.devices.join("+")} on ${worker.host}`;
+  setText(part("place"), place);
+  part("place").title = `${place}, ${worker.kernels} kernels`;
   setText(part("state"), worker.state);
   const strong = (value) => element("b", "", figure(value));
   part("queue").replaceChildren(

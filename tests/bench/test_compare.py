@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from kvrelay.bench.client import Address
-from kvrelay.bench.shapes import choose_shapes, given_flags
+from kvrelay.bench.shapes import ParallelSizes, choose_shapes, given_flags
 from kvrelay.common.config import ConfigError
 from kvrelay.options import EngineOptions
 from support.cluster import Command, until
@@ -37,6 +37,15 @@ def test_the_usual_shapes():
     ]
     with pytest.raises(ConfigError, match="GPUs idle"):
         choose_shapes(["1p1d"], None, None, gpus=4)
+
+
+def test_shapes_of_tensor_parallel_workers_fill_the_gpus():
+    sizes, gpus = ParallelSizes(prefill=2, decode=4, colocated=4), list("01234567")
+    shapes = choose_shapes([], "64", None, len(gpus), sizes)
+    assert [shape.label for shape in shapes] == ["2 colocated, chunk 64", "2 prefill + 1 decode"]
+    assert {shape.flags(gpus, sizes)[-1] for shape in shapes} == {"--gpus=0,1,2,3,4,5,6,7"}
+    with pytest.raises(ConfigError, match="GPUs idle"):
+        choose_shapes(["1p1d"], None, None, len(gpus), sizes)
 
 
 def test_engine_options_become_flags_again():

@@ -3,7 +3,9 @@
 from collections import Counter
 
 import pytest
+from msgspec.structs import replace
 
+from kvrelay.common.protocol import messages as m
 from support.simulation import Simulation
 
 TWO_OF_EACH = ("prefill", "prefill", "decode", "decode")
@@ -120,6 +122,19 @@ def test_nccl_joins_different_gpus_and_its_links_open_one_at_a_time():
         link.sender.hardware.device_id + link.receiver.hardware.device_id: link.transport
         for link in links.values()
     } == {"aa": "gloo", "ac": "nccl", "ba": "nccl", "bc": "nccl"}
+
+
+def test_workers_whose_followers_share_a_gpu_are_linked_by_gloo():
+    sim = Simulation()
+    for role, gpus in (("prefill", "ab"), ("decode", "cb"), ("decode", "de")):
+        node = sim.add(role, gpu=gpus[0])
+        followers = (m.Rank(1, "cuda:1", gpus[1]),)
+        node.outbox[0].hardware = replace(node.outbox[0].hardware, followers=followers)
+    while sim.step():
+        pass
+    links = sim.cluster.links.by_id.values()
+    transports = {link.receiver.hardware.device_id: link.transport for link in links}
+    assert transports == {"c": "gloo", "d": "nccl"}
 
 
 def test_auto_does_not_count_on_kv_that_has_yet_to_arrive():

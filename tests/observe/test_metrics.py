@@ -12,6 +12,7 @@ from observe.scenes import Watched
 from prometheus_client.parser import text_string_to_metric_families
 from torch.utils.flop_counter import FlopCounterMode
 
+from kvrelay.common.config import Experts
 from kvrelay.common.model.shapes import SHAPES
 from kvrelay.common.protocol import messages as m
 from kvrelay.proxy.observe.histogram import Histogram, quantile_s
@@ -202,3 +203,22 @@ def test_work_is_what_torch_counts_for_the_same_model():
     work = Work.since(m.Stats(), member, spec)
     assert work.flops == pytest.approx(counter.get_total_flops(), abs=tokens * spec.head_dim)
     assert work.memory_bytes == 4 * weights + 2 * tokens * member.hardware.block_bytes // BLOCK
+
+
+def test_work_counts_a_tokens_own_experts_and_8_bit_weights():
+    dense, member = SHAPES["shape:tiny"], Watched("colocated").nodes[0].member
+    # Two experts of half the width are as much work as the plain MLP, but for the router.
+    experts = Experts(count=8, per_token=2, width=dense.intermediate_size // 2, normalise=True)
+    sparse, routers = replace(dense, experts=experts), dense.num_layers * 8 * dense.hidden_size
+    mlps = dense.num_layers * 3 * dense.intermediate_size * dense.hidden_size
+
+    def work(spec, tokens):
+        member.stats = m.Stats(steps=1, tokens_decoded=tokens, tokens_sampled=tokens)
+        total = Work.since(m.Stats(), member, spec)
+        return total.flops, total.memory_bytes - tokens * (member.hardware.block_bytes // BLOCK)
+
+    flops, weight_bytes = work(dense, 1)
+    assert work(sparse, 1) == (flops + 2 * routers, weight_bytes + 4 * routers)
+    assert work(sparse, 500)[1] == weight_bytes + 4 * (routers + 3 * mlps)  # all eight are read
+    member.identity = replace(member.identity, quantization="int8")
+    assert work(dense, 1) == (flops, weight_bytes // 4)

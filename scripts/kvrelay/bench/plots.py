@@ -69,7 +69,8 @@ def _row(section: FigureBase, count: int, *, shared: bool = False) -> list[Axes]
 def _hardware(run: Run) -> str:
     workers, host = run.server.get("workers") or [], run.hardware
     if host.get("gpus") and any(worker.get("device") != "cpu" for worker in workers):
-        used = len({worker.get("device") for worker in workers})
+        ranks = [*workers, *(rank for worker in workers for rank in worker.get("followers") or [])]
+        used = len({rank.get("device") for rank in ranks})
         return f"{used} × {host['gpus'][0]}"
     return f"{host.get('cores', '?')} cores of {host.get('cpu', 'a CPU')}"
 

@@ -11,6 +11,16 @@ from kvrelay.common.config import ConfigError
 
 
 @dataclass(frozen=True)
+class ParallelSizes:
+    prefill: int = 1
+    decode: int = 1
+    colocated: int = 1
+
+
+_ONE_EACH = ParallelSizes()
+
+
+@dataclass(frozen=True)
 class Shape:
     prefill: int = 0
     decode: int = 0
@@ -21,6 +31,10 @@ class Shape:
     def workers(self) -> int:
         return self.prefill + self.decode + self.colocated
 
+    def ranks(self, sizes: ParallelSizes) -> int:
+        split = self.prefill * sizes.prefill + self.decode * sizes.decode
+        return split + self.colocated * sizes.colocated
+
     @property
     def label(self) -> str:
         chunk = f", chunk {self.chunk_tokens}" if self.chunk_tokens else ""
@@ -28,7 +42,7 @@ class Shape:
             return f"{self.colocated} colocated{chunk}"
         return f"{self.prefill} prefill + {self.decode} decode{chunk}"
 
-    def flags(self, gpus: list[str]) -> list[str]:
+    def flags(self, gpus: list[str], sizes: ParallelSizes = _ONE_EACH) -> list[str]:
         if self.colocated:
             flags, budget = [f"--colocated={self.colocated}"], "--max-num-batched-tokens"
         else:
@@ -37,19 +51,24 @@ class Shape:
         if self.chunk_tokens:
             flags.append(f"{budget}={self.chunk_tokens}")
         if gpus:
-            flags.append("--gpus=" + ",".join(gpus[i % len(gpus)] for i in range(self.workers)))
+            ranks = range(self.ranks(sizes))
+            flags.append("--gpus=" + ",".join(gpus[rank % len(gpus)] for rank in ranks))
         return flags
 
 
 def choose_shapes(
-    named: list[str], chunk_sizes: str | None, workers: int | None, gpus: int
+    named: list[str],
+    chunk_sizes: str | None,
+    workers: int | None,
+    gpus: int,
+    sizes: ParallelSizes = _ONE_EACH,
 ) -> list[Shape]:
     """A colocated shape with no chunk size of its own is tried with each of `chunk_sizes`."""
     if named and workers is not None:
         raise ConfigError("--workers chooses the shapes, so it cannot go with --shape")
-    shapes = [_parse(name) for name in named] or _usual(workers or max(2, gpus), gpus)
+    shapes = [_parse(name) for name in named] or _usual(workers, gpus, sizes)
     for shape in shapes:
-        if shape.workers < gpus:
+        if shape.ranks(sizes) < gpus:
             raise ConfigError(
                 f"{shape.label} would leave some of the {gpus} GPUs idle: name fewer with --gpus"
             )
@@ -57,18 +76,22 @@ def choose_shapes(
     if chunk_sizes is not None and not open_ended:
         raise ConfigError("--chunk-sizes needs a colocated shape with no chunk size of its own")
     usual_sizes = "512,2048,8192" if gpus else "32,128,512"
-    sizes = _sizes(usual_sizes if chunk_sizes is None else chunk_sizes)
+    chunks = _sizes(usual_sizes if chunk_sizes is None else chunk_sizes)
     chosen = []
     for shape in shapes:
-        variants = [Shape(colocated=shape.colocated, chunk_tokens=size) for size in sizes]
+        variants = [Shape(colocated=shape.colocated, chunk_tokens=size) for size in chunks]
         chosen += variants if shape in open_ended else [shape]
     return list(dict.fromkeys(chosen))
 
 
-def _usual(workers: int, gpus: int) -> list[Shape]:
+def _usual(workers: int | None, gpus: int, sizes: ParallelSizes) -> list[Shape]:
+    splits = [Shape(p, (workers or 2) - p) for p in range(1, workers or 2)]
+    if workers is None:
+        every = (Shape(p, d) for p in range(1, gpus) for d in range(1, gpus))
+        splits = [shape for shape in every if shape.ranks(sizes) == gpus] or splits
     # On a CPU one worker can use every core, and may or may not beat several that split them.
-    colocated = [Shape(colocated=count) for count in ([gpus] if gpus else [1, workers])]
-    return [*colocated, *(Shape(p, workers - p) for p in range(1, workers))]
+    counts = [max(1, gpus // sizes.colocated)] if gpus else [1, workers or 2]
+    return [*(Shape(colocated=count) for count in counts), *splits]
 
 
 def _parse(name: str) -> Shape:

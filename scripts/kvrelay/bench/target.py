@@ -28,7 +28,10 @@ _EXTRAS = (
 # Ids are drawn from below the first of these that the server takes. The lowest eighth is left
 # out, since special tokens and lone bytes sit there.
 _ID_CEILINGS = (8000, 1000, 250)
-_WORKER_FACTS = ("id", "pid", "role", "device", "kernels", "threads", "blocks_total", "block_size")
+_WORKER_FACTS = (
+    *("id", "pid", "role", "device", "followers", "kernels", "threads", "quantization"),
+    *("blocks_total", "block_size", "block_bytes"),
+)
 
 
 @dataclass(frozen=True, kw_only=True)

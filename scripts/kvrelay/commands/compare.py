@@ -8,7 +8,7 @@ from typer import Argument, Exit, Option
 
 from kvrelay import settings
 from kvrelay.bench.flags import LoadOptions, RunOptions
-from kvrelay.bench.shapes import Shape, choose_shapes, given_flags
+from kvrelay.bench.shapes import ParallelSizes, Shape, choose_shapes, given_flags
 from kvrelay.common.config import DEFAULT_MODEL, ConfigError
 from kvrelay.options import EngineOptions, LoadFormat, WorkerOptions
 from kvrelay.placement import count_gpus, place_workers
@@ -35,7 +35,7 @@ def compare(
         list[str] | None, Option(help="Try only these: 1p1d, 2c, or 1c:128 with a chunk size.")
     ] = None,
     workers: Annotated[
-        int | None, Option(min=2, help="To split between the roles. Default: one a GPU, or 2.")
+        int | None, Option(min=2, help="To split between the roles. Default: what fills the GPUs.")
     ] = None,
     chunk_sizes: Annotated[
         str | None,
@@ -60,7 +60,13 @@ def compare(
     if len(session.loads) > 1:
         raise ConfigError("compare takes one --workload")
     devices = _find_gpus(engine.device, gpus)
-    shapes = choose_shapes(shape or [], chunk_sizes, workers, len(devices))
+    size = engine.tensor_parallel_size or 1
+    sizes = ParallelSizes(
+        prefill=worker_options.prefill_tensor_parallel_size or size,
+        decode=worker_options.decode_tensor_parallel_size or size,
+        colocated=size,
+    )
+    shapes = choose_shapes(shape or [], chunk_sizes, workers, len(devices), sizes)
     settings.check_engine(engine, worker_options, on_gpu=bool(devices))
     for_split = [*given_flags(worker_options), *given_flags(split)]
     _check_fair(shapes, engine, for_split)
@@ -69,7 +75,7 @@ def compare(
         one.label: [
             *common,
             *([] if one.colocated else given_flags(split)),
-            *one.flags(devices),
+            *one.flags(devices, sizes),
             "--",
             model,
         ]
@@ -79,10 +85,10 @@ def compare(
 
 
 def _find_gpus(device: str, gpus: str | None) -> list[str]:
-    if gpus is not None:
+    if gpus is not None and gpus != "all":
         places = place_workers(gpus.count(",") + 1, device, gpus)
         return list(dict.fromkeys(place.device.removeprefix("cuda:") for place in places))
-    on_gpu = place_workers(1, device, None)[0].on_gpu
+    on_gpu = place_workers(1, device, gpus and "0")[0].on_gpu
     return [str(index) for index in range(count_gpus())] if on_gpu else []
 
 

@@ -54,7 +54,7 @@ def _workers(workers: list[WorkerReport], wide: bool) -> Table:
         cells = {
             "worker": worker.id,
             "role": worker.role if worker.state == "ready" else f"{worker.role} ({worker.state})",
-            "device": f"{worker.device} on {worker.host}",
+            "device": f"{'+'.join(worker.devices or [worker.device])} on {worker.host}",
             "run": str(worker.running),
             "wait": str(worker.waiting),
             "pool": f"{worker.blocks_held / blocks:.0%}",
