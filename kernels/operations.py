@@ -22,6 +22,12 @@ class Operations(Protocol):
     def capturable(self) -> bool:
         """Whether a decode-only step can be held in a CUDA graph."""
 
+    def embed(self, tokens: Tensor, embedding: Tensor, first: int) -> Tensor:
+        """Look tokens up in a part of the vocabulary. Those outside it give zeros.
+
+        tokens: [T] int32. embedding: [rows, hidden], from token `first` on. Returns [T, hidden].
+        """
+
     def embed_norm(
         self, tokens: Tensor, embedding: Tensor, weight: Tensor, eps: float
     ) -> tuple[Tensor, Tensor]:
@@ -31,11 +37,11 @@ class Operations(Protocol):
         """
 
     def add_norm(
-        self, x: Tensor, residual: Tensor, weight: Tensor, eps: float
+        self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float
     ) -> tuple[Tensor, Tensor]:
         """Return the RMSNorm of x + residual, and that sum.
 
-        x, residual: [T, hidden]. weight: [hidden].
+        x, residual: [T, hidden]; None adds nothing. weight: [hidden].
         """
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -70,10 +76,18 @@ class Operations(Protocol):
     def silu_mul(self, gate_up: Tensor) -> Tensor:
         """[T, 2 * width], gate then up, to silu(gate) * up: [T, width]."""
 
-    def gather_blocks(self, pool: Tensor, blocks: Tensor, out: Tensor) -> None:
-        """blocks: [N] int32. out: [N, block_bytes] uint8, each row a block's layers in order."""
+    def gather_blocks(
+        self, pool: Tensor, blocks: Tensor, out: Tensor, heads: range | None = None
+    ) -> None:
+        """Copy these KV heads of the blocks, or all heads.
 
-    def scatter_blocks(self, pool: Tensor, blocks: Tensor, data: Tensor) -> None:
+        blocks: [N] int32. out: [N, bytes] uint8, each row a block's layers in order. It starts on
+        a 16-byte boundary, or a whole number of heads past one.
+        """
+
+    def scatter_blocks(
+        self, pool: Tensor, blocks: Tensor, data: Tensor, heads: range | None = None
+    ) -> None:
         """The inverse of `gather_blocks`."""
 
     def sample(

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from kvrelay.common.config import ConfigError, RunnerConfig
+from kvrelay.common.model import partition
 from kvrelay.common.model.rope import rope_table
 from kvrelay.common.model.weights import Weights
-from kvrelay.kernels.interface import Batch, SamplingRows
+from kvrelay.kernels.interface import Batch, Ranks, SamplingRows
 from kvrelay.kernels.operations import Operations
 from kvrelay.kernels.reference.operations import ReferenceOperations
 
@@ -17,16 +18,25 @@ from kvrelay.kernels.reference.operations import ReferenceOperations
 class Decoder:
     """Implements `Model`. The constructor loads the weights, and `allocate_pool` adds the pool."""
 
-    def __init__(self, config: RunnerConfig, kernels: Literal["reference", "triton"]) -> None:
-        spec = config.model.spec
+    def __init__(
+        self,
+        config: RunnerConfig,
+        kernels: Literal["reference", "triton"],
+        ranks: Ranks | None = None,
+    ) -> None:
+        assert (ranks is None) == (config.shard.size == 1)
+        partition.check_parallel_size(config.model.spec, config.shard.size)
+        spec = partition.rank_spec(config.model.spec, config.shard.size)
         self._spec = spec
+        self._ranks = ranks
+        self._first_token = partition.vocabulary(spec, config.shard).start
         self._device = torch.device(config.device)
         default_dtype = "float32" if self._device.type == "cpu" else spec.checkpoint_dtype
         self.dtype: torch.dtype = getattr(torch, config.dtype or default_dtype)
         self._ops = _triton(config, self.dtype) if kernels == "triton" else _reference(config)
         self.capturable = self._ops.capturable
 
-        weights = Weights(config.model, self.dtype, config.device)
+        weights = Weights(config.model, self.dtype, config.device, *[config.shard] * bool(ranks))
         self._embedding = weights.embedding()
         self._layers = [weights.layer(i) for i in range(spec.num_layers)]
         self._final_norm = weights.final_norm()
@@ -65,9 +75,7 @@ class Decoder:
     def forward(self, batch: Batch, keep: Tensor | None) -> Tensor:
         ops, eps, layers = self._ops, self._spec.rms_eps, self._layers
         with torch.cuda.device_of(self._pool):
-            x, residual = ops.embed_norm(
-                batch.tokens, self._embedding, layers[0].attention_norm, eps
-            )
+            x, residual = self._embed(batch.tokens)
             for i, (layer, cache) in enumerate(zip(layers, self._pool, strict=True)):
                 last = i == len(layers) - 1
                 qkv = ops.linear(x, layer.qkv, layer.qkv_bias)
@@ -78,17 +86,34 @@ class Decoder:
                 if last and keep is not None:
                     # With the last KV written, nothing more is needed of the other tokens.
                     x, residual = x.index_select(0, keep), residual.index_select(0, keep)
-                x = ops.linear(x, layer.out, layer.out_bias)
+                x = self._sum(ops.linear(x, layer.out, layer.out_bias))
                 x, residual = ops.add_norm(x, residual, layer.mlp_norm, eps)
                 x = ops.silu_mul(ops.linear(x, layer.gate_up, layer.gate_up_bias))
-                x = ops.linear(x, layer.down, layer.down_bias)
+                x = self._sum(ops.linear(x, layer.down, layer.down_bias))
                 next_norm = self._final_norm if last else layers[i + 1].attention_norm
                 x, residual = ops.add_norm(x, residual, next_norm, eps)
         return x
 
+    def _embed(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        """The first layer's normalised input, and the embeddings."""
+        ops, norm, eps = self._ops, self._layers[0].attention_norm, self._spec.rms_eps
+        if self._ranks is None:
+            return ops.embed_norm(tokens, self._embedding, norm, eps)
+        x = self._sum(ops.embed(tokens, self._embedding, self._first_token))
+        return ops.add_norm(x, None, norm, eps)
+
+    def _sum(self, x: Tensor) -> Tensor:
+        return x if self._ranks is None else self._ranks.sum(x)
+
     def logits(self, hidden: Tensor) -> Tensor:
         with torch.cuda.device_of(hidden):
-            return self._ops.logits(hidden, self._head)
+            if len(hidden) == 0:
+                return hidden.new_empty((0, self._spec.vocab_size), dtype=torch.float32)
+            logits = self._ops.logits(hidden, self._head)
+            if self._ranks is None:
+                return logits
+            parts = self._ranks.gather(logits)
+            return parts.transpose(0, 1).flatten(1)[:, : self._spec.vocab_size].contiguous()
 
     def sample(
         self, logits: Tensor, rows: Tensor, positions: Tensor, params: SamplingRows
@@ -103,6 +128,14 @@ class Decoder:
     def scatter_blocks(self, blocks: Tensor, data: Tensor) -> None:
         with torch.cuda.device_of(self._pool):
             self._ops.scatter_blocks(self._pool, blocks, data)
+
+    def gather_heads(self, blocks: Tensor, heads: range, out: Tensor) -> None:
+        with torch.cuda.device_of(self._pool):
+            self._ops.gather_blocks(self._pool, blocks, out, heads)
+
+    def scatter_heads(self, blocks: Tensor, heads: range, data: Tensor) -> None:
+        with torch.cuda.device_of(self._pool):
+            self._ops.scatter_blocks(self._pool, blocks, data, heads)
 
 
 def _reference(config: RunnerConfig) -> Operations:

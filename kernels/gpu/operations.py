@@ -26,13 +26,16 @@ class TritonOperations:
         self._deterministic = deterministic
         self._counters = decode.new_counters(device)
 
+    def embed(self, tokens: Tensor, embedding: Tensor, first: int) -> Tensor:
+        return pointwise.embed(tokens, embedding, first)
+
     def embed_norm(
         self, tokens: Tensor, embedding: Tensor, weight: Tensor, eps: float
     ) -> tuple[Tensor, Tensor]:
         return pointwise.norm(embedding, tokens, None, weight, eps)
 
     def add_norm(
-        self, x: Tensor, residual: Tensor, weight: Tensor, eps: float
+        self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float
     ) -> tuple[Tensor, Tensor]:
         return pointwise.norm(x, None, residual, weight, eps)
 
@@ -72,11 +75,15 @@ class TritonOperations:
     def silu_mul(self, gate_up: Tensor) -> Tensor:
         return pointwise.silu_mul(gate_up)
 
-    def gather_blocks(self, pool: Tensor, blocks: Tensor, out: Tensor) -> None:
-        block_copies.copy_blocks(pool, blocks, out, gather=True)
+    def gather_blocks(
+        self, pool: Tensor, blocks: Tensor, out: Tensor, heads: range | None = None
+    ) -> None:
+        block_copies.copy_blocks(pool, blocks, out, heads, gather=True)
 
-    def scatter_blocks(self, pool: Tensor, blocks: Tensor, data: Tensor) -> None:
-        block_copies.copy_blocks(pool, blocks, data, gather=False)
+    def scatter_blocks(
+        self, pool: Tensor, blocks: Tensor, data: Tensor, heads: range | None = None
+    ) -> None:
+        block_copies.copy_blocks(pool, blocks, data, heads, gather=False)
 
     def sample(
         self, logits: Tensor, rows: Tensor, positions: Tensor, params: SamplingRows

@@ -1,4 +1,4 @@
-"""The kernels that treat each token alone: RMSNorm with what feeds it, and SiLU-and-multiply."""
+"""The kernels that treat each token alone: the embedding, RMSNorm and SiLU-and-multiply."""
 
 import triton
 import triton.language as tl
@@ -9,6 +9,36 @@ from kvrelay.kernels.gpu.tiling import ceil_div, power_of_two
 
 # The least elements for a program: one 16-byte load for each thread of four warps.
 _LEAST_ELEMENTS = 1024
+
+
+@triton.jit(do_not_specialize=["first", "num_rows"], do_not_specialize_on_alignment=["tokens_ptr"])
+def _embed_kernel(
+    tokens_ptr, embedding_ptr, out_ptr, first, num_rows, HIDDEN: tl.constexpr, COLUMNS: tl.constexpr
+):
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    row = (tl.maximum(tl.load(tokens_ptr + token), 0) - first).to(tl.int64)
+    held = (row >= 0) & (row < num_rows) & (columns < HIDDEN)
+    x = tl.load(embedding_ptr + row * HIDDEN + columns, held, other=0.0)
+    tl.store(out_ptr + token * HIDDEN + columns, x, columns < HIDDEN)
+
+
+def embed(tokens: Tensor, embedding: Tensor, first: int) -> Tensor:
+    """As `Operations.embed`, which gives the shapes."""
+    num_rows, hidden = embedding.shape
+    out = embedding.new_empty((len(tokens), hidden))
+    launch.launch(
+        _embed_kernel,
+        (len(tokens), ceil_div(hidden, _LEAST_ELEMENTS)),
+        tokens,
+        embedding,
+        out,
+        first,
+        num_rows,
+        HIDDEN=hidden,
+        COLUMNS=_LEAST_ELEMENTS,
+    )
+    return out
 
 
 @triton.jit(do_not_specialize=["num_tokens"], do_not_specialize_on_alignment=["tokens_ptr"])

@@ -28,6 +28,11 @@ class ReferenceOperations:
         self._norm_rotate = prepare(pointwise.norm_rotate)
         self._silu_mul = prepare(pointwise.silu_mul)
 
+    def embed(self, tokens: Tensor, embedding: Tensor, first: int) -> Tensor:
+        rows = tokens.clamp(min=0) - first
+        nearest = rows.clamp(0, embedding.shape[0] - 1)
+        return embedding.index_select(0, nearest).where((rows == nearest)[:, None], 0)
+
     def embed_norm(
         self, tokens: Tensor, embedding: Tensor, weight: Tensor, eps: float
     ) -> tuple[Tensor, Tensor]:
@@ -35,8 +40,10 @@ class ReferenceOperations:
         return self._rms_norm(embedded, weight, eps), embedded
 
     def add_norm(
-        self, x: Tensor, residual: Tensor, weight: Tensor, eps: float
+        self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float
     ) -> tuple[Tensor, Tensor]:
+        if residual is None:
+            return self._rms_norm(x, weight, eps), x
         return self._add_norm(x, residual, weight, eps)
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -68,12 +75,16 @@ class ReferenceOperations:
     def silu_mul(self, gate_up: Tensor) -> Tensor:
         return self._silu_mul(gate_up)
 
-    def gather_blocks(self, pool: Tensor, blocks: Tensor, out: Tensor) -> None:
-        for layer, part in _layers_as_bytes(pool, out):
+    def gather_blocks(
+        self, pool: Tensor, blocks: Tensor, out: Tensor, heads: range | None = None
+    ) -> None:
+        for layer, part in _layers_as_bytes(pool, out, heads):
             torch.index_select(layer, 0, blocks, out=part)
 
-    def scatter_blocks(self, pool: Tensor, blocks: Tensor, data: Tensor) -> None:
-        for layer, part in _layers_as_bytes(pool, data):
+    def scatter_blocks(
+        self, pool: Tensor, blocks: Tensor, data: Tensor, heads: range | None = None
+    ) -> None:
+        for layer, part in _layers_as_bytes(pool, data, heads):
             layer[blocks] = part
 
     def sample(
@@ -82,10 +93,15 @@ class ReferenceOperations:
         return sampling.sample(logits, rows, positions, params)
 
 
-def _layers_as_bytes(pool: Tensor, packed: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    """Pair each layer of the pool, [blocks, bytes], with its part of the packed blocks, [N, bytes].
+def _layers_as_bytes(
+    pool: Tensor, packed: Tensor, heads: range | None
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """Pair each layer's heads, [blocks, 2, bytes], with their part of the packed blocks.
 
     Indexing all layers at once through a transposed view would make torch copy the whole pool.
     """
-    layers = pool.flatten(2).view(torch.uint8)
-    return zip(layers, packed.split(layers.shape[2], 1), strict=True)
+    if heads is not None:
+        pool = pool[:, :, :, heads.start : heads.stop]
+    layers = pool.view(torch.uint8).flatten(3)
+    parts = packed.unflatten(1, (len(layers), 2, layers.shape[3])).unbind(1)
+    return zip(layers, parts, strict=True)
