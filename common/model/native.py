@@ -3,22 +3,28 @@
 import torch
 
 from kvrelay.common.config import RunnerConfig
+from kvrelay.common.model import partition
 from kvrelay.common.model.rope import rope_table
 from kvrelay.common.model.weights import Weights
-from kvrelay.kernels.cpu.bindings import WEIGHT_TYPES, Shape
+from kvrelay.kernels.cpu.bindings import Shape
 from kvrelay.kernels.cpu.build import load_core
 from kvrelay.kernels.cpu.core import Core
+from kvrelay.kernels.interface import Ranks
 
 
 class NativeModel(Core):
     """A `Model` whose logits for a token are the same bits in any batch, on any thread count."""
 
-    def __init__(self, config: RunnerConfig) -> None:
-        spec = config.model.spec
+    def __init__(self, config: RunnerConfig, ranks: Ranks | None = None) -> None:
+        assert (ranks is None) == (config.shard.size == 1)
+        spec = partition.rank_spec(config.model.spec, config.shard.size)
+        vocabulary = partition.vocabulary(spec, config.shard)
         dtype = config.dtype or spec.checkpoint_dtype
         assert config.block_size.bit_count() == 1
         shape = Shape(
             vocab_size=spec.vocab_size,
+            first_token=vocabulary.start,
+            held_tokens=len(vocabulary),
             hidden_size=spec.hidden_size,
             intermediate_size=spec.intermediate_size,
             num_layers=spec.num_layers,
@@ -26,16 +32,14 @@ class NativeModel(Core):
             num_kv_heads=spec.num_kv_heads,
             head_dim=spec.head_dim,
             block_size=config.block_size,
-            weight_type=WEIGHT_TYPES.index(dtype),
-            tied_embeddings=spec.tied_embeddings,
             qk_norm=spec.qk_norm,
             rms_eps=spec.rms_eps,
         )
         rope = rope_table(spec, config.max_model_len or spec.max_positions)
-        super().__init__(load_core(), shape, rope, config.threads)
+        super().__init__(load_core(), shape, rope, config.threads, ranks)
 
-        # The largest tensors go first, while the packed weights have touched little memory.
-        weights = Weights(config.model, getattr(torch, dtype))
+        part = {} if ranks is None else {"shard": config.shard}
+        weights = Weights(config.model, getattr(torch, dtype), **part)
         self.load_embedding(weights.embedding())
         self.load_head(weights.final_norm(), weights.head())
         for index in range(spec.num_layers):

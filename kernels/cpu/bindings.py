@@ -3,6 +3,7 @@
 from ctypes import CDLL, POINTER, Structure, c_float, c_int, c_int32, c_int64, c_void_p
 
 WEIGHT_TYPES = ("bfloat16", "float16", "float32")
+SLICE_TOKENS = 576
 
 _NO_MEMORY = 1
 _MISTAKES = {
@@ -11,6 +12,7 @@ _MISTAKES = {
     4: "a block is outside the pool",
     5: "a row is outside its table",
     6: "the offsets or the kept tokens do not fit the batch",
+    7: "a KV head is outside the pool",
 }
 
 
@@ -20,22 +22,22 @@ def _fields(kind: type, names: str) -> list[tuple[str, type]]:
 
 class Shape(Structure):
     _fields_ = (
-        *_fields(c_int32, "vocab_size hidden_size intermediate_size"),
+        *_fields(c_int32, "vocab_size first_token held_tokens hidden_size intermediate_size"),
         *_fields(c_int32, "num_layers num_heads num_kv_heads head_dim"),
-        *_fields(c_int32, "block_size weight_type tied_embeddings qk_norm"),
+        *_fields(c_int32, "block_size qk_norm"),
         ("rms_eps", c_float),
     )
 
 
-MATRICES = ("qkv", "out", "gate_up", "down")
-VECTORS = (
-    *("qkv_bias", "out_bias", "gate_up_bias", "down_bias"),
-    *("attention_norm", "q_norm", "k_norm", "mlp_norm"),
-)
+class Weights(Structure):
+    _fields_ = (*_fields(c_void_p, "values bias"), ("type", c_int32))
 
 
 class LayerWeights(Structure):
-    _fields_ = tuple((name, c_void_p) for name in MATRICES + VECTORS)
+    _fields_ = (
+        *_fields(Weights, "qkv out gate_up down"),
+        *_fields(c_void_p, "attention_norm q_norm k_norm mlp_norm"),
+    )
 
 
 class Batch(Structure):
@@ -57,20 +59,21 @@ def declare_functions(library: CDLL) -> CDLL:
     address, count = c_void_p, c_int32
     logits = [address, c_int64, count, count]
     signatures: dict[str, tuple[type | None, list[type]]] = {
-        "core_create": (address, [POINTER(Shape), address, count, count]),
+        "core_create": (address, [POINTER(Shape), address, count, address, count]),
         "core_destroy": (None, [address]),
-        "core_load_embedding": (None, [address, address]),
-        "core_load_layer": (None, [address, count, POINTER(LayerWeights)]),
-        "core_load_head": (None, [address, address, address]),
+        "core_load_embedding": (c_int, [address, POINTER(Weights)]),
+        "core_load_layer": (c_int, [address, count, POINTER(LayerWeights)]),
+        "core_load_head": (c_int, [address, address, POINTER(Weights)]),
         "core_allocate_pool": (c_int, [address, count]),
-        "core_forward": (c_int, [address, POINTER(Batch), address]),
+        "core_begin": (c_int, [address, POINTER(Batch), address]),
+        "core_advance": (count, [address]),
         "core_logits": (None, [address, address, count, address]),
         "core_sample": (
             c_int,
             [address, *logits, address, address, POINTER(SamplingRows), address],
         ),
-        "core_gather": (c_int, [address, address, count, address]),
-        "core_scatter": (c_int, [address, address, count, address]),
+        "core_gather": (c_int, [address, address, count, count, count, address]),
+        "core_scatter": (c_int, [address, address, count, count, count, address]),
     }
     for name, (result, arguments) in signatures.items():
         function = getattr(library, name)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kvrelay.kernels.cpu import bindings
 from kvrelay.kernels.cpu.bindings import Shape, check_status
-from kvrelay.kernels.interface import Batch, SamplingRows
+from kvrelay.kernels.interface import Batch, Matrix, Ranks, SamplingRows
 
 
 def _address(tensor: Tensor, dtype: torch.dtype, *shape: int) -> int:
@@ -23,20 +23,34 @@ def _address(tensor: Tensor, dtype: torch.dtype, *shape: int) -> int:
     return tensor.data_ptr()
 
 
-class Core:
-    """Owns the packed weights, the KV pool and the threads. Load every weight before a step."""
+def _weights(matrix: Matrix, *shape: int) -> bindings.Weights:
+    assert isinstance(matrix, Tensor)
+    kind = bindings.WEIGHT_TYPES.index(str(matrix.dtype).removeprefix("torch."))
+    return bindings.Weights(values=_address(matrix, matrix.dtype, *shape), type=kind)
 
-    def __init__(self, library: CDLL, shape: Shape, rope: Tensor, threads: int) -> None:
+
+class Core:
+    """Owns one rank's packed weights, its KV pool and its threads.
+
+    Load the embedding, the head and every layer before a step. Loading uses up the matrices that
+    it is given, so that no weight is in memory twice: afterwards they hold nothing of use.
+    """
+
+    def __init__(
+        self, library: CDLL, shape: Shape, rope: Tensor, threads: int, ranks: Ranks | None = None
+    ) -> None:
         """rope: [positions, head_dim] float32, cosines then sines."""
         self._library = library
         self._shape = shape
         self._rope = rope  # read in place
-        self._dtype: torch.dtype = getattr(torch, bindings.WEIGHT_TYPES[shape.weight_type])
+        self._ranks = ranks
+        self._partial = rope.new_empty(bindings.SLICE_TOKENS, shape.hidden_size)
         self._stepping = threading.Lock()  # the threads and the activations serve one call
         table = _address(rope, torch.float32, len(rope), shape.head_dim)
-        self._core = library.core_create(shape, table, len(rope), max(threads, 1))
+        partial = None if ranks is None else self._partial.data_ptr()
+        self._core = library.core_create(shape, table, len(rope), partial, max(threads, 1))
         if not self._core:
-            raise MemoryError(f"Not enough memory for the model's weights and {threads} threads.")
+            raise MemoryError(f"Not enough memory for the model and {threads} threads.")
         # At exit, a daemon thread may still be inside a step.
         weakref.finalize(self, library.core_destroy, self._core).atexit = False
 
@@ -45,35 +59,49 @@ class Core:
         shape = self._shape
         return int(shape.num_layers * shape.num_kv_heads * shape.block_size * shape.head_dim * 8)
 
-    def load_embedding(self, embedding: Tensor) -> None:
-        self._library.core_load_embedding(self._core, self._by_token(embedding))
+    def load_embedding(self, embedding: Matrix) -> None:
+        check_status(self._library.core_load_embedding(self._core, self._by_token(embedding)))
 
-    def load_head(self, final_norm: Tensor, head: Tensor | None) -> None:
-        """head: [vocab, hidden], or None if the embedding is tied."""
-        assert (head is None) == bool(self._shape.tied_embeddings)
+    def load_head(self, final_norm: Tensor, head: Matrix | None) -> None:
+        """head: [held tokens, hidden], or None if the embedding is tied."""
         norm = final_norm.float()
-        self._library.core_load_head(
+        status = self._library.core_load_head(
             self._core,
             _address(norm, torch.float32, self._shape.hidden_size),
             None if head is None else self._by_token(head),
         )
+        check_status(status)
 
-    def load_layer(self, index: int, weights: Mapping[str, Tensor | None]) -> None:
-        """weights: by the field names of `bindings.LayerWeights`. Matrices are [out, in]."""
-        assert 0 <= index < self._shape.num_layers
-        shapes = self._layer_shapes()
-        tensors = {
-            name: tensor if name in bindings.MATRICES else tensor.float()
+    def load_layer(self, index: int, weights: Mapping[str, Matrix | None]) -> None:
+        """weights: by the names in `bindings.LayerWeights`, with `<matrix>_bias` for a bias."""
+        shape = self._shape
+        assert 0 <= index < shape.num_layers
+        vectors = {
+            name: tensor.float()
             for name, tensor in weights.items()
-            if tensor is not None
+            if isinstance(tensor, Tensor) and tensor.dim() == 1
         }
-        addresses = {
-            name: _address(
-                tensor, self._dtype if tensor.dim() == 2 else torch.float32, *shapes[name]
-            )
-            for name, tensor in tensors.items()
-        }
-        self._library.core_load_layer(self._core, index, bindings.LayerWeights(**addresses))
+
+        def vector(name: str, size: int) -> int | None:
+            return _address(vectors[name], torch.float32, size) if name in vectors else None
+
+        def matrix(name: str, *size: int) -> bindings.Weights:
+            given = weights[name]
+            assert given is not None
+            native = _weights(given, *size)
+            native.bias = vector(f"{name}_bias", size[-2])
+            return native
+
+        hidden, queries = shape.hidden_size, shape.num_heads * shape.head_dim
+        layer = bindings.LayerWeights(
+            qkv=matrix("qkv", queries + 2 * shape.num_kv_heads * shape.head_dim, hidden),
+            out=matrix("out", hidden, queries),
+            gate_up=matrix("gate_up", 2 * shape.intermediate_size, hidden),
+            down=matrix("down", hidden, shape.intermediate_size),
+            **{name: vector(name, hidden) for name in ("attention_norm", "mlp_norm")},
+            **{name: vector(name, shape.head_dim) for name in ("q_norm", "k_norm")},
+        )
+        check_status(self._library.core_load_layer(self._core, index, layer))
 
     def allocate_pool(self, num_blocks: int) -> None:
         if not 0 <= num_blocks * self._shape.block_size < 2**31:
@@ -97,17 +125,27 @@ class Core:
         )
         hidden = torch.empty(kept, self._shape.hidden_size, dtype=torch.float32, device="cpu")
         with self._stepping:
-            check_status(self._library.core_forward(self._core, native, hidden.data_ptr()))
+            check_status(self._library.core_begin(self._core, native, hidden.data_ptr()))
+            while count := self._library.core_advance(self._core):
+                assert self._ranks is not None
+                partial = self._partial[:count]
+                if (total := self._ranks.sum(partial)) is not partial:
+                    partial.copy_(total)
         return hidden
 
     def logits(self, hidden: Tensor) -> Tensor:
         hidden = hidden.contiguous()
         count = hidden.shape[0]
         states = _address(hidden, torch.float32, count, self._shape.hidden_size)
-        logits = hidden.new_empty(count, self._shape.vocab_size)
+        logits = hidden.new_empty(count, self._shape.held_tokens)
         with self._stepping:
             self._library.core_logits(self._core, states, count, logits.data_ptr())
-        return logits
+        if self._ranks is None:
+            return logits
+        if not count:
+            return logits.new_empty(0, self._shape.vocab_size)
+        whole = torch.cat(self._ranks.gather(logits).unbind(), dim=1)
+        return whole[:, : self._shape.vocab_size].contiguous()
 
     def sample(
         self, logits: Tensor, rows: Tensor, positions: Tensor, params: SamplingRows
@@ -140,31 +178,22 @@ class Core:
         return chosen
 
     def gather_blocks(self, blocks: Tensor, out: Tensor) -> None:
-        check_status(self._library.core_gather(self._core, *self._transfer(blocks, out)))
+        self.gather_heads(blocks, range(self._shape.num_kv_heads), out)
 
     def scatter_blocks(self, blocks: Tensor, data: Tensor) -> None:
-        check_status(self._library.core_scatter(self._core, *self._transfer(blocks, data)))
+        self.scatter_heads(blocks, range(self._shape.num_kv_heads), data)
 
-    def _transfer(self, blocks: Tensor, packed: Tensor) -> tuple[int, int, int]:
-        count = blocks.numel()
-        data = _address(packed, torch.uint8, count, self.block_bytes)
-        return _address(blocks, torch.int32, count), count, data
+    def gather_heads(self, blocks: Tensor, heads: range, out: Tensor) -> None:
+        check_status(self._library.core_gather(self._core, *self._transfer(blocks, heads, out)))
 
-    def _by_token(self, matrix: Tensor) -> int:
-        return _address(matrix, self._dtype, self._shape.vocab_size, self._shape.hidden_size)
+    def scatter_heads(self, blocks: Tensor, heads: range, data: Tensor) -> None:
+        check_status(self._library.core_scatter(self._core, *self._transfer(blocks, heads, data)))
 
-    def _layer_shapes(self) -> dict[str, tuple[int, ...]]:
-        shape = self._shape
-        hidden, queries = shape.hidden_size, shape.num_heads * shape.head_dim
-        matrices = {
-            "qkv": (queries + 2 * shape.num_kv_heads * shape.head_dim, hidden),
-            "out": (hidden, queries),
-            "gate_up": (2 * shape.intermediate_size, hidden),
-            "down": (hidden, shape.intermediate_size),
-        }
-        return {
-            **matrices,
-            **{f"{name}_bias": size[:1] for name, size in matrices.items()},
-            **dict.fromkeys(("attention_norm", "mlp_norm"), (hidden,)),
-            **dict.fromkeys(("q_norm", "k_norm"), (shape.head_dim,)),
-        }
+    def _transfer(self, blocks: Tensor, heads: range, packed: Tensor) -> tuple[int, ...]:
+        assert heads.step == 1
+        count, head_bytes = blocks.numel(), self.block_bytes // self._shape.num_kv_heads
+        data = _address(packed, torch.uint8, count, head_bytes * len(heads))
+        return _address(blocks, torch.int32, count), count, heads.start, len(heads), data
+
+    def _by_token(self, matrix: Matrix) -> bindings.Weights:
+        return _weights(matrix, self._shape.held_tokens, self._shape.hidden_size)

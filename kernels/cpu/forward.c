@@ -51,15 +51,33 @@ static void for_tokens(TokenJob job) {
     team_run(team, run_tokens, &job, CEIL_DIV(job.count, job.task_tokens));
 }
 
-static void embed(const TokenJob *job, int token) {
-    const Core *core = job->core;
-    matrix_row(&core->embedding, core->tokens[token].id, row_at(core->residual, token));
+// Where a stage's result goes: onto the residual, unless the ranks must sum it first.
+static Rows results(const Core *core) { return core->partial.data ? core->partial : core->residual; }
+
+static Destination destination(const Core *core) {
+    return core->partial.data ? OVERWRITE : ACCUMULATE;
 }
 
+static void embed(const TokenJob *job, int token) {
+    const Core *core = job->core;
+    const Shape *s = &core->shape;
+    int row = core->tokens[token].id - s->first_token;
+    float *out = row_at(results(core), token);
+    memset(row_at(core->residual, token), 0, s->hidden_size * sizeof(float));
+    if (row >= 0 && row < s->held_tokens) matrix_row(&core->embedding, row, out);
+    else memset(out, 0, s->hidden_size * sizeof(float));
+}
+
+// Every stage starts here, so this is where the ranks' sum joins the residual.
 static void normalise(const TokenJob *job, int token) {
-    const Shape *s = &job->core->shape;
-    rms_norm(row_at(job->core->residual, token), job->norm, s->hidden_size, s->rms_eps,
-             row_at(job->out, token));
+    const Core *core = job->core;
+    int size = core->shape.hidden_size;
+    float *residual = row_at(core->residual, token);
+    for (int i = 0; core->partial.data && i < size; i += LANES) {
+        vec sum = vec_load_first(row_at(core->partial, token) + i, size - i, 0);
+        vec_store_first(residual + i, vec_load_first(residual + i, size - i, 0) + sum, size - i);
+    }
+    rms_norm(residual, job->norm, size, core->shape.rms_eps, row_at(job->out, token));
 }
 
 // Normalises and rotates queries and keys, and writes keys and values to the pool.
@@ -86,22 +104,6 @@ static void norm_rows(const Core *core, const float *norm, int count, Rows out) 
     for_tokens((TokenJob){normalise, core, count, .norm = norm, .out = out});
 }
 
-static void write_kv(Core *core, int index, int count) {
-    const Layer *layer = &core->layers[index];
-    norm_rows(core, layer->attention_norm, count, core->normed);
-    matmul(core->team, &layer->qkv, core->normed, count, core->qkv, OVERWRITE);
-    for_tokens((TokenJob){place_heads, core, count, .layer = index});
-}
-
-static void finish_layer(Core *core, int index, int count) {
-    const Layer *layer = &core->layers[index];
-    attention_run(core->attention, index, core->qkv, core->attended);
-    matmul(core->team, &layer->out, core->attended, count, core->residual, ACCUMULATE);
-    norm_rows(core, layer->mlp_norm, count, core->normed);
-    matmul(core->team, &layer->gate_up, core->normed, count, core->gated, OVERWRITE);
-    matmul(core->team, &layer->down, core->gated, count, core->residual, ACCUMULATE);
-}
-
 static void move_token(Core *core, int from, int to) {
     const Shape *s = &core->shape;
     core->tokens[to] = core->tokens[from];
@@ -111,21 +113,28 @@ static void move_token(Core *core, int from, int to) {
             s->num_heads * s->head_dim * sizeof(float));
 }
 
-// Runs core->tokens. keep: [kept] ascending places among them. hidden: [kept, hidden_size].
-static void run_slice(Core *core, int count, const int *keep, int kept, Rows hidden) {
-    int last = core->shape.num_layers - 1;
-    for_tokens((TokenJob){embed, core, .count = count});
-    attention_plan(core->attention, core->tokens, count);
-    for (int index = 0; index < last; index++) {
-        write_kv(core, index, count);
-        finish_layer(core, index, count);
+static void run_attention(Core *core, int index) {
+    const Layer *layer = &core->layers[index];
+    Step *step = &core->step;
+    norm_rows(core, layer->attention_norm, step->count, core->normed);
+    matmul(core->team, &layer->qkv, core->normed, step->count, core->qkv, OVERWRITE);
+    for_tokens((TokenJob){place_heads, core, step->count, .layer = index});
+    if (index == core->shape.num_layers - 1) {
+        // Once its last KV is written, a token that is not kept has nothing more to give.
+        for (int i = 0; i < step->kept; i++) move_token(core, step->keep[i], i);
+        step->count = step->kept;
+        attention_plan(core->attention, core->tokens, step->count);
     }
-    // Once its last KV is written, a token that is not kept has nothing more to give.
-    write_kv(core, last, count);
-    for (int i = 0; i < kept; i++) move_token(core, keep[i], i);
-    attention_plan(core->attention, core->tokens, kept);
-    finish_layer(core, last, kept);
-    norm_rows(core, core->final_norm, kept, hidden);
+    attention_run(core->attention, index, core->qkv, core->attended);
+    matmul(core->team, &layer->out, core->attended, step->count, results(core), destination(core));
+}
+
+static void run_mlp(Core *core, int index) {
+    const Layer *layer = &core->layers[index];
+    int count = core->step.count;
+    norm_rows(core, layer->mlp_norm, count, core->normed);
+    matmul(core->team, &layer->gate_up, core->normed, count, core->gated, OVERWRITE);
+    matmul(core->team, &layer->down, core->gated, count, results(core), destination(core));
 }
 
 static const int32_t *entry_table(const Batch *b, int entry) {
@@ -159,29 +168,56 @@ static Status check_batch(const Core *core, const Batch *b) {
     return status;
 }
 
-Status core_forward(Core *core, const Batch *b, float *hidden) {
-    Status status = check_batch(core, b);
-    if (status != OK) return status;
-    Rows out = {hidden, core->shape.hidden_size};
-    int t = 0, entry = 0, written = 0;
-    for (int slices = CEIL_DIV(b->num_tokens, SLICE_TOKENS); slices > 0; slices--) {
-        int left = b->num_tokens - t, count = MIN(left, ROUND_UP(CEIL_DIV(left, slices), 48));
-        int keep[SLICE_TOKENS], kept = 0;
-        for (int i = 0; i < count; i++, t++) {
-            while (t >= b->offsets[entry + 1]) entry++;
-            core->tokens[i] =
-                (Token){b->tokens[t], b->positions[t], b->slots[t], entry_table(b, entry)};
-            if (written + kept < b->num_kept && (!b->keep || b->keep[written + kept] == t))
-                keep[kept++] = i;
+Status core_begin(Core *core, const Batch *batch, float *hidden) {
+    Status status = check_batch(core, batch);
+    core->step = status == OK ? (Step){.batch = *batch, .hidden = hidden} : (Step){0};
+    return status;
+}
+
+static void start_slice(Core *core) {
+    Step *step = &core->step;
+    const Batch *b = &step->batch;
+    int left = b->num_tokens - step->next_token;
+    step->count = MIN(left, ROUND_UP(CEIL_DIV(left, CEIL_DIV(left, SLICE_TOKENS)), 48));
+    step->kept = 0;
+    for (int i = 0; i < step->count; i++) {
+        int t = step->next_token++;
+        while (t >= b->offsets[step->next_entry + 1]) step->next_entry++;
+        core->tokens[i] =
+            (Token){b->tokens[t], b->positions[t], b->slots[t], entry_table(b, step->next_entry)};
+        if (step->next_kept < b->num_kept && (!b->keep || b->keep[step->next_kept] == t)) {
+            step->keep[step->kept++] = i;
+            step->next_kept++;
         }
-        run_slice(core, count, keep, kept, kept ? (Rows){row_at(out, written), out.stride} : out);
-        written += kept;
     }
-    return OK;
+    attention_plan(core->attention, core->tokens, step->count);
+    for_tokens((TokenJob){embed, core, .count = step->count});
+}
+
+static void end_slice(Core *core) {
+    Step *step = &core->step;
+    size_t size = core->shape.hidden_size;
+    norm_rows(core, core->final_norm, step->kept, (Rows){step->hidden, size});
+    if (step->kept) step->hidden += step->kept * size;
+    step->stage = step->count = 0;
+}
+
+// A slice's stages are the embedding, each layer's attention and MLP, and the final norm.
+int32_t core_advance(Core *core) {
+    Step *step = &core->step;
+    while (step->stage || step->next_token < step->batch.num_tokens) {
+        int stage = step->stage++, layer = (stage - 1) / 2;
+        if (stage == 0) start_slice(core);
+        else if (layer == core->shape.num_layers) end_slice(core);
+        else if (stage % 2) run_attention(core, layer);
+        else run_mlp(core, layer);
+        if (core->partial.data && step->count) return step->count;
+    }
+    return 0;
 }
 
 void core_logits(Core *core, float *hidden, int32_t count, float *logits) {
     const Shape *s = &core->shape;
     matmul(core->team, &core->head, (Rows){hidden, s->hidden_size}, count,
-           (Rows){logits, s->vocab_size}, OVERWRITE);
+           (Rows){logits, s->held_tokens}, OVERWRITE);
 }

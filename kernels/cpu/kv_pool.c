@@ -9,10 +9,6 @@ static size_t head_floats(const KvPool *pool) {
     return (size_t)2 * pool->block_size * pool->head_dim;
 }
 
-static size_t block_bytes(const KvPool *pool) {
-    return head_floats(pool) * pool->layers * pool->heads * sizeof(float);
-}
-
 bool kv_allocate(KvPool *pool, int blocks) {
     // An odd count of heads spreads one head's blocks over all the sets of a cache. The columns
     // at the end are there because attention reads values a whole tile wide.
@@ -30,6 +26,10 @@ bool kv_has_blocks(const KvPool *pool, const int32_t *blocks, int count) {
     return true;
 }
 
+bool kv_has_heads(const KvPool *pool, int first, int count) {
+    return first >= 0 && count >= 0 && count <= pool->heads - first;
+}
+
 void kv_write(const KvPool *pool, int slot, int layer, int head, const float *key,
               const float *value) {
     int offset = slot % pool->block_size, tokens = group_tokens(pool), token = offset % tokens;
@@ -38,14 +38,18 @@ void kv_write(const KvPool *pool, int slot, int layer, int head, const float *ke
     memcpy(group + (tokens + token) * pool->head_dim, value, pool->head_dim * sizeof(float));
 }
 
-void kv_gather(const KvPool *pool, const int32_t *blocks, int count, char *packed) {
-    size_t bytes = block_bytes(pool);
+void kv_gather(const KvPool *pool, const int32_t *blocks, int count, int first_head, int heads,
+               char *packed) {
+    size_t bytes = heads * head_floats(pool) * sizeof(float);
     for (int i = 0; i < count; i++)
-        memcpy(packed + i * bytes, kv_group(pool, blocks[i], 0, 0, 0), bytes);
+        for (int layer = 0; layer < pool->layers; layer++, packed += bytes)
+            memcpy(packed, kv_group(pool, blocks[i], 0, layer, first_head), bytes);
 }
 
-void kv_scatter(const KvPool *pool, const int32_t *blocks, int count, const char *packed) {
-    size_t bytes = block_bytes(pool);
+void kv_scatter(const KvPool *pool, const int32_t *blocks, int count, int first_head, int heads,
+                const char *packed) {
+    size_t bytes = heads * head_floats(pool) * sizeof(float);
     for (int i = 0; i < count; i++)
-        memcpy(kv_group(pool, blocks[i], 0, 0, 0), packed + i * bytes, bytes);
+        for (int layer = 0; layer < pool->layers; layer++, packed += bytes)
+            memcpy(kv_group(pool, blocks[i], 0, layer, first_head), packed, bytes);
 }

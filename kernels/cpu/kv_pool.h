@@ -27,11 +27,14 @@ INLINE float *kv_group(const KvPool *pool, int block, int offset, int layer, int
 
 bool kv_allocate(KvPool *pool, int blocks);
 bool kv_has_blocks(const KvPool *pool, const int32_t *blocks, int count);
+bool kv_has_heads(const KvPool *pool, int first, int count);
 
 // key, value: [head_dim].
 void kv_write(const KvPool *pool, int slot, int layer, int head, const float *key,
               const float *value);
 
 // packed: [count, layers, heads, 2 * block_size * head_dim] floats, with any alignment.
-void kv_gather(const KvPool *pool, const int32_t *blocks, int count, char *packed);
-void kv_scatter(const KvPool *pool, const int32_t *blocks, int count, const char *packed);
+void kv_gather(const KvPool *pool, const int32_t *blocks, int count, int first_head, int heads,
+               char *packed);
+void kv_scatter(const KvPool *pool, const int32_t *blocks, int count, int first_head, int heads,
+                const char *packed);

@@ -1,6 +1,10 @@
 // Packs weights into panels, and reads single rows back.
 #include "matrix.h"
 
+#include "reserve.h"
+
+#define ROUND_BYTES (1 << 20)  // what each thread packs before its source is discarded
+
 static size_t bias_bytes(const Matrix *m) {
     return ROUND_UP((size_t)panel_count(m) * TILE_COLS * sizeof(float), CACHE_LINE);
 }
@@ -31,14 +35,16 @@ typedef struct {
     const Matrix *matrix;
     const char *weights;
     const float *bias;
+    int first_panel;
 } Packing;
 
 INLINE void pack_column(char *to, const char *from, size_t inputs, size_t size) {
     for (size_t k = 0; k < inputs; k++) memcpy(to + k * TILE_COLS * size, from + k * size, size);
 }
 
-static void pack_panel(const void *job, int panel, int thread) {
+static void pack_panel(const void *job, int index, int thread) {
     const Packing *packing = job;
+    int panel = packing->first_panel + index;
     const Matrix *m = packing->matrix;
     size_t size = weight_bytes(m->type);
     char *packed = m->panels + panel * panel_bytes(m);
@@ -54,8 +60,15 @@ static void pack_panel(const void *job, int panel, int thread) {
     }
 }
 
-void matrix_pack(Team *team, const Matrix *m, const void *weights, const float *bias) {
-    team_run(team, pack_panel, &(Packing){m, weights, bias}, panel_count(m));
+void matrix_pack(Team *team, const Matrix *m, void *weights, const float *bias) {
+    int panels = panel_count(m), round = CEIL_DIV(ROUND_BYTES, panel_bytes(m)) * team_size(team);
+    size_t row_bytes = (size_t)m->inputs * weight_bytes(m->type);
+    for (int first = 0; first < panels; first += round) {
+        team_run(team, pack_panel, &(Packing){m, weights, bias, first}, MIN(round, panels - first));
+        size_t done = MIN((first + round) * panel_outputs(m), m->outputs) * row_bytes;
+        discard_bytes(weights, done);
+        if (m->gated) discard_bytes((char *)weights + m->outputs * row_bytes, done);
+    }
 }
 
 void matrix_row(const Matrix *m, int output, float *out) {

@@ -43,8 +43,9 @@ size_t matrix_bytes(const Matrix *m);
 void matrix_place(Matrix *m, char *memory);
 
 // weights: [outputs, inputs] of the matrix's type; if it is gated, all gates and then all values.
-// bias: float32, one for each row of weights, or NULL.
-void matrix_pack(Team *team, const Matrix *m, const void *weights, const float *bias);
+// bias: float32, one for each row of weights, or NULL. The weights are discarded on the way, so
+// that the matrix is never in memory twice.
+void matrix_pack(Team *team, const Matrix *m, void *weights, const float *bias);
 
 // Widens one output's weights into out: [inputs]. This is how an embedding is looked up.
 void matrix_row(const Matrix *m, int output, float *out);

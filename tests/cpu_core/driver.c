@@ -32,22 +32,28 @@ static void *random_weights(int type, uint32_t *state) {
     return weights;
 }
 
+static Weights random_matrix(int type, const float *bias, uint32_t *state) {
+    return (Weights){random_weights(type, state), bias, type};
+}
+
 static Core *build(int type, int block_size, int threads, const float *rope) {
-    Shape shape = {VOCAB, HIDDEN, MLP, LAYERS, HEADS, KV_HEADS, DIM, block_size, type, 1, 1, 1e-5f};
-    Core *core = core_create(&shape, rope, TOKENS, threads);
+    Shape shape = {VOCAB, 0, VOCAB, HIDDEN, MLP, LAYERS, HEADS, KV_HEADS, DIM, block_size, 1, 1e-5f};
+    Core *core = core_create(&shape, rope, TOKENS, NULL, threads);
     require(core != NULL, "create");
     uint32_t state = 1;
     float norm[HIDDEN], *bias = random_weights(2, &state);
     for (int i = 0; i < HIDDEN; i++) norm[i] = 1 + bias[i];
     for (int layer = 0; layer < LAYERS; layer++) {
-        void *w[4];
-        for (int i = 0; i < 4; i++) w[i] = random_weights(type, &state);
-        core_load_layer(core, layer, &(LayerWeights){w[0], w[1], w[2], w[3], bias, bias, bias, bias,
-                                                     norm, norm, norm, norm});
-        if (layer == 0) core_load_embedding(core, w[3]);
-        for (int i = 0; i < 4; i++) free(w[i]);
+        Weights w[4];
+        for (int i = 0; i < 4; i++) w[i] = random_matrix(type, bias, &state);
+        LayerWeights weights = {w[0], w[1], w[2], w[3], norm, norm, norm, norm};
+        require(core_load_layer(core, layer, &weights) == OK, "load a layer");
+        for (int i = 0; i < 4; i++) free(w[i].values);
     }
-    core_load_head(core, norm, NULL);
+    Weights embedding = random_matrix(type, NULL, &state);
+    require(core_load_embedding(core, &embedding) == OK, "load the embedding");
+    require(core_load_head(core, norm, NULL) == OK, "load the head");
+    free(embedding.values);
     free(bias);
     return core;
 }
@@ -58,7 +64,7 @@ static void prepare_pool(Core *core, int blocks, int block_size, int32_t *table)
     size_t bytes = (size_t)blocks * LAYERS * KV_HEADS * block_size * DIM * 2 * sizeof(float);
     void *nans = memset(malloc(bytes), 0xff, bytes);
     for (int i = 0; i < blocks; i++) table[i] = blocks - 1 - i;
-    require(core_scatter(core, table, blocks, nans) == OK, "scatter");
+    require(core_scatter(core, table, blocks, 0, KV_HEADS, nans) == OK, "scatter");
     free(nans);
 }
 
@@ -91,7 +97,7 @@ static void run(int type, int block_size, int threads, int chunked, float *out) 
         if (count > TOKENS - t) count = TOKENS - t;
         Batch batch = {tokens + t, positions + t, slots + t, (int32_t[]){0}, (int32_t[]){0, count},
                        table, NULL, count, 1, 1, blocks, count};
-        require(core_forward(core, &batch, hidden) == OK, "forward");
+        require(core_begin(core, &batch, hidden) == OK && !core_advance(core), "forward");
         core_logits(core, hidden, count, out + t * VOCAB);
     }
     sample(core, out, out + TOKENS * VOCAB);

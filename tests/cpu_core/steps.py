@@ -12,7 +12,7 @@ from torch import Tensor
 from kvrelay.common.config import RunnerConfig
 from kvrelay.common.model.native import NativeModel
 from kvrelay.common.model.resolve import resolve_model
-from kvrelay.kernels.interface import Batch
+from kvrelay.kernels.interface import Batch, Ranks
 
 
 class Chunk(NamedTuple):
@@ -33,10 +33,16 @@ class Stepper:
     """A model whose pool is full of NaN and dealt out to `rows` sequences in a shuffled order."""
 
     def __init__(
-        self, folder: Path, rows: int = 1, length: int = 1024, seed: int = 0, **settings: Any
+        self,
+        folder: Path,
+        rows: int = 1,
+        length: int = 1024,
+        seed: int = 0,
+        ranks: Ranks | None = None,
+        **settings: Any,
     ) -> None:
         config = RunnerConfig(model=resolve_model(str(folder)), **settings)
-        self.model = NativeModel(config)
+        self.model = NativeModel(config, ranks)
         self.block_size = config.block_size
         blocks = list(range(rows * -(-length // config.block_size)))
         random.Random(seed).shuffle(blocks)
