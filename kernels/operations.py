@@ -67,10 +67,11 @@ class Operations(Protocol):
         Returns the queries, [T, heads, head_dim].
         """
 
-    def attend(self, queries: Tensor, cache: Tensor, batch: Batch) -> Tensor:
+    def attend(self, queries: Tensor, cache: Tensor, batch: Batch, window: int = 0) -> Tensor:
         """Causal attention over the cache, which already holds the batch's own keys and values.
 
         queries and the result: [T, heads, head_dim]. Padding gives zeros.
+        window: a query sees this many keys, its own included; 0: all.
         """
 
     def silu_mul(self, gate_up: Tensor) -> Tensor:

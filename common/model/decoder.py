@@ -82,7 +82,7 @@ class Decoder:
                 x = ops.rope_write(qkv, layer.q_norm, layer.k_norm, eps, self._rope, cache, batch)
                 if last and keep is not None and len(keep) == 0:
                     return residual.new_empty((0, self._spec.hidden_size))
-                x = ops.attend(x, cache, batch).flatten(1)
+                x = ops.attend(x, cache, batch, self._spec.sliding_window).flatten(1)
                 if last and keep is not None:
                     # With the last KV written, nothing more is needed of the other tokens.
                     x, residual = x.index_select(0, keep), residual.index_select(0, keep)

@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kvrelay.kernels.gpu import launch
-from kvrelay.kernels.gpu.paged import attend_keys, attention_constants
+from kvrelay.kernels.gpu.paged import NO_PEAK, attend_keys, attention_constants, window_start
 from kvrelay.kernels.gpu.tiling import Card, decode_tile, dot_width, power_of_two
 from kvrelay.kernels.interface import Batch
 
@@ -42,6 +42,7 @@ def _decode_kernel(
     DIMS: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
+    WINDOW: tl.constexpr,
     MERGE_SPLITS: tl.constexpr,
     MERGE_ROWS: tl.constexpr,
 ):
@@ -50,9 +51,10 @@ def _decode_kernel(
     splits = tl.num_programs(1)
     table = tl.load(rows_ptr + pair // KV_HEADS)
     length = tl.where(table >= 0, tl.load(positions_ptr + pair // KV_HEADS) + 1, 0)
-    tiles = (length + KEYS - 1) // KEYS
+    oldest = window_start(length - 1, WINDOW, KEYS)
+    tiles = (length - oldest + KEYS - 1) // KEYS
     share = tl.maximum((tiles + splits - 1) // splits, least_tiles) * KEYS
-    used = tl.maximum((length + share - 1) // share, 1)
+    used = tl.maximum((length - oldest + share - 1) // share, 1)
     if split >= used:
         return
 
@@ -65,13 +67,13 @@ def _decode_kernel(
         tl.load(queries_ptr + group_start + offsets, mask, other=0.0),
         tl.full((ROWS,), -1, tl.int32) + length,
         tl.full((ROWS, DIMS), 0.0, tl.float32),
-        tl.full((ROWS,), float("-inf"), tl.float32),
+        tl.full((ROWS,), NO_PEAK, tl.float32),
         tl.full((ROWS,), 0.0, tl.float32),
         cache_ptr + pair % KV_HEADS * (BLOCK_SIZE * HEAD_DIM),
         tables_ptr + table.to(tl.int64) * table_width,
-        split * share,
-        tl.minimum((split + 1) * share, length),
-        KV_HEADS, HEAD_DIM, BLOCK_SIZE, DIMS, KEYS, MASKED=True,
+        oldest + split * share,
+        tl.minimum(oldest + (split + 1) * share, length),
+        KV_HEADS, HEAD_DIM, BLOCK_SIZE, DIMS, KEYS, WINDOW, MASKED=True,
     )  # fmt: skip
     attended = weighted / tl.where(table >= 0, total, 1.0)[:, None]
     if used == 1:
@@ -150,7 +152,13 @@ def _plan_splits(pairs: int, card: Card) -> tuple[int, int]:
 
 
 def attend_decodes(
-    queries: Tensor, cache: Tensor, batch: Batch, out: Tensor, card: Card, counters: Tensor
+    queries: Tensor,
+    cache: Tensor,
+    batch: Batch,
+    out: Tensor,
+    card: Card,
+    counters: Tensor,
+    window: int,
 ) -> None:
     """Attend for the batch's leading `num_decodes` entries.
 
@@ -179,5 +187,5 @@ def attend_decodes(
         least_tiles,
         MERGE_SPLITS=min(max(merge_splits, 1), _MOST_SPLITS),
         MERGE_ROWS=merge_rows,
-        **attention_constants(queries, cache, tile),
+        **attention_constants(queries, cache, tile, window),
     )

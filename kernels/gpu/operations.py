@@ -64,12 +64,14 @@ class TritonOperations:
     ) -> Tensor:
         return rope_write(qkv, q_norm, k_norm, eps, rope, cache, batch)
 
-    def attend(self, queries: Tensor, cache: Tensor, batch: Batch) -> Tensor:
+    def attend(self, queries: Tensor, cache: Tensor, batch: Batch, window: int = 0) -> Tensor:
         out = torch.empty_like(queries)
         if self._deterministic or batch.rows.shape[0] > batch.num_decodes:
-            prefill.attend_chunks(queries, cache, batch, out, self._card, self._deterministic)
+            prefill.attend_chunks(
+                queries, cache, batch, out, self._card, self._deterministic, window
+            )
         if not self._deterministic and batch.num_decodes:
-            decode.attend_decodes(queries, cache, batch, out, self._card, self._counters)
+            decode.attend_decodes(queries, cache, batch, out, self._card, self._counters, window)
         return out
 
     def silu_mul(self, gate_up: Tensor) -> Tensor:

@@ -6,6 +6,18 @@ from torch import Tensor
 
 from kvrelay.kernels.gpu.tiling import Tile, dot_width
 
+# The peak of a row that has seen no key. With -inf, a tile outside its window would give NaN.
+NO_PEAK = tl.constexpr(-1e38)
+
+
+@triton.jit
+def window_start(position, WINDOW: tl.constexpr, KEYS: tl.constexpr):
+    """The first key of the first tile that the query at `position` sees."""
+    start = 0
+    if WINDOW:
+        start = tl.maximum(position + 1 - WINDOW, 0) // KEYS * KEYS
+    return start
+
 
 @triton.jit
 def attend_keys(
@@ -23,13 +35,13 @@ def attend_keys(
     BLOCK_SIZE: tl.constexpr,
     DIMS: tl.constexpr,
     KEYS: tl.constexpr,
+    WINDOW: tl.constexpr,
     MASKED: tl.constexpr,  # False promises whole tiles that every row sees
 ):
     """Fold keys start:stop into a running softmax.
 
-    `start` is a multiple of KEYS, and each row sees that key or has seen an earlier one. A tile
-    that a row cannot see leaves that row's state unchanged bit for bit, so its result does not
-    depend on how far its neighbours reach.
+    `start` is a multiple of KEYS. A tile that a row cannot see leaves that row's state unchanged
+    bit for bit, so its result does not depend on how far its neighbours reach, back or forth.
     """
     VALUES: tl.constexpr = KV_HEADS * BLOCK_SIZE * HEAD_DIM
     SCALE: tl.constexpr = 1.4426950408889634 * HEAD_DIM**-0.5
@@ -57,6 +69,8 @@ def attend_keys(
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
         if MASKED:
             visible = steps[None, :] <= (positions - first)[:, None]
+            if WINDOW:
+                visible &= steps[None, :] > (positions - first - WINDOW)[:, None]
             scores = tl.where(visible, scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1) * SCALE)
         weights = tl.exp2(scores * SCALE - new_peak[:, None])
@@ -69,7 +83,7 @@ def attend_keys(
     return weighted, peak, total
 
 
-def attention_constants(queries: Tensor, cache: Tensor, tile: Tile) -> dict[str, int]:
+def attention_constants(queries: Tensor, cache: Tensor, tile: Tile, window: int) -> dict[str, int]:
     """queries: [T, heads, head_dim]. cache: [blocks, 2, kv_heads, block_size, head_dim]."""
     _, _, kv_heads, block_size, head_dim = cache.shape
     return {
@@ -80,6 +94,7 @@ def attention_constants(queries: Tensor, cache: Tensor, tile: Tile) -> dict[str,
         "DIMS": dot_width(head_dim),
         "ROWS": tile.rows,
         "KEYS": tile.step,
+        "WINDOW": window,
         "num_warps": tile.warps,
         "num_stages": tile.stages,
     }

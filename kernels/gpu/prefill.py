@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kvrelay.kernels.gpu import launch
-from kvrelay.kernels.gpu.paged import attend_keys, attention_constants
+from kvrelay.kernels.gpu.paged import NO_PEAK, attend_keys, attention_constants, window_start
 from kvrelay.kernels.gpu.tiling import Card, prefill_tile
 from kvrelay.kernels.interface import Batch
 
@@ -53,6 +53,7 @@ def _prefill_kernel(
     DIMS: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
+    WINDOW: tl.constexpr,
     ONE_LOOP: tl.constexpr,
 ):
     # An entry's late tiles see the most keys, so they start first.
@@ -84,31 +85,47 @@ def _prefill_kernel(
     head_ptr = cache_ptr + kv_head * (BLOCK_SIZE * HEAD_DIM)
 
     weighted = tl.full((ROWS, DIMS), 0.0, tl.float32)
-    peak = tl.full((ROWS,), float("-inf"), tl.float32)
+    peak = tl.full((ROWS,), NO_PEAK, tl.float32)
     total = tl.full((ROWS,), 0.0, tl.float32)
-    seen_by_all = 0
+    earliest = tl.minimum(prefix + first_row // GROUP, stop - 1)  # of the rows' positions
+    done = window_start(earliest, WINDOW, KEYS)
     if not ONE_LOOP:
-        seen_by_all = tl.minimum(prefix + first_row // GROUP + 1, stop) // KEYS * KEYS
+        diagonal = (earliest + 1) // KEYS * KEYS
+        if WINDOW:
+            in_all_windows = tl.minimum(window_start(stop + KEYS - 2, WINDOW, KEYS), diagonal)
+            weighted, peak, total = attend_keys(
+                queries, positions, weighted, peak, total, head_ptr, table_ptr,
+                done, in_all_windows,
+                KV_HEADS, HEAD_DIM, BLOCK_SIZE, DIMS, KEYS // 2, WINDOW, MASKED=True,
+            )  # fmt: skip
+            done = in_all_windows
         weighted, peak, total = attend_keys(
-            queries, positions, weighted, peak, total, head_ptr, table_ptr, 0, seen_by_all,
-            KV_HEADS, HEAD_DIM, BLOCK_SIZE, DIMS, KEYS, MASKED=False,
+            queries, positions, weighted, peak, total, head_ptr, table_ptr, done, diagonal,
+            KV_HEADS, HEAD_DIM, BLOCK_SIZE, DIMS, KEYS, WINDOW, MASKED=False,
         )  # fmt: skip
+        done = diagonal
     # Along the diagonal a shorter step wastes less, and leaves registers for the masks.
     weighted, peak, total = attend_keys(
-        queries, positions, weighted, peak, total, head_ptr, table_ptr, seen_by_all, stop,
-        KV_HEADS, HEAD_DIM, BLOCK_SIZE, DIMS, KEYS if ONE_LOOP else KEYS // 2, MASKED=True,
+        queries, positions, weighted, peak, total, head_ptr, table_ptr, done, stop,
+        KV_HEADS, HEAD_DIM, BLOCK_SIZE, DIMS, KEYS if ONE_LOOP else KEYS // 2, WINDOW, MASKED=True,
     )  # fmt: skip
     attended = weighted / tl.where(table >= 0, total, 1.0)[:, None]
     tl.store(out_ptr + base + offsets, attended, mask)
 
 
 def attend_chunks(
-    queries: Tensor, cache: Tensor, batch: Batch, out: Tensor, card: Card, deterministic: bool
+    queries: Tensor,
+    cache: Tensor,
+    batch: Batch,
+    out: Tensor,
+    card: Card,
+    deterministic: bool,
+    window: int,
 ) -> None:
     """Attend for the entries after the decodes, or for all of them in deterministic mode.
 
-    There one loop of one compiled kernel walks every token's keys in the same tiles from
-    position 0, whether the token is decoded or is anywhere in a chunk.
+    There one loop of one compiled kernel walks every token's keys in the same tiles, counted
+    from position 0, whether the token is decoded or is anywhere in a chunk.
 
     queries, out: [T, heads, head_dim]. cache: [blocks, 2, kv_heads, block_size, head_dim].
     """
@@ -131,5 +148,5 @@ def attend_chunks(
         first_entry,
         num_entries,
         ONE_LOOP=deterministic,
-        **attention_constants(queries, cache, tile),
+        **attention_constants(queries, cache, tile, window),
     )

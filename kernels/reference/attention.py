@@ -18,7 +18,7 @@ def write_kv(keys: Tensor, values: Tensor, cache: Tensor, slots: Tensor) -> None
     cache[slots // block_size, :, :, slots % block_size] = torch.stack((keys, values), 1)[real]
 
 
-def attend(queries: Tensor, cache: Tensor, batch: Batch) -> Tensor:
+def attend(queries: Tensor, cache: Tensor, batch: Batch, window: int = 0) -> Tensor:
     """queries: [T, heads, head_dim]. cache: [blocks, 2, kv_heads, block_size, head_dim]."""
     block_size = cache.shape[3]
     out = torch.zeros_like(queries)
@@ -27,16 +27,18 @@ def attend(queries: Tensor, cache: Tensor, batch: Batch) -> Tensor:
         if row < 0:
             continue
         start, end = offsets[entry], offsets[entry + 1]
-        seen = torch.arange(positions[end - 1] + 1, device=cache.device)
+        oldest = max(0, positions[start] + 1 - window) if window else 0
+        seen = torch.arange(oldest, positions[end - 1] + 1, device=cache.device)
         blocks = batch.block_tables[row, seen // block_size]
         keys, values = cache[blocks, :, :, seen % block_size].permute(1, 2, 0, 3).float()
         for first in range(start, end, _QUERIES_AT_ONCE):
             part = slice(first, min(first + _QUERIES_AT_ONCE, end))
+            age = batch.positions[part, None] - seen
             out[part] = functional.scaled_dot_product_attention(
                 queries[part].transpose(0, 1)[None].float(),
                 keys[None],
                 values[None],
-                attn_mask=seen <= batch.positions[part, None],
+                attn_mask=(age >= 0) & (age < window) if window else age >= 0,
                 enable_gqa=True,
             )[0].transpose(0, 1)
     return out

@@ -69,8 +69,8 @@ class ReferenceOperations:
         attention.write_kv(self._norm_rotate(keys, k_norm, eps, angles), values, cache, batch.slots)
         return self._norm_rotate(queries, q_norm, eps, angles)
 
-    def attend(self, queries: Tensor, cache: Tensor, batch: Batch) -> Tensor:
-        return attention.attend(queries, cache, batch)
+    def attend(self, queries: Tensor, cache: Tensor, batch: Batch, window: int = 0) -> Tensor:
+        return attention.attend(queries, cache, batch, window)
 
     def silu_mul(self, gate_up: Tensor) -> Tensor:
         return self._silu_mul(gate_up)

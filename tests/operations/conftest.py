@@ -1,1 +1,1 @@
-from operations.interpreter import quick_interpreter  # noqa: F401
+from operations.interpreter import dot_treats_rows_alike, quick_interpreter  # noqa: F401

@@ -1,8 +1,9 @@
-"""A fixture that spares Triton's interpreter work which changes no result."""
+"""Fixtures that make Triton's interpreter quicker, and more like a GPU."""
 
 import dataclasses
 import sys
 
+import numpy as np
 import pytest
 
 
@@ -34,3 +35,13 @@ def quick_interpreter(monkeypatch):
 
     monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
     monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch_afresh)
+
+
+@pytest.fixture
+def dot_treats_rows_alike(monkeypatch):
+    """The interpreter's `tl.dot` calls BLAS, which rounds a row according to its place."""
+
+    def matmul(a, b, dtype):
+        return np.einsum("mk,kn->mn", a.astype(dtype), b.astype(dtype))
+
+    monkeypatch.setattr(np, "matmul", matmul)

@@ -54,9 +54,9 @@ def operations(deterministic=False, **card):
         return TritonOperations(device, deterministic=deterministic)
 
 
-def check(ops, queries, cache, batch):
-    actual = ops.attend(queries, cache, batch)
-    expected = reference.attend(queries, cache, batch)
+def check(ops, queries, cache, batch, window=0):
+    actual = ops.attend(queries, cache, batch, window)
+    expected = reference.attend(queries, cache, batch, window)
     torch.testing.assert_close(actual, expected, atol=TOLERANCE[queries.dtype], rtol=0)
     return actual
 
@@ -97,6 +97,35 @@ def test_scores_far_below_zero_still_merge():
     queries.fill_(-16)
     cache[:, 0] = 16
     check(operations(multiprocessors=132), queries, cache, batch)
+
+
+@pytest.mark.parametrize(
+    ("window", "deterministic", "capability"),
+    [(1, False, 90), (37, False, 80), (200, False, 80), (320, False, 90), (64, True, 80)],
+)
+def test_a_window_hides_older_keys(window, deterministic, capability):
+    decodes = [Entry(0, 5, 1), PADDING, Entry(1, window + 63, 1), Entry(2, window + 126, 1)]
+    chunks = [Entry(3, 0, 40), Entry(4, 383, 70)]
+    ops = operations(deterministic, capability=capability, multiprocessors=132)
+    check(ops, *make_case(decodes + chunks, 4, (2, 1, 16, 16), DTYPES[-1]), window)
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_tiles_before_the_window_are_never_read(deterministic):
+    entries = [Entry(0, 420, 1), Entry(1, 420, 9)]
+    queries, cache, batch = make_case(entries, 1, (2, 1, 16, 16), DTYPES[-1])
+    cache[batch.block_tables[:, : 384 // 16]] = torch.nan
+    check(operations(deterministic), queries, cache, batch, window=37)
+
+
+@pytest.mark.usefixtures("dot_treats_rows_alike")
+def test_a_deterministic_window_gives_a_decode_the_bits_of_a_chunk():
+    ops, start = operations(deterministic=True), 140
+    queries, cache, batch = make_case([Entry(0, start, 40)], 0, (2, 1, 16, 16), DTYPES[-1])
+    whole = check(ops, queries, cache, batch, window=30)
+    tokens = [0, 16, 17, 31, 39]  # the window of the third starts a tile
+    decodes = make_batch([Entry(0, start + i, 1) for i in tokens], 5, batch.block_tables.cpu(), 16)
+    assert torch.equal(ops.attend(queries[tokens], cache, decodes, 30), whole[tokens])
 
 
 @pytest.mark.gpu

@@ -3,64 +3,26 @@
 import functools
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import pytest
 import torch
-from operations.batches import DEVICE, DTYPES, PADDING, Entry, int32, make_batch, shuffled_tables
-from transformers import AutoModelForCausalLM
+from operations.batches import DEVICE, DTYPES, PADDING, Entry, make_batch
+from operations.decoders import (
+    BLOCK_SIZE,
+    FORMS,
+    TABLES,
+    TEXTS,
+    check_against_transformers,
+    load,
+    of_entries,
+    oracle,
+    step,
+)
 
 from kvrelay.common.config import ConfigError, RunnerConfig
 from kvrelay.common.model.decoder import Decoder
 from kvrelay.common.model.resolve import resolve_model
 from kvrelay.kernels.gpu import launch
-from support.checkpoints import FAMILIES, tiny_checkpoint
-
-BLOCK_SIZE = 4
-TABLES = shuffled_tables(3, 80, BLOCK_SIZE)
-TEXTS = torch.randint(4, 384, (3, 80), generator=torch.Generator().manual_seed(0))
-FORMS = ["reference", "triton"]
-
-
-def load(kernels, family="qwen3", shape=None, **settings):
-    model = resolve_model(str(tiny_checkpoint(family, **(shape or {}))))
-    config = RunnerConfig(model=model, device=DEVICE, block_size=BLOCK_SIZE, **settings)
-    decoder = Decoder(config, kernels)
-    decoder.allocate_pool(TABLES.numel())
-    nan = torch.full((TABLES.numel(), decoder.block_bytes), 0xFF, dtype=torch.uint8, device=DEVICE)
-    decoder.scatter_blocks(TABLES.flatten().to(DEVICE), nan)
-    return decoder
-
-
-def of_entries(by_position, entries):
-    return torch.cat([by_position[row, start : start + count] for row, start, count in entries])
-
-
-def step(decoder, entries, num_decodes=0, keep=None):
-    batch = make_batch(
-        entries, num_decodes, TABLES, BLOCK_SIZE, of_entries(TEXTS, entries).tolist()
-    )
-    return decoder.logits(decoder.forward(batch, None if keep is None else int32(keep))).cpu()
-
-
-@functools.cache
-@torch.no_grad()
-def oracle(family, **shape):
-    model = AutoModelForCausalLM.from_pretrained(tiny_checkpoint(family, **shape))
-    return model(TEXTS).logits
-
-
-def check_against_transformers(decoder, expected, atol):
-    def check(actual, wanted):
-        torch.testing.assert_close(actual, wanted, atol=atol, rtol=0)
-
-    prompts = [Entry(0, 0, 70), Entry(1, 0, 5)]
-    check(step(decoder, prompts), of_entries(expected, prompts))
-    mixed = [Entry(0, 70, 1), Entry(1, 5, 9), Entry(2, 0, 3)]
-    check(step(decoder, mixed, 1, keep=[0, 9]), of_entries(expected, mixed)[[0, 9]])
-    decodes = [Entry(2, 3, 1), Entry(0, 71, 1)]
-    padded = step(decoder, [*decodes, PADDING], 3)
-    check(padded[:2], of_entries(expected, decodes))
-    assert padded.isfinite().all()
+from support.checkpoints import FAMILIES
 
 
 @pytest.mark.parametrize("kernels", FORMS)
@@ -98,16 +60,6 @@ def test_kv_written_with_nothing_kept_serves_another_decoder(kernels):
 def test_reference_refuses_to_promise_determinism():
     with pytest.raises(ConfigError, match="--deterministic"):
         load("reference", deterministic=True)
-
-
-@pytest.fixture
-def dot_treats_rows_alike(monkeypatch):
-    """The interpreter's `tl.dot` calls BLAS, which rounds a row according to its place."""
-
-    def matmul(a, b, dtype):
-        return np.einsum("mk,kn->mn", a.astype(dtype), b.astype(dtype))
-
-    monkeypatch.setattr(np, "matmul", matmul)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

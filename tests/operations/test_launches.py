@@ -82,6 +82,26 @@ def test_one_mixed_step_compiles_all_that_serving_needs(shape, spec, block_size,
     assert len(warmed) <= (14 if deterministic else 10)
 
 
+@pytest.mark.parametrize(
+    ("shape", "spec", "block_size"),
+    [("qwen3-8b", {"num_kv_heads": 32}, 16), ("tiny", ODD | {"num_kv_heads": 3}, 1)],
+    ids=["real", "odd"],
+)
+def test_any_heads_travel_in_one_launch_of_the_kernel_for_whole_blocks(shape, spec, block_size):
+    decoder, heads = meta_decoder(shape, spec=spec, block_size=block_size), spec["num_kv_heads"]
+    with recorded() as warm_up:
+        run_copies(decoder, 1)
+    blocks = torch.empty(2, dtype=torch.int32, device="meta")
+    for part in (range(1), range(1, 2), range(1, 3), range(heads // 2, heads), range(heads)):
+        row_bytes = decoder.block_bytes // heads * len(part)
+        data = torch.empty((3, row_bytes), dtype=torch.uint8, device="meta")[1:]
+        with recorded() as moves, DeviceWork() as work:
+            decoder.gather_heads(blocks, part, data)
+            decoder.scatter_heads(blocks, part, data)
+        assert [launch.key() for launch in moves] == [launch.key() for launch in warm_up]
+        assert work.names == []
+
+
 def sample_slices(decoder, vocab):
     """Logits of some hidden states only, cut to the tokenizer's ids or copied without the rest."""
     hidden = torch.empty((4, 4096 if vocab > 1000 else 42), dtype=decoder.dtype, device="meta")

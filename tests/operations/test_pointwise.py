@@ -29,8 +29,19 @@ def test_norms(triton, randn, tokens, hidden):
     x, residual, weight = 0.01 * randn(tokens, hidden), 0.01 * randn(tokens, hidden), randn(hidden)
     args = (x, residual, weight, 1e-4)
     assert_close(triton.add_norm(*args), REFERENCE.add_norm(*args))
+    args = (x, None, weight, 1e-4)
+    assert_close(triton.add_norm(*args), REFERENCE.add_norm(*args))
     args = (int32([tokens - 1, 0, -1, tokens // 2]), x, weight, 1e-4)
     assert_close(triton.embed_norm(*args), REFERENCE.embed_norm(*args))
+
+
+@pytest.mark.parametrize("first", [0, 5])
+def test_tokens_outside_a_part_of_the_embedding_give_zeros(triton, randn, first):
+    embedding, tokens = randn(5, 1100), int32([-1, 0, 4, 5, 9, 10])
+    whole = embedding.new_zeros((11, 1100))
+    whole[first : first + 5] = embedding
+    for ops in (triton, REFERENCE):
+        assert torch.equal(ops.embed(tokens, embedding, first), whole[tokens.clamp(min=0)])
 
 
 @pytest.mark.parametrize(("tokens", "width"), [(1, 75), (37, 75), (3, 2500)])
@@ -78,6 +89,21 @@ def test_blocks_travel_bit_for_bit(triton, dtype, block_shape, form):
     assert torch.equal(packed[0], source[:, 5].flatten())
     ops.scatter_blocks(target.view(dtype), int32([0, 3, 1]), packed)
     ops.scatter_blocks(target.view(dtype), int32([]), packed[:0])
+    assert torch.equal(target, expected)
+
+
+@pytest.mark.parametrize("form", ["reference", "triton"])
+@pytest.mark.parametrize("head_shape", [(1, 5), (16, 48)])
+def test_heads_travel_as_the_blocks_of_a_narrower_pool(triton, randn, head_shape, form):
+    ops = triton if form == "triton" else REFERENCE
+    source, target = randn(3, 6, 2, 4, *head_shape), randn(3, 6, 2, 3, *head_shape)
+    expected = target.clone()
+    expected[:, [0, 3], :, :2] = source[:, [5, 0], :, 1:3]
+    narrow = source[:, [5, 0], :, 1:3].transpose(0, 1).flatten(1).view(torch.uint8)
+    packed = torch.empty_like(narrow)
+    ops.gather_blocks(source, int32([5, 0]), packed, range(1, 3))
+    assert torch.equal(packed, narrow)
+    ops.scatter_blocks(target, int32([0, 3]), packed, range(2))
     assert torch.equal(target, expected)
 
 

@@ -5,6 +5,8 @@ import random
 import pytest
 import torch
 from msgspec.structs import replace
+from operations import decoders
+from operations.batches import PADDING, Entry, make_batch
 from runner.driving import (
     GREEDY,
     Driver,
@@ -28,7 +30,8 @@ from kvrelay.common.model.staging import Staging
 from kvrelay.common.model.stream import CudaStream
 from kvrelay.common.model.warm_up import warm_up
 from kvrelay.decode_node.graphs import DecodeGraphs, graph_sizes
-from support.fake_graphs import CaptureError, FakeCuda
+from support.fake_graphs import CapturableRanks, CaptureError, FakeCuda
+from support.ranks import on_ranks
 
 pytest.importorskip("triton")
 from kvrelay.kernels.gpu import launch
@@ -99,6 +102,34 @@ def test_a_padded_batch_shrinks_from_nine_to_one(cuda, closing):
     # By size, from 10 down to 1. Sampling is eager while the featured sequence runs.
     assert [graph.replays for graph in cuda.graphs[0::2]] == [1, 2, 1, 1, 1]
     assert [graph.replays for graph in cuda.graphs[1::2]] == [0, 1, 1, 1, 1]
+
+
+@interpreted
+@pytest.mark.parametrize("family", ["qwen3"])
+def test_the_ranks_sum_and_gather_inside_the_captured_step(cuda, family):
+    entries = [Entry(0, 3, 1), PADDING]
+    tokens = [int(decoders.TEXTS[0, 3]), 0]
+
+    def work(shard, threads):
+        ranks = CapturableRanks(threads, shard.size, cuda)
+        decoder = decoders.load("triton", family, ranks=ranks, shard=shard)
+        decoders.step(decoder, [Entry(0, 0, 3)], keep=[])
+        batch = make_batch([PADDING] * 2, 2, decoders.TABLES, decoders.BLOCK_SIZE)
+        graphs = DecodeGraphs(2)
+        graphs.capture(2, lambda: decoder.forward(batch, None), decoder.logits)
+        live = make_batch(entries, 2, decoders.TABLES, decoders.BLOCK_SIZE, tokens)
+        for name in ("tokens", "positions", "slots", "rows"):
+            getattr(batch, name).copy_(getattr(live, name))
+        ranks.eager.clear()
+        graphs.forward(2)
+        logits = graphs.sample(2)
+        # After the embedding, and twice in each of two layers.
+        assert (ranks.eager, ranks.replayed) == ([], ["sum"] * 5 + ["gather"])
+        return logits[0]
+
+    expected = decoders.oracle(family)[0, 3]
+    for logits in on_ranks(2, work):
+        torch.testing.assert_close(logits, expected, atol=2e-4, rtol=0)
 
 
 class Counting(TableModel):

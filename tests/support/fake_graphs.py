@@ -133,6 +133,36 @@ class FakeEvent:
         assert self._device_running.wait(timeout=60)
 
 
+class _ThreadState(threading.local):
+    capturing: FakeGraph | None = None
+
+
+class CapturableRanks:
+    """`Ranks` that behave like NCCL: a captured call talks to nobody until it is replayed."""
+
+    def __init__(self, ranks: Any, size: int, cuda: "FakeCuda") -> None:
+        self.eager: list[str] = []
+        self.replayed: list[str] = []
+        self._ranks, self._size, self._cuda = ranks, size, cuda
+
+    def sum(self, x: Tensor) -> Tensor:
+        return self._call("sum", x, x)
+
+    def gather(self, x: Tensor) -> Tensor:
+        return self._call("gather", x, x.new_empty((self._size, *x.shape)))
+
+    def _call(self, name: str, x: Tensor, out: Tensor) -> Tensor:
+        def run(log: list[str]) -> None:
+            log.append(name)
+            out.copy_(getattr(self._ranks, name)(x))
+
+        if self._cuda.capturing is None:
+            run(self.eager)
+        else:
+            self._cuda.capturing.steps.append(partial(run, self.replayed))
+        return out
+
+
 class FakeCuda:
     """Replaces parts of `torch.cuda` for one test."""
 
@@ -141,7 +171,7 @@ class FakeCuda:
         self.device_running = threading.Event()
         self.device_running.set()
         self._monkeypatch = monkeypatch
-        self._capturing: FakeGraph | None = None
+        self._thread = _ThreadState()
         self._warm_kernels: set[object] = set()
         fakes = {
             "CUDAGraph": FakeGraph,
@@ -157,6 +187,11 @@ class FakeCuda:
         for name, fake in fakes.items():
             monkeypatch.setattr(torch.cuda, name, fake)
 
+    @property
+    def capturing(self) -> FakeGraph | None:
+        """The graph that this thread is capturing."""
+        return self._thread.capturing
+
     def capture_triton_launches(self) -> None:
         """Triton's interpreter writes through pointers, which no mode of torch can see."""
         from kvrelay.kernels.gpu import launch
@@ -165,11 +200,11 @@ class FakeCuda:
 
         def record(kernel, grid, *args, **kwargs):
             run = partial(real, kernel, grid, *args, **kwargs)
-            if self._capturing is None:
+            if self.capturing is None:
                 self._warm_kernels.add(kernel)
                 run()
             elif kernel in self._warm_kernels:
-                self._capturing.steps.append(run)
+                self.capturing.steps.append(run)
             else:
                 raise CaptureError(f"{kernel} would be compiled and loaded during capture")
 
@@ -183,12 +218,12 @@ class FakeCuda:
         stream: FakeStream | None = None,
         capture_error_mode: str = "global",
     ) -> Iterator[None]:
-        recorder, self._capturing = _Recorder(graph), graph
+        recorder, self._thread.capturing = _Recorder(graph), graph
         try:
             with _RefuseHostAccess(), recorder:
                 yield
         finally:
-            self._capturing = None
+            self._thread.capturing = None
         for tensor, before in reversed(recorder.undo):
             tensor.copy_(before)
         for tensor in graph.allocated:
