@@ -1,13 +1,14 @@
 """The supported architectures, and how a transformers config of each becomes a `ModelSpec`."""
 
-import math
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, get_args
+from typing import Any, Literal, get_args
 
-from kvrelay.common.config import ConfigError, DType, Llama3Rope, ModelSpec
+from kvrelay.common.config import ConfigError, DType, Experts, ModelSpec, YarnRope
+from kvrelay.common.model.config_keys import Config, count, positive, section, unimplemented
+from kvrelay.common.model.fp8_config import read_fp8
+from kvrelay.common.model.rope_config import read_scaling, refuse_unimplemented_rope
 
-Config = Mapping[str, Any]
+Spellings = tuple[tuple[str, str], ...]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,6 +21,12 @@ class Family:
     out_bias: bool | str = False
     mlp_bias: bool | str = False
     qk_norm: bool = False
+    # Where transformers applies `sliding_window`. With no `layer_types`, "by type" is everywhere.
+    window: Literal["nowhere", "everywhere", "by type"] = "nowhere"
+    expert_width: str | None = None  # None: no experts
+    normalise_experts: bool | str = False
+    skips_experts: bool = False  # reads `mlp_only_layers` and `decoder_sparse_step`
+    spellings: Spellings = ()  # a part of a tensor's name in `layout`, and in its checkpoints
 
 
 FAMILIES = (
@@ -30,15 +37,53 @@ FAMILIES = (
         out_bias="attention_bias",
         mlp_bias="mlp_bias",
     ),
-    Family(name="qwen2", architecture="Qwen2ForCausalLM", qkv_bias=True),
+    Family(name="qwen2", architecture="Qwen2ForCausalLM", qkv_bias=True, window="by type"),
     Family(
         name="qwen3",
         architecture="Qwen3ForCausalLM",
         qkv_bias="attention_bias",
         out_bias="attention_bias",
         qk_norm=True,
+        window="by type",
+    ),
+    Family(
+        name="qwen3_moe",
+        architecture="Qwen3MoeForCausalLM",
+        qkv_bias="attention_bias",
+        out_bias="attention_bias",
+        qk_norm=True,
+        window="everywhere",
+        expert_width="moe_intermediate_size",
+        normalise_experts="norm_topk_prob",
+        skips_experts=True,
+    ),
+    Family(name="mistral", architecture="MistralForCausalLM", window="by type"),
+    Family(
+        name="mixtral",
+        architecture="MixtralForCausalLM",
+        window="everywhere",
+        expert_width="intermediate_size",
+        normalise_experts=True,
+        spellings=(
+            (".mlp.", ".block_sparse_moe."),
+            (".gate_proj.", ".w1."),
+            (".down_proj.", ".w2."),
+            (".up_proj.", ".w3."),
+        ),
     ),
 )
+
+# Keys that would change the output when they are set, and what is done instead.
+_UNIMPLEMENTED_KEYS = {
+    "attention_chunk_size": "Attention is full, or has a sliding window.",
+    "dual_chunk_attention_config": "Attention is full, or has a sliding window.",
+    "attn_logit_softcapping": "Logits are not capped.",
+    "final_logit_softcapping": "Logits are not capped.",
+    "n_shared_experts": "Every expert is routed.",
+    "num_shared_experts": "Every expert is routed.",
+    "shared_expert_intermediate_size": "Every expert is routed.",
+    "per_layer_config": "Every layer has the same settings.",
+}
 
 
 def find_family(config: Config) -> Family:
@@ -54,34 +99,29 @@ def find_family(config: Config) -> Family:
     )
 
 
+def spellings(family_name: str) -> Spellings:
+    return next((family.spellings for family in FAMILIES if family.name == family_name), ())
+
+
 def refuse_unimplemented(config: Config) -> None:
-    """Refuse settings that would change the output if ignored. The config may be as written."""
-    if config.get("quantization_config"):
-        raise _unimplemented("quantization_config", "Use the 16-bit checkpoint of this model.")
+    """Refuse settings that would change the output if ignored. config: as it is written."""
+    read_fp8(config)
+    refuse_unimplemented_rope(config)
     if config.get("hidden_act", "silu") not in ("silu", "swish"):
-        raise _unimplemented(f"hidden_act {config['hidden_act']!r}", "Only silu is.")
+        raise unimplemented(f"hidden_act {config['hidden_act']!r}", "Only silu is.")
     if config.get("is_causal") is False:
-        raise _unimplemented("is_causal false", "Only causal attention is.")
-    if config.get("dual_chunk_attention_config"):
-        raise _unimplemented("dual_chunk_attention_config", "Only full attention is.")
-    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    if not isinstance(rope, dict):
-        raise ConfigError(f"config.json: the RoPE settings must be an object, not {rope!r}.")
-    for fraction in (config.get("partial_rotary_factor"), rope.get("partial_rotary_factor")):
-        if fraction not in (None, 1):
-            raise _unimplemented(f"partial_rotary_factor {fraction}", "Only whole heads rotate.")
-    if _rope_type(rope) not in ("default", "llama3"):
-        raise _unimplemented(f"the RoPE type {_rope_type(rope)!r}", "Only default and llama3 are.")
+        raise unimplemented("is_causal false", "Only causal attention is.")
+    for key, advice in _UNIMPLEMENTED_KEYS.items():
+        if config.get(key):
+            raise unimplemented(key, advice)
 
 
 def build_spec(family: Family, config: Config) -> ModelSpec:
     """config: as transformers gives it back, with the family's defaults filled in."""
-    refuse_unimplemented(config)
-    _refuse_windows(config)
-    hidden_size = _count(config, "hidden_size")
-    num_heads = _count(config, "num_attention_heads")
-    num_kv_heads = _count(config, "num_key_value_heads", default=num_heads)
-    head_dim = _count(config, "head_dim", default=hidden_size // num_heads)
+    hidden_size = count(config, "hidden_size")
+    num_heads = count(config, "num_attention_heads")
+    num_kv_heads = count(config, "num_key_value_heads", default=num_heads)
+    head_dim = count(config, "head_dim", default=hidden_size // num_heads)
     if num_heads % num_kv_heads:
         raise ConfigError(
             f"config.json: num_key_value_heads ({num_kv_heads}) must divide "
@@ -89,77 +129,88 @@ def build_spec(family: Family, config: Config) -> ModelSpec:
         )
     if head_dim % 2:
         raise ConfigError(f"config.json: head_dim ({head_dim}) must be even for RoPE.")
-
-    def switch(setting: bool | str) -> bool:
-        return bool(config.get(setting)) if isinstance(setting, str) else setting
-
-    rope = config.get("rope_parameters") or {}
+    scaling = read_scaling(config)
+    max_positions = count(config, "max_position_embeddings")
+    if isinstance(scaling, YarnRope):  # Qwen's model cards add YaRN and leave the length as it was
+        max_positions = max(max_positions, int(scaling.factor * scaling.original_max_positions))
     dtype: Any = config.get("dtype")
     return ModelSpec(
         family=family.name,
-        vocab_size=_count(config, "vocab_size"),
+        vocab_size=count(config, "vocab_size"),
         hidden_size=hidden_size,
-        intermediate_size=_count(config, "intermediate_size"),
-        num_layers=_count(config, "num_hidden_layers"),
+        intermediate_size=count(config, "intermediate_size"),
+        num_layers=count(config, "num_hidden_layers"),
         num_heads=num_heads,
         num_kv_heads=num_kv_heads,
         head_dim=head_dim,
-        max_positions=_count(config, "max_position_embeddings"),
-        rms_eps=_positive(config, "rms_norm_eps"),
-        rope_theta=_positive(rope, "rope_theta"),
-        rope_scaling=_llama3_rope(rope) if _rope_type(rope) == "llama3" else None,
-        qkv_bias=switch(family.qkv_bias),
-        out_bias=switch(family.out_bias),
-        mlp_bias=switch(family.mlp_bias),
+        max_positions=max_positions,
+        rms_eps=positive(config, "rms_norm_eps"),
+        rope_theta=positive(section(config, "rope_parameters"), "rope_theta"),
+        rope_scaling=scaling,
+        qkv_bias=_switch(config, family.qkv_bias),
+        out_bias=_switch(config, family.out_bias),
+        mlp_bias=_switch(config, family.mlp_bias),
         qk_norm=family.qk_norm,
-        tied_embeddings=switch("tie_word_embeddings"),
+        tied_embeddings=_switch(config, "tie_word_embeddings"),
         checkpoint_dtype=dtype if dtype in get_args(DType) else "bfloat16",
+        sliding_window=_window(family, config, max_positions),
+        experts=_experts(family, config),
+        fp8=read_fp8(config),
     )
 
 
-def _refuse_windows(config: Config) -> None:
-    """Qwen configs name a window that they do not use, so this needs the defaults filled in."""
-    for kind in config.get("layer_types") or ():
-        if kind != "full_attention":
-            what = "a sliding window" if kind == "sliding_attention" else "a kind of layer"
-            raise _unimplemented(f"{what} (layer_types {kind!r})", "Only full attention is.")
-    window = config.get("sliding_window")
-    in_use = config.get("use_sliding_window", True) and not config.get("layer_types")
-    if window and in_use and window < config.get("max_position_embeddings", math.inf):
-        raise _unimplemented(
-            f"a sliding window (sliding_window {window})", "Only full attention is."
+def _switch(config: Config, setting: bool | str) -> bool:
+    return bool(config.get(setting)) if isinstance(setting, str) else setting
+
+
+def _window(family: Family, config: Config, max_positions: int) -> int:
+    """Qwen configs name a window that they do not use, which transformers has set to None."""
+    kinds = set(config.get("layer_types") or ())
+    if unknown := kinds - {"full_attention", "sliding_attention"}:
+        raise unimplemented(f"layer_types {min(unknown)!r}", "Only full and sliding attention are.")
+    if kinds == {"full_attention"} and family.window != "everywhere":
+        return 0
+    if config.get("sliding_window") is None and "sliding_attention" not in kinds:
+        return 0
+    if family.window == "nowhere" and config.get("use_sliding_window") is False:
+        return 0
+    window = count(config, "sliding_window")
+    if window >= max_positions:
+        return 0
+    if family.window == "nowhere":
+        raise unimplemented(
+            f"a sliding window (sliding_window {window}) in {family.architecture}",
+            "That architecture has none.",
         )
+    if "full_attention" in kinds:
+        raise unimplemented(
+            "a sliding window in only some layers (layer_types, max_window_layers)",
+            "Either every layer has the window, or none has.",
+        )
+    return window
 
 
-def _rope_type(rope: Config) -> object:
-    return rope.get("rope_type") or rope.get("type") or "default"
-
-
-def _llama3_rope(rope: Config) -> Llama3Rope:
-    scaling = Llama3Rope(
-        factor=_positive(rope, "factor"),
-        low_freq_factor=_positive(rope, "low_freq_factor"),
-        high_freq_factor=_positive(rope, "high_freq_factor"),
-        original_max_positions=_count(rope, "original_max_position_embeddings"),
+def _experts(family: Family, config: Config) -> Experts | None:
+    if family.expert_width is None:
+        return None
+    key = "num_local_experts" if "num_local_experts" in config else "num_experts"
+    layers = range(count(config, "num_hidden_layers"))
+    dense: tuple[int, ...] = ()
+    if family.skips_experts:
+        step, named = count(config, "decoder_sparse_step"), config.get("mlp_only_layers") or ()
+        dense = tuple(i for i in layers if i in named or (i + 1) % step or config.get(key) == 0)
+    if len(dense) == len(layers):
+        return None
+    experts = Experts(
+        count=count(config, key),
+        per_token=count(config, "num_experts_per_tok"),
+        width=count(config, family.expert_width),
+        normalise=_switch(config, family.normalise_experts),
+        dense_layers=dense,
     )
-    if scaling.high_freq_factor < scaling.low_freq_factor:
-        raise ConfigError("config.json: high_freq_factor must not be below low_freq_factor.")
-    return scaling
-
-
-def _count(config: Config, key: str, default: int | None = None) -> int:
-    value = default if config.get(key) is None else config[key]
-    if not isinstance(value, int) or value < 1:
-        raise ConfigError(f"config.json: {key} must be a positive integer, not {value!r}.")
-    return value
-
-
-def _positive(config: Config, key: str) -> float:
-    value = config.get(key)
-    if not isinstance(value, int | float) or not 0 < value < math.inf:
-        raise ConfigError(f"config.json: {key} must be a positive number, not {value!r}.")
-    return float(value)
-
-
-def _unimplemented(feature: str, advice: str) -> ConfigError:
-    return ConfigError(f"config.json asks for {feature}, which is not implemented. {advice}")
+    if experts.per_token > experts.count:
+        raise ConfigError(
+            f"config.json: num_experts_per_tok ({experts.per_token}) is more than its "
+            f"{experts.count} experts."
+        )
+    return experts

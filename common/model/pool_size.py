@@ -6,7 +6,10 @@ from pathlib import Path
 import psutil
 import torch
 
-from kvrelay.common.config import ConfigError, DType, ModelSpec, RunnerConfig
+from kvrelay.common.config import ConfigError, DType, RunnerConfig
+from kvrelay.common.model.layout import check_quantization
+from kvrelay.common.model.layout import weight_bytes as weight_bytes
+from kvrelay.common.model.partition import check_parallel_size, parallel_sizes
 
 HOST_POOL_BYTES = 768 << 20
 
@@ -61,13 +64,28 @@ def gpu_share_bytes(config: RunnerConfig) -> int:
 
 def check_weights_fit(config: RunnerConfig, dtype: DType, share_bytes: int) -> None:
     """Refuse before loading what could only end in an out-of-memory failure."""
-    size_bytes = _matrix_elements(config.model.spec) * (4 if dtype == "float32" else 2)
-    if size_bytes > share_bytes:
-        raise ConfigError(
-            f"The weights of {config.model.name} take {_size(size_bytes)} in {dtype}, but this "
-            f"worker's share of the memory of {config.device} is {_size(share_bytes)}. Choose a "
-            "smaller model, or put fewer workers on the device."
-        )
+    spec, quantization, size = config.model.spec, config.quantization, config.shard.size
+    check_parallel_size(spec, size)
+    check_quantization(config.model, quantization)
+    size_bytes = weight_bytes(spec, dtype, quantization, size)
+    if size_bytes <= share_bytes:
+        return
+    remedies = []
+    # Ranks on a CPU would share the same memory.
+    for more in parallel_sizes(spec) if config.device != "cpu" else ():
+        if (part_bytes := weight_bytes(spec, dtype, quantization, more)) < share_bytes:
+            remedies.append(f"--tensor-parallel-size {more} ({_size(part_bytes)} a GPU)")
+            break
+    if not quantization and not spec.fp8:
+        remedies.append(f"--quantization int8 ({_size(weight_bytes(spec, dtype, 'int8', size))})")
+    remedies += ["fewer workers on the device", "or a smaller model"]
+    form = quantization or ("FP8" if spec.fp8 else dtype)
+    each, whose = (f" on each of {size} ranks", "rank") if size > 1 else ("", "worker")
+    raise ConfigError(
+        f"The weights of {config.model.name} take {_size(size_bytes)} in {form}{each}, but this "
+        f"{whose}'s share of the memory of {config.device} is {_size(share_bytes)}. "
+        f"Try {', '.join(remedies)}."
+    )
 
 
 def size_host_pool(config: RunnerConfig, block_bytes: int) -> PoolSize:
@@ -143,12 +161,6 @@ def _fit_context(config: RunnerConfig, num_blocks: int, flag: str) -> PoolSize:
         f"{wanted}. Raise {flag} for more."
     )
     return PoolSize(num_blocks, capacity, (notice,))
-
-
-def _matrix_elements(spec: ModelSpec) -> int:
-    attention = 2 * (spec.num_heads + spec.num_kv_heads) * spec.head_dim
-    layers = spec.num_layers * (attention + 3 * spec.intermediate_size)
-    return spec.hidden_size * (layers + spec.vocab_size * (1 if spec.tied_embeddings else 2))
 
 
 def _size(size_bytes: int) -> str:

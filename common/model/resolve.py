@@ -14,12 +14,13 @@ import transformers
 from msgspec.structs import replace
 
 from kvrelay.common.config import ConfigError, ModelInfo, ModelSpec, cache_dir
-from kvrelay.common.model import families, shards
+from kvrelay.common.model import families, fp8_config, layout, shards
 from kvrelay.common.model.shapes import SHAPE_PREFIX, SHAPES
 from kvrelay.common.model.sources import CONFIG_FILE, Source, find_source
 from kvrelay.common.model.stand_in import write_stand_in
 
 _GENERATION_FILE = "generation_config.json"
+_MODELOPT_FILE = "hf_quant_config.json"
 _TOKENIZER_FILE = "tokenizer.json"
 _OLD_VOCABULARY_FILES = ("tokenizer.model", "vocab.json", "merges.txt")
 _TOKENIZER_SETTINGS_FILES = (
@@ -55,7 +56,7 @@ def _resolve_shape(name: str, dummy: bool) -> ModelInfo:
         token_limit=spec.vocab_size,
         eos_token_ids=(spec.vocab_size - 1,),
         sampling_defaults={},
-        fingerprint=_fingerprint(spec, None),
+        fingerprint=_fingerprint(spec, []),
     )
 
 
@@ -65,6 +66,10 @@ def _resolve_checkpoint(name: str, dummy: bool) -> ModelInfo:
     config = shards.read_json(source.folder / CONFIG_FILE)
     family = families.find_family(config)
     families.refuse_unimplemented(config)
+    if _MODELOPT_FILE in source.files:
+        raise ConfigError(
+            f"ModelOpt's quantization ({_MODELOPT_FILE}) is not implemented. {fp8_config.ADVICE}"
+        )
     with _blame(f"transformers cannot read {CONFIG_FILE}"):
         filled = transformers.AutoConfig.from_pretrained(source.folder, trust_remote_code=False)
     spec = families.build_spec(family, {**config, **filled.to_dict()})
@@ -88,10 +93,9 @@ def _resolve_checkpoint(name: str, dummy: bool) -> ModelInfo:
     else:
         raise _lacking(source, f"it has no tokenizer ({_TOKENIZER_FILE}).")
 
-    tensors = None
+    tensors: list[shards.StoredTensor] = []
     if not dummy:
-        tensors = _find_weights(source, spec)
-        spec = _match_weights(spec, tensors)
+        spec, tensors = _match_weights(spec, _find_weights(source, spec))
     return ModelInfo(
         name=name,
         spec=spec,
@@ -120,26 +124,25 @@ def _find_weights(source: Source, spec: ModelSpec) -> dict[str, shards.StoredTen
     return shards.locate_tensors(source.folder, spec)
 
 
-def _match_weights(spec: ModelSpec, tensors: dict[str, shards.StoredTensor]) -> ModelSpec:
+def _match_weights(
+    spec: ModelSpec, tensors: dict[str, shards.StoredTensor]
+) -> tuple[ModelSpec, list[shards.StoredTensor]]:
     """Check the tensors, and believe them over the config about their type and the tied head."""
-    shards.check_tensors(spec, tensors)
-    embedding, head = tensors[shards.EMBEDDING], tensors.get(shards.HEAD)
     if (
         spec.tied_embeddings
-        and head
-        and shards.sample_digest(head) != shards.sample_digest(embedding)
+        and layout.HEAD in tensors
+        and shards.sample_digest([tensors[layout.HEAD]])
+        != shards.sample_digest([tensors[layout.EMBEDDING]])
     ):
         spec = replace(spec, tied_embeddings=False)  # as transformers does
-        shards.check_tensors(spec, tensors)
-    matrix = tensors[next(iter(shards.layer_parts(spec, 0)["qkv"]))]
-    return replace(spec, checkpoint_dtype=shards.DTYPES[matrix.dtype])
+    used = shards.check_tensors(spec, tensors)
+    names = (layout.layer_parts(spec, 0)["qkv"].pieces[0].name, layout.EMBEDDING, layout.FINAL_NORM)
+    dtype = next(tensors[name].dtype for name in names if tensors[name].dtype in shards.DTYPES)
+    return replace(spec, checkpoint_dtype=shards.DTYPES[dtype]), used
 
 
-def _fingerprint(spec: ModelSpec, tensors: dict[str, shards.StoredTensor] | None) -> str:
-    digest = hashlib.sha256(msgspec.json.encode(spec))
-    if tensors is not None:
-        for name in shards.tensor_shapes(spec):
-            digest.update(shards.sample_digest(tensors[name]))
+def _fingerprint(spec: ModelSpec, tensors: list[shards.StoredTensor]) -> str:
+    digest = hashlib.sha256(msgspec.json.encode(spec) + shards.sample_digest(tensors))
     return digest.hexdigest()[:32]
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvrelay.common.config import ModelSpec
+from kvrelay.common.config import LinearRope, Llama3Rope, ModelSpec, YarnRope
 
 _TILE_POSITIONS = 256
 
@@ -20,28 +20,53 @@ def rope_table(spec: ModelSpec, length: int) -> Tensor:
     """
     frequencies = _frequencies(spec).numpy()
     half = spec.head_dim // 2
+    gain = spec.rope_scaling.attention_factor if isinstance(spec.rope_scaling, YarnRope) else 1.0
     table = np.empty((length, spec.head_dim), dtype=np.float32)
     for start in range(0, length, _TILE_POSITIONS):
         positions = np.arange(start, start + _TILE_POSITIONS).astype(np.float32)
         # The angle is rounded to float32 first, as it was when the model was trained.
         angles = np.outer(positions, frequencies).astype(np.float64)
         rows = table[start : start + _TILE_POSITIONS]
-        rows[:, :half] = np.cos(angles)[: len(rows)]
-        rows[:, half:] = np.sin(angles)[: len(rows)]
+        rows[:, :half] = gain * np.cos(angles)[: len(rows)]
+        rows[:, half:] = gain * np.sin(angles)[: len(rows)]
     return torch.from_numpy(table)
 
 
 def _frequencies(spec: ModelSpec) -> Tensor:
     """[head_dim / 2] float32, in radians a position."""
     exponents = torch.arange(0, spec.head_dim, 2, dtype=torch.float32, device="cpu") / spec.head_dim
-    plain: Tensor = 1.0 / spec.rope_theta**exponents
-    scaling = spec.rope_scaling
-    if scaling is None:
-        return plain
-    # Llama 3 slows the pairs that turn few times within the original context, keeps those that
-    # turn many times, and blends the ones between.
-    turns = scaling.original_max_positions / (2 * math.pi / plain)
+    inverse: Tensor = spec.rope_theta**exponents
+    plain = inverse.reciprocal()
+    # A last bit here moves a late position's angle by 0.01, so each rounds as transformers' does.
+    match scaling := spec.rope_scaling:
+        case LinearRope():
+            return plain / scaling.factor
+        case Llama3Rope():
+            kept = _kept_by_llama3(scaling, plain)
+            return (1 - kept) * plain / scaling.factor + kept * plain
+        case YarnRope():
+            kept = _kept_by_yarn(scaling, spec)
+            return (1 - kept) * (scaling.factor * inverse).reciprocal() + kept * plain
+    return plain
+
+
+def _kept_by_llama3(scaling: Llama3Rope, plain: Tensor) -> Tensor:
+    """1 for the pairs that turn many times within the original context, 0 for the slow ones."""
+    turns: Tensor = scaling.original_max_positions / (2 * math.pi / plain)
     band = max(scaling.high_freq_factor - scaling.low_freq_factor, 1e-12)
-    kept = ((turns - scaling.low_freq_factor) / band).clamp(0, 1)
-    scaled: Tensor = (1 - kept) * plain / scaling.factor + kept * plain
-    return scaled
+    return ((turns - scaling.low_freq_factor) / band).clamp(0, 1)
+
+
+def _kept_by_yarn(scaling: YarnRope, spec: ModelSpec) -> Tensor:
+    """As Llama 3's, but the blend is linear in a pair's index and not in its turns."""
+
+    def pair_with(turns: float) -> float:
+        inverse = scaling.original_max_positions / (turns * 2 * math.pi)
+        return spec.head_dim * math.log(inverse) / (2 * math.log(spec.rope_theta))
+
+    first, last = pair_with(scaling.beta_fast), pair_with(scaling.beta_slow)
+    if scaling.truncate:
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, spec.head_dim - 1)
+    pairs = torch.arange(spec.head_dim // 2, dtype=torch.float32, device="cpu")
+    return 1 - ((pairs - first) / (last - first or 0.001)).clamp(0, 1)

@@ -7,6 +7,10 @@ read straight into its place, and a fingerprint needs only a few pages of each.
 import hashlib
 import json
 import math
+import os
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from types import MappingProxyType
@@ -15,23 +19,29 @@ from typing import Any
 import msgspec
 
 from kvrelay.common.config import ConfigError, DType, ModelSpec
+from kvrelay.common.model.families import spellings
+from kvrelay.common.model.layout import EMBEDDING, HEAD, tensor_shapes
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
-EMBEDDING = "model.embed_tokens.weight"
-FINAL_NORM = "model.norm.weight"
-HEAD = "lm_head.weight"
+SCALES = "_scale"  # follows the name of an FP8 matrix
 
 DTYPES = MappingProxyType[str, DType]({"BF16": "bfloat16", "F16": "float16", "F32": "float32"})
+_FP8, _EXPONENT = "F8_E4M3", "F8_E8M0"
+TORCH_DTYPES = MappingProxyType({**DTYPES, _FP8: "float8_e4m3fn", _EXPONENT: "float8_e8m0fnu"})
+_ITEM_BYTES = {"BF16": 2, "F16": 2, "F32": 4, _FP8: 1, _EXPONENT: 1}
+
+# Activations are never quantized, so their scales have no use.
+_ACTIVATION_SCALES = ("input_scale", "input_scale_ub", "activation_scale")
+_STACKED_EXPERTS = re.compile(rf"(.+\.experts)\.(gate_up|down)_proj({SCALES})?")
 
 _MAX_HEADER_BYTES = 100 << 20
 _SAMPLE_BYTES = 1024
 
-Shapes = dict[str, tuple[int, ...]]
-
 
 @dataclass(frozen=True, slots=True)
 class StoredTensor:
+    name: str  # as the file spells it
     path: Path
     dtype: str  # as safetensors spells it
     shape: tuple[int, ...]
@@ -43,45 +53,6 @@ class _HeaderEntry(msgspec.Struct):
     dtype: str
     shape: tuple[int, ...]
     data_offsets: tuple[int, int]
-
-
-def layer_parts(spec: ModelSpec, index: int) -> dict[str, Shapes]:
-    """For each fused tensor of a layer, the checkpoint's tensors that are stacked to make it."""
-    hidden, inner = spec.hidden_size, spec.intermediate_size
-    q, kv = spec.num_heads * spec.head_dim, spec.num_kv_heads * spec.head_dim
-    prefix = f"model.layers.{index}"
-    parts: dict[str, Shapes] = {}
-
-    def linear(field: str, columns: int, bias: bool, rows: dict[str, int]) -> None:
-        parts[field] = {f"{prefix}.{name}.weight": (n, columns) for name, n in rows.items()}
-        if bias:
-            parts[f"{field}_bias"] = {f"{prefix}.{name}.bias": (n,) for name, n in rows.items()}
-
-    parts["attention_norm"] = {f"{prefix}.input_layernorm.weight": (hidden,)}
-    qkv = {"self_attn.q_proj": q, "self_attn.k_proj": kv, "self_attn.v_proj": kv}
-    linear("qkv", hidden, spec.qkv_bias, qkv)
-    if spec.qk_norm:
-        for norm in ("q_norm", "k_norm"):
-            parts[norm] = {f"{prefix}.self_attn.{norm}.weight": (spec.head_dim,)}
-    linear("out", q, spec.out_bias, {"self_attn.o_proj": hidden})
-    parts["mlp_norm"] = {f"{prefix}.post_attention_layernorm.weight": (hidden,)}
-    linear("gate_up", hidden, spec.mlp_bias, {"mlp.gate_proj": inner, "mlp.up_proj": inner})
-    linear("down", inner, spec.mlp_bias, {"mlp.down_proj": hidden})
-    return parts
-
-
-def tensor_shapes(spec: ModelSpec) -> Shapes:
-    """Every tensor that a checkpoint of this shape holds."""
-    shapes: Shapes = {
-        EMBEDDING: (spec.vocab_size, spec.hidden_size),
-        FINAL_NORM: (spec.hidden_size,),
-    }
-    if not spec.tied_embeddings:
-        shapes[HEAD] = shapes[EMBEDDING]
-    for index in range(spec.num_layers):
-        for parts in layer_parts(spec, index).values():
-            shapes.update(parts)
-    return shapes
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -111,50 +82,140 @@ def shard_names(folder: Path) -> list[str]:
 
 
 def locate_tensors(folder: Path, spec: ModelSpec) -> dict[str, StoredTensor]:
+    """The tensors under the names that `layout` uses, however the files spell and stack them."""
     tensors: dict[str, StoredTensor] = {}
-    for name in shard_names(folder):
-        tensors.update(_read_header(folder / name))
+    renames = spellings(spec.family)
+    for file in shard_names(folder):
+        for name, tensor in _read_header(folder / file).items():
+            for ours, theirs in renames:
+                name = name.replace(theirs, ours)
+            if name.endswith(f"{SCALES}_inv"):  # despite its name, it multiplies too
+                name = name.removesuffix("_inv")
+            if stacked := _STACKED_EXPERTS.fullmatch(name):
+                tensors.update(_unstack(spec, tensor, *stacked.groups("")))
+            else:
+                tensors[name] = tensor
     if spec.tied_embeddings and HEAD in tensors:
         tensors.setdefault(EMBEDDING, tensors[HEAD])  # a tied pair may be saved under either name
     return tensors
 
 
-def check_tensors(spec: ModelSpec, tensors: dict[str, StoredTensor]) -> None:
-    """Refuse weights that are not exactly those which the config describes."""
-    shapes = tensor_shapes(spec)
-    for name, shape in shapes.items():
-        tensor = tensors.get(name)
-        if tensor is None:
-            raise ConfigError(f"the weights lack the tensor {name}, which config.json calls for.")
-        if tensor.dtype not in DTYPES:
-            raise ConfigError(
-                f"the tensor {name} is stored as {tensor.dtype}. Supported: {', '.join(DTYPES)}."
-            )
+def _unstack(
+    spec: ModelSpec, stack: StoredTensor, prefix: str, kind: str, scales: str
+) -> Iterator[tuple[str, StoredTensor]]:
+    """transformers can save a layer's experts as one [experts, gate then up, in] tensor."""
+    halves = kind.split("_")
+    count, rows, columns = stack.shape if len(stack.shape) == 3 else (0, 0, 0)
+    shared = bool(scales) and rows == 1  # gate and up have one scale between them
+    cuts = 1 if shared else len(halves)
+    if not count or rows % cuts:
+        raise ConfigError(
+            f"the tensor {stack.name} has shape {list(stack.shape)}, "
+            "which is not a stack of experts."
+        )
+    block = spec.fp8.block if spec.fp8 else None
+    if scales and cuts > 1 and block and spec.experts and spec.experts.width % block[0]:
+        raise ConfigError(
+            f"a block of {stack.name} spans both gate and up, which is not implemented. "
+            "Use a checkpoint with a tensor for each expert."
+        )
+    shape, size_bytes = (rows // cuts, columns), stack.size_bytes // (count * cuts)
+    for expert in range(count):
+        for index, half in enumerate(halves):
+            offset = stack.offset + (expert * cuts + index % cuts) * size_bytes
+            part = StoredTensor(stack.name, stack.path, stack.dtype, shape, offset, size_bytes)
+            yield f"{prefix}.{expert}.{half}_proj.weight{scales}", part
+
+
+def check_tensors(spec: ModelSpec, tensors: dict[str, StoredTensor]) -> list[StoredTensor]:
+    """Refuse weights that are not exactly those which the config describes. Returns those used."""
+    used = {}
+    for name, shape in tensor_shapes(spec).items():
+        dtypes = (*DTYPES, _FP8) if spec.fp8 and len(shape) == 2 else DTYPES
+        tensor = used[name] = _find(spec, tensors, name, dtypes)
         if tensor.shape != shape:
             raise ConfigError(
-                f"the tensor {name} has shape {list(tensor.shape)}, "
+                f"the tensor {tensor.name} has shape {list(tensor.shape)}, "
                 f"but config.json calls for {list(shape)}."
             )
-        if tensor.size_bytes != math.prod(shape) * (4 if tensor.dtype == "F32" else 2):
-            raise ConfigError(f"{tensor.path} is damaged: {name} has the wrong number of bytes.")
-    for name in sorted(tensors.keys() - shapes.keys()):
+        if tensor.dtype == _FP8:
+            used[name + SCALES] = _find(spec, tensors, name + SCALES, (*DTYPES, _EXPONENT))
+            scale_block(spec, shape, used[name + SCALES])
+    for name in sorted(tensors.keys() - used.keys()):
         # Old checkpoints store RoPE's frequencies, and some repeat a tied embedding as the head.
-        if name.startswith("model.") and ".rotary_emb." not in name:
+        spare = ".rotary_emb." in name or (spec.fp8 and name.endswith(_ACTIVATION_SCALES))
+        if not spare and (name.startswith("model.") or name == HEAD + SCALES):
             raise ConfigError(
-                f"the weights hold the tensor {name}, which config.json has no place for."
+                f"the weights hold the tensor {tensors[name].name}, "
+                "which config.json has no place for."
             )
+    return list(used.values())
 
 
-def sample_digest(tensor: StoredTensor) -> bytes:
-    """A hash of the tensor's start, middle and end. Fine-tuning moves nearly every element."""
-    digest = hashlib.sha256(f"{tensor.dtype}{tensor.shape}".encode())
-    length = min(_SAMPLE_BYTES, tensor.size_bytes)
-    spare = tensor.size_bytes - length
-    with tensor.path.open("rb", buffering=0) as file:
-        for start in (0, spare // 2, spare):
-            file.seek(tensor.offset + start)
-            digest.update(file.read(length))
+def _find(
+    spec: ModelSpec, tensors: dict[str, StoredTensor], name: str, dtypes: Iterable[str]
+) -> StoredTensor:
+    tensor = tensors.get(name)
+    if tensor is None:
+        for ours, theirs in spellings(spec.family):
+            name = name.replace(ours, theirs)
+        raise ConfigError(f"the weights lack the tensor {name}, which config.json calls for.")
+    if tensor.dtype not in dtypes:
+        raise ConfigError(
+            f"the tensor {tensor.name} is stored as {tensor.dtype}. "
+            f"Supported with this config.json: {', '.join(dtypes)}."
+        )
+    if tensor.size_bytes != math.prod(tensor.shape) * _ITEM_BYTES[tensor.dtype]:
+        raise ConfigError(f"{tensor.path} is damaged: {tensor.name} has the wrong number of bytes.")
+    return tensor
+
+
+def scale_grid(shape: tuple[int, ...], block: tuple[int, int]) -> tuple[int, int]:
+    """How many blocks cover a matrix. The last of each row and column may be ragged."""
+    return -(-shape[0] // block[0]), -(-shape[1] // block[1])
+
+
+def scale_block(spec: ModelSpec, shape: tuple[int, ...], scales: StoredTensor) -> tuple[int, int]:
+    """The rows and columns of an FP8 matrix that share each of its scales."""
+    rows, columns = shape
+    if spec.fp8 and spec.fp8.block and scales.shape == scale_grid(shape, spec.fp8.block):
+        return spec.fp8.block
+    if scales.shape in ((), (1,), (1, 1)):
+        return rows, columns
+    if scales.shape in ((rows,), (rows, 1)):
+        return 1, columns
+    raise ConfigError(
+        f"the tensor {scales.name} has shape {list(scales.shape)}, which is not a scale for its "
+        f"{list(shape)} matrix, for each row, or for each block that config.json names."
+    )
+
+
+def sample_digest(tensors: list[StoredTensor]) -> bytes:
+    """A hash of a few samples of each tensor. Fine-tuning moves nearly every element."""
+    digest = hashlib.sha256()
+    try:
+        with ExitStack() as stack:
+            paths = {tensor.path for tensor in tensors}
+            files = {path: stack.enter_context(path.open("rb", buffering=0)) for path in paths}
+            spans = [(files[t.path].fileno(), *span) for t in tensors for span in _samples(t)]
+            # A cold disk then has all of the reads at once, and does not read ahead of each.
+            for file, offset, length in spans if hasattr(os, "posix_fadvise") else ():
+                os.posix_fadvise(file, offset, length, os.POSIX_FADV_WILLNEED)
+            for file, offset, length in spans:
+                digest.update(os.pread(file, length, offset))
+    except OSError as error:
+        raise ConfigError(f"cannot read its weights: {error.strerror}.") from error
+    digest.update(" ".join(tensor.dtype for tensor in tensors).encode())
     return digest.digest()
+
+
+def _samples(tensor: StoredTensor) -> list[tuple[int, int]]:
+    """Offsets and lengths: the start, middle and end, or the middle alone of an expert's."""
+    if tensor.size_bytes <= 3 * _SAMPLE_BYTES:
+        return [(tensor.offset, tensor.size_bytes)]
+    spare = tensor.size_bytes - _SAMPLE_BYTES
+    starts = (spare // 2,) if ".experts." in tensor.name else (0, spare // 2, spare)
+    return [(tensor.offset + start, _SAMPLE_BYTES) for start in starts]
 
 
 def _read_header(path: Path) -> dict[str, StoredTensor]:
@@ -190,6 +251,6 @@ def _read_header(path: Path) -> dict[str, StoredTensor]:
         if not 0 <= begin <= end:
             raise ConfigError(f"{path} is damaged: {name} has impossible offsets.")
         tensors[name] = StoredTensor(
-            path, entry.dtype, entry.shape, data_start + begin, end - begin
+            name, path, entry.dtype, entry.shape, data_start + begin, end - begin
         )
     return tensors

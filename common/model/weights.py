@@ -1,20 +1,20 @@
 """A model's weights as fused tensors, read from its checkpoint or drawn from a seed."""
 
-import zlib
-from dataclasses import dataclass
-from pathlib import Path
+import math
+from dataclasses import dataclass, replace
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from kvrelay.common.config import ConfigError, ModelInfo
-from kvrelay.common.model import shards
-from kvrelay.kernels.interface import Matrix
+from kvrelay.common.config import ModelInfo, Quantization, Shard
+from kvrelay.common.model import layout
+from kvrelay.common.model.layout import Fused, Piece
+from kvrelay.common.model.partition import check_parallel_size
+from kvrelay.common.model.readers import Files, Noise, Reader
+from kvrelay.kernels.interface import Matrix, Quantized
 
-_CHUNK_BYTES = 8 << 20
-# Prime, so that the rows of a dummy matrix all start at different places in the noise.
-_NOISE_PERIOD = 1_048_573
+_INT8_MAX = 127
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,90 +43,125 @@ class LayerWeights:
 
 
 class Weights:
-    """Each call makes new tensors and keeps none, so a caller that repacks them holds one copy."""
+    """One rank's weights.
 
-    def __init__(self, model: ModelInfo, dtype: torch.dtype, device: str = "cpu") -> None:
-        self._model = model
+    Each call makes new tensors and keeps none, so a caller that repacks them holds one copy.
+    """
+
+    def __init__(
+        self,
+        model: ModelInfo,
+        dtype: torch.dtype,
+        device: str = "cpu",
+        shard: Shard = layout.WHOLE,
+        quantization: Quantization | None = None,
+    ) -> None:
+        check_parallel_size(model.spec, shard.size)
+        layout.check_quantization(model, quantization)
+        self._spec = model.spec
         self._dtype = dtype
         self._device = device
-        self._source = _Noise(device) if model.weights_dir is None else _Files(model)
+        self._shard = shard
+        self._quantization = quantization
+        self._outer = layout.outer_parts(model.spec, shard)
+        self._reader: Reader = Files(model) if model.weights_dir else Noise(model.spec, device)
+        self._work = self._empty(torch.float32, 0)
 
-    def embedding(self) -> Tensor:
-        """[vocab, hidden]"""
-        spec = self._model.spec
-        return self._stack({shards.EMBEDDING: (spec.vocab_size, spec.hidden_size)})
+    def embedding(self) -> Matrix:
+        """[the rank's rows of the vocabulary, hidden]"""
+        return self._load(self._outer[layout.EMBEDDING])
 
     def final_norm(self) -> Tensor:
         """[hidden]"""
-        return self._stack({shards.FINAL_NORM: (self._model.spec.hidden_size,)})
+        return self._plain(self._outer[layout.FINAL_NORM])
 
-    def head(self) -> Tensor | None:
-        """[vocab, hidden], or None where the embedding serves as the head."""
-        spec = self._model.spec
-        if spec.tied_embeddings:
-            return None
-        return self._stack({shards.HEAD: (spec.vocab_size, spec.hidden_size)})
+    def head(self) -> Matrix | None:
+        """Shaped like the embedding, or None where the embedding serves as the head."""
+        return None if self._spec.tied_embeddings else self._load(self._outer[layout.HEAD])
 
     def layer(self, index: int) -> LayerWeights:
-        assert 0 <= index < self._model.spec.num_layers
-        fields = shards.layer_parts(self._model.spec, index)
-        return LayerWeights(**{field: self._stack(parts) for field, parts in fields.items()})
+        assert 0 <= index < self._spec.num_layers
+        parts = layout.layer_parts(self._spec, index, self._shard)
+        fields: dict[str, Any] = {field: self._load(fused) for field, fused in parts.items()}
+        return LayerWeights(**fields)
 
-    def _stack(self, parts: shards.Shapes) -> Tensor:
-        rows = [shape[0] for shape in parts.values()]
-        columns = next(iter(parts.values()))[1:]
-        fused = torch.empty((sum(rows), *columns), dtype=self._dtype, device=self._device)
-        for name, part in zip(parts, fused.split(rows), strict=True):
-            self._source.fill(name, part)
-        return fused
+    def _load(self, fused: Fused) -> Matrix:
+        if fused.quantizable and self._quantization:
+            return self._int8(fused)
+        if fused.quantizable and all(map(self._reader.fp8_block, fused.pieces)):
+            return self._fp8(fused)
+        return self._plain(fused)
+
+    def _plain(self, fused: Fused) -> Tensor:
+        """A piece in FP8 is widened, which a router and a part of a fused matrix may need."""
+        tensor = self._empty(self._dtype, *fused.shape)
+        for piece, out in zip(fused.pieces, _places(fused, tensor), strict=True):
+            if not self._reader.fp8_block(piece):
+                self._reader.fill(piece, out)
+                continue
+            group = self._group(piece)
+            scales = self._scales(piece, group).to(self._device)
+            for rows, chunk in self._reader.chunks(piece):
+                work = self._widen(chunk)
+                work.view(len(work), -1, group).mul_(scales[rows, :, None])
+                out[rows] = work
+        return tensor
+
+    def _fp8(self, fused: Fused) -> Quantized:
+        group = math.gcd(*map(self._group, fused.pieces))
+        matrix = self._empty_quantized(fused, torch.float8_e4m3fn, group)
+        places = _places(fused, matrix.values), _places(fused, matrix.scales)
+        for piece, values, scales in zip(fused.pieces, *places, strict=True):
+            self._reader.fill(piece, values)
+            scales.copy_(self._scales(piece, group))
+        return matrix
+
+    def _int8(self, fused: Fused) -> Quantized:
+        matrix = self._empty_quantized(fused, torch.int8, fused.shape[-1])
+        places = _places(fused, matrix.values), _places(fused, matrix.scales)
+        for piece, values, scales in zip(fused.pieces, *places, strict=True):
+            # A scale comes from the whole row, so that it is the same at every parallel size.
+            for rows, chunk in self._reader.chunks(replace(piece, columns=range(piece.row_length))):
+                work = self._widen(chunk)
+                largest = torch.maximum(work.amax(1, keepdim=True), -work.amin(1, keepdim=True))
+                scale = (largest * (1 / _INT8_MAX)).clamp_(min=torch.finfo(torch.float32).tiny)
+                scales[rows] = scale
+                values[rows] = (
+                    work[:, piece.columns.start : piece.columns.stop].div_(scale).round_()
+                )
+        return matrix
+
+    def _group(self, piece: Piece) -> int:
+        block = self._reader.fp8_block(piece)
+        assert block is not None
+        return layout.scale_group(piece, block[1])
+
+    def _scales(self, piece: Piece, group: int) -> Tensor:
+        """[rows, columns / group] on the host: the scale of each group of an FP8 piece."""
+        block = self._reader.fp8_block(piece)
+        assert block is not None
+        rows = torch.arange(piece.rows.start, piece.rows.stop, device="cpu") // block[0]
+        columns = torch.arange(piece.columns.start, piece.columns.stop, group, device="cpu")
+        return self._reader.scales(piece)[:, columns // block[1]].index_select(0, rows)
+
+    def _widen(self, chunk: Tensor) -> Tensor:
+        """A float32 copy on the device, which is valid until the next."""
+        if len(self._work) < chunk.numel():
+            self._work = self._empty(torch.float32, chunk.numel())
+        return self._work[: chunk.numel()].view(chunk.shape).copy_(chunk.to(self._device))
+
+    def _empty_quantized(self, fused: Fused, dtype: torch.dtype, group: int) -> Quantized:
+        *rows, columns = fused.shape
+        scales = self._empty(torch.float32, *rows, columns // group)
+        return Quantized(self._empty(dtype, *fused.shape), scales)
+
+    def _empty(self, dtype: torch.dtype, *shape: int) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=self._device)
 
 
-class _Files:
-    """Reads through a small buffer: mapped pages would count as a second copy of the model."""
-
-    def __init__(self, model: ModelInfo) -> None:
-        assert model.weights_dir is not None
-        try:
-            self._tensors = shards.locate_tensors(Path(model.weights_dir), model.spec)
-            shards.check_tensors(model.spec, self._tensors)
-        except ConfigError as error:
-            raise ConfigError(f"Cannot load {model.name}: {error}") from error
-
-    def fill(self, name: str, out: Tensor) -> None:
-        stored = self._tensors[name]
-        dtype: torch.dtype = getattr(torch, shards.DTYPES[stored.dtype])
-        direct = out.device.type == "cpu" and out.dtype == dtype
-        chunks = out.view(-1).split(_CHUNK_BYTES // dtype.itemsize)
-        buffer = torch.empty(0 if direct else len(chunks[0]), dtype=dtype, device="cpu")
-        try:
-            with stored.path.open("rb") as file:
-                file.seek(stored.offset)
-                for chunk in chunks:
-                    target = chunk if direct else buffer[: len(chunk)]
-                    if file.readinto(target.view(torch.uint8).numpy().data) != target.nbytes:
-                        raise ConfigError(f"{stored.path} is truncated: it ends inside {name}.")
-                    if not direct:
-                        chunk.copy_(target)
-        except OSError as error:
-            raise ConfigError(f"Cannot read {stored.path}: {error.strerror}.") from error
-
-
-class _Noise:
-    """Tiles one stretch of host-made noise, which is the same on any device and quick to copy."""
-
-    def __init__(self, device: str) -> None:
-        uniform = np.random.default_rng(0).random(_NOISE_PERIOD, dtype=np.float32)
-        self._noise = torch.from_numpy((uniform - 0.5) * 12**0.5).to(device)  # variance 1
-
-    def fill(self, name: str, out: Tensor) -> None:
-        noise = self._noise.roll(zlib.crc32(name.encode()) % _NOISE_PERIOD)[: out.numel()]
-        if out.dim() == 2:
-            noise *= out.shape[1] ** -0.5  # a product keeps the size of its input
-        else:
-            noise *= 0.1
-            if not name.endswith(".bias"):
-                noise += 1
-        flat = out.view(-1)
-        whole = len(flat) // len(noise) * len(noise)
-        flat[:whole].view(-1, len(noise)).copy_(noise)
-        flat[whole:].copy_(noise[: len(flat) - whole])
+def _places(fused: Fused, tensor: Tensor) -> list[Tensor]:
+    """The [rows, columns] view that each piece goes to. The rows left over are zeroed."""
+    matrix = tensor.view(-1, tensor.shape[-1] if tensor.dim() > 1 else 1)
+    counts = [len(piece.rows) for piece in fused.pieces]
+    matrix[sum(counts) :].zero_()
+    return list(matrix[: sum(counts)].split(counts))

@@ -6,22 +6,30 @@
 | llama3 | RoPE scaling that matters within 64 positions; a tokenizer and a template that add BOS |
 | qwen2  | QKV biases; a vocabulary padded past the tokenizer's |
 | qwen3  | QK-norm; a tied head; heads wider than hidden / heads |
+| mistral | a sliding window of 24; linear RoPE; 8 heads and 4 KV heads |
+| mixtral | 2 of 4 experts, with normalised shares, under their published names |
+| qwen3_moe | 3 of 8 experts, not normalised; a dense layer between two with experts; YaRN |
+
+Each divides among 4 ranks. `fp8_checkpoint` gives any of them in the published FP8 formats.
 """
 
 import atexit
 import functools
 import json
+import re
 import shutil
 import tempfile
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedTokenizerFast
 from transformers.utils import logging as transformers_logging
 
-FAMILIES = ("llama", "llama3", "qwen2", "qwen3")
+FAMILIES = ("llama", "llama3", "qwen2", "qwen3", "mistral", "mixtral", "qwen3_moe")
+FP8_FORMATS = ("block", "tensor", "ct-channel", "ct-tensor", "ct-block", "fbgemm")
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 TOKENIZER_SIZE = 384
@@ -70,6 +78,36 @@ _CONFIGS: dict[str, dict[str, Any]] = {
     },
     "qwen2": {"model_type": "qwen2", "vocab_size": TOKENIZER_SIZE + 32},
     "qwen3": {"model_type": "qwen3", "head_dim": 32, "tie_word_embeddings": True},
+    "mistral": {
+        "model_type": "mistral",
+        "num_attention_heads": 8,
+        "num_key_value_heads": 4,
+        "head_dim": 16,
+        "sliding_window": 24,
+        "rope_parameters": {"rope_type": "linear", "rope_theta": 10_000.0, "factor": 2.0},
+    },
+    "mixtral": {
+        "model_type": "mixtral",
+        "intermediate_size": 128,
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+    },
+    "qwen3_moe": {
+        "model_type": "qwen3_moe",
+        "num_hidden_layers": 3,
+        "head_dim": 16,
+        "mlp_only_layers": [1],
+        "num_experts": 8,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 64,
+        "norm_topk_prob": False,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "rope_theta": 10_000.0,
+            "factor": 4.0,
+            "original_max_position_embeddings": 512,
+        },
+    },
 }
 
 
@@ -80,9 +118,7 @@ def tiny_checkpoint(family: str, dtype: str = "float32", **config_overrides: Any
 
 @functools.cache
 def _build(family: str, dtype: str, overrides: str) -> Path:
-    root = tempfile.mkdtemp(prefix="kvrelay-checkpoint-")
-    atexit.register(shutil.rmtree, root, ignore_errors=True)
-    folder = Path(root) / f"tiny-{family}"
+    folder = _scratch() / f"tiny-{family}"
     config = AutoConfig.for_model(**{**_BASE, **_CONFIGS[family], **json.loads(overrides)})
     with torch.random.fork_rng(devices=[]):
         model = AutoModelForCausalLM.from_config(config)
@@ -93,6 +129,90 @@ def _build(family: str, dtype: str, overrides: str) -> Path:
     model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard_size)
     _tokenizer(adds_bos=family == "llama3").save_pretrained(folder)
     return folder
+
+
+@functools.cache
+def fp8_checkpoint(
+    family: str, form: str = "block", dtype: str = "float32", block: tuple[int, int] = (32, 32)
+) -> tuple[Path, Path]:
+    """A checkpoint in one of FP8_FORMATS, and its twin: the same values, widened to float32.
+
+    transformers needs a GPU for FP8, so the twin is the oracle. Scales differ several-fold from
+    block to block. `dtype` is that of the other tensors, and of compressed-tensors' scales.
+    """
+    source, root = tiny_checkpoint(family, dtype), _scratch()
+    generator = torch.Generator().manual_seed(FP8_FORMATS.index(form))
+    tensors = {}
+    for path in source.glob("*.safetensors"):
+        tensors.update(load_file(path))
+    narrow, wide = {}, {}
+    for name, tensor in sorted(tensors.items()):
+        module = name.removesuffix(".weight")
+        # Meta's checkpoints leave attention in 16 bits.
+        converted = (
+            r"\.(gate_proj|up_proj|down_proj|w\d)$" if form == "fbgemm" else r"(_proj|\.w\d)$"
+        )
+        if not re.search(converted, module):
+            narrow[name], wide[name] = tensor, tensor.float()
+            continue
+        rows, columns = tensor.shape
+        span = {"block": block, "tensor": (rows, columns)}.get(form.split("-")[-1], (1, columns))
+        grid = (-(-rows // span[0]), -(-columns // span[1]))
+        scales = tensor.abs().max() / 448 * (1.01 + 7 * torch.rand(grid, generator=generator))
+        scales = scales.to(tensor.dtype if form.startswith("ct-") else torch.float32)
+        spread = torch.kron(scales.float(), torch.ones(span))[:rows, :columns]
+        narrow[name] = (tensor / spread).to(torch.float8_e4m3fn)
+        wide[name] = narrow[name].float() * spread
+        if form.endswith("tensor"):
+            scales = scales.reshape(() if form == "tensor" else (1,))
+            narrow[f"{module}.input_scale"] = torch.full_like(scales, 0.02)
+        narrow[name + ("_scale_inv" if form == "block" else "_scale")] = scales
+    folders = root / f"tiny-{family}-fp8", root / f"tiny-{family}-widened"
+    changes = {"quantization_config": fp8_config(form, block)}, {"dtype": "float32"}
+    for folder, weights, change in zip(folders, (narrow, wide), changes, strict=True):
+        shutil.copytree(source, folder, ignore=shutil.ignore_patterns("model*.safetensors*"))
+        save_file(weights, folder / "model.safetensors", {"format": "pt"})
+        config = json.loads((source / "config.json").read_text())
+        (folder / "config.json").write_text(json.dumps(config | change))
+    return folders
+
+
+def fp8_config(form: str, block: tuple[int, int] = (128, 128)) -> dict[str, Any]:
+    """The `quantization_config` of Qwen's, AutoFP8's, Meta's or a compressed-tensors checkpoint."""
+    if form == "block":
+        settings = {"activation_scheme": "dynamic", "fmt": "e4m3", "weight_block_size": block}
+        return {"quant_method": "fp8", **settings}
+    if form == "tensor":
+        return {"quant_method": "fp8", "activation_scheme": "static", "ignored_layers": ["lm_head"]}
+    if form == "fbgemm":
+        settings = {
+            "activation_scale_ub": 1200.0,
+            "modules_to_not_convert": ["lm_head", "self_attn"],
+        }
+        return {"quant_method": "fbgemm_fp8", **settings}
+    strategy = form.removeprefix("ct-")
+    fp8 = {"num_bits": 8, "type": "float", "symmetric": True, "group_size": None}
+    structure = block if strategy == "block" else None
+    group = {
+        "targets": ["Linear"],
+        "weights": {**fp8, "strategy": strategy, "block_structure": structure, "dynamic": False},
+        "input_activations": {**fp8, "strategy": "token", "dynamic": strategy != "tensor"},
+        "output_activations": None,
+    }
+    return {
+        "quant_method": "compressed-tensors",
+        "format": "float-quantized",
+        "config_groups": {"group_0": group},
+        "ignore": ["lm_head"],
+        "kv_cache_scheme": None,
+        "quantization_status": "compressed",
+    }
+
+
+def _scratch() -> Path:
+    root = tempfile.mkdtemp(prefix="kvrelay-checkpoint-")
+    atexit.register(shutil.rmtree, root, ignore_errors=True)
+    return Path(root)
 
 
 @torch.no_grad()
@@ -117,7 +237,9 @@ def _randomise(model: torch.nn.Module, seed: int) -> None:
                 parameter[TOKENIZER_SIZE:] *= 0.2
         else:
             gain = 1.5 if "q_proj" in name or "k_proj" in name else 1
-            parameter.copy_(gain * noise * parameter.shape[1] ** -0.5)
+            if name.endswith("mlp.gate.weight"):
+                gain = 2  # scores far apart, so that rounding does not choose other experts
+            parameter.copy_(gain * noise * parameter.shape[-1] ** -0.5)
 
 
 def _tokenizer(adds_bos: bool) -> PreTrainedTokenizerFast:
