@@ -14,8 +14,9 @@ class Operations(Protocol):
     """Each operation computes in float32 and rounds its result to the type of its inputs.
 
     The pool is [layers, blocks, 2, kv_heads, block_size, head_dim], keys before values, and a
-    cache is one layer of it. Tensors are contiguous unless a method says otherwise. The results
-    for a padding token are finite, and it writes nothing to the pool.
+    cache is one layer of it. It has the activations' type, or is float8 e4m3: see `FP8_MAX`.
+    Tensors are contiguous unless a method says otherwise. The results for a padding token are
+    finite, and it writes nothing to the pool.
     """
 
     @property

@@ -36,7 +36,7 @@ class Decoder:
         self._ops = _triton(config, self.dtype) if kernels == "triton" else _reference(config)
         self.capturable = self._ops.capturable
 
-        weights = Weights(config.model, self.dtype, config.device, *[config.shard] * bool(ranks))
+        weights = Weights(config.model, self.dtype, config.device, config.shard)
         self._embedding = weights.embedding()
         self._layers = [weights.layer(i) for i in range(spec.num_layers)]
         self._final_norm = weights.final_norm()
@@ -44,16 +44,17 @@ class Decoder:
         self._head = self._embedding if head is None else head
         self._rope = rope_table(spec, config.max_model_len or spec.max_positions).to(self._device)
 
+        self._kv_dtype = torch.float8_e4m3fn if config.kv_cache_dtype == "fp8" else self.dtype
         self._block_shape = (2, spec.num_kv_heads, config.block_size, spec.head_dim)
         self._pool = self._new_pool(0)
 
     @property
     def block_bytes(self) -> int:
-        return self._spec.num_layers * math.prod(self._block_shape) * self.dtype.itemsize
+        return self._spec.num_layers * math.prod(self._block_shape) * self._kv_dtype.itemsize
 
     @property
     def kv_layout(self) -> str:
-        return f"{str(self.dtype).removeprefix('torch.')}[layer,kv,head,token,dim]"
+        return f"{str(self._kv_dtype).removeprefix('torch.')}[layer,kv,head,token,dim]"
 
     def allocate_pool(self, num_blocks: int) -> None:
         # The device may not have room for the old pool beside the new one.
@@ -65,12 +66,12 @@ class Decoder:
     def _new_pool(self, num_blocks: int) -> Tensor:
         # Layers are outermost so that one layer's attention touches few pages of device memory.
         # Each starts on a 16-byte boundary, or Triton would compile anew for those that do not.
-        while num_blocks * math.prod(self._block_shape) * self.dtype.itemsize % 16:
+        while num_blocks * math.prod(self._block_shape) * self._kv_dtype.itemsize % 16:
             num_blocks += 1
         shape = (self._spec.num_layers, num_blocks, *self._block_shape)
         # An inference tensor could not be written by a link's thread.
         with torch.inference_mode(False):
-            return torch.empty(shape, dtype=self.dtype, device=self._device)
+            return torch.empty(shape, dtype=self._kv_dtype, device=self._device)
 
     def forward(self, batch: Batch, keep: Tensor | None) -> Tensor:
         ops, eps, layers = self._ops, self._spec.rms_eps, self._layers

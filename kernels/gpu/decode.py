@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kvrelay.kernels.gpu import launch
+from kvrelay.kernels.gpu.fp8 import as_bytes
 from kvrelay.kernels.gpu.paged import NO_PEAK, attend_keys, attention_constants, window_start
 from kvrelay.kernels.gpu.tiling import Card, decode_tile, dot_width, power_of_two
 from kvrelay.kernels.interface import Batch
@@ -43,6 +44,7 @@ def _decode_kernel(
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     WINDOW: tl.constexpr,
+    HAS_FP8: tl.constexpr,
     MERGE_SPLITS: tl.constexpr,
     MERGE_ROWS: tl.constexpr,
 ):
@@ -73,7 +75,7 @@ def _decode_kernel(
         tables_ptr + table.to(tl.int64) * table_width,
         oldest + split * share,
         tl.minimum(oldest + (split + 1) * share, length),
-        KV_HEADS, HEAD_DIM, BLOCK_SIZE, DIMS, KEYS, WINDOW, MASKED=True,
+        KV_HEADS, HEAD_DIM, BLOCK_SIZE, DIMS, KEYS, WINDOW, HAS_FP8, MASKED=True,
     )  # fmt: skip
     attended = weighted / tl.where(table >= 0, total, 1.0)[:, None]
     if used == 1:
@@ -175,7 +177,7 @@ def attend_decodes(
         _decode_kernel,
         (pairs, splits),
         queries,
-        cache,
+        as_bytes(cache),
         out,
         queries.new_empty((pairs, splits, group, head_dim), dtype=torch.float32),
         queries.new_empty((pairs, splits, group), dtype=torch.float32),
@@ -187,5 +189,5 @@ def attend_decodes(
         least_tiles,
         MERGE_SPLITS=min(max(merge_splits, 1), _MOST_SPLITS),
         MERGE_ROWS=merge_rows,
-        **attention_constants(queries, cache, tile, window),
+        **attention_constants(queries, cache, card, tile, window),
     )

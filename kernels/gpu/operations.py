@@ -62,7 +62,7 @@ class TritonOperations:
         cache: Tensor,
         batch: Batch,
     ) -> Tensor:
-        return rope_write(qkv, q_norm, k_norm, eps, rope, cache, batch)
+        return rope_write(qkv, q_norm, k_norm, eps, rope, cache, batch, self._card)
 
     def attend(self, queries: Tensor, cache: Tensor, batch: Batch, window: int = 0) -> Tensor:
         out = torch.empty_like(queries)

@@ -1,10 +1,12 @@
 """The walk over a sequence's paged keys that both attention kernels share."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvrelay.kernels.gpu.tiling import Tile, dot_width
+from kvrelay.kernels.gpu.fp8 import widen
+from kvrelay.kernels.gpu.tiling import Card, Tile, dot_width
 
 # The peak of a row that has seen no key. With -inf, a tile outside its window would give NaN.
 NO_PEAK = tl.constexpr(-1e38)
@@ -36,6 +38,7 @@ def attend_keys(
     DIMS: tl.constexpr,
     KEYS: tl.constexpr,
     WINDOW: tl.constexpr,
+    HAS_FP8: tl.constexpr,
     MASKED: tl.constexpr,  # False promises whole tiles that every row sees
 ):
     """Fold keys start:stop into a running softmax.
@@ -63,8 +66,8 @@ def attend_keys(
         key_ptrs += blocks.to(tl.int64)[:, None] * (2 * VALUES)
         # A slot past the end may hold NaN, and 0 * NaN is NaN.
         mask = written[:, None] & (dims < HEAD_DIM)
-        keys = tl.load(key_ptrs, mask, other=0.0)
-        values = tl.load(key_ptrs + VALUES, mask, other=0.0)
+        keys = widen(tl.load(key_ptrs, mask, other=0), queries.dtype, HAS_FP8)
+        values = widen(tl.load(key_ptrs + VALUES, mask, other=0), queries.dtype, HAS_FP8)
 
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
         if MASKED:
@@ -83,7 +86,9 @@ def attend_keys(
     return weighted, peak, total
 
 
-def attention_constants(queries: Tensor, cache: Tensor, tile: Tile, window: int) -> dict[str, int]:
+def attention_constants(
+    queries: Tensor, cache: Tensor, card: Card, tile: Tile, window: int
+) -> dict[str, int]:
     """queries: [T, heads, head_dim]. cache: [blocks, 2, kv_heads, block_size, head_dim]."""
     _, _, kv_heads, block_size, head_dim = cache.shape
     return {
@@ -95,6 +100,7 @@ def attention_constants(queries: Tensor, cache: Tensor, tile: Tile, window: int)
         "ROWS": tile.rows,
         "KEYS": tile.step,
         "WINDOW": window,
+        "HAS_FP8": card.has_fp8 and cache.dtype == torch.float8_e4m3fn,
         "num_warps": tile.warps,
         "num_stages": tile.stages,
     }

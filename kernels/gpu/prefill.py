@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kvrelay.kernels.gpu import launch
+from kvrelay.kernels.gpu.fp8 import as_bytes
 from kvrelay.kernels.gpu.paged import NO_PEAK, attend_keys, attention_constants, window_start
 from kvrelay.kernels.gpu.tiling import Card, prefill_tile
 from kvrelay.kernels.interface import Batch
@@ -54,6 +55,7 @@ def _prefill_kernel(
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     WINDOW: tl.constexpr,
+    HAS_FP8: tl.constexpr,
     ONE_LOOP: tl.constexpr,
 ):
     # An entry's late tiles see the most keys, so they start first.
@@ -96,18 +98,19 @@ def _prefill_kernel(
             weighted, peak, total = attend_keys(
                 queries, positions, weighted, peak, total, head_ptr, table_ptr,
                 done, in_all_windows,
-                KV_HEADS, HEAD_DIM, BLOCK_SIZE, DIMS, KEYS // 2, WINDOW, MASKED=True,
+                KV_HEADS, HEAD_DIM, BLOCK_SIZE, DIMS, KEYS // 2, WINDOW, HAS_FP8, MASKED=True,
             )  # fmt: skip
             done = in_all_windows
         weighted, peak, total = attend_keys(
             queries, positions, weighted, peak, total, head_ptr, table_ptr, done, diagonal,
-            KV_HEADS, HEAD_DIM, BLOCK_SIZE, DIMS, KEYS, WINDOW, MASKED=False,
+            KV_HEADS, HEAD_DIM, BLOCK_SIZE, DIMS, KEYS, WINDOW, HAS_FP8, MASKED=False,
         )  # fmt: skip
         done = diagonal
     # Along the diagonal a shorter step wastes less, and leaves registers for the masks.
     weighted, peak, total = attend_keys(
         queries, positions, weighted, peak, total, head_ptr, table_ptr, done, stop,
-        KV_HEADS, HEAD_DIM, BLOCK_SIZE, DIMS, KEYS if ONE_LOOP else KEYS // 2, WINDOW, MASKED=True,
+        KV_HEADS, HEAD_DIM, BLOCK_SIZE, DIMS, KEYS if ONE_LOOP else KEYS // 2,
+        WINDOW, HAS_FP8, MASKED=True,
     )  # fmt: skip
     attended = weighted / tl.where(table >= 0, total, 1.0)[:, None]
     tl.store(out_ptr + base + offsets, attended, mask)
@@ -138,7 +141,7 @@ def attend_chunks(
         _prefill_kernel,
         ((rows // tile.rows + num_entries - first_entry) * kv_heads,),
         queries,
-        cache,
+        as_bytes(cache),
         out,
         batch.block_tables,
         batch.rows,
@@ -148,5 +151,5 @@ def attend_chunks(
         first_entry,
         num_entries,
         ONE_LOOP=deterministic,
-        **attention_constants(queries, cache, tile, window),
+        **attention_constants(queries, cache, card, tile, window),
     )

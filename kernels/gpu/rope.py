@@ -1,11 +1,13 @@
 """QK-norm, RoPE and the KV write, in one kernel."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from kvrelay.kernels.gpu import launch
-from kvrelay.kernels.gpu.tiling import ceil_div, power_of_two
+from kvrelay.kernels.gpu.fp8 import as_bytes, narrow
+from kvrelay.kernels.gpu.tiling import Card, ceil_div, power_of_two
 from kvrelay.kernels.interface import Batch
 
 # Pairs of elements for a program: two 16-byte loads for each thread of four warps.
@@ -32,6 +34,7 @@ def _rope_write_kernel(
     BLOCK_SIZE: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    HAS_FP8: tl.constexpr,
 ):
     # A row is one head of one token: a query, a key or a value.
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
@@ -58,8 +61,8 @@ def _rope_write_kernel(
         high *= scale
         high *= _norm_weight(q_norm_ptr + HALF, k_norm_ptr + HALF, head < HEADS, columns, HALF)
     is_value = head >= HEADS + KV_HEADS
-    out_low = tl.where(is_value, raw_low, (low * cos - high * sin).to(raw_low.dtype))
-    out_high = tl.where(is_value, raw_high, (high * cos + low * sin).to(raw_low.dtype))
+    out_low = tl.where(is_value, raw_low.to(tl.float32), low * cos - high * sin)
+    out_high = tl.where(is_value, raw_high.to(tl.float32), high * cos + low * sin)
 
     query = queries_ptr + (token.to(tl.int64) * HEADS + head) * (2 * HALF) + columns
     tl.store(query, out_low, mask & (head < HEADS))
@@ -69,8 +72,8 @@ def _rope_write_kernel(
     cached_head = (slot // BLOCK_SIZE).to(tl.int64) * (2 * KV_HEADS) + (head - HEADS)
     cached = cache_ptr + (cached_head * BLOCK_SIZE + slot % BLOCK_SIZE) * (2 * HALF) + columns
     is_cached = mask & (head >= HEADS) & (slot >= 0)
-    tl.store(cached, out_low, is_cached)
-    tl.store(cached + HALF, out_high, is_cached)
+    tl.store(cached, narrow(out_low, cache_ptr.dtype.element_ty, HAS_FP8), is_cached)
+    tl.store(cached + HALF, narrow(out_high, cache_ptr.dtype.element_ty, HAS_FP8), is_cached)
 
 
 @triton.jit
@@ -88,6 +91,7 @@ def rope_write(
     rope: Tensor,
     cache: Tensor,
     batch: Batch,
+    card: Card,
 ) -> Tensor:
     """As `Operations.rope_write`, which gives the shapes."""
     _, _, kv_heads, block_size, head_dim = cache.shape
@@ -106,7 +110,7 @@ def rope_write(
         batch.positions,
         batch.slots,
         queries,
-        cache,
+        as_bytes(cache),
         num_tokens,
         eps,
         HEADS=heads,
@@ -115,6 +119,7 @@ def rope_write(
         BLOCK_SIZE=block_size,
         ROWS=rows,
         COLUMNS=columns,
+        HAS_FP8=card.has_fp8 and cache.dtype == torch.float8_e4m3fn,
         enable_fp_fusion=False,  # so that every row of a tile rounds alike
         maxnreg=128,  # left alone, ptxas spills on sm_80 in order to stay at 64
     )

@@ -9,6 +9,8 @@ from typing import Self
 
 import torch
 
+from kvrelay.kernels.gpu import launch
+
 
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
@@ -29,6 +31,7 @@ class Card:
     capability: int  # 90 for sm_90
     multiprocessors: int
     shared_bytes: int  # the most that one program may use
+    has_fp8: bool = False  # instructions convert to and from e4m3
 
     @classmethod
     def of(cls, device: torch.device) -> Self:
@@ -40,6 +43,7 @@ class Card:
             10 * card.major + card.minor,
             card.multi_processor_count,
             card.shared_memory_per_block_optin,  # type: ignore[attr-defined]
+            has_fp8=(card.major, card.minor) >= (8, 9) and not launch.INTERPRETED,
         )
 
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from kvrelay.kernels.interface import Batch
+from kvrelay.kernels.interface import FP8_MAX, Batch
 
 # Queries attended at once. It bounds the scores of a long chunk where torch holds them all.
 _QUERIES_AT_ONCE = 512
@@ -15,7 +15,10 @@ def write_kv(keys: Tensor, values: Tensor, cache: Tensor, slots: Tensor) -> None
     block_size = cache.shape[3]
     real = slots >= 0
     slots = slots[real]
-    cache[slots // block_size, :, :, slots % block_size] = torch.stack((keys, values), 1)[real]
+    pairs = torch.stack((keys, values), 1)[real]
+    if cache.dtype == torch.float8_e4m3fn:
+        pairs = pairs.clamp(-FP8_MAX, FP8_MAX)
+    cache[slots // block_size, :, :, slots % block_size] = pairs.to(cache.dtype)
 
 
 def attend(queries: Tensor, cache: Tensor, batch: Batch, window: int = 0) -> Tensor:

@@ -66,7 +66,8 @@ class ReferenceOperations:
         heads = qkv.unflatten(1, (-1, head_dim))
         queries, keys, values = heads.tensor_split((-2 * kv_heads, -kv_heads), 1)
         angles = rope.index_select(0, batch.positions.where(batch.slots >= 0, 0))
-        attention.write_kv(self._norm_rotate(keys, k_norm, eps, angles), values, cache, batch.slots)
+        keys = self._norm_rotate(keys.float(), k_norm, eps, angles)  # rounded once, as it is stored
+        attention.write_kv(keys, values.float(), cache, batch.slots)
         return self._norm_rotate(queries, q_norm, eps, angles)
 
     def attend(self, queries: Tensor, cache: Tensor, batch: Batch, window: int = 0) -> Tensor:

@@ -20,9 +20,9 @@ from kvrelay.kernels.gpu import launch
 from kvrelay.kernels.gpu.tiling import Card
 
 CARDS = {
-    "H100": Card(90, 132, 227 << 10),
+    "H100": Card(90, 132, 227 << 10, has_fp8=True),
     "A100": Card(80, 108, 163 << 10),
-    "L40S": Card(89, 142, 99 << 10),
+    "L40S": Card(89, 142, 99 << 10, has_fp8=True),
 }
 LAYERS = 2
 

@@ -1,7 +1,5 @@
 """Both attention kernels against the reference, on pools whose unused slots hold NaN."""
 
-from unittest import mock
-
 import pytest
 import torch
 from operations.batches import (
@@ -13,9 +11,8 @@ from operations.batches import (
     shuffled_tables,
     slots_of,
 )
+from operations.cards import operations
 
-from kvrelay.kernels.gpu.operations import TritonOperations
-from kvrelay.kernels.gpu.tiling import Card
 from kvrelay.kernels.reference import attention as reference
 
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 3e-2}
@@ -43,15 +40,6 @@ def make_case(entries, num_decodes, shape, dtype):
     batch = make_batch(entries, num_decodes, tables, block_size)
     queries = 2 * torch.randn((len(batch.tokens), heads, head_dim), generator=generator)
     return queries.to(DEVICE, dtype), cache.to(DEVICE, dtype), batch
-
-
-def operations(deterministic=False, **card):
-    """`card` overrides what the device says of itself."""
-    device = torch.device(DEVICE)
-    real = Card.of(device)
-    fields = {name: getattr(real, name) for name in Card.__slots__} | card
-    with mock.patch.object(Card, "of", return_value=Card(**fields)):
-        return TritonOperations(device, deterministic=deterministic)
 
 
 def check(ops, queries, cache, batch, window=0):
@@ -126,6 +114,23 @@ def test_a_deterministic_window_gives_a_decode_the_bits_of_a_chunk():
     tokens = [0, 16, 17, 31, 39]  # the window of the third starts a tile
     decodes = make_batch([Entry(0, start + i, 1) for i in tokens], 5, batch.block_tables.cpu(), 16)
     assert torch.equal(ops.attend(queries[tokens], cache, decodes, 30), whole[tokens])
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "settings"),
+    [
+        (SHAPES[1], torch.float32, {}),
+        (SHAPES[2], DTYPES[-1], {}),
+        (SHAPES[0], DTYPES[-1], {"has_fp8": False, "deterministic": True}),
+    ],
+    ids=str,
+)
+def test_an_8_bit_cache(shape, dtype, settings):
+    entries = [Entry(0, 130, 1), PADDING, Entry(1, 129, 5)]
+    queries, cache, batch = make_case(entries, 2, shape, dtype)
+    check(
+        operations(multiprocessors=132, **settings), queries, cache.to(torch.float8_e4m3fn), batch
+    )
 
 
 @pytest.mark.gpu
