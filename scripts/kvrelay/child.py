@@ -17,6 +17,7 @@ import msgspec
 from msgspec import Struct
 
 from kvrelay.common.config import Role
+from kvrelay.elsewhere import DistantSpec, settle
 from kvrelay.process import run_then_exit, start_logging
 from kvrelay.proxy.cluster.cluster import Observer
 from kvrelay.proxy.cluster.members import Member
@@ -87,7 +88,7 @@ def main() -> None:
     start_logging(name, logging.WARNING)
     launcher = socket.socket(fileno=int(descriptor))
     orders = launcher.makefile("rb")
-    spec = msgspec.json.decode(orders.readline(), type=ProxySpec | WorkerSpec)
+    spec = msgspec.json.decode(orders.readline(), type=ProxySpec | WorkerSpec | DistantSpec)
     threading.Thread(target=_exit_with_launcher, args=[orders], daemon=True).start()
     reporter = _Reporter(launcher)
 
@@ -95,7 +96,7 @@ def main() -> None:
         if isinstance(spec, ProxySpec):
             run_proxy(spec, reporter)
         else:
-            run_worker(spec, log_notices=False)
+            run_worker(settle(spec) if isinstance(spec, DistantSpec) else spec, log_notices=False)
 
     run_then_exit(body, lambda error: reporter.tell(Fatal(error)))
 

@@ -1,13 +1,7 @@
-"""Starts the proxy and the workers as processes, and restarts those that are lost."""
+"""Starts the proxy and the workers, wherever they run, and restarts those that are lost."""
 
-import contextlib
 import logging
-import os
 import selectors
-import signal
-import socket
-import subprocess
-import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,6 +13,7 @@ from msgspec.structs import replace
 from kvrelay.child import Fatal, Frozen, Joined, LinkFailed, News, Started
 from kvrelay.common.config import ConfigError
 from kvrelay.proxy_process import ProxySpec
+from kvrelay.supervised import Child, LocalChild, read_news
 from kvrelay.worker_process import WorkerSpec
 
 log = logging.getLogger(__name__)
@@ -34,11 +29,15 @@ def next_backoff_s(last_s: float, served_s: float) -> float:
     return min(max(2 * last_s, FIRST_BACKOFF_S), LONGEST_BACKOFF_S)
 
 
+def start_here(index: int, spec: WorkerSpec) -> Child:
+    return LocalChild(f"worker-{index}", msgspec.json.encode(spec))
+
+
 @dataclass(eq=False)
 class _Slot:
     name: str
     spec: ProxySpec | WorkerSpec
-    process: subprocess.Popen[bytes] | None = None
+    child: Child | None = None
     unread: bytes = b""
     serving_since_s: float | None = None
     backoff_s: float = 0.0
@@ -51,10 +50,12 @@ class Launcher:
         proxy: ProxySpec,
         workers: list[WorkerSpec],
         announce: Callable[[dict[str, Any]], None],
+        start_worker: Callable[[int, WorkerSpec], Child] = start_here,
     ) -> None:
         self._slots = [_Slot(f"worker-{i}", spec) for i, spec in enumerate(workers)]
         self._slots.append(_Slot("proxy", proxy))
         self._announce = announce
+        self._start_worker = start_worker
         self._selector = selectors.DefaultSelector()
         self._started = False
 
@@ -67,37 +68,23 @@ class Launcher:
                         self._start(slot)
                 due = [slot.start_at_s for slot in self._slots if slot.start_at_s is not None]
                 for key, _ in self._selector.select(min(due) - time.monotonic() if due else None):
-                    assert isinstance(key.fileobj, socket.socket)
-                    self._read(key.data, key.fileobj)
+                    self._read(key.data)
         finally:
             self._stop_all()
 
     def _start(self, slot: _Slot) -> None:
-        ours, theirs = socket.socketpair()
-        shared = [slot.spec.http_fd] if isinstance(slot.spec, ProxySpec) else []
-        with theirs:
-            slot.process = subprocess.Popen(
-                # -P keeps the current folder, which may hold any module, off the import path.
-                [sys.executable, "-P", "-m", "kvrelay.child", slot.name, str(theirs.fileno())],
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno(), *shared],
-                process_group=0,  # Ctrl-C reaches only the launcher
-            )
+        if isinstance(slot.spec, ProxySpec):
+            slot.child = LocalChild(slot.name, msgspec.json.encode(slot.spec), (slot.spec.http_fd,))
+        else:
+            slot.child = self._start_worker(self._slots.index(slot), slot.spec)
         slot.start_at_s, slot.serving_since_s, slot.unread = None, None, b""
-        self._selector.register(ours, selectors.EVENT_READ, slot)
-        try:
-            ours.sendall(msgspec.json.encode(slot.spec) + b"\n")
-        except OSError:
-            slot.process.kill()  # it died at once, which the next read reports
+        self._selector.register(slot.child.channel, selectors.EVENT_READ, slot)
 
-    def _read(self, slot: _Slot, channel: socket.socket) -> None:
-        try:
-            data = channel.recv(1 << 16)
-        except ConnectionResetError:
-            data = b""
-        if not data:
-            self._selector.unregister(channel)
-            channel.close()
+    def _read(self, slot: _Slot) -> None:
+        assert slot.child is not None
+        if not (data := read_news(slot.child.channel)):
+            self._selector.unregister(slot.child.channel)
+            slot.child.channel.close()
             self._exited(slot)
             return
         *lines, slot.unread = (slot.unread + data).split(b"\n")
@@ -114,8 +101,8 @@ class Launcher:
             case Joined(host, pid, role) if slot := self._find(host, pid):
                 slot.spec = replace(slot.spec, role=role)  # a successor takes its latest role
                 slot.serving_since_s = slot.serving_since_s or time.monotonic()
-            case Frozen(host, pid) if (slot := self._find(host, pid)) and slot.process:
-                slot.process.kill()
+            case Frozen(host, pid) if (slot := self._find(host, pid)) and slot.child:
+                slot.child.kill()
             case LinkFailed(error) if not self._started:
                 raise ConfigError(f"a link between the workers failed: {error}")
             case Fatal(error):
@@ -124,22 +111,17 @@ class Launcher:
                 log.error("%s: %s", source.name, error)
 
     def _find(self, host: str, pid: int) -> _Slot | None:
-        if host != socket.gethostname():
-            return None
-        return next((s for s in self._slots if s.process and s.process.pid == pid), None)
+        return next((s for s in self._slots if s.child and s.child.identity == (host, pid)), None)
 
     def _exited(self, slot: _Slot) -> None:
-        assert slot.process is not None
-        status, slot.process = slot.process.wait(), None
-        how = f"exited with status {status}"
-        if status < 0:
-            how = f"was ended by signal {-status} ({signal.strsignal(-status)})"
+        assert slot.child is not None
+        (clean, how), slot.child = slot.child.wait(), None
         if not self._started:
             raise ConfigError(f"{slot.name} {how} while the cluster was starting")
         if isinstance(slot.spec, ProxySpec):
             # Workers may have left or changed role since the first start.
             slot.spec = replace(slot.spec, cluster=replace(slot.spec.cluster, expected={}))
-        elif status == 0:
+        elif clean:
             log.info("%s has drained, and is not restarted", slot.name)
             return
         now_s = time.monotonic()
@@ -149,9 +131,8 @@ class Launcher:
 
     def _stop_all(self) -> None:
         # They keep nothing that a gentler end would save.
-        processes = [slot.process for slot in reversed(self._slots) if slot.process is not None]
-        for process in processes:
-            with contextlib.suppress(OSError):
-                os.killpg(process.pid, signal.SIGKILL)  # the group may hold a compiler too
-        for process in processes:
-            process.wait()
+        children = [slot.child for slot in reversed(self._slots) if slot.child is not None]
+        for child in children:
+            child.kill()
+        for child in children:
+            child.wait()

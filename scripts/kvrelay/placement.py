@@ -1,6 +1,8 @@
 """Gives each worker on this host its devices and its share of the cores."""
 
 import os
+import subprocess
+import sys
 from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
@@ -9,6 +11,12 @@ import psutil
 from msgspec import Struct
 
 from kvrelay.common.config import ConfigError
+
+_ASK_MEMORY = """
+from torch import cuda
+for index in range(cuda.device_count()):
+    print(cuda.get_device_properties(index).total_memory)
+"""
 
 
 class Place(Struct, frozen=True):
@@ -32,6 +40,17 @@ def count_gpus() -> int:
     import torch
 
     return torch.cuda.device_count()
+
+
+def gpu_memory_bytes() -> list[int]:
+    """Of each GPU. Another process asks, so that this one keeps no CUDA context on any."""
+    asked = subprocess.run(
+        [sys.executable, "-P", "-c", _ASK_MEMORY], capture_output=True, text=True
+    )
+    if asked.returncode:
+        reason = asked.stderr.strip().rpartition("\n")[2]
+        raise ConfigError(f"cannot read the GPUs' memory: {reason}. See `kvrelay doctor`")
+    return [int(line) for line in asked.stdout.splitlines() if line.isdecimal()]
 
 
 def count_cores() -> int:
@@ -76,6 +95,17 @@ def wants_gpus(device: str, gpus: str | None) -> bool:
             "too few GPUs: torch sees none. Use --device cpu, or see `kvrelay doctor`"
         )
     return False
+
+
+def count_all_gpus(device: str, size: int | None) -> int:
+    """The size of a worker with a rank on every GPU. `size` is the one that a flag gave."""
+    wants_gpus(device, "all")
+    if size not in (None, found := count_gpus()):
+        raise ConfigError(
+            f"--gpus all puts a rank on each of {found} GPUs, which contradicts a tensor-parallel "
+            f"size of {size}. Name the GPUs instead"
+        )
+    return found
 
 
 def _on_cores(sizes: Sequence[int]) -> list[Place]:

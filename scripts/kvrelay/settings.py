@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -26,6 +26,7 @@ from kvrelay.options import EngineOptions, ProxyOptions, WorkerOptions
 from kvrelay.placement import Place
 from kvrelay.prefill_node.policy import prefill_budget
 
+ROLES: tuple[Role, ...] = ("prefill", "decode", "colocated")
 _BUDGET_FLAGS = ("max_num_seqs", "max_num_batched_tokens", "long_prefill_token_threshold")
 _DTYPES: dict[str, DType | None] = {
     "auto": None,
@@ -75,6 +76,17 @@ def budgets(engine: EngineOptions, worker: WorkerOptions, on_gpu: bool) -> dict[
     return defaults
 
 
+def worker_roles(counts: Mapping[Role, int | None]) -> list[Role]:
+    """A count that is not given is one, unless only colocated workers are asked for."""
+    prefill, decode, colocated = (counts[role] for role in ROLES)
+    default = 0 if colocated and prefill is None and decode is None else 1
+    filled = (default if prefill is None else prefill, default if decode is None else decode)
+    roles = [r for r, n in zip(ROLES, (*filled, colocated or 0), strict=True) for _ in range(n)]
+    if not roles:
+        raise ConfigError("there would be no workers; to start a proxy alone, use `kvrelay proxy`")
+    return roles
+
+
 def given_parallel_size(engine: EngineOptions, worker: WorkerOptions, role: Role) -> int | None:
     """A role's own flag wins over the general one."""
     return getattr(worker, f"{role}_tensor_parallel_size", None) or engine.tensor_parallel_size
@@ -87,6 +99,10 @@ def check_parallel_sizes(
         prefix = f"{role}-" if getattr(worker, f"{role}_tensor_parallel_size", None) else ""
         size = given_parallel_size(engine, worker, role) or 1
         check_parallel_size(spec, size, f"--{prefix}tensor-parallel-size")
+
+
+def element_types(spec: ModelSpec, engine: EngineOptions) -> tuple[DType, KvCacheDType]:
+    return _DTYPES[engine.dtype] or spec.checkpoint_dtype, _KV_CACHE_DTYPES[engine.kv_cache_dtype]
 
 
 def runner_config(

@@ -2,41 +2,78 @@
 
 import json
 import shlex
+import socket
 from pathlib import Path
 from typing import Any
 
 from rich.console import Console
 from rich.table import Table
 
-from kvrelay.common.config import ApiConfig
+from kvrelay.common.config import ApiConfig, ModelSpec
 
 
-def print_summary(cluster: dict[str, Any], api: ApiConfig, url: str, join_address: str) -> None:
+def print_summary(
+    cluster: dict[str, Any],
+    api: ApiConfig,
+    url: str,
+    join_address: str | None,
+    fp8_cache: bool = False,
+) -> None:
+    """There is no `join_address` where the user does not know the cluster's secret."""
     workers = [worker for worker in cluster["workers"] if worker["state"] != "lost"]
-    console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-    table = Table("worker", "role", "pid", "device", "kernels", "KV pool", box=None)
-    for worker in sorted(workers, key=lambda w: (w["role"] != "prefill", w["pid"])):
-        device, blocks = worker["device"], worker["blocks_total"]
-        if device == "cpu":
-            device += f" x{worker['threads']}"
-        pool = (
-            f"{blocks * worker['block_size']:,} tokens, "
-            f"{blocks * worker['block_bytes'] / 2**20:,.0f} MiB"
-        )
-        table.add_row(
-            worker["id"], worker["role"], str(worker["pid"]), device, worker["kernels"], pool
-        )
+    console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, width=200)
     transports = sorted({link["transport"] for link in cluster["links"]})
     console.print(f"\nServing {api.served_model_names[0]} at {url}\n", style="bold")
-    console.print(table)
+    console.print(_table(workers))
     console.print(f"\nKV transport: {', '.join(transports) or 'none, as no KV moves'}")
     console.print(f"Context: {cluster['max_model_len']:,} tokens")
-    console.print(f"More workers join with: --join {shlex.quote(join_address)}")
+    if weights := _weights(api.model.spec, workers[0]):
+        console.print(f"Weights: {weights}")
+    if fp8_cache:
+        console.print("KV cache: fp8")
+    if join_address is None:
+        console.print("To let more workers join by address, start with KVRELAY_CLUSTER_SECRET set.")
+    else:
+        console.print(f"More workers join with: --join {shlex.quote(join_address)}")
     for notice in dict.fromkeys(n for worker in workers for n in worker["notices"]):
         console.print(f"Note: {notice}", style="yellow")
     if api.api_key is not None:
         console.print("The example reads the API key from $KVRELAY_API_KEY.")
     console.print(f"\n{_curl(api, url, cluster['max_model_len'])}\n")
+
+
+def _table(workers: list[dict[str, Any]]) -> Table:
+    rows = []
+    for worker in sorted(workers, key=lambda w: (w["role"] != "prefill", w["host"], w["pid"])):
+        ranks, blocks = [worker, *worker["followers"]], worker["blocks_total"]
+        device = f"cpu x{worker['threads']}"
+        if worker["device"] != "cpu":
+            device = "cuda:" + ",".join(rank["device"].removeprefix("cuda:") for rank in ranks)
+        rows.append(
+            {
+                "worker": worker["id"],
+                "role": worker["role"],
+                "host": worker["host"],
+                "pid": str(worker["pid"]),
+                "ranks": str(len(ranks)),
+                "device": device,
+                "kernels": worker["kernels"],
+                "KV pool": f"{blocks * worker['block_size']:,} tokens, "
+                f"{blocks * worker['block_bytes'] / 2**20:,.0f} MiB",
+            }
+        )
+    usual = {"host": socket.gethostname(), "ranks": "1"}
+    shown = [name for name in rows[0] if any(row[name] != usual.get(name) for row in rows)]
+    table = Table(*shown, box=None)
+    for row in rows:
+        table.add_row(*(row[name] for name in shown))
+    return table
+
+
+def _weights(spec: ModelSpec, worker: dict[str, Any]) -> str | None:
+    if spec.fp8 is not None:
+        return "fp8, from the checkpoint"
+    return None if worker["quantization"] == "none" else str(worker["quantization"])
 
 
 def _curl(api: ApiConfig, url: str, context: int) -> str:

@@ -1,16 +1,19 @@
 """`kvrelay serve`, and its two parts on their own: `kvrelay proxy` and `kvrelay worker`."""
 
 import contextlib
+import os
 import signal
-import tempfile
 from collections import Counter
-from typing import Annotated, Any
+from collections.abc import Callable
+from functools import partial
+from typing import Annotated, Any, Literal
 
 from msgspec.structs import replace
 from typer import Argument, Option
 
 from kvrelay import settings
-from kvrelay.common.config import DEFAULT_MODEL, ConfigError, ModelInfo, Role
+from kvrelay.common.config import DEFAULT_MODEL, ConfigError, ModelInfo, ModelSpec, Role
+from kvrelay.common.model.partition import check_parallel_size
 from kvrelay.common.protocol.endpoint import Endpoint
 from kvrelay.launcher import Launcher
 from kvrelay.options import (
@@ -21,10 +24,12 @@ from kvrelay.options import (
     ProxyOptions,
     WorkerOptions,
 )
-from kvrelay.placement import place_workers
+from kvrelay.placement import count_all_gpus, place_workers
 from kvrelay.process import print_error, run_then_exit, start_logging
 from kvrelay.proxy.cluster.cluster import Observer
+from kvrelay.proxy.cluster.members import Member
 from kvrelay.proxy_process import ProxySpec, bind_http, http_url, run_proxy
+from kvrelay.sites import ThisHost, on_ray
 from kvrelay.summary import print_summary
 from kvrelay.worker_process import WorkerSpec, exit_on_sigterm, link_host, run_worker
 
@@ -40,10 +45,18 @@ def serve(
     decode: Count = None,
     colocated: Count = None,
     gpus: Annotated[
-        str | None, Option(help="Such as 0,1: one for each rank, or one for all.")
+        str | None,
+        Option(help="Such as 0,1: one for each rank, or one for them all. all: choose for me."),
     ] = None,
     listen: Annotated[
-        str | None, Option(help="HOST:PORT at which workers join. Default: a private socket.")
+        str | None,
+        Option(help="HOST:PORT at which workers join. Default: a private socket, or a free port."),
+    ] = None,
+    launcher: Annotated[
+        Literal["local", "ray"], Option(help="ray: put the workers on a running Ray cluster.")
+    ] = "local",
+    ray_address: Annotated[
+        str | None, Option(help="Its head's HOST:PORT. Default: RAY_ADDRESS, or the one here.")
     ] = None,
     load_format: LoadFormat = "auto",
     cluster_secret: ClusterSecret = None,
@@ -51,28 +64,36 @@ def serve(
     engine: EngineOptions,
     worker_options: WorkerOptions,
 ) -> None:
-    """Start a proxy and its workers on this host: by default one prefill and one decode."""
+    """Start a proxy and its workers: by default one prefill and one decode, on this host."""
     start_logging("launcher")
     _stop_on_signals()
-    roles = _roles(prefill, decode, colocated)
+    counts: dict[Role, int | None] = {"prefill": prefill, "decode": decode, "colocated": colocated}
+    roles = settings.worker_roles(counts)
     settings.check_proxy(proxy_options)
+    if ray_address is not None and launcher != "ray":
+        raise ConfigError("--ray-address needs --launcher ray")
     with contextlib.ExitStack() as stack, contextlib.suppress(KeyboardInterrupt):
         listener = stack.enter_context(bind_http(proxy_options.host, proxy_options.port))
-        address = listen or f"ipc://{stack.enter_context(_private_folder())}/control"
-        endpoint = Endpoint.parse(address, cluster_secret)
-        link_host(worker_options, endpoint, cluster_secret)
-        sizes = [settings.given_parallel_size(engine, worker_options, r) or 1 for r in roles]
-        places = place_workers(len(roles), engine.device, gpus, sizes)
-        settings.check_engine(engine, worker_options, places[0].on_gpu)
-        if proxy_options.kv_transport == "nccl" and not places[0].on_gpu:
+        where = (listen, cluster_secret, gpus, engine, worker_options)
+        site = on_ray(stack, ray_address, *where) if launcher == "ray" else ThisHost(stack, *where)
+        settings.check_engine(engine, worker_options, site.on_gpu)
+        if proxy_options.kv_transport == "nccl" and not site.on_gpu:
             raise ConfigError("--kv-transport nccl needs GPUs, and these workers are on the CPU")
-        info = _resolve(model, load_format)
-        settings.check_parallel_sizes(info.spec, engine, worker_options, roles)
+        sizes = [settings.given_parallel_size(engine, worker_options, r) or 1 for r in roles]
+        places = [] if gpus == "all" else site.place(sizes)
+        check = partial(settings.check_parallel_sizes, engine=engine, worker=worker_options)
+        info = _resolve(model, load_format, partial(check, roles=roles) if max(sizes) > 1 else None)
+        if gpus == "all":
+            from kvrelay.gpu_plan import Planner
+
+            planner = Planner(info.spec, engine, worker_options, counts, site.gpu_memory_bytes())
+            plan, places = site.fill(planner)
+            roles = plan.roles
         spec = ProxySpec(
             api=settings.api_config(info, proxy_options),
             cluster=settings.cluster_config(info, proxy_options, dict(Counter(roles))),
-            listen=endpoint.url,
-            secret=cluster_secret,
+            listen=site.listen,
+            secret=site.secret,
             http_fd=listener.fileno(),
         )
         workers = [
@@ -82,14 +103,20 @@ def serve(
                 place=place,
                 engine=engine,
                 worker=worker_options,
-                join=endpoint.url.replace("//0.0.0.0:", "//127.0.0.1:"),
-                secret=cluster_secret,
+                join=site.join,
+                secret=site.secret,
                 peers=len(roles) - 1,
             )
             for role, place in zip(roles, places, strict=True)
         ]
-        url = http_url(listener)
-        Launcher(spec, workers, lambda up: print_summary(up, spec.api, url, endpoint.url)).run()
+        announce = partial(
+            print_summary,
+            api=spec.api,
+            url=http_url(listener),
+            join_address=site.listen if site.secret == cluster_secret else None,
+            fp8_cache=engine.kv_cache_dtype != "auto",
+        )
+        Launcher(spec, workers, announce, site.start_worker).run()
 
 
 def proxy(
@@ -122,8 +149,11 @@ def proxy(
     )
 
     class Announcer(Observer):
+        def joined(self, member: Member) -> None:
+            self._fp8_cache = member.identity.kv_layout.startswith(("fp8", "float8"))
+
         def started(self, description: dict[str, Any]) -> None:
-            print_summary(description, spec.api, url, endpoint.url)
+            print_summary(description, spec.api, url, endpoint.url, self._fp8_cache)
 
     print(f"Proxy at {url}, waiting for workers at {endpoint.url}", flush=True)
     _stop_on_signals()
@@ -135,7 +165,9 @@ def worker(
     *,
     role: Annotated[Role, Option(help="It can be changed while the worker runs.")],
     join: Annotated[str, Option(help="The proxy's --listen address.")] = DEFAULT_CLUSTER_ADDRESS,
-    gpus: Annotated[str | None, Option(help="One for each rank. Default: 0 and up.")] = None,
+    gpus: Annotated[
+        str | None, Option(help="One for each rank. Default: from 0 up. all: a rank on each.")
+    ] = None,
     workers_on_device: Annotated[
         int, Option(min=1, help="Take one in this many parts of the GPU, or of the cores.")
     ] = 1,
@@ -148,12 +180,17 @@ def worker(
     start_logging(f"{role} worker")
     exit_on_sigterm()
     link_host(options, Endpoint.parse(join, cluster_secret), cluster_secret)
-    size = settings.given_parallel_size(engine, options, role) or 1
-    (place,) = place_workers(1, engine.device, gpus, [size])
+    size = settings.given_parallel_size(engine, options, role)
+    check = partial(settings.check_parallel_sizes, engine=engine, worker=options, roles=[role])
+    if gpus == "all":
+        found = count_all_gpus(engine.device, size)
+        if size is None:
+            check = partial(check_parallel_size, size=found, flag="--gpus all: a parallel size of")
+        size, gpus = found, None
+    (place,) = place_workers(1, engine.device, gpus, [size or 1])
     threads = max(1, place.threads // workers_on_device)
     settings.check_engine(engine, options, place.on_gpu)
-    info = _resolve(model, load_format)
-    settings.check_parallel_sizes(info.spec, engine, options, [role])
+    info = _resolve(model, load_format, check if place.followers else None)
     spec = WorkerSpec(
         model=info,
         role=role,
@@ -168,30 +205,19 @@ def worker(
     run_then_exit(lambda: run_worker(spec, log_notices=True), print_error)
 
 
-def _roles(prefill: int | None, decode: int | None, colocated: int | None) -> list[Role]:
-    default = 0 if colocated and prefill is None and decode is None else 1
-    counts: dict[Role, int] = {
-        "prefill": default if prefill is None else prefill,
-        "decode": default if decode is None else decode,
-        "colocated": colocated or 0,
-    }
-    if not any(counts.values()):
-        raise ConfigError("there would be no workers; to start a proxy alone, use `kvrelay proxy`")
-    return [role for role, count in counts.items() for _ in range(count)]
-
-
-def _resolve(model: str, load_format: str) -> ModelInfo:
+def _resolve(
+    model: str, load_format: str, check: Callable[[ModelSpec], None] | None = None
+) -> ModelInfo:
+    """`check` may refuse the model's shape, and does so before any weights are downloaded."""
     from kvrelay.common.model.resolve import resolve_model
 
-    return resolve_model(model, dummy=load_format == "dummy")
-
-
-def _private_folder() -> tempfile.TemporaryDirectory[str]:
-    # A Unix socket's path holds about 100 bytes, and $TMPDIR can take most of them.
-    parent = tempfile.gettempdir()
-    return tempfile.TemporaryDirectory(
-        prefix="kvrelay-", dir=parent if len(parent) < 70 else "/tmp"
-    )
+    dummy = load_format == "dummy"
+    if check and not dummy and not os.path.isdir(model):
+        check(resolve_model(model, dummy=True).spec)
+    info = resolve_model(model, dummy=dummy)
+    if check:
+        check(info.spec)
+    return info
 
 
 def _stop_on_signals() -> None:

@@ -1,0 +1,1 @@
+"""`kvrelay serve --launcher ray`: workers on the nodes of a running Ray cluster."""

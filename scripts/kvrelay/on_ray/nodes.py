@@ -1,0 +1,23 @@
+"""Chooses a node for each worker."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+
+def spread(needs: Sequence[int], room: Mapping[str, int]) -> list[str] | None:
+    """A node for each need, or None. The largest go first, each where the fewest already are."""
+    for pack in (False, True):
+        left, taken = dict(room), Counter[str]()
+        chosen = [""] * len(needs)
+        for index in sorted(range(len(needs)), key=lambda i: -needs[i]):
+            able = [node for node in left if left[node] >= needs[index]]
+            if not able:
+                break
+            # Spreading can leave gaps too small for the rest. Then the tightest fit is tried.
+            node = min(able, key=lambda n: (left[n], 0) if pack else (taken[n], -left[n]))
+            chosen[index] = node
+            left[node] -= needs[index]
+            taken[node] += 1
+        else:
+            return chosen
+    return None
