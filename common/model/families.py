@@ -170,7 +170,7 @@ def _window(family: Family, config: Config, max_positions: int) -> int:
         raise unimplemented(f"layer_types {min(unknown)!r}", "Only full and sliding attention are.")
     if kinds == {"full_attention"} and family.window != "everywhere":
         return 0
-    if config.get("sliding_window") is None and "sliding_attention" not in kinds:
+    if not config.get("sliding_window") and "sliding_attention" not in kinds:
         return 0
     if family.window == "nowhere" and config.get("use_sliding_window") is False:
         return 0

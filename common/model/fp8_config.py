@@ -1,11 +1,14 @@
 """Reads a config's quantization settings: one of the FP8 formats, or a refusal."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from kvrelay.common.config import ConfigError, Fp8Weights
 from kvrelay.common.model.config_keys import Config, section, unimplemented
 
 ADVICE = "Use a 16-bit checkpoint, with --quantization int8 if need be, or an FP8 e4m3 one."
+_KV_ADVICE = "Use a checkpoint without them: --kv-cache-dtype fp8 needs none."
+_KV_SCALES = (".k_scale", ".v_scale", ".kv_scale", ".output_scale")
 
 
 def read_fp8(config: Config) -> Fp8Weights | None:
@@ -20,10 +23,7 @@ def read_fp8(config: Config) -> Fp8Weights | None:
     if method not in ("fp8", "fbgemm_fp8", "compressed-tensors"):
         raise unimplemented(f"{key} with quant_method {method!r}", ADVICE)
     if settings.get("kv_cache_scheme"):
-        raise unimplemented(
-            "KV scales (kv_cache_scheme)",
-            "Use a checkpoint without them: --kv-cache-dtype fp8 needs none.",
-        )
+        raise unimplemented("KV scales (kv_cache_scheme)", _KV_ADVICE)
     if method == "compressed-tensors":
         return Fp8Weights(_compressed_tensors_block(settings))
     _require(settings, "fmt", None, "e4m3")
@@ -32,8 +32,15 @@ def read_fp8(config: Config) -> Fp8Weights | None:
     return Fp8Weights(_block(settings, "weight_block_size"))
 
 
+def refuse_kv_scales(tensor_names: Iterable[str]) -> None:
+    """Some checkpoints have them with no word in their config."""
+    for name in tensor_names:
+        if name.endswith(_KV_SCALES):
+            raise ConfigError(f"KV scales ({name}) are not implemented. {_KV_ADVICE}")
+
+
 def _compressed_tensors_block(settings: Config) -> tuple[int, int] | None:
-    _require(settings, "format", "float-quantized", "naive-quantized")
+    _require(settings, "format", None, "float-quantized", "naive-quantized", "mixed-precision")
     _require(settings, "transform_config", None, {})
     if section(settings, "sparsity_config").get("format", "dense") != "dense":
         raise unimplemented("sparse storage (sparsity_config)", ADVICE)

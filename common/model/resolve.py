@@ -119,6 +119,11 @@ def _find_weights(source: Source, spec: ModelSpec) -> dict[str, shards.StoredTen
             "its weights are only in .bin files, which are pickles and are not read. "
             "Save them as safetensors, with transformers' `save_pretrained`."
         )
+    elif any(file.startswith("consolidated") for file in source.files) and not source.why_offline:
+        raise ConfigError(
+            "its weights are only in Mistral's own format (consolidated), which is not read. "
+            "Use the release for transformers."
+        )
     else:
         raise _lacking(source, f"it has no weights ({shards.SINGLE_FILE} or {shards.INDEX_FILE}).")
     return shards.locate_tensors(source.folder, spec)

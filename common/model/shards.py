@@ -20,6 +20,7 @@ import msgspec
 
 from kvrelay.common.config import ConfigError, DType, ModelSpec
 from kvrelay.common.model.families import spellings
+from kvrelay.common.model.fp8_config import refuse_kv_scales
 from kvrelay.common.model.layout import EMBEDDING, HEAD, tensor_shapes
 
 SINGLE_FILE = "model.safetensors"
@@ -72,10 +73,12 @@ def shard_names(folder: Path) -> list[str]:
     if (folder / SINGLE_FILE).exists() or not (folder / INDEX_FILE).exists():
         return [SINGLE_FILE]
     weight_map = read_json(folder / INDEX_FILE).get("weight_map")
-    names = list(weight_map.values()) if isinstance(weight_map, dict) else []
+    weight_map = weight_map if isinstance(weight_map, dict) else {}
+    names = list(weight_map.values())
     if not names or not all(isinstance(name, str) for name in names):
         raise ConfigError(f"{folder / INDEX_FILE} has no weight_map from tensors to files.")
-    for name in names:
+    refuse_kv_scales(weight_map)
+    for name in set(names):
         if Path(name).is_absolute() or ".." in Path(name).parts:
             raise ConfigError(f"{folder / INDEX_FILE} names {name}, which is outside its folder.")
     return sorted(set(names))
@@ -129,6 +132,7 @@ def _unstack(
 
 def check_tensors(spec: ModelSpec, tensors: dict[str, StoredTensor]) -> list[StoredTensor]:
     """Refuse weights that are not exactly those which the config describes. Returns those used."""
+    refuse_kv_scales(tensors)
     used = {}
     for name, shape in tensor_shapes(spec).items():
         dtypes = (*DTYPES, _FP8) if spec.fp8 and len(shape) == 2 else DTYPES

@@ -14,11 +14,11 @@ def private_cache(tmp_path, monkeypatch):
 
 @pytest.fixture
 def checkpoint(tmp_path):
-    """Makes a copy to damage. Keywords replace keys of its config.json, and None removes one."""
+    """Copies a family or a folder. Keywords replace keys of config.json, and None removes one."""
 
-    def copy(family: str = "qwen3", **changes) -> Path:
+    def copy(source: str | Path = "qwen3", **changes) -> Path:
         folder = tmp_path / f"model-{len(list(tmp_path.iterdir()))}"
-        shutil.copytree(tiny_checkpoint(family), folder)
+        shutil.copytree(tiny_checkpoint(source) if isinstance(source, str) else source, folder)
         config = json.loads((folder / "config.json").read_text()) | changes
         kept = {key: value for key, value in config.items() if value is not None}
         (folder / "config.json").write_text(json.dumps(kept))

@@ -92,6 +92,22 @@ def test_the_architecture_is_checked_before_anything_large(hub, checkpoint):
     assert hub.downloads == ["config.json"]
 
 
+@pytest.mark.parametrize(
+    ("file", "content", "cause"),
+    [
+        ("model.safetensors.index.json", {"weight_map": {"a.k_scale": "b"}}, "KV scales"),
+        ("hf_quant_config.json", {}, "ModelOpt"),
+    ],
+)
+def test_quantization_that_the_config_hides_is_refused_before_the_weights(
+    hub, file, content, cause
+):
+    (hub.folder / file).write_text(json.dumps(content))
+    with pytest.raises(ConfigError, match=cause):
+        resolve_model(NAME)
+    assert not any(name.endswith(".safetensors") for name in hub.downloads)
+
+
 @pytest.mark.parametrize("how", ["offline mode", "no answer"])
 def test_the_cache_serves_without_the_hub(hub, monkeypatch, how):
     model = resolve_model(NAME)

@@ -7,32 +7,18 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from checkpoints.editing import edit_tensors, refusal
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
-from kvrelay.common.config import ConfigError, Llama3Rope, cache_dir
+from kvrelay.common.config import Llama3Rope, cache_dir
+from kvrelay.common.model.layout import tensor_shapes
 from kvrelay.common.model.resolve import resolve_model
 from kvrelay.common.model.shapes import SHAPES
-from kvrelay.common.model.shards import tensor_shapes
 from support.checkpoints import EOS_IDS, SMOLLM, TOKENIZER_SIZE, tiny_checkpoint
 
 TEXT = "Hello there, 세계 🙂"
 DOWN = "model.layers.1.mlp.down_proj.weight"
-
-
-def refusal(folder: Path | str, **options) -> str:
-    with pytest.raises(ConfigError) as raised:
-        resolve_model(str(folder), **options)
-    assert "\n" not in str(raised.value)
-    return str(raised.value).replace(str(folder), "")  # its name holds the test's
-
-
-def edit_tensors(folder: Path, edit) -> None:
-    path = folder / "model.safetensors"
-    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
-    edit(tensors)
-    save_file(tensors, path)
 
 
 def remove(folder: Path, *patterns: str) -> None:
@@ -97,9 +83,14 @@ def test_a_window_that_is_named_but_unused_is_accepted(checkpoint):
         ({"hidden_act": "gelu"}, "hidden_act 'gelu'"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
-        ({"rope_parameters": {"rope_type": "yarn", "factor": 4.0}}, "RoPE type 'yarn'"),
-        ({"rope_scaling": {"type": "linear", "factor": 2.0}}, "RoPE type 'linear'"),
-        ({"rope_scaling": "linear"}, "RoPE settings"),
+        ({"rope_parameters": {"rope_type": "longrope", "factor": 4.0}}, "RoPE type 'longrope'"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "RoPE type 'dynamic'"),
+        ({"rope_scaling": "linear"}, "rope_scaling must be an object"),
+        ({"rope_scaling": {"type": "yarn", "factor": 4.0}}, "rope_scaling replaces"),
+        ({"rope_parameters": {"factor": 4.0}}, "no rope_type"),
+        ({"rope_parameters": {"type": "yarn", "factor": 4, "attn_factor": 0.9}}, "attn_factor"),
+        ({"rope_parameters": {"full_attention": {"rope_theta": 9}}}, "one kind of layer"),
+        ({"shared_expert_intermediate_size": 64}, "shared_expert_intermediate_size"),
         ({"rope_parameters": {"rope_type": "llama3"}}, "factor"),
         (
             {
@@ -190,7 +181,9 @@ def test_missing_parts_are_named(checkpoint, tmp_path):
     assert "it is a file" in refusal(folder / "config.json")
     (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
     assert "only in .bin files" in refusal(folder)
-    remove(folder, "*.bin")
+    (folder / "pytorch_model.bin").rename(folder / "consolidated.safetensors")
+    assert "Mistral's own format" in refusal(folder)
+    remove(folder, "consolidated*")
     assert "no weights" in refusal(folder)
     remove(folder, "tokenizer*")
     assert "no tokenizer" in refusal(folder)
@@ -275,7 +268,15 @@ def test_a_stand_in_that_cannot_be_made_says_why(checkpoint, tmp_path, monkeypat
 
 @pytest.mark.parametrize(
     ("name", "billions"),
-    [("shape:qwen3-0.6b", 0.60), ("shape:qwen3-8b", 8.19), ("shape:llama-3.1-8b", 8.03)],
+    [
+        ("shape:qwen3-0.6b", 0.60),
+        ("shape:qwen3-8b", 8.19),
+        ("shape:llama-3.1-8b", 8.03),
+        ("shape:llama-3.1-70b", 70.55),
+        ("shape:mistral-7b", 7.24),
+        ("shape:mixtral-8x7b", 46.70),
+        ("shape:qwen3-30b-a3b", 30.53),
+    ],
 )
 def test_built_in_shapes_have_their_models_sizes(name, billions):
     count = sum(torch.Size(shape).numel() for shape in tensor_shapes(SHAPES[name]).values())

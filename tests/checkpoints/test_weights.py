@@ -6,12 +6,14 @@ from pathlib import Path
 
 import pytest
 import torch
+from checkpoints.editing import assert_same, edit_tensors, everything, refusal
 from msgspec.structs import replace
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
-from kvrelay.common.config import ConfigError
-from kvrelay.common.model import weights as weights_module
+from kvrelay.common.config import ConfigError, Shard
+from kvrelay.common.model import readers
 from kvrelay.common.model.resolve import resolve_model
 from kvrelay.common.model.rope import rope_table
 from kvrelay.common.model.shapes import SHAPES
@@ -27,12 +29,17 @@ def fused(layer) -> dict[str, torch.Tensor | None]:
     }
     for name in ("q_norm", "k_norm"):
         expected[name] = getattr(attention, name).weight if hasattr(attention, name) else None
-    for name, parts in {
+    linears = {
         "qkv": (attention.q_proj, attention.k_proj, attention.v_proj),
         "out": (attention.o_proj,),
-        "gate_up": (mlp.gate_proj, mlp.up_proj),
-        "down": (mlp.down_proj,),
-    }.items():
+    }
+    expected |= dict.fromkeys(("router", "gate_up_bias", "down_bias"))
+    if hasattr(mlp, "experts"):
+        expected["router"] = mlp.gate.weight
+        expected |= {"gate_up": mlp.experts.gate_up_proj, "down": mlp.experts.down_proj}
+    else:
+        linears |= {"gate_up": (mlp.gate_proj, mlp.up_proj), "down": (mlp.down_proj,)}
+    for name, parts in linears.items():
         expected[name] = torch.cat([part.weight for part in parts])
         biased = parts[0].bias is not None
         expected[f"{name}_bias"] = torch.cat([part.bias for part in parts]) if biased else None
@@ -50,19 +57,34 @@ def fused(layer) -> dict[str, torch.Tensor | None]:
     ],
 )
 def test_weights_equal_transformers(family, stored, dtype, device, monkeypatch):
-    monkeypatch.setattr(weights_module, "_CHUNK_BYTES", 1000)
+    monkeypatch.setattr(readers, "CHUNK_ELEMENTS", 1000)
     folder = tiny_checkpoint(family, stored)
     weights = Weights(resolve_model(str(folder)), dtype, device)
     oracle = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(device)
     head = None if oracle.config.tie_word_embeddings else oracle.lm_head.weight
     torch.testing.assert_close(
         [weights.embedding(), weights.final_norm(), weights.head()]
-        + [vars(weights.layer(index)) for index in range(2)],
+        + [vars(weights.layer(index)) for index in range(len(oracle.model.layers))],
         [oracle.model.embed_tokens.weight, oracle.model.norm.weight, head]
         + [fused(layer) for layer in oracle.model.layers],
         rtol=0,
         atol=0,
     )
+
+
+@pytest.mark.parametrize(
+    ("family", "published"),
+    [("mixtral", "block_sparse_moe.experts.3.w2"), ("qwen3_moe", "mlp.experts.3.down_proj")],
+)
+def test_experts_load_apart_or_stacked(checkpoint, family, published):
+    apart, stacked = checkpoint(family), checkpoint(family)
+    AutoModelForCausalLM.from_pretrained(apart).save_pretrained(stacked, save_original_format=False)
+    assert "model.layers.0.mlp.experts.gate_up_proj" in load_file(stacked / "model.safetensors")
+    models = [resolve_model(str(folder)) for folder in (apart, stacked)]
+    assert_same(*(everything(Weights(m, torch.float32, shard=Shard(1, 2)), m.spec) for m in models))
+    assert models[0].fingerprint == models[1].fingerprint
+    edit_tensors(apart, lambda tensors: tensors.pop(f"model.layers.0.{published}.weight"))
+    assert f"lack the tensor model.layers.0.{published}.weight" in refusal(apart)
 
 
 def test_loaded_weights_do_not_depend_on_their_file(checkpoint):
@@ -144,11 +166,11 @@ def test_a_position_has_the_same_bits_in_any_table():
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_tiny_checkpoints_can_show_a_bug(family):
-    """Other tests rely on varied text that depends on even the first token of a long prompt."""
+    """Other tests rely on varied text that depends on the earliest token that it can see."""
     oracle = AutoModelForCausalLM.from_pretrained(tiny_checkpoint(family))
     prompts = torch.randint(4, TOKENIZER_SIZE, (1, 100), generator=torch.Generator().manual_seed(0))
     prompts = prompts.repeat(2, 1)
-    prompts[1, 0] = 0
+    prompts[1, -(getattr(oracle.config, "sliding_window", None) or 100)] = 0
     logits = oracle(prompts).logits[:, -1]
     assert (logits[0] - logits[1]).abs().max() > 1e-3
     text = oracle.generate(prompts[:1], max_new_tokens=32, do_sample=False)[0, 100:]

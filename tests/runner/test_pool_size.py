@@ -1,16 +1,19 @@
 """Pool sizes on a host, and on a fake of a card that several workers share."""
 
 import math
+from contextlib import nullcontext
 
 import pytest
 import torch
+from msgspec.structs import replace
 from runner.driving import TableModel, described_model
 
-from kvrelay.common.config import ConfigError, RunnerConfig
+from kvrelay.common.config import ConfigError, RunnerConfig, Shard
 from kvrelay.common.model import pool_size
 from kvrelay.common.model.build import start_on_gpu
-from kvrelay.common.model.pool_size import size_host_pool
+from kvrelay.common.model.pool_size import check_weights_fit, size_host_pool
 from kvrelay.common.model.runner import ModelRunner
+from kvrelay.common.model.shapes import SHAPES
 from kvrelay.decode_node.graphs import DecodeGraphs
 from support.fake_graphs import FakeCuda
 
@@ -182,3 +185,27 @@ def test_a_card_without_room_is_refused(start):
         start(workers_on_device=4)
     with pytest.raises(ConfigError, match="other programs"):
         start(lambda worker: 10 * GIB)
+
+
+@pytest.mark.parametrize(
+    ("shape", "settings", "share_gib", "message"),
+    [
+        ("llama-3.1-70b", {}, 72, r"131.4 GiB in bf.*parallel-size 2 \(65.7.*int8 \(66.7"),
+        ("llama-3.1-70b", {"shard": Shard(1, 2)}, 72, None),
+        ("llama-3.1-70b", {"quantization": "int8"}, 72, None),
+        (
+            "mixtral-8x7b",
+            {"shard": Shard(0, 2)},
+            20,
+            "43.5 GiB .* each of 2 ranks.*parallel-size 8",
+        ),
+        ("qwen3-30b-a3b", {"device": "cpu"}, 20, "56.9 GiB.*Try --quantization"),
+        ("qwen3-8b-fp8", {}, 8, r"9.0 GiB in FP8.*a GPU\), fewer"),
+        ("qwen3-8b-fp8", {"quantization": "int8"}, 72, "already in FP8"),
+    ],
+)
+def test_weights_that_do_not_fit_are_refused_with_what_would(shape, settings, share_gib, message):
+    model = replace(described_model(32, 32), spec=SHAPES[f"shape:{shape}"])
+    config = RunnerConfig(model=model, **{"device": "cuda:0", **settings})
+    with pytest.raises(ConfigError, match=message) if message else nullcontext():
+        check_weights_fit(config, "bfloat16", share_gib * GIB)
