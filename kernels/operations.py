@@ -2,9 +2,10 @@
 
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
-from kvrelay.kernels.interface import Batch, SamplingRows
+from kvrelay.kernels.interface import Batch, Matrix, SamplingRows
 
 # Below this a temperature counts as 0, since dividing by it could overflow float32.
 LEAST_TEMPERATURE = 1e-30
@@ -23,10 +24,11 @@ class Operations(Protocol):
     def capturable(self) -> bool:
         """Whether a decode-only step can be held in a CUDA graph."""
 
-    def embed(self, tokens: Tensor, embedding: Tensor, first: int) -> Tensor:
+    def embed(self, tokens: Tensor, embedding: Matrix, first: int, dtype: torch.dtype) -> Tensor:
         """Look tokens up in a part of the vocabulary. Those outside it give zeros.
 
-        tokens: [T] int32. embedding: [rows, hidden], from token `first` on. Returns [T, hidden].
+        tokens: [T] int32. embedding: [rows, hidden], from token `first` on.
+        Returns [T, hidden] in `dtype`.
         """
 
     def embed_norm(
@@ -45,10 +47,10 @@ class Operations(Protocol):
         x, residual: [T, hidden]; None adds nothing. weight: [hidden].
         """
 
-    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None) -> Tensor:
         """x: [T, in]. weight: [out, in]. bias: [out]. Returns [T, out]."""
 
-    def logits(self, x: Tensor, weight: Tensor) -> Tensor:
+    def logits(self, x: Tensor, weight: Matrix) -> Tensor:
         """x: [K, hidden]. weight: [vocab, hidden]. Returns [K, vocab] float32."""
 
     def rope_write(
@@ -77,6 +79,22 @@ class Operations(Protocol):
 
     def silu_mul(self, gate_up: Tensor) -> Tensor:
         """[T, 2 * width], gate then up, to silu(gate) * up: [T, width]."""
+
+    def route(self, logits: Tensor, per_token: int, normalise: bool) -> tuple[Tensor, Tensor]:
+        """Each token's experts, best first and the lowest among equals, and their shares.
+
+        A share is the softmax over all experts or, with `normalise`, over those chosen.
+        logits: [T, experts] float32. Returns int32 and float32, each [T, per_token].
+        """
+
+    def mix_experts(
+        self, x: Tensor, chosen: Tensor, shares: Tensor, gate_up: Matrix, down: Matrix
+    ) -> Tensor:
+        """The sum of the chosen experts' gated MLPs, weighted by their shares.
+
+        x and the result: [T, hidden]. chosen, shares: from `route`.
+        gate_up: [experts, 2 * width, hidden]. down: [experts, hidden, width].
+        """
 
     def gather_blocks(
         self, pool: Tensor, blocks: Tensor, out: Tensor, heads: range | None = None

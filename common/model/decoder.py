@@ -9,7 +9,7 @@ from torch import Tensor
 from kvrelay.common.config import ConfigError, RunnerConfig
 from kvrelay.common.model import partition
 from kvrelay.common.model.rope import rope_table
-from kvrelay.common.model.weights import Weights
+from kvrelay.common.model.weights import LayerWeights, Weights
 from kvrelay.kernels.interface import Batch, Ranks, SamplingRows
 from kvrelay.kernels.operations import Operations
 from kvrelay.kernels.reference.operations import ReferenceOperations
@@ -36,7 +36,9 @@ class Decoder:
         self._ops = _triton(config, self.dtype) if kernels == "triton" else _reference(config)
         self.capturable = self._ops.capturable
 
-        weights = Weights(config.model, self.dtype, config.device, config.shard)
+        weights = Weights(
+            config.model, self.dtype, config.device, config.shard, config.quantization
+        )
         self._embedding = weights.embedding()
         self._layers = [weights.layer(i) for i in range(spec.num_layers)]
         self._final_norm = weights.final_norm()
@@ -89,8 +91,7 @@ class Decoder:
                     x, residual = x.index_select(0, keep), residual.index_select(0, keep)
                 x = self._sum(ops.linear(x, layer.out, layer.out_bias))
                 x, residual = ops.add_norm(x, residual, layer.mlp_norm, eps)
-                x = ops.silu_mul(ops.linear(x, layer.gate_up, layer.gate_up_bias))
-                x = self._sum(ops.linear(x, layer.down, layer.down_bias))
+                x = self._sum(self._mlp(x, layer))
                 next_norm = self._final_norm if last else layers[i + 1].attention_norm
                 x, residual = ops.add_norm(x, residual, next_norm, eps)
         return x
@@ -98,10 +99,20 @@ class Decoder:
     def _embed(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
         """The first layer's normalised input, and the embeddings."""
         ops, norm, eps = self._ops, self._layers[0].attention_norm, self._spec.rms_eps
-        if self._ranks is None:
+        if self._ranks is None and isinstance(self._embedding, Tensor):
             return ops.embed_norm(tokens, self._embedding, norm, eps)
-        x = self._sum(ops.embed(tokens, self._embedding, self._first_token))
+        x = self._sum(ops.embed(tokens, self._embedding, self._first_token, self.dtype))
         return ops.add_norm(x, None, norm, eps)
+
+    def _mlp(self, x: Tensor, layer: LayerWeights) -> Tensor:
+        ops, experts = self._ops, self._spec.experts
+        if experts is None or layer.router is None:
+            x = ops.silu_mul(ops.linear(x, layer.gate_up, layer.gate_up_bias))
+            return ops.linear(x, layer.down, layer.down_bias)
+        chosen, shares = ops.route(
+            ops.logits(x, layer.router), experts.per_token, experts.normalise
+        )
+        return ops.mix_experts(x, chosen, shares, layer.gate_up, layer.down)
 
     def _sum(self, x: Tensor) -> Tensor:
         return x if self._ranks is None else self._ranks.sum(x)

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvrelay.kernels.interface import FP8_MAX
+from kvrelay.kernels.interface import FP8_MAX, Matrix
 
 _MAX = tl.constexpr(FP8_MAX)
 
@@ -17,6 +17,13 @@ _MAX = tl.constexpr(FP8_MAX)
 def as_bytes(tensor: Tensor) -> Tensor:
     """A tensor as the kernels take it: unchanged, unless it is in e4m3."""
     return tensor.view(torch.uint8) if tensor.dtype == torch.float8_e4m3fn else tensor
+
+
+def unpack(matrix: Matrix) -> tuple[Tensor, Tensor | None, int]:
+    """The values as the kernels take them, any scales, and the inputs that share a scale."""
+    if isinstance(matrix, Tensor):
+        return matrix, None, matrix.shape[-1]
+    return as_bytes(matrix.values), matrix.scales, matrix.group
 
 
 @triton.jit

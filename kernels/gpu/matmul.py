@@ -13,6 +13,20 @@ from kvrelay.kernels.gpu import launch
 from kvrelay.kernels.gpu.tiling import ceil_div, matmul_tile
 
 
+@triton.jit
+def banded_tile(program, row_tiles, COLUMN_TILES: tl.constexpr):
+    """The row and the column of a program's tile.
+
+    Programs go down a band of rows before they move right, so that those which run together share
+    their operands in L2.
+    """
+    BAND: tl.constexpr = 8
+    band_top = program // (BAND * COLUMN_TILES) * BAND
+    height = tl.minimum(row_tiles - band_top, BAND)
+    in_band = program % (BAND * COLUMN_TILES)
+    return band_top + in_band % height, in_band // height
+
+
 @triton.jit(do_not_specialize=["num_tokens"])
 def _matmul_kernel(
     x_ptr,
@@ -25,15 +39,11 @@ def _matmul_kernel(
     SIDE: tl.constexpr,
     STEP: tl.constexpr,
 ):
-    # Programs go down a band of rows before they move right, so that those which run together
-    # share their operands in L2.
-    BAND: tl.constexpr = 8
-    BAND_PROGRAMS: tl.constexpr = BAND * ((OUT + SIDE - 1) // SIDE)
-    band_top = tl.program_id(0) // BAND_PROGRAMS * BAND
-    height = tl.minimum((num_tokens + SIDE - 1) // SIDE - band_top, BAND)
-    in_band = tl.program_id(0) % BAND_PROGRAMS
-    rows = (band_top + in_band % height).to(tl.int64) * SIDE + tl.arange(0, SIDE)[:, None]
-    columns = (in_band // height).to(tl.int64) * SIDE + tl.arange(0, SIDE)[None, :]
+    row_tile, column_tile = banded_tile(
+        tl.program_id(0), (num_tokens + SIDE - 1) // SIDE, (OUT + SIDE - 1) // SIDE
+    )
+    rows = row_tile.to(tl.int64) * SIDE + tl.arange(0, SIDE)[:, None]
+    columns = column_tile.to(tl.int64) * SIDE + tl.arange(0, SIDE)[None, :]
 
     steps = tl.arange(0, STEP)
     x_ptrs = x_ptr + rows * IN + steps[None, :]
@@ -53,19 +63,24 @@ def _matmul_kernel(
     tl.store(out_ptr + rows * OUT + columns, out, (rows < num_tokens) & (columns < OUT))
 
 
+def aligned(x: Tensor) -> Tensor:
+    """x, or a copy if it would need another kernel."""
+    if x.is_contiguous() and x.storage_offset() * x.itemsize % 16 == 0:
+        return x
+    return x.clone(memory_format=torch.contiguous_format)
+
+
 def matmul(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
     """x: [T, in]. weight: [out, in]. bias: [out]. Returns [T, out] in `dtype`."""
     num_tokens, (out_width, in_width) = x.shape[0], weight.shape
     out = x.new_empty((num_tokens, out_width), dtype=dtype)
     if num_tokens == 0:
         return out
-    if not x.is_contiguous() or x.storage_offset() * x.itemsize % 16:
-        x = x.clone(memory_format=torch.contiguous_format)  # or it would need another kernel
     tile = matmul_tile(x.itemsize)
     launch.launch(
         _matmul_kernel,
         (ceil_div(num_tokens, tile.rows) * ceil_div(out_width, tile.rows),),
-        x,
+        aligned(x),
         weight,
         bias,
         out,

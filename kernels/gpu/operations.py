@@ -1,22 +1,23 @@
-"""The operations on Triton kernels, with cuBLAS for matrix products unless they must be exact."""
+"""The operations on Triton kernels, with cuBLAS for plain products that need not be exact."""
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from kvrelay.kernels.gpu import blocks as block_copies
-from kvrelay.kernels.gpu import decode, pointwise, prefill, sampling
+from kvrelay.kernels.gpu import decode, pointwise, prefill, routing, sampling
 from kvrelay.kernels.gpu.matmul import matmul
+from kvrelay.kernels.gpu.products import Products
 from kvrelay.kernels.gpu.rope import rope_write
 from kvrelay.kernels.gpu.tiling import Card
-from kvrelay.kernels.interface import Batch, SamplingRows
+from kvrelay.kernels.interface import Batch, Matrix, Quantized, SamplingRows
 
 
 class TritonOperations:
     """Implements `Operations`, and never waits for the device.
 
     With `deterministic`, a token's results do not depend on its batch or on how its sequence was
-    chunked. Calls to `attend` share counters on the device, so they must not overlap.
+    chunked. Attention and products share counters on the device, so calls must not overlap.
     """
 
     capturable = True
@@ -25,9 +26,10 @@ class TritonOperations:
         self._card = Card.of(device)
         self._deterministic = deterministic
         self._counters = decode.new_counters(device)
+        self._products = Products(self._card, deterministic, self._counters)
 
-    def embed(self, tokens: Tensor, embedding: Tensor, first: int) -> Tensor:
-        return pointwise.embed(tokens, embedding, first)
+    def embed(self, tokens: Tensor, embedding: Matrix, first: int, dtype: torch.dtype) -> Tensor:
+        return pointwise.embed(tokens, embedding, first, dtype, self._card)
 
     def embed_norm(
         self, tokens: Tensor, embedding: Tensor, weight: Tensor, eps: float
@@ -39,12 +41,16 @@ class TritonOperations:
     ) -> tuple[Tensor, Tensor]:
         return pointwise.norm(x, None, residual, weight, eps)
 
-    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None) -> Tensor:
+        if isinstance(weight, Quantized):
+            return self._products.multiply(x, weight, x.dtype, bias=bias)
         if self._deterministic:
             return matmul(x, weight, bias, x.dtype)
         return functional.linear(x, weight, bias)
 
-    def logits(self, x: Tensor, weight: Tensor) -> Tensor:
+    def logits(self, x: Tensor, weight: Matrix) -> Tensor:
+        if isinstance(weight, Quantized):
+            return self._products.multiply(x, weight, torch.float32)
         if self._deterministic:
             return matmul(x, weight, None, torch.float32)
         if x.dtype == torch.float32 or x.is_cpu or len(x) == 0:
@@ -76,6 +82,16 @@ class TritonOperations:
 
     def silu_mul(self, gate_up: Tensor) -> Tensor:
         return pointwise.silu_mul(gate_up)
+
+    def route(self, logits: Tensor, per_token: int, normalise: bool) -> tuple[Tensor, Tensor]:
+        return routing.route(logits, per_token, normalise)
+
+    def mix_experts(
+        self, x: Tensor, chosen: Tensor, shares: Tensor, gate_up: Matrix, down: Matrix
+    ) -> Tensor:
+        groups = routing.group(chosen, gate_up.shape[0])
+        inner = self._products.multiply(x, gate_up, x.dtype, groups=groups, gated=True)
+        return routing.combine(self._products.multiply(inner, down, x.dtype, groups=groups), shares)
 
     def gather_blocks(
         self, pool: Tensor, blocks: Tensor, out: Tensor, heads: range | None = None

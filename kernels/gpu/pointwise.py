@@ -1,11 +1,14 @@
 """The kernels that treat each token alone: the embedding, RMSNorm and SiLU-and-multiply."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from kvrelay.kernels.gpu import launch
-from kvrelay.kernels.gpu.tiling import ceil_div, power_of_two
+from kvrelay.kernels.gpu.fp8 import unpack, widen
+from kvrelay.kernels.gpu.tiling import Card, ceil_div, power_of_two
+from kvrelay.kernels.interface import Matrix
 
 # The least elements for a program: one 16-byte load for each thread of four warps.
 _LEAST_ELEMENTS = 1024
@@ -13,30 +16,47 @@ _LEAST_ELEMENTS = 1024
 
 @triton.jit(do_not_specialize=["first", "num_rows"], do_not_specialize_on_alignment=["tokens_ptr"])
 def _embed_kernel(
-    tokens_ptr, embedding_ptr, out_ptr, first, num_rows, HIDDEN: tl.constexpr, COLUMNS: tl.constexpr
+    tokens_ptr,
+    embedding_ptr,
+    scales_ptr,  # None unless the embedding is in 8 bits
+    out_ptr,
+    first,
+    num_rows,
+    HIDDEN: tl.constexpr,
+    GROUP: tl.constexpr,
+    HAS_FP8: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ):
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     row = (tl.maximum(tl.load(tokens_ptr + token), 0) - first).to(tl.int64)
     held = (row >= 0) & (row < num_rows) & (columns < HIDDEN)
-    x = tl.load(embedding_ptr + row * HIDDEN + columns, held, other=0.0)
+    x = tl.load(embedding_ptr + row * HIDDEN + columns, held, other=0)
+    if scales_ptr is not None:
+        scales = tl.load(scales_ptr + row * (HIDDEN // GROUP) + columns // GROUP, held, other=0.0)
+        x = widen(x, tl.float32, HAS_FP8) * scales
     tl.store(out_ptr + token * HIDDEN + columns, x, columns < HIDDEN)
 
 
-def embed(tokens: Tensor, embedding: Tensor, first: int) -> Tensor:
+def embed(tokens: Tensor, embedding: Matrix, first: int, dtype: torch.dtype, card: Card) -> Tensor:
     """As `Operations.embed`, which gives the shapes."""
-    num_rows, hidden = embedding.shape
-    out = embedding.new_empty((len(tokens), hidden))
+    values, scales, group = unpack(embedding)
+    num_rows, hidden = values.shape
+    out = values.new_empty((len(tokens), hidden), dtype=dtype)
+    columns = 2 * _LEAST_ELEMENTS  # 16 bytes for each thread, in 8 bits too
     launch.launch(
         _embed_kernel,
-        (len(tokens), ceil_div(hidden, _LEAST_ELEMENTS)),
+        (len(tokens), ceil_div(hidden, columns)),
         tokens,
-        embedding,
+        values,
+        scales,
         out,
         first,
         num_rows,
         HIDDEN=hidden,
-        COLUMNS=_LEAST_ELEMENTS,
+        GROUP=group,
+        HAS_FP8=card.has_fp8 and values.dtype == torch.uint8,
+        COLUMNS=columns,
     )
     return out
 

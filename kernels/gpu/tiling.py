@@ -1,7 +1,8 @@
-"""Tile sizes, which depend on the card and the model but never on the batch.
+"""Tile sizes, which depend on the card and the model.
 
 A tile that changed with the batch would compile in the middle of serving, and would change the
-order of sums that deterministic mode keeps fixed.
+order of sums that deterministic mode keeps fixed. Only `product_tiles` offers a choice, all of
+which is compiled at once.
 """
 
 from dataclasses import dataclass
@@ -98,3 +99,36 @@ def matmul_tile(itemsize: int) -> Tile:
     if itemsize == 4:
         return Tile(64, 32, warps=8, stages=2)
     return Tile(128, 64, warps=8, stages=4)
+
+
+@dataclass(frozen=True, slots=True)
+class ProductTile:
+    rows: int  # of tokens
+    columns: int  # of the result, which are rows of the weights
+    step: int
+    warps: int
+    stages: int
+    splits: bool  # several programs may share the summed dimension
+
+
+def product_tiles(
+    card: Card, itemsize: int, weight_itemsize: int, group: int, deterministic: bool
+) -> list[ProductTile]:
+    """By rows, ascending. `group` is the inputs that share a scale, or all of them.
+
+    The small tiles wait for memory, so they are many and have long steps. Columns are at least
+    twice the rows, which keeps the traffic in tokens, from L2, down to that in 8-bit weights.
+    """
+    long_step = 128 if card.capability == 90 and weight_itemsize == 1 else 64
+    shapes = [(16, 64, 128, 4), (32, 64, 128, 4), (64, 128, long_step, 8), (128, 128, long_step, 8)]
+    if itemsize == 4:  # exact float32 products do not use tensor cores
+        shapes = [(16, 64, 32, 4), (64, 64, 32, 8)]
+    tiles = []
+    for rows, columns, longest, warps in shapes:
+        step = min(longest, dot_width(group))
+        if step > 64 and group % step:
+            step = 64
+        if rows == 64 or not deterministic:
+            splits = rows <= 64 and not deterministic
+            tiles.append(ProductTile(rows, columns, step, warps, 2 if itemsize == 4 else 4, splits))
+    return tiles

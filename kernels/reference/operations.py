@@ -5,10 +5,9 @@ from typing import ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from kvrelay.kernels.interface import Batch, SamplingRows
-from kvrelay.kernels.reference import attention, pointwise, sampling
+from kvrelay.kernels.interface import Batch, Matrix, SamplingRows
+from kvrelay.kernels.reference import attention, pointwise, products, sampling
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -28,10 +27,10 @@ class ReferenceOperations:
         self._norm_rotate = prepare(pointwise.norm_rotate)
         self._silu_mul = prepare(pointwise.silu_mul)
 
-    def embed(self, tokens: Tensor, embedding: Tensor, first: int) -> Tensor:
+    def embed(self, tokens: Tensor, embedding: Matrix, first: int, dtype: torch.dtype) -> Tensor:
         rows = tokens.clamp(min=0) - first
         nearest = rows.clamp(0, embedding.shape[0] - 1)
-        return embedding.index_select(0, nearest).where((rows == nearest)[:, None], 0)
+        return products.select(embedding, nearest).to(dtype).where((rows == nearest)[:, None], 0)
 
     def embed_norm(
         self, tokens: Tensor, embedding: Tensor, weight: Tensor, eps: float
@@ -46,11 +45,11 @@ class ReferenceOperations:
             return self._rms_norm(x, weight, eps), x
         return self._add_norm(x, residual, weight, eps)
 
-    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return functional.linear(x, weight, bias)
+    def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None) -> Tensor:
+        return products.linear(x, weight, bias, x.dtype)
 
-    def logits(self, x: Tensor, weight: Tensor) -> Tensor:
-        return functional.linear(x, weight).float()
+    def logits(self, x: Tensor, weight: Matrix) -> Tensor:
+        return products.linear(x, weight, None, torch.float32)
 
     def rope_write(
         self,
@@ -75,6 +74,14 @@ class ReferenceOperations:
 
     def silu_mul(self, gate_up: Tensor) -> Tensor:
         return self._silu_mul(gate_up)
+
+    def route(self, logits: Tensor, per_token: int, normalise: bool) -> tuple[Tensor, Tensor]:
+        return products.route(logits, per_token, normalise)
+
+    def mix_experts(
+        self, x: Tensor, chosen: Tensor, shares: Tensor, gate_up: Matrix, down: Matrix
+    ) -> Tensor:
+        return products.mix_experts(x, chosen, shares, gate_up, down)
 
     def gather_blocks(
         self, pool: Tensor, blocks: Tensor, out: Tensor, heads: range | None = None

@@ -13,7 +13,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
-from kvrelay.common.config import RunnerConfig
+from kvrelay.common.config import RunnerConfig, Shard
 from kvrelay.common.model.decoder import Decoder
 from kvrelay.common.model.resolve import resolve_model
 from kvrelay.kernels.gpu import launch
@@ -67,16 +67,28 @@ def recorded() -> Iterator[list[Launch]]:
         yield launches
 
 
-def meta_decoder(shape: str, card: str = "H100", spec=None, **settings: Any) -> Decoder:
+class MetaRanks(NamedTuple):
+    size: int
+
+    def sum(self, x):
+        return x
+
+    def gather(self, x):
+        return x.new_empty((self.size, *x.shape))
+
+
+def meta_decoder(shape: str, card: str = "H100", spec=None, size=1, **settings: Any) -> Decoder:
     """A built-in shape, cut to LAYERS layers, on a device that holds no data."""
     model = resolve_model(f"shape:{shape}", dummy=True)
     model = replace(model, spec=replace(model.spec, num_layers=LAYERS, **(spec or {})))
-    config = RunnerConfig(model=model, device="meta", max_model_len=64, **settings)
+    config = RunnerConfig(
+        model=model, device="meta", max_model_len=64, shard=Shard(size - 1, size), **settings
+    )
     with (
         mock.patch.object(Card, "of", return_value=CARDS[card]),
         mock.patch.object(launch, "INTERPRETED", False),
     ):
-        decoder = Decoder(config, "triton")
+        decoder = Decoder(config, "triton", MetaRanks(size) if size > 1 else None)
     decoder.allocate_pool(16)
     return decoder
 

@@ -41,7 +41,9 @@ def test_tokens_outside_a_part_of_the_embedding_give_zeros(triton, randn, first)
     whole = embedding.new_zeros((11, 1100))
     whole[first : first + 5] = embedding
     for ops in (triton, REFERENCE):
-        assert torch.equal(ops.embed(tokens, embedding, first), whole[tokens.clamp(min=0)])
+        assert torch.equal(
+            ops.embed(tokens, embedding, first, whole.dtype), whole[tokens.clamp(min=0)]
+        )
 
 
 @pytest.mark.parametrize(("tokens", "width"), [(1, 75), (37, 75), (3, 2500)])

@@ -1,0 +1,283 @@
+"""The matrix products that cuBLAS has no form for: with 8-bit weights, and with experts.
+
+A tile is computed transposed, as weights times tokens. Tensor cores take their left operand from
+registers, where 8-bit weights are widened, and take a right one as narrow as a small batch.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kvrelay.kernels.gpu import launch
+from kvrelay.kernels.gpu.fp8 import unpack, widen
+from kvrelay.kernels.gpu.matmul import aligned, banded_tile
+from kvrelay.kernels.gpu.routing import Groups
+from kvrelay.kernels.gpu.tiling import Card, ProductTile, ceil_div, power_of_two, product_tiles
+from kvrelay.kernels.interface import Matrix
+
+_MOST_SPLITS = 16
+
+
+@triton.jit(do_not_specialize=["num_rows"])
+def _product_kernel(
+    x_ptr,
+    weight_ptr,
+    scales_ptr,  # None for weights in the type of x
+    bias_ptr,
+    out_ptr,
+    partials_ptr,  # [tiles, splits, ROWS, COLUMNS]: the sum over one share of the inputs
+    counters_ptr,  # [tiles]: shares finished; 0 between launches
+    counts_ptr,  # None, or as in `Groups`
+    members_ptr,
+    num_rows,  # of the result
+    OUT: tl.constexpr,  # rows of a matrix
+    IN: tl.constexpr,
+    GROUP: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    EXPERT_LANES: tl.constexpr,
+    PER_TOKEN: tl.constexpr,
+    GATED: tl.constexpr,
+    HAS_FP8: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    STEP: tl.constexpr,
+    SPLIT: tl.constexpr,
+):
+    COLUMN_TILES: tl.constexpr = (OUT + COLUMNS - 1) // COLUMNS
+    if counts_ptr is None:
+        expert, count, tile = 0, num_rows, tl.program_id(0)
+    else:
+        expert, count, tile = _find_expert(counts_ptr, EXPERTS, EXPERT_LANES, ROWS, COLUMN_TILES)
+        if count == 0:
+            return
+    row_tile, column_tile = banded_tile(tile, (count + ROWS - 1) // ROWS, COLUMN_TILES)
+    rows = row_tile * ROWS + tl.arange(0, ROWS)
+    real = rows < count
+    if counts_ptr is not None:
+        rows = tl.load(members_ptr + expert * (num_rows // PER_TOKEN) + rows, real, other=0)
+    columns = column_tile * COLUMNS + tl.arange(0, COLUMNS)
+    in_matrix = columns < OUT
+    x_rows = rows
+    if GATED:  # each gate comes beside its up, so that one tile holds both
+        x_rows = rows // PER_TOKEN
+        columns = columns // 2 + columns % 2 * (OUT // 2)
+    weight_rows = columns.to(tl.int64) + expert * OUT
+
+    out = _sum_share(
+        x_ptr + x_rows.to(tl.int64) * IN, real, weight_ptr, scales_ptr, weight_rows, in_matrix,
+        IN, GROUP, HAS_FP8, ROWS, COLUMNS, STEP,
+    )  # fmt: skip
+    if SPLIT:  # noqa: SIM102 (only this condition is compiled in)
+        if tl.num_programs(1) > 1:
+            splits = tl.num_programs(1)
+            partials_ptr += tl.program_id(0) * splits * (ROWS * COLUMNS)
+            partials = partials_ptr + tl.arange(0, ROWS)[:, None] * COLUMNS + tl.arange(0, COLUMNS)
+            tl.store(partials + tl.program_id(1) * (ROWS * COLUMNS), out, real[:, None])
+            # One thread runs the atomic. The barrier puts every thread's stores before its release.
+            tl.debug_barrier()
+            counter = counters_ptr + tl.program_id(0)
+            if tl.atomic_add(counter, 1, sem="acq_rel", scope="gpu") != splits - 1:
+                return
+            tl.store(counter, 0)
+            out = _add_shares(partials, real[:, None], splits, ROWS, COLUMNS)
+
+    if bias_ptr is not None:
+        out += tl.load(bias_ptr + columns, in_matrix, other=0.0).to(tl.float32)[None, :]
+    FOLD: tl.constexpr = 2 if GATED else 1
+    if GATED:
+        gate, up = tl.split(tl.reshape(out, (ROWS, COLUMNS // 2, 2)))
+        out = gate / (1.0 + tl.exp(-gate)) * up
+    places = column_tile * (COLUMNS // FOLD) + tl.arange(0, COLUMNS // FOLD)[None, :]
+    out_ptrs = out_ptr + rows.to(tl.int64)[:, None] * (OUT // FOLD) + places
+    tl.store(out_ptrs, out, real[:, None] & (places < OUT // FOLD))
+
+
+@triton.jit
+def _find_expert(
+    counts_ptr,
+    EXPERTS: tl.constexpr,
+    LANES: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMN_TILES: tl.constexpr,
+):
+    """This program's expert, its count of rows, and which of its tiles this is.
+
+    The grid suits the worst routing. Programs that are left over get a count of 0.
+    """
+    experts = tl.arange(0, LANES)
+    counts = tl.load(counts_ptr + experts, experts < EXPERTS, other=0)
+    tiles = (counts + ROWS - 1) // ROWS * COLUMN_TILES
+    passed = tl.cumsum(tiles, 0) <= tl.program_id(0)
+    expert = tl.sum(passed.to(tl.int32), 0)
+    count = tl.load(counts_ptr + expert, expert < EXPERTS, other=0)
+    return expert, count, tl.program_id(0) - tl.sum(tl.where(passed, tiles, 0), 0)
+
+
+@triton.jit
+def _sum_share(
+    x_ptrs,  # [ROWS]: the start of each
+    real,  # [ROWS]
+    weight_ptr,
+    scales_ptr,
+    weight_rows,  # [COLUMNS] int64
+    in_matrix,  # [COLUMNS]
+    IN: tl.constexpr,
+    GROUP: tl.constexpr,
+    HAS_FP8: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    STEP: tl.constexpr,
+):
+    """[ROWS, COLUMNS] float32 over this program's share of the inputs.
+
+    A step stays within one group, so scales multiply sums and no weight is rounded.
+    """
+    GROUPS: tl.constexpr = IN // GROUP
+    GROUP_STEPS: tl.constexpr = (GROUP + STEP - 1) // STEP
+    share = (GROUPS * GROUP_STEPS + tl.num_programs(1) - 1) // tl.num_programs(1)
+    start = tl.program_id(1) * share
+    inputs = tl.arange(0, STEP)
+    x_ptrs = x_ptrs[None, :] + inputs[:, None]
+    weight_ptrs = weight_ptr + weight_rows[:, None] * IN + inputs[None, :]
+    if scales_ptr is not None:
+        scale_ptrs = scales_ptr + weight_rows * GROUPS
+        scale = tl.load(scale_ptrs + start // GROUP_STEPS, in_matrix, other=0.0)
+    out = tl.full((COLUMNS, ROWS), 0.0, tl.float32)
+    for step in range(start, tl.minimum(start + share, GROUPS * GROUP_STEPS)):
+        x_mask, weight_mask = real[None, :], in_matrix[:, None]
+        first = step * STEP
+        if GROUP % STEP != 0:
+            first = step // GROUP_STEPS * GROUP + step % GROUP_STEPS * STEP
+            in_group = inputs < GROUP - step % GROUP_STEPS * STEP
+            x_mask, weight_mask = x_mask & in_group[:, None], weight_mask & in_group[None, :]
+        x = tl.load(x_ptrs + first, x_mask, other=0.0)
+        weight = widen(tl.load(weight_ptrs + first, weight_mask, other=0), x.dtype, HAS_FP8)
+        if GROUPS == 1:
+            out = tl.dot(weight, x, out, input_precision="ieee")
+        else:
+            # Triton loads only the operands ahead of their step, so the scales are fetched here.
+            next_group = tl.minimum((step + 1) // GROUP_STEPS, GROUPS - 1)
+            next_scale = tl.load(scale_ptrs + next_group, in_matrix, other=0.0)
+            out += tl.dot(weight, x, input_precision="ieee") * scale[:, None]
+            scale = next_scale
+    if scales_ptr is not None and GROUPS == 1:
+        out *= scale[:, None]
+    return tl.trans(out)
+
+
+@triton.jit
+def _add_shares(partials, mask, splits, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    """In an order that does not depend on who came last, with several loads in flight."""
+    AT_ONCE: tl.constexpr = 4 if ROWS <= 32 else 2
+    total = tl.full((ROWS, COLUMNS), 0.0, tl.float32)
+    for first in range(0, splits, AT_ONCE):
+        for i in tl.static_range(AT_ONCE):
+            share = partials + (first + i) * (ROWS * COLUMNS)
+            # ".cg" reads from L2, where other multiprocessors' stores are.
+            total += tl.load(share, mask & (first + i < splits), 0.0, cache_modifier=".cg")
+    return total
+
+
+class Products:
+    """Chooses a tile for each product. With `deterministic` there is one, and no sum is split.
+
+    counters: int32 zeros, which launches on one stream can share.
+    """
+
+    def __init__(self, card: Card, deterministic: bool, counters: Tensor) -> None:
+        self._card = card
+        self._deterministic = deterministic
+        self._counters = counters
+        self._tiles: dict[object, list[ProductTile]] = {}  # by all else that a kernel is made for
+
+    def multiply(
+        self,
+        x: Tensor,
+        weight: Matrix,
+        dtype: torch.dtype,
+        *,
+        bias: Tensor | None = None,
+        groups: Groups | None = None,
+        gated: bool = False,
+    ) -> Tensor:
+        """x: [T, in]. weight: [out, in]. bias: [out]. Returns [T, out] in `dtype`.
+
+        With `groups`, weight is [experts, out, in], and x and the result have a row for each
+        choice of each token. If also `gated`, x has one for each token, and the result is
+        silu(gate) * up: [choices, out / 2].
+        """
+        values, scales, group = unpack(weight)
+        out_width, in_width = values.shape[-2:]
+        experts, per_token = (values.shape[0], groups.per_token) if groups else (1, 1)
+        num_rows = x.shape[0] * (per_token if gated else 1)
+        out = x.new_empty((num_rows, out_width // 2 if gated else out_width), dtype=dtype)
+        if num_rows == 0:
+            return out
+        x = aligned(x)
+
+        def start(tile: ProductTile, programs: int, splits: int) -> None:
+            partials = programs * splits * tile.rows * tile.columns if splits > 1 else 1
+            launch.launch(
+                _product_kernel,
+                (programs, splits),
+                x,
+                values,
+                scales,
+                bias,
+                out,
+                x.new_empty(partials, dtype=torch.float32),
+                self._counters,
+                groups and groups.counts,
+                groups and groups.members,
+                num_rows,
+                OUT=out_width,
+                IN=in_width,
+                GROUP=group,
+                EXPERTS=experts,
+                EXPERT_LANES=power_of_two(experts),
+                PER_TOKEN=per_token,
+                GATED=gated,
+                HAS_FP8=self._card.has_fp8 and values.dtype == torch.uint8,
+                ROWS=tile.rows,
+                COLUMNS=tile.columns,
+                STEP=tile.step,
+                SPLIT=tile.splits,
+                num_warps=tile.warps,
+                num_stages=tile.stages,
+            )
+
+        kind = (values.shape, values.dtype, group, x.dtype, dtype, bias is None, per_token, gated)
+        if kind not in self._tiles:
+            self._tiles[kind] = product_tiles(
+                self._card, x.itemsize, values.itemsize, group, self._deterministic
+            )
+            # An empty grid compiles and loads a kernel, so no later count of rows has to.
+            for tile in self._tiles[kind]:
+                start(tile, 0, 1)
+        tile, programs = self._choose(self._tiles[kind], num_rows, experts, per_token, out_width)
+        steps = in_width // group * ceil_div(group, tile.step)
+        start(tile, programs, self._splits(programs, steps) if tile.splits else 1)
+        return out
+
+    def _choose(
+        self, tiles: list[ProductTile], num_rows: int, experts: int, per_token: int, out_width: int
+    ) -> tuple[ProductTile, int]:
+        """The least tile that holds a matrix's rows, and its programs under the worst routing."""
+        # Routing is uneven, so an expert gets room for twice the mean.
+        rows = min(num_rows // per_token, 2 * num_rows // experts)
+        chosen = None
+        for tile in tiles:
+            row_tiles = (num_rows + min(experts, num_rows) * (tile.rows - 1)) // tile.rows
+            programs = row_tiles * ceil_div(out_width, tile.columns)
+            if chosen is None or tile.splits or programs >= self._card.multiprocessors:
+                chosen = tile, programs
+            if tile.rows >= rows:
+                break
+        assert chosen is not None
+        return chosen
+
+    def _splits(self, programs: int, steps: int) -> int:
+        """Shares of the inputs, none empty, that give each multiprocessor up to two programs."""
+        wanted = max(1, min(2 * self._card.multiprocessors // programs, _MOST_SPLITS))
+        return ceil_div(steps, ceil_div(steps, wanted))

@@ -1,0 +1,58 @@
+"""Matrix products with weights that may be in 8 bits, and a mixture of experts made of them."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from kvrelay.kernels.interface import Matrix, Quantized
+from kvrelay.kernels.reference.pointwise import silu_mul
+
+_WEIGHTS_AT_ONCE = 1 << 22  # widened to float32
+
+
+def select(matrix: Matrix, index: slice | Tensor) -> Tensor:
+    """Rows of a matrix, in float32 if it is in 8 bits."""
+    if isinstance(matrix, Tensor):
+        return matrix[index]
+    groups = matrix.values[index].float().unflatten(-1, (-1, matrix.group))
+    return groups.mul_(matrix.scales[index][..., None]).flatten(-2)
+
+
+def linear(x: Tensor, weight: Matrix, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """x: [T, in]. weight: [out, in]. bias: [out]. Returns [T, out] in `dtype`."""
+    if isinstance(weight, Tensor):
+        return functional.linear(x, weight, bias).to(dtype)
+    out_width, in_width = weight.shape
+    wide, out = x.float(), x.new_empty((len(x), out_width), dtype=dtype)
+    step = max(1, _WEIGHTS_AT_ONCE // in_width)
+    for first in range(0, out_width, step):
+        rows = slice(first, first + step)
+        shift = None if bias is None else bias[rows].float()
+        out[:, rows] = functional.linear(wide, select(weight, rows), shift)
+    return out
+
+
+def route(logits: Tensor, per_token: int, normalise: bool) -> tuple[Tensor, Tensor]:
+    """As `Operations.route`, which gives the shapes."""
+    chosen = logits.argsort(dim=1, descending=True, stable=True)[:, :per_token]
+    shares = logits.softmax(1).gather(1, chosen)
+    if normalise:
+        shares /= shares.sum(1, keepdim=True)
+    return chosen.int(), shares
+
+
+def mix_experts(x: Tensor, chosen: Tensor, shares: Tensor, gate_up: Matrix, down: Matrix) -> Tensor:
+    """As `Operations.mix_experts`, which gives the shapes."""
+    total = torch.zeros_like(x, dtype=torch.float32)
+    for expert in chosen.unique().tolist():
+        tokens, places = (chosen == expert).nonzero(as_tuple=True)
+        inner = silu_mul(linear(x[tokens], _expert(gate_up, expert), None, x.dtype))
+        output = linear(inner, _expert(down, expert), None, x.dtype)
+        total[tokens] += shares[tokens, places, None] * output
+    return total.to(x.dtype)
+
+
+def _expert(stack: Matrix, index: int) -> Matrix:
+    if isinstance(stack, Tensor):
+        return stack[index]
+    return Quantized(stack.values[index], stack.scales[index])
