@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from kvrelay.common.engine.engine import Engine
-from kvrelay.common.engine.links import LinkClosed, LinkEvent, Links, TransferDone
+from kvrelay.common.engine.links import LinkClosed, LinkEvent, LinkListening, Links, TransferDone
 from kvrelay.common.engine.sequence import Sequence, State, Watcher
 from kvrelay.common.protocol import messages as m
 
@@ -37,10 +37,9 @@ class Inbound(Watcher):
 
     def handle(self, message: m.ToWorker) -> None:
         match message:
-            case m.Listen(link, transport):
+            case m.Listen(link, transport, peer_size):
                 self._under_way[link] = {}
-                if address := self._links.listen(link, transport):
-                    self._engine.send(m.Listening(link, address))
+                self._links.listen(link, transport, peer_size)
             case m.Reserve(job):
                 self._engine.add(job, self, remote=True)
             case m.Announce() if message.link in self._under_way:
@@ -54,7 +53,9 @@ class Inbound(Watcher):
         if event.link not in self._under_way:
             return
         pool = self._engine.scheduler.pool
-        if isinstance(event, TransferDone):
+        if isinstance(event, LinkListening):
+            self._engine.send(m.Listening(event.link, event.address))
+        elif isinstance(event, TransferDone):
             transfer = self._under_way[event.link].pop(event.number)
             kv_bytes = transfer.count * self._links.block_bytes
             self._engine.stats.kv_bytes_received += kv_bytes

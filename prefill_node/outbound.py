@@ -74,9 +74,9 @@ class Outbound:
 
     def handle(self, message: m.ToWorker) -> None:
         match message:
-            case m.Connect(link, transport, address):
+            case m.Connect(link, transport, address, peer_size):
                 self._lanes[link] = _Lane(link)
-                self._links.connect(link, transport, address)
+                self._links.connect(link, transport, address, peer_size)
             # If the link has closed, the proxy is about to hear so and tries the job again.
             case m.Prefill(job, link, have) if link in self._lanes:
                 shipment = _Shipment(self._engine, self._links, self._lanes[link], have)

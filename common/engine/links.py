@@ -1,20 +1,26 @@
 """The contract between the roles, which decide what to ship, and the links that ship it."""
 
-from dataclasses import dataclass
 from typing import Protocol
+
+from msgspec import Struct
 
 from kvrelay.common.config import Transport
 
 
-@dataclass(frozen=True, slots=True)
-class LinkReady:
+class LinkListening(Struct, frozen=True, tag=True):
+    """The receiving end is open."""
+
+    link: int
+    address: str  # for the sender
+
+
+class LinkReady(Struct, frozen=True, tag=True):
     """The link has passed its checksummed transfer."""
 
     link: int
 
 
-@dataclass(frozen=True, slots=True)
-class TransferDone:
+class TransferDone(Struct, frozen=True, tag=True):
     """A transfer has really ended. Received blocks are in the pool, for any stream to read."""
 
     link: int
@@ -22,15 +28,14 @@ class TransferDone:
     busy_s: float  # from the start of this transfer's own work, without its time in the queue
 
 
-@dataclass(frozen=True, slots=True)
-class LinkClosed:
+class LinkClosed(Struct, frozen=True, tag=True):
     """A link's last event, given exactly once. It touches no block after this."""
 
     link: int
     error: str | None  # None after `close`
 
 
-LinkEvent = LinkReady | TransferDone | LinkClosed
+LinkEvent = LinkListening | LinkReady | TransferDone | LinkClosed
 
 
 class Links(Protocol):
@@ -42,16 +47,17 @@ class Links(Protocol):
     """
 
     @property
-    def block_bytes(self) -> int: ...
+    def block_bytes(self) -> int:
+        """With each of the model's KV heads once."""
 
     @property
     def max_blocks(self) -> int:
         """The most blocks in one transfer, equal on all workers with one model and block size."""
 
-    def listen(self, link: int, transport: Transport) -> str:
-        """Open the receiving end, and return the address for the sender."""
+    def listen(self, link: int, transport: Transport, peer_size: int = 1) -> None:
+        """Open the receiving end. `peer_size` is the other worker's tensor-parallel size."""
 
-    def connect(self, link: int, transport: Transport, address: str) -> None:
+    def connect(self, link: int, transport: Transport, address: str, peer_size: int = 1) -> None:
         """Open the sending end."""
 
     def send(self, link: int, number: int, blocks: list[int]) -> None: ...

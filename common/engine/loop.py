@@ -5,6 +5,7 @@ import logging
 import queue
 import socket
 import time
+from collections.abc import Callable
 
 import zmq
 from zmq.utils.monitor import recv_monitor_message
@@ -36,12 +37,13 @@ class WorkerLoop:
     """One connection is one membership: a worker that loses it joins again as a new worker."""
 
     def __init__(self, endpoint: Endpoint, keys: ClusterKeys | None, step_timeout_s: float) -> None:
+        self.on_welcome: Callable[[float], None] = lambda silence_s: None
         self._endpoint = endpoint
         self._keys = keys
         self._step_timeout_s = step_timeout_s
         self._codec = m.Codec()
         self._context = zmq.Context()
-        self._link_events: queue.SimpleQueue[LinkEvent] = queue.SimpleQueue()
+        self._link_events: queue.SimpleQueue[LinkEvent | Callable[[], None]] = queue.SimpleQueue()
         self._alarm, self._bell = socket.socketpair()
         self._alarm.setblocking(False)
         self._bell.setblocking(False)
@@ -67,6 +69,11 @@ class WorkerLoop:
         self._link_events.put(event)
         self.wake()
 
+    def call_soon(self, call: Callable[[], None]) -> None:
+        """Safe from any thread. The call is made on the loop's, in order with link events."""
+        self._link_events.put(call)
+        self.wake()
+
     def drain(self) -> None:
         """Safe from a signal handler."""
         self._drain_wanted = True
@@ -80,7 +87,10 @@ class WorkerLoop:
             if self._alarm.fileno() in ready:
                 self._alarm.recv(4096)
             while not self._link_events.empty():
-                worker.link_event(self._link_events.get())
+                if callable(event := self._link_events.get()):
+                    event()
+                else:
+                    worker.link_event(event)
             connected = self._socket not in ready or self._receive(worker)
             if self._monitor in ready:
                 connected &= self._still_connected()
@@ -106,6 +116,7 @@ class WorkerLoop:
                 case m.Welcome(silence_s):
                     self._welcomed, self._silence_s = True, silence_s
                     self._failed_handshakes = 0
+                    self.on_welcome(silence_s)
                     log.info(
                         "joined %s as %s worker %s", self._endpoint.url, worker.role, worker.id
                     )

@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Protocol
 
 from msgspec.structs import replace
@@ -37,6 +37,7 @@ class Worker:
         role: Role,
         identity: m.Identity,
         hardware: m.Hardware,
+        cpu_s: Callable[[], float] = time.process_time,
     ) -> None:
         self.engine = engine
         self.role = role
@@ -48,6 +49,7 @@ class Worker:
         self._budgets = budgets
         self._identity = identity
         self._hardware = hardware
+        self._cpu_s = cpu_s
 
     @property
     def idle(self) -> bool:
@@ -115,5 +117,5 @@ class Worker:
             blocks_cached=scheduler.pool.cached,
             transfers=sum(handler.transfers for handler in self._handlers),
             preemptions=scheduler.preemptions,
-            cpu_s=time.process_time(),
+            cpu_s=self._cpu_s(),
         )

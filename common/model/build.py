@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 from contextlib import closing
 from functools import partial
-from typing import Literal
+from typing import Literal, get_args
 
 import torch
 
@@ -17,20 +17,34 @@ from kvrelay.common.model.pool_size import (
     gpu_share_bytes,
     host_share_bytes,
     size_gpu_pool,
+    size_host_pool,
     wanted_context,
 )
 from kvrelay.common.model.runner import GraphsFactory, ModelRunner
 from kvrelay.common.model.warm_up import run_one_step, warm_up
+from kvrelay.common.parallel.ranks import GlooRanks
+from kvrelay.kernels.interface import Ranks
 
 ChosenKernels = Literal["cpu", "triton", "reference"]
 
 _TRIAL_BLOCKS = 16
+_SHARED_GPU_NOTICE = (
+    "Ranks that share a GPU cannot use NCCL, so they add through gloo and host memory, with no "
+    "CUDA graphs. That is slow: give each rank a GPU of its own."
+)
 
 
-def build_runner(config: RunnerConfig, graphs: GraphsFactory | None = None) -> ModelRunner:
-    """A runner that is ready to serve. Raises ConfigError for a setting it cannot honour."""
+def build_runner(
+    config: RunnerConfig, graphs: GraphsFactory | None = None, ranks: Ranks | None = None
+) -> ModelRunner:
+    """A runner that is ready to serve. Raises ConfigError for a setting it cannot honour.
+
+    All of `ranks` call it at once. They agree on the kernels and the pool, from which follows
+    every step that they capture and warm up.
+    """
+    assert (ranks is None) == (config.shard.size == 1)
     _check_limits(config)
-    on_gpu = _select_device(config.device)
+    on_gpu = select_device(config.device)
     kernels, notices = choose_kernels(config, on_gpu)
     # Beside the C core or a GPU, torch's host work is too small to share out.
     torch.set_num_threads(config.threads if kernels == "reference" and not on_gpu else 1)
@@ -38,15 +52,22 @@ def build_runner(config: RunnerConfig, graphs: GraphsFactory | None = None) -> M
     stored = config.model.spec.checkpoint_dtype if on_gpu or kernels == "cpu" else "float32"
     share_bytes = gpu_share_bytes(config) if on_gpu else host_share_bytes(config)
     check_weights_fit(config, config.dtype or stored, share_bytes)
+    host_waits = on_gpu and isinstance(ranks, GlooRanks)
+    if host_waits:
+        notices.append(_SHARED_GPU_NOTICE)
     try:
-        model, dtype, capturable = _load_model(config, kernels)
-        graphs = graphs if on_gpu and capturable and not config.enforce_eager else None
+        _agree_on_kernels(config, ranks, kernels)
+        model, dtype, capturable = _load_model(config, kernels, ranks)
+        if not (on_gpu and capturable) or config.enforce_eager or host_waits:
+            graphs = None
         make = partial(
-            ModelRunner, model, config, graphs, kernels=kernels, dtype=dtype, notices=notices
-        )
+            ModelRunner, model, config, graphs,
+            host_waits=host_waits, kernels=kernels, dtype=dtype, notices=notices,
+        )  # fmt: skip
         if on_gpu:
-            return start_on_gpu(config, lambda pool: make(pool=pool))
-        return _warmed(make(), lambda runner: run_one_step(runner, config))
+            return start_on_gpu(config, lambda pool: make(pool=pool), ranks)
+        pool = _smallest_pool(config, ranks, size_host_pool(config, model.block_bytes))
+        return _warmed(make(pool=pool), lambda runner: run_one_step(runner, config))
     except (torch.OutOfMemoryError, MemoryError) as error:
         pool_flag = "--gpu-memory-utilization" if on_gpu else "--num-blocks"
         raise ConfigError(
@@ -79,7 +100,9 @@ def choose_kernels(config: RunnerConfig, on_gpu: bool) -> tuple[ChosenKernels, l
     return kernels, notices
 
 
-def start_on_gpu(config: RunnerConfig, make: Callable[[PoolSize], ModelRunner]) -> ModelRunner:
+def start_on_gpu(
+    config: RunnerConfig, make: Callable[[PoolSize], ModelRunner], ranks: Ranks | None = None
+) -> ModelRunner:
     """Start twice: on a tiny pool to measure all else, then on the pool that is left over.
 
     Graphs hold the pool's address, so those of the trial cannot be kept. They go before the next
@@ -100,7 +123,31 @@ def start_on_gpu(config: RunnerConfig, make: Callable[[PoolSize], ModelRunner]) 
         working_bytes = torch.cuda.max_memory_reserved(config.device) - _TRIAL_BLOCKS * block_bytes
     del trial
     _release_cached_memory()
-    return _warmed(make(size_gpu_pool(config, block_bytes, working_bytes, num_graphs)), warm)
+    pool = size_gpu_pool(config, block_bytes, working_bytes, num_graphs)
+    return _warmed(make(_smallest_pool(config, ranks, pool)), warm)
+
+
+def _from_every_rank(config: RunnerConfig, ranks: Ranks | None, *own: int) -> list[list[int]]:
+    if ranks is None:
+        return [list(own)]
+    return ranks.gather(torch.tensor(own, device=config.device)).tolist()
+
+
+def _agree_on_kernels(config: RunnerConfig, ranks: Ranks | None, kernels: ChosenKernels) -> None:
+    """Ranks on different kernels would neither sample alike nor make the same collectives."""
+    names = get_args(ChosenKernels)
+    chosen = [names[index] for (index,) in _from_every_rank(config, ranks, names.index(kernels))]
+    if len(set(chosen)) > 1:
+        raise ConfigError(
+            f"A worker's ranks must use the same kernels, and these would use {', '.join(chosen)}. "
+            "Give it devices of one kind, or pass --kernels reference."
+        )
+
+
+def _smallest_pool(config: RunnerConfig, ranks: Ranks | None, own: PoolSize) -> PoolSize:
+    """A block's id must be good on every rank. The rank with the least room has the notice."""
+    blocks, context = min(_from_every_rank(config, ranks, own.num_blocks, own.max_model_len))
+    return own if blocks == own.num_blocks else PoolSize(blocks, context)
 
 
 def _warmed(runner: ModelRunner, warm: Callable[[ModelRunner], None]) -> ModelRunner:
@@ -142,7 +189,7 @@ def _check_limits(config: RunnerConfig) -> None:
         )
 
 
-def _select_device(name: str) -> bool:
+def select_device(name: str) -> bool:
     """Make a GPU this thread's current device. Returns whether `name` is one."""
     if name == "cpu":
         return False
@@ -193,13 +240,16 @@ def _why_triton_cannot_use(gpu: str) -> str:
     return ""
 
 
-def _load_model(config: RunnerConfig, kernels: ChosenKernels) -> tuple[Model, str, bool]:
+def _load_model(
+    config: RunnerConfig, kernels: ChosenKernels, ranks: Ranks | None
+) -> tuple[Model, str, bool]:
     """The model, the name of its weights' dtype, and whether a graph can hold its step."""
     if kernels == "cpu":
         from kvrelay.common.model.native import NativeModel
 
-        return NativeModel(config), config.dtype or config.model.spec.checkpoint_dtype, False
+        dtype = config.dtype or config.model.spec.checkpoint_dtype
+        return NativeModel(config, ranks), dtype, False
     from kvrelay.common.model.decoder import Decoder
 
-    decoder = Decoder(config, kernels)
+    decoder = Decoder(config, kernels, ranks)
     return decoder, str(decoder.dtype).removeprefix("torch."), decoder.capturable

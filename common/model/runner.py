@@ -19,7 +19,7 @@ from kvrelay.common.model.rows import Patch, RowState
 from kvrelay.common.model.sampler import Extras, Masks, Sampler
 from kvrelay.common.model.staging import Array, Staging, Upload, aligned, send
 from kvrelay.common.model.step_inputs import Samples, StepInputs, pack_decodes, pack_mixed
-from kvrelay.common.model.stream import open_stream
+from kvrelay.common.model.stream import ThreadedCudaStream, open_stream
 
 _SETUP_BYTES = 4 << 20  # staging for what a step's budget does not bound: setups and biases
 
@@ -69,7 +69,8 @@ class _Step:
 class ModelRunner:
     """The engine's `Runner`. It allocates the model's pool, and captures graphs if given a way.
 
-    Without `pool`, the pool is sized as for a CPU. The other keywords only describe the runner.
+    Without `pool`, the pool is sized as for a CPU. `host_waits` says that a step on a GPU makes
+    the host wait for other ranks. The other keywords only describe the runner.
     """
 
     def __init__(
@@ -79,6 +80,7 @@ class ModelRunner:
         graphs: GraphsFactory | None = None,
         *,
         pool: PoolSize | None = None,
+        host_waits: bool = False,
         kernels: str | None = None,
         dtype: str | None = None,
         notices: Sequence[str] = (),
@@ -99,7 +101,7 @@ class ModelRunner:
         self._sampler = Sampler(config, pool.max_model_len)
         self._copier = BlockCopier(model, device)
         self._stagings = _make_stagings(config)
-        self._stream = open_stream(device)
+        self._stream = ThreadedCudaStream(device) if host_waits else open_stream(device)
         self._started: Future[_Step] | None = None
         self._graphs = graphs(config.max_rows) if graphs else None
         self.graph_sizes = list(self._graphs.sizes) if self._graphs else []

@@ -72,6 +72,23 @@ class CudaStream:
         self._thread.shutdown()
 
 
+class ThreadedCudaStream(HostStream):
+    """For steps that make the host wait half-way, which the caller's thread must not."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._thread = ThreadPoolExecutor(1, "runner", lambda: torch.cuda.set_device(device))
+
+    def finish(self, work: Callable[[], Callable[[], T]]) -> Future[T]:
+        def run_and_read() -> T:
+            try:
+                read = _infer(work)
+            finally:
+                _record_event().synchronize()
+            return read()
+
+        return self._thread.submit(run_and_read)
+
+
 def open_stream(device: torch.device) -> Stream:
     return CudaStream(device) if device.type == "cuda" else HostStream()
 

@@ -18,7 +18,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from datetime import timedelta
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 import msgspec
 from torch._C._distributed_c10d import Store
@@ -262,10 +262,21 @@ class Channel:
             self._changed.notify_all()
 
 
+class Notes(Protocol):
+    """Values that all ranks of a group can read."""
+
+    def publish(self, key: str, value: bytes) -> None: ...
+
+    def holds(self, key: str) -> bool: ...
+
+    def look_up(self, key: str) -> bytes:
+        """Waits until some rank has published it."""
+
+
 class ChannelStore(Store):
     """What gloo and NCCL need of a store. Torch keeps no reference: hold one beside the group."""
 
-    def __init__(self, channel: Channel) -> None:
+    def __init__(self, channel: Notes) -> None:
         super().__init__()
         self._channel = channel
 

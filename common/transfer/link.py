@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from kvrelay.common.engine.links import LinkClosed, LinkEvent, LinkReady, TransferDone
+from kvrelay.common.model.interface import BlockStore
 from kvrelay.common.transfer.channel import (
     Begin,
     Channel,
@@ -50,7 +51,7 @@ class Wire(Protocol):
 class Supplier(Protocol):
     """Where a link gets what its transport and device call for."""
 
-    def take_staging(self, channel: Channel, transport: str) -> Staging: ...
+    def take_staging(self, store: BlockStore, channel: Channel, transport: str) -> Staging: ...
 
     def return_staging(self, staging: Staging) -> None: ...
 
@@ -76,6 +77,7 @@ class Link:
     def __init__(
         self,
         link: int,
+        store: BlockStore,
         hello: Hello,
         channel: Channel,
         address: str | None,
@@ -85,6 +87,7 @@ class Link:
         """address: where to connect and send. None: receive, on the listening channel."""
         self.sends = address is not None
         self._id = link
+        self._store = store
         self._hello = hello
         self._channel = channel
         self._address = address
@@ -118,6 +121,11 @@ class Link:
         else:
             self._next_number += 1
             self._queue.put(transfer)
+
+    def renew(self) -> None:
+        """Give an opening its whole deadline again."""
+        if not self._ready:
+            self._channel.restart_deadline()
 
     def fail(self, reason: str) -> None:
         self._channel.fail(reason)
@@ -197,7 +205,7 @@ class Link:
 
     def _open(self) -> tuple[Staging, Wire]:
         channel, transport = self._channel, self._hello.transport
-        staging = self._staging = self._supplier.take_staging(channel, transport)
+        staging = self._staging = self._supplier.take_staging(self._store, channel, transport)
         channel.send(self._hello)
         if (theirs := channel.expect(Hello)) != self._hello:
             raise LinkError(f"the ends differ: this one has {self._hello}, the other {theirs}")

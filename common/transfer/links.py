@@ -1,9 +1,9 @@
-"""A worker's KV links, each a one-way two-rank `torch.distributed` group of its own."""
+"""A process's KV links, each a one-way two-rank `torch.distributed` group of its own."""
 
 import atexit
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from kvrelay.common.config import Transport
 from kvrelay.common.engine.links import LinkClosed, LinkEvent
@@ -19,13 +19,16 @@ _LINGER_S = 0.5  # for links that were closed while opening, and would rather fi
 _SHUTDOWN_S = 3.0
 
 
-def link_reserve_bytes(links: int) -> int:
-    """Device memory to leave free for that many open links."""
-    return links * (STAGING_BYTES + COMMUNICATOR_BYTES)
+def link_reserve_bytes(links: int, share: float = 1.0) -> int:
+    """Device memory to leave free for that many open links, each with that share of the heads."""
+    return links * (int(STAGING_BYTES * share) + COMMUNICATOR_BYTES)
 
 
 class PairLinks:
-    """Implements `Links`. Events come from any thread, in order for each link.
+    """Keeps the contract of `Links` between two processes, but `listen` returns the address.
+
+    Events come from any thread, in order for each link. A link carries the pool's whole blocks,
+    or one of `parts`: a store that holds some of each block.
 
     On a GPU, make it once the pool exists and before any step runs: it loads the gather and
     scatter kernels by copying block 0 onto itself.
@@ -38,36 +41,40 @@ class PairLinks:
         host: str,
         on_event: Callable[[LinkEvent], None],
         timeout_s: float = 30.0,
+        *,
+        max_blocks: int | None = None,
+        parts: Iterable[BlockStore] = (),
     ) -> None:
         if isinstance(device, str):
             device = Device() if device == "cpu" else Gpu(device)
-        self._block_bytes = store.block_bytes
+        self.block_bytes = store.block_bytes
+        self.max_blocks = max_blocks or blocks_per_transfer(store.block_bytes)
+        self._store = store
         self._host = host
         self._on_event = on_event
         self._timeout_s = timeout_s
-        self._supplier = _Supplier(store, device, host, timeout_s)
+        self._supplier = _Supplier(self.max_blocks, device, host, timeout_s)
         self._links: dict[int, Link] = {}
         self._ending: list[Link] = []  # closed, but maybe still freeing what they held
         self._shut_down = False
         if device.is_gpu:
-            self._supplier.load_kernels()
+            self._supplier.load_kernels(store, parts)
         # A thread that comes back from torch while the interpreter exits aborts the process.
         atexit.register(self.shutdown)
 
-    @property
-    def block_bytes(self) -> int:
-        return self._block_bytes
-
-    @property
-    def max_blocks(self) -> int:
-        return blocks_per_transfer(self._block_bytes)
-
-    def listen(self, link: int, transport: Transport) -> str:
+    def listen(self, link: int, transport: Transport, *, part: BlockStore | None = None) -> str:
         """The address for the sender, or "" if the link has failed already."""
-        return self._open(link, transport, None)
+        return self._open(link, transport, None, part or self._store)
 
-    def connect(self, link: int, transport: Transport, address: str) -> None:
-        self._open(link, transport, address)
+    def connect(
+        self, link: int, transport: Transport, address: str, *, part: BlockStore | None = None
+    ) -> None:
+        self._open(link, transport, address, part or self._store)
+
+    def renew(self, link: int) -> None:
+        """Restart the deadline of a link that is still opening."""
+        if (end := self._links.get(link)) is not None:
+            end.renew()
 
     def send(self, link: int, number: int, blocks: list[int]) -> None:
         self._enqueue(link, Transfer(number, len(blocks), list(blocks)), sends=True)
@@ -93,7 +100,7 @@ class PairLinks:
         if _join_all(ends, _SHUTDOWN_S):
             self._supplier.stop(_SHUTDOWN_S)
 
-    def _open(self, link: int, transport: Transport, address: str | None) -> str:
+    def _open(self, link: int, transport: Transport, address: str | None, store: BlockStore) -> str:
         for closed in [key for key, end in self._links.items() if not end.is_open]:
             self._ending.append(self._links.pop(closed))
         self._ending = [end for end in self._ending if not end.join(0)]
@@ -101,8 +108,8 @@ class PairLinks:
             self._links[link].fail("the link was opened twice")
             return ""
         channel = Channel(self._host, self._timeout_s)
-        hello = Hello(transport, self.block_bytes, self.max_blocks)
-        end = Link(link, hello, channel, address, self._supplier, self._on_event)
+        hello = Hello(transport, store.block_bytes, self.max_blocks)
+        end = Link(link, store, hello, channel, address, self._supplier, self._on_event)
         try:
             if self._shut_down:
                 raise LinkError("this worker is shutting down")
@@ -133,8 +140,8 @@ def _join_all(ends: list[Link], timeout_s: float) -> bool:
 class _Supplier:
     """Staging is kept for the next link: on a GPU, allocating and freeing can wait for kernels."""
 
-    def __init__(self, store: BlockStore, device: Device, host: str, timeout_s: float) -> None:
-        self._store = store
+    def __init__(self, max_blocks: int, device: Device, host: str, timeout_s: float) -> None:
+        self._max_blocks = max_blocks
         self._device = device
         self._host = host
         self._timeout_s = timeout_s
@@ -142,24 +149,29 @@ class _Supplier:
         self._lock = threading.Lock()
         self._spare: list[Staging] = []
 
-    def load_kernels(self) -> None:
+    def load_kernels(self, store: BlockStore, parts: Iterable[BlockStore]) -> None:
         """A kernel's first launch waits for those that are running, a pending receive included.
 
         It takes room for one block, since a worker may never have a link.
         """
-        staging = Staging(self._store, self._device, capacity=1)
-        staging.gather([0])
-        staging.scatter([0])
+        staging = Staging(store, self._device, capacity=1)
+        for part in (store, *parts):
+            staging.route(part, through_host=False)
+            staging.gather([0])
+            staging.scatter([0])
 
-    def take_staging(self, channel: Channel, transport: str) -> Staging:
+    def take_staging(self, store: BlockStore, channel: Channel, transport: str) -> Staging:
         through_host = self._device.is_gpu and transport == "gloo"
 
         def take() -> Staging:
             with self._lock:
-                staging = self._spare.pop() if self._spare else None
-            capacity = blocks_per_transfer(self._store.block_bytes)
-            staging = staging or Staging(self._store, self._device, capacity)
-            staging.route(through_host)
+                size_bytes = self._max_blocks * store.block_bytes
+                fitting = [spare for spare in self._spare if spare.size_bytes >= size_bytes]
+                staging = min(fitting, key=lambda spare: spare.size_bytes, default=None)
+                if staging is not None:
+                    self._spare.remove(staging)
+            staging = staging or Staging(store, self._device, self._max_blocks)
+            staging.route(store, through_host)
             return staging
 
         return self._issuer.when_quiet(take, channel) if self._device.is_gpu else take()

@@ -51,13 +51,16 @@ def configure_nccl(host: str) -> None:
         "TORCH_NCCL_SHOW_EAGER_INIT_P2P_SERIALIZATION_WARNING": "0",
         # NCCL's health service listens on a fixed port, and ties all processes into one job.
         "NCCL_RAS_ENABLE": "0",
+        # Ranks launch their collectives and their links' kernels in no agreed order, so the one
+        # must never be made to wait for the other.
+        "NCCL_LAUNCH_ORDER_IMPLICIT": "0",
         # Streams that share a hardware queue can wait for one another. The default is 8 queues.
         "CUDA_DEVICE_MAX_CONNECTIONS": "32",
     }
     if "NCCL_SOCKET_IFNAME" not in os.environ:
         settings |= _interface_settings(host)
     if os.environ.get(SHARE_GPU_VARIABLE) == "1":
-        settings["NCCL_HOSTID"] = f"kvrelay-{os.getpid()}"
+        os.environ["NCCL_HOSTID"] = f"kvrelay-{os.getpid()}"  # not the one of a follower's leader
     for name, value in settings.items():
         os.environ.setdefault(name, value)
 
@@ -83,7 +86,7 @@ def _interface_settings(host: str) -> dict[str, str]:
 
 
 class Issuer:
-    """The one thread that makes a process's NCCL calls. It starts with the first of them."""
+    """The one thread that makes the NCCL calls of a process's links. It starts with the first."""
 
     def __init__(self) -> None:
         self.streams: set[Stream] = set()  # those of the open groups; only the thread uses this

@@ -23,17 +23,19 @@ class Staging:
     def __init__(self, store: BlockStore, device: Device, capacity: int) -> None:
         """capacity: in blocks."""
         self.stream = device.new_stream()
+        self.size_bytes = capacity * store.block_bytes
         self._store = store
         self._device = device
         with device.use(self.stream):
             self._host_ids = device.pinned(capacity, torch.int32)
             self._ids = device.empty(capacity, torch.int32)
-            self._data = device.empty(capacity * store.block_bytes, torch.uint8)
+            self._data = device.empty(self.size_bytes, torch.uint8)
         self._host_data: Tensor | None = None
         self._wire = self._data
 
-    def route(self, through_host: bool) -> None:
+    def route(self, store: BlockStore, through_host: bool) -> None:
         """through_host: the pool is on a GPU, and the wire can use only host memory."""
+        self._store = store
         if not through_host:
             self._wire = self._data
             return

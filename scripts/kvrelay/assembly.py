@@ -2,6 +2,7 @@
 
 import os
 import socket
+import time
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
@@ -12,6 +13,8 @@ from kvrelay.common.engine.links import Links
 from kvrelay.common.engine.pool import BlockPool
 from kvrelay.common.engine.scheduler import Scheduler
 from kvrelay.common.engine.worker import Handler, Worker
+from kvrelay.common.parallel.followers import Followers
+from kvrelay.common.parallel.lockstep import LockstepRunner
 from kvrelay.common.protocol.messages import Hardware, Identity, Message
 from kvrelay.decode_node.inbound import Inbound
 from kvrelay.options import EngineOptions
@@ -31,7 +34,9 @@ def assemble_worker(
     role: Role,
     send: Callable[[Message], None],
     wake: Callable[[], None],
+    followers: Followers | None = None,
 ) -> Worker:
+    """`runner` is the leader's own, and `followers` are ready."""
     scheduler = Scheduler(
         BlockPool(runner.num_blocks),
         config.block_size,
@@ -39,15 +44,15 @@ def assemble_worker(
         config.max_rows,
         options.enable_prefix_caching,
     )
-    engine = Engine(
-        scheduler, runner, grammars, options.scheduling_policy == "priority", send, wake
-    )
+    steps = LockstepRunner(runner, followers) if followers else runner
+    engine = Engine(scheduler, steps, grammars, options.scheduling_policy == "priority", send, wake)
     identity = Identity(
         config.model.fingerprint,
         runner.dtype,
         config.block_size,
         runner.model.kv_layout,
         options.scheduling_policy,
+        config.quantization or "none",
     )
     hardware = Hardware(
         host=socket.gethostname(),
@@ -57,9 +62,18 @@ def assemble_worker(
         kernels=runner.kernels,
         threads=config.threads,
         blocks_total=runner.num_blocks,
-        block_bytes=runner.model.block_bytes,
+        block_bytes=links.block_bytes,
         max_model_len=runner.max_model_len,
-        notices=tuple(runner.notices),
+        notices=tuple(all_notices(runner, followers)),
+        followers=followers.ranks if followers else (),
     )
     handlers: list[Handler] = [Outbound(engine, links), Inbound(engine, links)]
-    return Worker(engine, links, handlers, budgets, role, identity, hardware)
+
+    def cpu_s() -> float:
+        return time.process_time() + (followers.cpu_s if followers else 0.0)
+
+    return Worker(engine, links, handlers, budgets, role, identity, hardware, cpu_s)
+
+
+def all_notices(runner: "ModelRunner", followers: Followers | None) -> list[str]:
+    return list(dict.fromkeys([*runner.notices, *(followers.notices if followers else [])]))

@@ -1,25 +1,32 @@
-"""A cluster of one colocated worker inside the caller's process, with no sockets."""
+"""A cluster of one colocated worker inside the caller's process, with no server."""
 
 import threading
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable
 from functools import partial
 from typing import cast
 
 from kvrelay import settings
-from kvrelay.assembly import assemble_worker
+from kvrelay.assembly import all_notices, assemble_worker
 from kvrelay.common.config import ClusterConfig, ModelInfo
 from kvrelay.common.engine.grammars import Grammars
-from kvrelay.common.model.build import build_runner
+from kvrelay.common.model.partition import check_parallel_size
+from kvrelay.common.model.runner import ModelRunner
+from kvrelay.common.parallel.bundles import Bundles
+from kvrelay.common.parallel.followers import Followers
+from kvrelay.common.parallel.messages import Setup
+from kvrelay.common.parallel.rank_links import whole_block_bytes
+from kvrelay.common.parallel.ranks import group_reserve_bytes
 from kvrelay.common.protocol import messages as m
-from kvrelay.common.transfer.links import PairLinks
-from kvrelay.decode_node.graphs import DecodeGraphs
 from kvrelay.options import EngineOptions, WorkerOptions
 from kvrelay.placement import place_workers
 from kvrelay.proxy.backend import Delta, Prompt
 from kvrelay.proxy.cluster.cluster import Cluster, Observer
 from kvrelay.proxy.cluster.generation import Generation
+from kvrelay.rank import build_rank
+from kvrelay.worker_process import FOLLOWER_MODULE
 
 
 class LocalRun:
@@ -42,11 +49,17 @@ class LocalEngine:
     """For one thread at a time."""
 
     def __init__(self, model: ModelInfo, options: EngineOptions) -> None:
-        (place,) = place_workers(1, options.device, None)
+        size = options.tensor_parallel_size or 1
+        check_parallel_size(model.spec, size, "tensor_parallel_size")
+        (place,) = place_workers(1, options.device, None, [size])
         settings.check_engine(options, WorkerOptions(), place.on_gpu)
         budgets = settings.budgets(options, WorkerOptions(), place.on_gpu)
-        config = settings.runner_config(model, options, place, [budgets["colocated"]], 0)
-        self._runner = build_runner(config, DecodeGraphs)
+        config = settings.runner_config(
+            model, options, place, [budgets["colocated"]], group_reserve_bytes(place.devices)
+        )
+        self._followers = Followers(FOLLOWER_MODULE, size - 1)
+        self._end_followers = weakref.finalize(self, self._followers.close)
+        self._runner = self._start_ranks(Setup(config, place.devices, "127.0.0.1"))
         self._grammars = Grammars(model)
         self._calls: deque[Callable[[], None]] = deque()
         self._woken = threading.Event()
@@ -54,16 +67,17 @@ class LocalEngine:
             ClusterConfig(model=model), self._post, time.monotonic, self._calls.append, Observer()
         )
         # A colocated worker is never asked to open one.
-        links = PairLinks(self._runner.model, place.device, "127.0.0.1", lambda _: None)
+        block_bytes = whole_block_bytes(self._runner.model, config)
+        links = Bundles(model.spec, [], block_bytes, 1, lambda _: None)
         self._worker = assemble_worker(
             self._runner, links, self._grammars, config, options, budgets, "colocated",
-            self._send, self._woken.set,
+            self._send, self._woken.set, self._followers,
         )  # fmt: skip
         self._worker.join()
         self._deliver()
         self.max_model_len = self._runner.max_model_len
         self.honours_priority = options.scheduling_policy == "priority"
-        self.notices = list(self._runner.notices)
+        self.notices = all_notices(self._runner, self._followers)
 
     @property
     def stats(self) -> m.Stats:
@@ -74,7 +88,21 @@ class LocalEngine:
 
     def close(self) -> None:
         self._grammars.close()
-        self._runner.close()
+        self._runner.close()  # first: NCCL frees no communicator that a graph still holds
+        self._end_followers()
+
+    def _start_ranks(self, setup: Setup) -> ModelRunner:
+        followers = self._followers
+        try:
+            followers.start()
+            with followers.explaining():
+                followers.set_up(setup)
+                runner = build_rank(setup, followers.board)
+                followers.wait_ready(setup)
+        except BaseException:
+            self._end_followers()
+            raise
+        return runner
 
     def _work(self) -> None:
         self._woken.clear()

@@ -12,7 +12,7 @@ from functools import partial
 
 from kvrelay.common.config import Budget, ClusterConfig, ModelInfo, ModelSpec
 from kvrelay.common.engine.engine import Engine
-from kvrelay.common.engine.links import LinkClosed, LinkReady, TransferDone
+from kvrelay.common.engine.links import LinkClosed, LinkListening, LinkReady, TransferDone
 from kvrelay.common.engine.pool import BlockPool
 from kvrelay.common.engine.scheduler import Scheduler
 from kvrelay.common.engine.step import FED_FORWARD, StepResult
@@ -132,12 +132,12 @@ class FakeLinks:
         self._runner = runner
         self._events = events
 
-    def listen(self, link, transport):
+    def listen(self, link, transport, peer_size=1):
         self._wires[link] = deque()
+        self._events.append(LinkListening(link, "somewhere"))
         self.connect(link, transport, "")
-        return "somewhere"
 
-    def connect(self, link, transport, address):
+    def connect(self, link, transport, address, peer_size=1):
         self.open[link] = deque()
         self._events.append(LinkReady(link))
 

@@ -1,0 +1,84 @@
+"""A follower's side: it runs the leader's steps and strands, and decides nothing."""
+
+import os
+import socket
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from concurrent.futures import Future
+from queue import SimpleQueue
+from typing import NoReturn
+
+import msgspec
+
+from kvrelay.common.config import ConfigError
+from kvrelay.common.engine.step import Runner, StepPlan, StepResult
+from kvrelay.common.parallel import messages as pm
+from kvrelay.common.parallel.board import Board
+from kvrelay.common.parallel.pipe import Pipe
+
+
+class Follower:
+    """The thread that reads never waits for the device, so it answers pings in mid-step."""
+
+    def __init__(self, leader: socket.socket) -> None:
+        self._pipe: Pipe[pm.ToFollower] = Pipe(leader, pm.ToFollower)
+        self.tell_leader = self._pipe.send
+        self.board = Board(self._pipe.send)
+        self._steps: SimpleQueue[pm.Forward | pm.Sample] = SimpleQueue()
+        self._on_strand_order: Callable[[pm.StrandOrder], None] = lambda order: None
+
+    def listen(self) -> None:
+        threading.Thread(target=self._read, name="leader", daemon=True).start()
+
+    def setup(self) -> pm.Setup:
+        return msgspec.msgpack.decode(self.board.look_up("setup"), type=pm.Setup)
+
+    def serve(
+        self,
+        rank: int,
+        ready: pm.Ready,
+        runner: Runner,
+        on_strand_order: Callable[[pm.StrandOrder], None],
+    ) -> NoReturn:
+        self._on_strand_order = on_strand_order
+        self.board.publish(f"ready/{rank}", msgspec.msgpack.encode(ready))
+        plan = StepPlan()
+        while True:
+            match self._steps.get():
+                case pm.Forward(plan):
+                    runner.forward(plan)
+                case pm.Sample(masks):
+                    runner.sample(plan, masks).add_done_callback(self._report_step)
+
+    def fail(self, error: BaseException) -> NoReturn:
+        """Only the leader speaks to the user, since one fault makes errors in many ranks."""
+        if isinstance(error, ConfigError):
+            self.tell_leader(pm.Failed(str(error), is_config=True))
+        else:
+            trace = "".join(traceback.format_exception(error)).rstrip()
+            self.tell_leader(pm.Failed(trace, is_config=False))
+        self._pipe.flush()
+        os._exit(1)
+
+    def _report_step(self, step: Future[StepResult]) -> None:
+        if (error := step.exception()) is not None:
+            self.fail(error)
+        self.tell_leader(pm.Sampled(step.result().tokens))
+
+    def _read(self) -> None:
+        try:
+            for message in self._pipe:
+                match message:
+                    case pm.Forward() | pm.Sample():
+                        self._steps.put(message)
+                    case pm.Ping():
+                        self.tell_leader(pm.Pong(time.process_time()))
+                    case pm.Entry():
+                        self.board.note(message)
+                    case _:
+                        self._on_strand_order(message)
+        except Exception as error:
+            self.fail(error)
+        os._exit(1)  # the leader has gone

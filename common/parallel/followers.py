@@ -1,0 +1,253 @@
+"""The leader's hold on its followers: it starts them, talks to them, watches and ends them."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from queue import Empty, SimpleQueue
+
+import msgspec
+from msgspec.structs import replace
+
+from kvrelay.common.config import ConfigError, Shard
+from kvrelay.common.engine.links import LinkEvent
+from kvrelay.common.parallel import messages as pm
+from kvrelay.common.parallel.board import Board, RankLost
+from kvrelay.common.parallel.pipe import Pipe, frame
+from kvrelay.common.protocol.messages import Rank
+
+PING_S = 0.25
+# Until a proxy names its limit. Importing torch on a busy host holds the GIL for seconds on end.
+FIRST_SILENCE_S = 120.0
+_CAUSE_S = 0.2  # for the news of a death to catch up with the errors that it caused in others
+_EXPLAIN_S = 2.0
+_REAP_S = 10.0
+
+# These reach a whole process group or service. The leader acts on them for all.
+LEADERS_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+@dataclass(eq=False, slots=True)
+class _Follower:
+    rank: int
+    process: subprocess.Popen[bytes]
+    pipe: Pipe[pm.ToLeader]
+    steps: deque[Future[list[int]]] = field(default_factory=deque)  # unfinished, oldest first
+    unanswered: int = 0  # pings
+    cpu_s: float = 0.0
+    last_words: pm.Failed | None = None
+
+    def __str__(self) -> str:
+        return f"rank {self.rank} (pid {self.process.pid})"
+
+
+class Followers:
+    """Ranks 1 and up, as child processes. There may be none. The loss of one ends them all.
+
+    `on_lost` and `on_strand_event` are called from other threads. `on_lost` is the first to hear.
+    """
+
+    def __init__(self, module: str, count: int) -> None:
+        """`python -m module NAME FD` is a follower."""
+        self.board = Board(self.tell_all)
+        self.silence_s = FIRST_SILENCE_S
+        self.on_lost: Callable[[Exception], None] = lambda error: None
+        self.on_strand_event: Callable[[LinkEvent], None] = lambda event: None
+        self.ranks: tuple[Rank, ...] = ()  # these two are known once they are ready
+        self.notices: list[str] = []
+        self._module = module
+        self._count = count
+        self._all: list[_Follower] = []
+        # A follower that has gone, or the leader's own reason to end them all.
+        self._ended: SimpleQueue[_Follower | Exception] = SimpleQueue()
+        self._steps_lock = threading.Lock()
+        self._started = threading.Event()
+        self._keeper = threading.Thread(target=self._keep, name="rank-keeper", daemon=True)
+
+    def __len__(self) -> int:
+        return self._count
+
+    @property
+    def cpu_s(self) -> float:
+        return sum(follower.cpu_s for follower in self._all)
+
+    def start(self) -> None:
+        """They import what they need, and then wait for `set_up`."""
+        if self._count:
+            self._keeper.start()
+            self._started.wait()
+            self.board.check()
+
+    def set_up(self, leaders: pm.Setup) -> None:
+        for rank, device in enumerate(leaders.devices[1:], 1):
+            config = replace(leaders.config, device=device, shard=Shard(rank, 1 + self._count))
+            setup = msgspec.msgpack.encode(replace(leaders, config=config))
+            self.tell(rank, pm.Entry("setup", setup))
+
+    def wait_ready(self, leaders: pm.Setup) -> None:
+        for follower in self._all:
+            note = self.board.look_up(f"ready/{follower.rank}")
+            ready = msgspec.msgpack.decode(note, type=pm.Ready)
+            device = leaders.devices[follower.rank]
+            self.ranks += (Rank(follower.process.pid, device, ready.device_id),)
+            self.notices += ready.notices
+
+    def tell(self, rank: int, message: pm.ToFollower) -> None:
+        self._all[rank - 1].pipe.send(message)
+
+    def tell_all(self, message: pm.ToFollower) -> None:
+        data = frame(message)
+        for follower in self._all:
+            follower.pipe.send_frame(data)
+
+    def sample(self, masks: dict[int, bytes]) -> list[Future[list[int]]]:
+        """Each follower's tokens for the plan that it was last told, once its step has ended."""
+        steps: list[Future[list[int]]] = [Future() for _ in self._all]
+        with self._steps_lock:
+            for follower, step in zip(self._all, steps, strict=True):
+                if self.board.failure is None:
+                    follower.steps.append(step)
+                else:
+                    step.set_exception(self.board.failure)
+        self.tell_all(pm.Sample(masks))
+        return steps
+
+    def explain(self, error: Exception) -> Exception:
+        """The loss behind an error of the leader's own, or else that error. It ends the ranks."""
+        if not self._count or isinstance(error, ConfigError | RankLost):
+            return error
+        if self.board.await_failure(_EXPLAIN_S) is None:
+            self._ended.put(error)  # behind a loss that is still being looked into
+        return self.board.await_failure(2 * _REAP_S) or error
+
+    @contextmanager
+    def explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if (cause := self.explain(error)) is error:
+                raise
+            raise cause from None
+
+    def close(self) -> None:
+        """Safe to repeat. They keep nothing that a gentler end would save."""
+        self._ended.put(RankLost("this worker's other ranks have been stopped"))
+        if self._keeper.is_alive() and self._keeper is not threading.current_thread():
+            self._keeper.join(2 * _REAP_S)
+
+    def _keep(self) -> None:
+        """The kernel kills a follower when the thread that started it ends, so this one does."""
+        error: Exception
+        try:
+            signal.pthread_sigmask(signal.SIG_BLOCK, LEADERS_SIGNALS)  # a child inherits the mask
+            for rank in range(1, 1 + self._count):
+                self._all.append(self._spawn(rank))
+        except OSError as cause:
+            error = ConfigError(f"a rank's process cannot be started: {cause}")
+        else:
+            for follower in self._all:
+                name = f"rank-{follower.rank}"
+                threading.Thread(target=self._read, args=[follower], name=name, daemon=True).start()
+            self._started.set()
+            error = self._watch()
+        self._end_all(error)
+
+    def _spawn(self, rank: int) -> _Follower:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            name = f"worker-{os.getpid()}-rank-{rank}"
+            process = subprocess.Popen(
+                # -P keeps the current folder, which may hold any module, off the import path.
+                [sys.executable, "-P", "-m", self._module, name, str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+            )
+        return _Follower(rank, process, Pipe(ours, pm.ToLeader))
+
+    def _watch(self) -> Exception:
+        """Until there is a reason to end them."""
+        while True:
+            with suppress(Empty):
+                ended = self._ended.get(timeout=PING_S)
+                return ended if isinstance(ended, Exception) else self._lose(self._cause(ended))
+            # Pings are counted, not seconds, so that our own pauses are not taken for theirs.
+            for follower in self._all:
+                if follower.unanswered * PING_S > self.silence_s:
+                    return self._lose(RankLost(f"{follower} was silent for {self.silence_s:g} s"))
+                follower.unanswered += 1
+            self.tell_all(pm.Ping())
+
+    def _cause(self, first: _Follower) -> Exception:
+        if first.last_words is not None and not first.last_words.is_config:
+            time.sleep(_CAUSE_S)
+            others = (self._ended.get() for _ in range(self._ended.qsize()))
+            silent = (f for f in others if isinstance(f, _Follower) and f.last_words is None)
+            first = next(silent, first)
+        if (words := first.last_words) is not None:
+            if words.is_config:
+                return ConfigError(words.reason)
+            return RankLost(f"{first} failed: {words.reason}")
+        try:
+            status = first.process.wait(_EXPLAIN_S / 2)
+        except subprocess.TimeoutExpired:  # a GPU's memory takes a while to give back
+            return RankLost(f"{first} is exiting")
+        if status < 0:
+            return RankLost(f"{first} was ended by signal {-status} ({signal.strsignal(-status)})")
+        return RankLost(f"{first} exited with status {status}")
+
+    def _lose(self, error: Exception) -> Exception:
+        self._kill()
+        self.on_lost(error)
+        return error
+
+    def _end_all(self, failure: Exception) -> None:
+        with self._steps_lock:
+            self.board.fail(failure)
+            unfinished = [step for follower in self._all for step in follower.steps]
+            for follower in self._all:
+                follower.steps.clear()
+        self._kill()
+        self._started.set()
+        for step in unfinished:
+            step.set_exception(failure)
+        self.board.on_failure()
+
+    def _kill(self) -> None:
+        """It waits, so that a worker that replaces this one finds their devices free."""
+        for follower in self._all:
+            follower.process.kill()
+        deadline_s = time.monotonic() + _REAP_S
+        for follower in self._all:
+            with suppress(subprocess.TimeoutExpired):
+                follower.process.wait(max(0, deadline_s - time.monotonic()))
+
+    def _read(self, follower: _Follower) -> None:
+        try:
+            for message in follower.pipe:
+                follower.unanswered = 0
+                match message:
+                    case pm.Sampled(tokens):
+                        with self._steps_lock:
+                            step = follower.steps.popleft() if follower.steps else None
+                        if step is not None:
+                            step.set_result(tokens)
+                    case pm.Pong(cpu_s):
+                        follower.cpu_s = cpu_s
+                    case pm.Entry(key, value):
+                        self.board.publish(key, value)
+                    case pm.Failed():
+                        follower.last_words = message
+                        break
+                    case _:
+                        self.on_strand_event(message)
+        finally:
+            self._ended.put(follower)
+            follower.pipe.close()

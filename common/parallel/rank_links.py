@@ -1,0 +1,100 @@
+"""One rank's ends of its worker's strands, each a pair link that carries some of its KV heads."""
+
+from collections.abc import Callable, Iterable
+
+from torch import Tensor
+
+from kvrelay.common.config import ModelSpec, RunnerConfig, Shard
+from kvrelay.common.engine.links import LinkEvent, LinkListening
+from kvrelay.common.model.interface import BlockStore, HeadStore
+from kvrelay.common.model.partition import kv_heads
+from kvrelay.common.parallel import messages as pm
+from kvrelay.common.parallel.strands import heads_by_strand, possible_heads
+from kvrelay.common.transfer.device import Device
+from kvrelay.common.transfer.links import PairLinks, link_reserve_bytes
+from kvrelay.common.transfer.staging import blocks_per_transfer
+
+
+def bundle_reserve_bytes(spec: ModelSpec, size: int, peer_sizes: Iterable[int]) -> int:
+    """The most device memory that a link with any of those peers takes on one rank."""
+    heads = spec.num_kv_heads
+    return max(
+        sum(link_reserve_bytes(1, len(carried) / heads) for carried in layout)
+        for peer_size in peer_sizes
+        for rank in range(size)
+        for layout in heads_by_strand(heads, Shard(rank, size), peer_size)
+    )
+
+
+def whole_block_bytes(store: BlockStore, config: RunnerConfig) -> int:
+    """With each of the model's KV heads once, and so equal on workers of any size."""
+    heads = config.model.spec.num_kv_heads
+    return store.block_bytes * heads // len(kv_heads(heads, config.shard))
+
+
+class RankLinks:
+    """Orders come from one thread. Events go out from any, and name strands as their links."""
+
+    def __init__(
+        self,
+        store: HeadStore,
+        config: RunnerConfig,
+        host: str,
+        on_event: Callable[[LinkEvent], None],
+        device: Device | None = None,
+        timeout_s: float = 30.0,
+    ) -> None:
+        spec = config.model.spec
+        own = kv_heads(spec.num_kv_heads, config.shard)
+        self.block_bytes = whole_block_bytes(store, config)
+        self.max_blocks = blocks_per_transfer(self.block_bytes)
+        self._on_event = on_event
+        self._parts: dict[range, BlockStore] = {
+            heads: store if heads == own else _Heads(store, own, heads)
+            for heads in possible_heads(spec, config.shard)
+        }
+        self._links = PairLinks(
+            store,
+            device or config.device,
+            host,
+            on_event,
+            timeout_s,
+            max_blocks=self.max_blocks,
+            parts=self._parts.values(),
+        )
+
+    def obey(self, order: pm.StrandOrder) -> None:
+        match order:
+            case pm.OpenStrand(strand, transport, heads, address):
+                part = self._parts[range(*heads)]
+                if address is not None:
+                    self._links.connect(strand, transport, address, part=part)
+                elif address := self._links.listen(strand, transport, part=part):
+                    self._on_event(LinkListening(strand, address))
+            case pm.Renew(strand):
+                self._links.renew(strand)
+            case pm.Send(strand, number, blocks):
+                self._links.send(strand, number, blocks)
+            case pm.Receive(strand, number, count, places):
+                self._links.receive(strand, number, count, places)
+            case pm.CloseStrand(strand):
+                self._links.close(strand)
+
+    def shutdown(self) -> None:
+        self._links.shutdown()
+
+
+class _Heads:
+    """Some of a pool's heads, as a `BlockStore`."""
+
+    def __init__(self, store: HeadStore, own: range, heads: range) -> None:
+        """Both ranges count among the model's heads."""
+        self.block_bytes = store.block_bytes // len(own) * len(heads)
+        self._store = store
+        self._heads = range(heads.start - own.start, heads.stop - own.start)
+
+    def gather_blocks(self, blocks: Tensor, out: Tensor) -> None:
+        self._store.gather_heads(blocks, self._heads, out)
+
+    def scatter_blocks(self, blocks: Tensor, data: Tensor) -> None:
+        self._store.scatter_heads(blocks, self._heads, data)

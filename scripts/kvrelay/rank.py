@@ -1,0 +1,20 @@
+"""Builds one rank's runner, in the same way on a leader and on its followers."""
+
+from kvrelay.common.model.build import build_runner, select_device
+from kvrelay.common.model.runner import ModelRunner
+from kvrelay.common.parallel.board import Board
+from kvrelay.common.parallel.messages import Setup
+from kvrelay.common.parallel.ranks import join_ranks
+from kvrelay.common.transfer.nccl import configure_nccl
+from kvrelay.decode_node.graphs import DecodeGraphs
+
+
+def build_rank(setup: Setup, board: Board) -> ModelRunner:
+    """Returns when all of the worker's ranks have loaded."""
+    config, ranks = setup.config, None
+    if config.shard.size > 1:
+        if config.device != "cpu":
+            configure_nccl(setup.link_host)
+        select_device(config.device)
+        ranks = join_ranks(config, setup.devices, board)
+    return build_runner(config, DecodeGraphs, ranks)
