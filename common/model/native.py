@@ -38,8 +38,9 @@ class NativeModel(Core):
         rope = rope_table(spec, config.max_model_len or spec.max_positions)
         super().__init__(load_core(), shape, rope, config.threads, ranks)
 
-        part = {} if ranks is None else {"shard": config.shard}
-        weights = Weights(config.model, getattr(torch, dtype), **part)
+        weights = Weights(
+            config.model, getattr(torch, dtype), "cpu", config.shard, config.quantization
+        )
         self.load_embedding(weights.embedding())
         self.load_head(weights.final_norm(), weights.head())
         for index in range(spec.num_layers):

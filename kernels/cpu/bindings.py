@@ -2,7 +2,7 @@
 
 from ctypes import CDLL, POINTER, Structure, c_float, c_int, c_int32, c_int64, c_void_p
 
-WEIGHT_TYPES = ("bfloat16", "float16", "float32")
+WEIGHT_TYPES = ("bfloat16", "float16", "float32", "int8", "float8_e4m3fn")
 SLICE_TOKENS = 576
 
 _NO_MEMORY = 1
@@ -30,7 +30,7 @@ class Shape(Structure):
 
 
 class Weights(Structure):
-    _fields_ = (*_fields(c_void_p, "values bias"), ("type", c_int32))
+    _fields_ = (*_fields(c_void_p, "values bias scales"), *_fields(c_int32, "type group"))
 
 
 class LayerWeights(Structure):

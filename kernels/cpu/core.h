@@ -19,9 +19,10 @@ typedef struct {
 
 // A matrix to load. Its values are used up: their pages go back to the system as they are packed.
 typedef struct {
-    void *values;       // [out, in]
-    const float *bias;  // [out], or NULL
-    int32_t type;       // a WeightType
+    void *values;         // [out, in]
+    const float *bias;    // [out], or NULL
+    const float *scales;  // [out, in / group], for a type of 8 bits
+    int32_t type, group;  // type: a WeightType
 } Weights;
 
 typedef struct {

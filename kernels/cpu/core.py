@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kvrelay.kernels.cpu import bindings
 from kvrelay.kernels.cpu.bindings import Shape, check_status
-from kvrelay.kernels.interface import Batch, Matrix, Ranks, SamplingRows
+from kvrelay.kernels.interface import Batch, Matrix, Quantized, Ranks, SamplingRows
 
 
 def _address(tensor: Tensor, dtype: torch.dtype, *shape: int) -> int:
@@ -24,9 +24,20 @@ def _address(tensor: Tensor, dtype: torch.dtype, *shape: int) -> int:
 
 
 def _weights(matrix: Matrix, *shape: int) -> bindings.Weights:
-    assert isinstance(matrix, Tensor)
-    kind = bindings.WEIGHT_TYPES.index(str(matrix.dtype).removeprefix("torch."))
-    return bindings.Weights(values=_address(matrix, matrix.dtype, *shape), type=kind)
+    values = matrix if isinstance(matrix, Tensor) else matrix.values
+    kind = str(values.dtype).removeprefix("torch.")
+    if kind not in bindings.WEIGHT_TYPES or (values.itemsize == 1) == (values is matrix):
+        raise ValueError(f"The CPU core cannot take a {type(matrix).__name__} of {kind}.")
+    native = bindings.Weights(
+        values=_address(values, values.dtype, *shape), type=bindings.WEIGHT_TYPES.index(kind)
+    )
+    if isinstance(matrix, Quantized):
+        groups = matrix.scales.shape[-1]
+        if not groups or shape[-1] % groups:
+            raise ValueError(f"{groups} scales do not divide a row of {shape[-1]} weights.")
+        native.scales = _address(matrix.scales, torch.float32, *shape[:-1], groups)
+        native.group = matrix.group
+    return native
 
 
 class Core:

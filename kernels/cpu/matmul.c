@@ -1,7 +1,8 @@
 // Products of float32 rows with a packed matrix.
 //
 // An output is one chain of multiply-adds in one lane, from its bias through the inputs in order.
-// Tiles, blocks and threads only decide when the links of that chain are computed.
+// In 8 bits each group of inputs is such a chain from 0, and their scaled sums are one from the
+// bias. Tiles, blocks and threads only decide when the links of that chain are computed.
 #include "matmul.h"
 
 // A task takes as many rows as will stay in the L2 cache, within these limits.
@@ -15,9 +16,9 @@
 // A few rows by one or more panels.
 typedef struct {
     Rows in;
-    size_t inputs;
+    size_t inputs, group, groups;
     const char *weights;
-    const float *bias;
+    const float *bias, *scales;
     size_t spacing;  // in panels, from one to the next
     // Fetched into the cache meanwhile, moving on by `ahead_step` bytes with every input.
     const char *ahead;
@@ -38,22 +39,42 @@ INLINE void add_input(const Tile *t, vec sums[][MOST_VECS], const char *weights,
     }
 }
 
-INLINE void run_tile(Tile *t, WeightType type, int rows, int panels) {
+// Vector v of a tile's bias or scales, of which each panel has `groups` rows.
+INLINE vec load_columns(const Tile *t, const float *floats, size_t groups, int v) {
+    return vec_load(floats + v / TILE_VECS * t->spacing * groups * TILE_COLS + v % TILE_VECS * LANES);
+}
+
+#define EACH_SUM \
+    UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < panels * TILE_VECS; v++)
+
+INLINE void add_inputs(const Tile *t, vec sums[][MOST_VECS], size_t k, size_t end, WeightType type,
+                       int rows, int panels) {
     const size_t step = TILE_COLS * weight_bytes(type);
     const size_t fetched = panels == 1 ? step : 0;  // several streams need no help
-    const char *weights = t->weights, *ahead = t->ahead;
-    vec sums[TILE_ROWS][MOST_VECS];
-    UNROLL for (int r = 0; r < rows; r++)
-        UNROLL for (int v = 0; v < panels * TILE_VECS; v++)
-            sums[r][v] = vec_load(t->bias + v / TILE_VECS * t->spacing * TILE_COLS +
-                                  v % TILE_VECS * LANES);
-    for (size_t k = 0; k < t->inputs; k++, weights += step, ahead += t->ahead_step) {
+    const char *weights = t->weights + k * step, *ahead = t->ahead + k * t->ahead_step;
+    for (; k < end; k++, weights += step, ahead += t->ahead_step) {
         UNROLL for (size_t line = 0; line < fetched; line += CACHE_LINE)
             __builtin_prefetch(ahead + line, 0, 2);
         add_input(t, sums, weights, k, type, rows, panels);
     }
-    UNROLL for (int r = 0; r < rows; r++)
-        UNROLL for (int v = 0; v < panels * TILE_VECS; v++) t->sums[r][v] = sums[r][v];
+}
+
+INLINE void run_tile(Tile *t, WeightType type, int rows, int panels) {
+    vec sums[TILE_ROWS][MOST_VECS];
+    if (!is_scaled(type)) {
+        EACH_SUM sums[r][v] = load_columns(t, t->bias, 1, v);
+        add_inputs(t, sums, 0, t->inputs, type, rows, panels);
+        EACH_SUM t->sums[r][v] = sums[r][v];
+        return;
+    }
+    EACH_SUM t->sums[r][v] = load_columns(t, t->bias, 1, v);
+    for (size_t g = 0; g < t->groups; g++) {
+        EACH_SUM sums[r][v] = vec_splat(0);
+        add_inputs(t, sums, g * t->group, (g + 1) * t->group, type, rows, panels);
+        const float *scales = t->scales + g * TILE_COLS;
+        EACH_SUM t->sums[r][v] =
+            vec_fma(sums[r][v], load_columns(t, scales, t->groups, v), t->sums[r][v]);
+    }
 }
 
 // Few rows wait on memory, which is faster when read in several places at once.
@@ -73,6 +94,8 @@ __attribute__((noinline)) static void run(Tile *t, WeightType type, int rows, in
     case BFLOAT16: run_typed(t, BFLOAT16, rows, panels); break;
     case FLOAT16: run_typed(t, FLOAT16, rows, panels); break;
     case FLOAT32: run_typed(t, FLOAT32, rows, panels); break;
+    case INT8: run_typed(t, INT8, rows, panels); break;
+    case FLOAT8: run_typed(t, FLOAT8, rows, panels); break;
     }
 }
 
@@ -120,6 +143,9 @@ static void run_block(const void *job, int index, int thread) {
     t.inputs = m->inputs;
     t.weights = m->panels + panel * panel_bytes(m);
     t.bias = m->bias + panel * TILE_COLS;
+    t.group = m->group;
+    t.groups = group_count(m);
+    t.scales = m->scales + panel * t.groups * TILE_COLS;
     t.spacing = p->column_blocks;
     // Each tile fetches its part of the next panel, so memory works while the core does.
     t.ahead = t.weights + panel_bytes(m);

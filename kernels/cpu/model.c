@@ -53,11 +53,11 @@ void core_destroy(Core *core) {
 }
 
 static Matrix load_matrix(Core *core, const Weights *w, int outputs, int inputs, bool gated) {
-    Matrix m = {.type = w->type, .outputs = outputs, .inputs = inputs, .gated = gated};
+    Matrix m = {w->type, outputs, inputs, gated, .group = w->group};
     char *memory = arena_take(&core->arena, matrix_bytes(&m));
     if (!memory) return m;
     matrix_place(&m, memory);
-    matrix_pack(core->team, &m, w->values, w->bias);
+    matrix_pack(core->team, &m, w->values, w->bias, w->scales);
     return m;
 }
 

@@ -11,7 +11,7 @@
 
 // -DLANES=N selects portable code with another processor's tile shapes, which lets tests run them.
 #if defined(LANES)
-#elif defined(__AVX512F__)
+#elif defined(__AVX512F__) && defined(__AVX512BW__)
 #define USE_AVX512
 #define LANES 16
 #elif defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)
@@ -138,26 +138,6 @@ INLINE float vec_total(vec v) {
     UNROLL for (int half = LANES / 2; half > 0; half /= 2)
         UNROLL for (int i = 0; i < half; i++) lanes[i] += lanes[i + half];
     return lanes[0];
-}
-
-// Widens LANES float16 values.
-INLINE vec vec_load_half(const void *from) {
-#if defined(USE_AVX512)
-    return _mm512_cvtph_ps(_mm256_loadu_si256(from));
-#elif defined(USE_AVX2)
-    return _mm256_cvtph_ps(_mm_loadu_si128(from));
-#elif defined(USE_NEON)
-    return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from)));
-#else
-    uint16_t __attribute__((vector_size(2 * LANES))) half;
-    memcpy(&half, from, sizeof half);
-    uvec bits = __builtin_convertvector(half, uvec), size = bits & 0x7fff;
-    vec normal = (vec)((size << 13) + (112u << 23));
-    vec subnormal = __builtin_convertvector((ivec)size, vec) * 0x1p-24f;
-    vec wide = vec_select(size < 0x400, subnormal, normal);
-    wide = vec_select(size >= 0x7c00, (vec)((uvec)normal | 0x7f800000), wide);
-    return (vec)((uvec)wide | (bits & 0x8000) << 16);
-#endif
 }
 
 // 2 to the power of x, for x <= 0, to within 3 parts in 10^7. Gives 0 below 2^-126.

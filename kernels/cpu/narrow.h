@@ -1,0 +1,74 @@
+// Numbers of fewer than 32 bits, and their exact widening to float32 vectors.
+#pragma once
+
+#include "simd.h"
+
+typedef int8_t bvec __attribute__((vector_size(LANES)));
+typedef uint16_t hvec __attribute__((vector_size(2 * LANES)));
+
+INLINE vec widen_halves(hvec halves) {
+#if defined(USE_AVX512)
+    return _mm512_cvtph_ps((__m256i)halves);
+#elif defined(USE_AVX2)
+    return _mm256_cvtph_ps((__m128i)halves);
+#elif defined(USE_NEON)
+    return vcvt_f32_f16((float16x4_t)halves);
+#else
+    uvec bits = __builtin_convertvector(halves, uvec), size = bits & 0x7fff;
+    vec normal = (vec)((size << 13) + (112u << 23));
+    vec subnormal = __builtin_convertvector((ivec)size, vec) * 0x1p-24f;
+    vec wide = vec_select(size < 0x400, subnormal, normal);
+    wide = vec_select(size >= 0x7c00, (vec)((uvec)normal | 0x7f800000), wide);
+    return (vec)((uvec)wide | (bits & 0x8000) << 16);
+#endif
+}
+
+INLINE vec vec_load_half(const void *from) {
+    hvec halves;
+    memcpy(&halves, from, sizeof halves);
+    return widen_halves(halves);
+}
+
+// The 8-bit loads give vector `index` from `from`. They may read the whole of its pair, vectors
+// 0 and 1 or 2 and 3, and the compiler then shares the first steps between the two.
+INLINE vec vec_load_int8(const char *from, int index) {
+#if defined(USE_AVX512)
+    return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128((void *)(from + index * 16))));
+#elif defined(USE_AVX2)
+    return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((void *)(from + index * 8))));
+#elif defined(USE_NEON)
+    int16x8_t pair = vmovl_s8(vld1_s8((const int8_t *)from + index / 2 * 8));
+    return vcvtq_f32_s32(index % 2 ? vmovl_high_s16(pair) : vmovl_s16(vget_low_s16(pair)));
+#else
+    bvec bytes;
+    memcpy(&bytes, from + index * LANES, sizeof bytes);
+    return __builtin_convertvector(__builtin_convertvector(bytes, ivec), vec);
+#endif
+}
+
+// A float8 e4m3 whose fields are moved into a float16 is that many times too small, subnormals
+// included. Its user makes up for it once for a whole sum. Its NaN is read as 480.
+#define FP8_UNIT 256.0f
+#define FP8_FIELDS 0xbf80
+
+// In units of FP8_UNIT.
+INLINE vec vec_load_fp8(const char *from, int index) {
+    typedef uint16_t pair_vec __attribute__((vector_size(4 * LANES), unused));
+    const void *pair = from + index / 2 * 2 * LANES;
+#if defined(USE_AVX512)
+    pair_vec both = (pair_vec)_mm512_cvtepi8_epi16(_mm256_loadu_si256(pair)) << 7 & FP8_FIELDS;
+    return widen_halves((hvec)(index % 2 ? _mm512_extracti64x4_epi64((__m512i)both, 1)
+                                         : _mm512_castsi512_si256((__m512i)both)));
+#elif defined(USE_AVX2)
+    pair_vec both = (pair_vec)_mm256_cvtepi8_epi16(_mm_loadu_si128(pair)) << 7 & FP8_FIELDS;
+    return widen_halves((hvec)(index % 2 ? _mm256_extracti128_si256((__m256i)both, 1)
+                                         : _mm256_castsi256_si128((__m256i)both)));
+#elif defined(USE_NEON)
+    pair_vec both = (pair_vec)vshll_n_s8(vld1_s8(pair), 7) & FP8_FIELDS;
+    return widen_halves(index % 2 ? vget_high_u16(both) : vget_low_u16(both));
+#else
+    bvec bytes;
+    memcpy(&bytes, (const char *)pair + index % 2 * LANES, sizeof bytes);
+    return widen_halves(__builtin_convertvector(bytes, hvec) << 7 & FP8_FIELDS);
+#endif
+}
