@@ -33,6 +33,7 @@ class NativeModel(Core):
             head_dim=spec.head_dim,
             block_size=config.block_size,
             qk_norm=spec.qk_norm,
+            fp8_pool=config.kv_cache_dtype == "fp8",
             rms_eps=spec.rms_eps,
         )
         rope = rope_table(spec, config.max_model_len or spec.max_positions)
@@ -48,4 +49,5 @@ class NativeModel(Core):
 
     @property
     def kv_layout(self) -> str:
-        return "float32 [layer, head, group of 16, keys by dimension then values by token]"
+        element = "float8_e4m3fn" if self._shape.fp8_pool else "float32"
+        return f"{element} [layer, head, group of 16, keys by dimension then values by token]"

@@ -124,7 +124,7 @@ static void attend_span(const Attention *a, const Bundle *b, int head, int index
     Partial *fresh = partial_at(thread_partials(a, thread), BUNDLE_ROWS, dim);
     Span span;
     span_find(&span, a->pool, span_place(a, b, head, index), next_place(a, b, head, index),
-              (float *)partial_at(fresh, TILE_ROWS, dim));
+              (char *)partial_at(fresh, TILE_ROWS, dim));
     int row = 0;
     while (row_keys(a, b, row) <= start) row++;
     for (int tiles = CEIL_DIV(b->rows - row, TILE_ROWS); tiles > 0; tiles--) {

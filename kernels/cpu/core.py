@@ -68,7 +68,8 @@ class Core:
     @property
     def block_bytes(self) -> int:
         shape = self._shape
-        return int(shape.num_layers * shape.num_kv_heads * shape.block_size * shape.head_dim * 8)
+        heads = shape.num_layers * shape.num_kv_heads * shape.block_size
+        return int(heads * 2 * shape.head_dim * (1 if shape.fp8_pool else 4))
 
     def load_embedding(self, embedding: Matrix) -> None:
         check_status(self._library.core_load_embedding(self._core, self._by_token(embedding)))

@@ -36,7 +36,7 @@ Core *core_create(const Shape *s, const float *rope, int32_t positions, float *p
     core->rope_positions = positions;
     core->partial = (Rows){partial, s->hidden_size};
     core->pool = (KvPool){.layers = s->num_layers, .heads = s->num_kv_heads,
-                          .head_dim = s->head_dim, .block_size = s->block_size};
+                          .head_dim = s->head_dim, .block_size = s->block_size, .fp8 = s->fp8_pool};
     if (equip(core, threads)) return core;
     core_destroy(core);
     return NULL;

@@ -72,3 +72,13 @@ INLINE vec vec_load_fp8(const char *from, int index) {
     return widen_halves(__builtin_convertvector(bytes, hvec) << 7 & FP8_FIELDS);
 #endif
 }
+
+// Clamps to 448 and rounds to the nearest float8 e4m3, ties to even. Gives a byte in each lane.
+INLINE ivec vec_to_fp8(vec x) {
+    vec size = (vec)((uvec)x & 0x7fffffff);
+    uvec bits = (uvec)vec_select(size < 448, size, vec_splat(448));
+    uvec normal = ((bits + 0x7ffff + (bits >> 20 & 1)) >> 20) - (120 << 3);
+    uvec subnormal = (uvec)((vec)bits + 0x1p14f);  // the sum's last place is a subnormal's
+    ivec code = (ivec)vec_select(size < 0x1p-6f, (vec)subnormal, (vec)normal);
+    return ((code | (x != x)) & 0x7f) | ((ivec)x >> 24 & 0x80);
+}

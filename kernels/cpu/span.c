@@ -3,33 +3,37 @@
 
 #include <math.h>
 
-static const float *find_group(const KvPool *pool, SpanPlace place, int key) {
+static const char *find_group(const KvPool *pool, SpanPlace place, int key) {
     int position = place.start + key, size = pool->block_size;
     int block = place.table[position >> __builtin_ctz(size)];
     return kv_group(pool, block, position & (size - 1), place.layer, place.head);
 }
 
 // Copies blocks that are smaller than a group into whole groups.
-static void regroup(Span *span, const KvPool *pool, SpanPlace place, float *scratch) {
+INLINE void regroup(Span *span, const KvPool *pool, SpanPlace place, char *scratch, size_t size) {
     int dim = pool->head_dim, tokens = pool->block_size;
     for (int key = 0; key < place.keys; key += tokens) {
-        const float *from = find_group(pool, place, key);
+        const char *from = find_group(pool, place, key);
         int token = key % GROUP_KEYS;
-        float *group = scratch + (key - token) * 2 * dim;
+        char *group = scratch + (key - token) * 2 * dim * size;
         for (int t = 0; t < tokens; t++)
-            for (int d = 0; d < dim; d++) group[d * GROUP_KEYS + token + t] = from[d * tokens + t];
-        memcpy(group + (GROUP_KEYS + token) * dim, from + tokens * dim,
-               tokens * dim * sizeof(float));
+            for (int d = 0; d < dim; d++)
+                memcpy(group + (d * GROUP_KEYS + token + t) * size, from + (d * tokens + t) * size,
+                       size);
+        memcpy(group + (GROUP_KEYS + token) * dim * size, from + tokens * dim * size,
+               tokens * dim * size);
         span->groups[key / GROUP_KEYS] = group;
     }
 }
 
 // The last group stands in for any that are missing. A tile of scores may be wide enough to read
 // them, and those scores are masked.
-void span_find(Span *span, const KvPool *pool, SpanPlace place, SpanPlace next, float *scratch) {
+void span_find(Span *span, const KvPool *pool, SpanPlace place, SpanPlace next, char *scratch) {
     bool small = pool->block_size < GROUP_KEYS;
     span->head_dim = pool->head_dim;
-    if (small) regroup(span, pool, place, scratch);
+    span->fp8 = pool->fp8;
+    if (small && pool->fp8) regroup(span, pool, place, scratch, 1);
+    else if (small) regroup(span, pool, place, scratch, sizeof(float));
     for (int g = 0, key = 0; g < SPAN_GROUPS; g++, key += GROUP_KEYS) {
         if (key >= place.keys) span->groups[g] = span->groups[g - 1];
         else if (!small) span->groups[g] = find_group(pool, place, key);
@@ -39,33 +43,45 @@ void span_find(Span *span, const KvPool *pool, SpanPlace place, SpanPlace next, 
 
 typedef float Scores[SPAN_KEYS];
 
+// Vector `index` from `from`, to be multiplied by `unit`.
+INLINE vec load(bool fp8, const char *from, int index) {
+    return fp8 ? vec_load_fp8(from, index) : vec_load(from + index * sizeof(vec));
+}
+
+INLINE float unit(bool fp8) { return fp8 ? FP8_UNIT : 1; }
+
 INLINE void score(const Span *span, const float *const *queries, int keys, Scores *scores,
-                  int rows) {
+                  int rows, bool fp8) {
+    enum { GROUP_VECS = GROUP_KEYS / LANES };
+    const size_t dim = span->head_dim, step = GROUP_KEYS * element_bytes(fp8);
+    // Where a vector is a whole group, its pair is the next dimension. There is an even number.
+    const int dims = fp8 && GROUP_VECS == 1 ? 2 : 1;
     for (int key = 0; key < keys; key += TILE_COLS) {
-        const float *columns[TILE_VECS];
+        const char *columns[TILE_VECS];
         vec sums[TILE_ROWS][TILE_VECS];
         UNROLL for (int v = 0; v < TILE_VECS; v++) {
-            columns[v] = span->groups[key / GROUP_KEYS + v * LANES / GROUP_KEYS] +
-                         (TILE_COLS < GROUP_KEYS ? key % GROUP_KEYS : 0) + v * LANES % GROUP_KEYS;
+            columns[v] = span->groups[key / GROUP_KEYS + v / GROUP_VECS] +
+                         (TILE_COLS < GROUP_KEYS ? key % GROUP_KEYS : 0) * element_bytes(fp8);
             UNROLL for (int r = 0; r < rows; r++) sums[r][v] = vec_splat(0);
         }
-        for (size_t d = 0; d < (size_t)span->head_dim; d++) {
-            vec k[TILE_VECS];
-            UNROLL for (int v = 0; v < TILE_VECS; v++) {
-                k[v] = vec_load(columns[v] + d * GROUP_KEYS);
-                // The same group's values, which `mix` will want.
-                if (v * LANES % GROUP_KEYS == 0)
-                    __builtin_prefetch(columns[v] + (span->head_dim + d) * GROUP_KEYS, 0, 2);
-            }
-            UNROLL for (int r = 0; r < rows; r++) {
-                vec q = vec_splat(queries[r][d]);
+        for (size_t d = 0; d < dim; d += dims) {
+            // The same groups' values, which `mix` will want.
+            UNROLL for (int v = 0; v < TILE_VECS; v += GROUP_VECS)
+                __builtin_prefetch(columns[v] + (dim + d) * step, 0, 2);
+            UNROLL for (int i = 0; i < dims; i++) {
+                vec k[TILE_VECS];
                 UNROLL for (int v = 0; v < TILE_VECS; v++)
-                    sums[r][v] = vec_fma(q, k[v], sums[r][v]);
+                    k[v] = load(fp8, columns[v] + d * step, i + v % GROUP_VECS);
+                UNROLL for (int r = 0; r < rows; r++) {
+                    vec q = vec_splat(queries[r][d + i]);
+                    UNROLL for (int v = 0; v < TILE_VECS; v++)
+                        sums[r][v] = vec_fma(q, k[v], sums[r][v]);
+                }
             }
         }
         UNROLL for (int r = 0; r < rows; r++)
             UNROLL for (int v = 0; v < TILE_VECS; v++)
-                vec_store(scores[r] + key + v * LANES, sums[r][v]);
+                vec_store(scores[r] + key + v * LANES, sums[r][v] * unit(fp8));
     }
 }
 
@@ -90,24 +106,24 @@ static void weigh(float *scores, int visible, int keys, Partial *out) {
 }
 
 // Only slots that some row sees are read, so whatever an unused one holds stays out of the sums.
-INLINE void mix(const Span *span, Scores *weights, int keys, Partial *out, int rows) {
-    size_t dim = span->head_dim;
-    size_t next_group = 0, next_float = 0;  // how far the upcoming keys have been fetched
+INLINE void mix(const Span *span, Scores *weights, int keys, Partial *out, int rows, bool fp8) {
+    const size_t dim = span->head_dim, size = element_bytes(fp8);
+    size_t next_group = 0, next_element = 0;  // how far the upcoming keys have been fetched
     for (size_t d = 0; d < dim; d += TILE_COLS) {
         vec sums[TILE_ROWS][TILE_VECS];
         UNROLL for (int r = 0; r < rows; r++)
             UNROLL for (int v = 0; v < TILE_VECS; v++) sums[r][v] = vec_splat(0);
         for (size_t key = 0; key < (size_t)keys;) {
-            const float *value = span->groups[key / GROUP_KEYS] + GROUP_KEYS * dim + d;
-            const float *ahead = span->upcoming[next_group % SPAN_GROUPS] + next_float;
-            next_float += GROUP_KEYS * TILE_COLS;
-            if (next_float >= GROUP_KEYS * dim) next_group++, next_float = 0;
-            for (size_t end = MIN(key + GROUP_KEYS, (size_t)keys); key < end; key++, value += dim) {
-                UNROLL for (int i = 0; i < TILE_COLS; i += CACHE_LINE / sizeof(float))
-                    __builtin_prefetch(ahead + i, 0, 2);
-                ahead += TILE_COLS;
+            const char *value = span->groups[key / GROUP_KEYS] + (GROUP_KEYS * dim + d) * size;
+            const char *ahead = span->upcoming[next_group % SPAN_GROUPS] + next_element * size;
+            next_element += GROUP_KEYS * TILE_COLS;
+            if (next_element >= GROUP_KEYS * dim) next_group++, next_element = 0;
+            size_t end = MIN(key + GROUP_KEYS, (size_t)keys);
+            for (; key < end; key++, value += dim * size, ahead += TILE_COLS * size) {
+                UNROLL for (size_t line = 0; line < TILE_COLS * size; line += CACHE_LINE)
+                    __builtin_prefetch(ahead + line, 0, 2);
                 vec x[TILE_VECS];
-                UNROLL for (int v = 0; v < TILE_VECS; v++) x[v] = vec_load(value + v * LANES);
+                UNROLL for (int v = 0; v < TILE_VECS; v++) x[v] = load(fp8, value, v);
                 UNROLL for (int r = 0; r < rows; r++) {
                     vec w = vec_splat(weights[r][key]);
                     UNROLL for (int v = 0; v < TILE_VECS; v++)
@@ -117,7 +133,7 @@ INLINE void mix(const Span *span, Scores *weights, int keys, Partial *out, int r
         }
         UNROLL for (int r = 0; r < rows; r++)
             UNROLL for (int v = 0; v < TILE_VECS; v++)
-                vec_store(partial_at(out, r, dim)->sum + d + v * LANES, sums[r][v]);
+                vec_store(partial_at(out, r, dim)->sum + d + v * LANES, sums[r][v] * unit(fp8));
     }
 }
 
@@ -125,10 +141,12 @@ INLINE void attend(const Span *span, const float *const *queries, const int *vis
                    Partial *out, int rows) {
     _Alignas(CACHE_LINE) Scores scores[TILE_ROWS];
     int keys = visible[rows - 1];
-    score(span, queries, keys, scores, rows);
+    if (span->fp8) score(span, queries, keys, scores, rows, true);
+    else score(span, queries, keys, scores, rows, false);
     for (int r = 0; r < rows; r++)
         weigh(scores[r], visible[r], keys, partial_at(out, r, span->head_dim));
-    mix(span, scores, keys, out, rows);
+    if (span->fp8) mix(span, scores, keys, out, rows, true);
+    else mix(span, scores, keys, out, rows, false);
 }
 
 void span_attend(const Span *span, const float *const *queries, const int *visible, int rows,

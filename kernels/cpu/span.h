@@ -17,8 +17,9 @@ typedef struct {
 
 typedef struct {
     int head_dim;
-    const float *groups[SPAN_GROUPS];  // each of GROUP_KEYS tokens, laid out as in the pool
-    const float *upcoming[SPAN_GROUPS];  // the next span's, whose keys are fetched meanwhile
+    bool fp8;
+    const char *groups[SPAN_GROUPS];  // each of GROUP_KEYS tokens, laid out as in the pool
+    const char *upcoming[SPAN_GROUPS];  // the next span's, whose keys are fetched meanwhile
 } Span;
 
 // A softmax-weighted sum that is not yet divided by its weight.
@@ -41,7 +42,7 @@ INLINE size_t span_scratch_bytes(int head_dim) {
     return ((size_t)SPAN_KEYS * 2 * head_dim + 64) * sizeof(float);
 }
 
-void span_find(Span *span, const KvPool *pool, SpanPlace place, SpanPlace next, float *scratch);
+void span_find(Span *span, const KvPool *pool, SpanPlace place, SpanPlace next, char *scratch);
 
 // Row r's query, [head_dim] and scaled, sees the first visible[r] keys; these counts ascend and
 // are at least 1. Writes `rows` partials, at most TILE_ROWS.
