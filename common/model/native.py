@@ -21,6 +21,7 @@ class NativeModel(Core):
         vocabulary = partition.vocabulary(spec, config.shard)
         dtype = config.dtype or spec.checkpoint_dtype
         assert config.block_size.bit_count() == 1
+        rope = rope_table(spec, config.max_model_len or spec.max_positions)
         shape = Shape(
             vocab_size=spec.vocab_size,
             first_token=vocabulary.start,
@@ -34,9 +35,9 @@ class NativeModel(Core):
             block_size=config.block_size,
             qk_norm=spec.qk_norm,
             fp8_pool=config.kv_cache_dtype == "fp8",
+            sliding_window=min(spec.sliding_window, len(rope)),
             rms_eps=spec.rms_eps,
         )
-        rope = rope_table(spec, config.max_model_len or spec.max_positions)
         super().__init__(load_core(), shape, rope, config.threads, ranks)
 
         weights = Weights(

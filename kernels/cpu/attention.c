@@ -18,7 +18,7 @@
 // tokens is the token r / sharing, and that token's query head r % sharing of the KV head.
 typedef struct {
     int token, first_row, rows;
-    int spans;
+    int first_span, spans;  // those that its rows' windows touch
     int first_piece;  // when split: its place among all spans of all bundles
     size_t first_partial;
 } Bundle;
@@ -27,6 +27,7 @@ struct Attention {
     Team *team;
     const KvPool *pool;
     int sharing;  // query heads per KV head
+    int window;
     char *scratch;
     size_t scratch_bytes;  // of each thread
     Partial *split_partials;
@@ -40,10 +41,11 @@ struct Attention {
     Rows queries, out;
 };
 
-Attention *attention_create(Team *team, const KvPool *pool, int heads, int max_tokens) {
+Attention *attention_create(Team *team, const KvPool *pool, int heads, int window, int max_tokens) {
     Attention *a = calloc(1, sizeof *a);
     if (!a) return NULL;
     *a = (Attention){.team = team, .pool = pool, .sharing = heads / pool->heads};
+    a->window = window ? window : INT32_MAX;
     a->scratch_bytes = (BUNDLE_ROWS + TILE_ROWS) * partial_bytes(pool->head_dim) +
                        span_scratch_bytes(pool->head_dim);
     a->scratch = reserve_bytes(team_size(team) * a->scratch_bytes);
@@ -66,8 +68,19 @@ static int row_token(const Attention *a, const Bundle *b, int row) {
     return b->token + (b->first_row + row) / a->sharing;
 }
 
-static int row_keys(const Attention *a, const Bundle *b, int row) {
-    return a->tokens[row_token(a, b, row)].position + 1;
+// The positions that a row sees.
+static Keys row_keys(const Attention *a, const Bundle *b, int row) {
+    int end = a->tokens[row_token(a, b, row)].position + 1;
+    return (Keys){MAX(end - a->window, 0), end};
+}
+
+static Keys bundle_keys(const Attention *a, const Bundle *b) {
+    return (Keys){row_keys(a, b, 0).first, row_keys(a, b, b->rows - 1).end};
+}
+
+// Those of some positions that lie in the span from `start`.
+static Keys within(Keys keys, int start) {
+    return (Keys){MAX(keys.first - start, 0), MIN(keys.end - start, SPAN_KEYS)};
 }
 
 static float *row_head(const Attention *a, const Bundle *b, int row, int head, Rows rows) {
@@ -87,8 +100,10 @@ void attention_plan(Attention *a, const Token *tokens, int count) {
                 break;
         for (int row = 0, rows = (end - token) * a->sharing; row < rows; row += BUNDLE_ROWS) {
             Bundle *b = &a->bundles[a->bundle_count++];
-            *b = (Bundle){token, row, MIN(BUNDLE_ROWS, rows - row), 0, pieces, partials};
-            b->spans = CEIL_DIV(row_keys(a, b, b->rows - 1), SPAN_KEYS);
+            *b = (Bundle){token, row, MIN(BUNDLE_ROWS, rows - row), 0, 0, pieces, partials};
+            Keys keys = bundle_keys(a, b);
+            b->first_span = keys.first / SPAN_KEYS;
+            b->spans = CEIL_DIV(keys.end, SPAN_KEYS) - b->first_span;
             pieces += b->spans;
             partials += (size_t)b->spans * b->rows * a->pool->heads;
             longest = MAX(longest, b->spans);
@@ -104,8 +119,10 @@ static Partial *thread_partials(const Attention *a, int thread) {
     return (Partial *)(a->scratch + thread * a->scratch_bytes);
 }
 
+// Here and below, a span's `index` counts from the bundle's first.
 static SpanPlace span_place(const Attention *a, const Bundle *b, int head, int index) {
-    int start = index * SPAN_KEYS, keys = MIN(SPAN_KEYS, row_keys(a, b, b->rows - 1) - start);
+    int start = (b->first_span + index) * SPAN_KEYS;
+    Keys keys = within(bundle_keys(a, b), start);
     return (SpanPlace){a->tokens[b->token].table, a->layer, head, start, keys};
 }
 
@@ -116,39 +133,44 @@ static SpanPlace next_place(const Attention *a, const Bundle *b, int head, int i
     return span_place(a, a->bundles, (head + 1) % a->pool->heads, 0);
 }
 
-// Stores each row's partial for one span in `partials`, or merges it into the one there.
-// Rows that come before the span are left alone.
+// Stores each row's partial for one span in `partials`, or with `merge`, folds it into the one
+// there unless it is the row's first. Rows that see none of the span are left alone.
 static void attend_span(const Attention *a, const Bundle *b, int head, int index, int thread,
                         Partial *partials, bool merge) {
-    int dim = a->pool->head_dim, start = index * SPAN_KEYS;
+    SpanPlace place = span_place(a, b, head, index);
+    int dim = a->pool->head_dim, start = place.start, row = 0, end = b->rows;
+    while (row_keys(a, b, row).end <= start) row++;
+    while (row_keys(a, b, end - 1).first >= start + SPAN_KEYS) end--;
+    if (row >= end) return;
     Partial *fresh = partial_at(thread_partials(a, thread), BUNDLE_ROWS, dim);
     Span span;
-    span_find(&span, a->pool, span_place(a, b, head, index), next_place(a, b, head, index),
+    span_find(&span, a->pool, place, next_place(a, b, head, index),
               (char *)partial_at(fresh, TILE_ROWS, dim));
-    int row = 0;
-    while (row_keys(a, b, row) <= start) row++;
-    for (int tiles = CEIL_DIV(b->rows - row, TILE_ROWS); tiles > 0; tiles--) {
-        int rows = (b->rows - row) / tiles, visible[TILE_ROWS];
+    for (int tiles = CEIL_DIV(end - row, TILE_ROWS); tiles > 0; tiles--) {
+        int rows = (end - row) / tiles;
         const float *queries[TILE_ROWS];
+        Keys seen[TILE_ROWS], visible[TILE_ROWS];
         for (int r = 0; r < rows; r++) {
             queries[r] = row_head(a, b, row + r, head, a->queries);
-            visible[r] = MIN(SPAN_KEYS, row_keys(a, b, row + r) - start);
+            seen[r] = row_keys(a, b, row + r);
+            visible[r] = within(seen[r], start);
         }
         span_attend(&span, queries, visible, rows, merge ? fresh : partial_at(partials, row, dim));
-        for (int r = 0; merge && r < rows; r++)
-            partial_merge(partial_at(partials, row + r, dim), partial_at(fresh, r, dim), dim);
+        for (int r = 0; merge && r < rows; r++) {
+            Partial *total = partial_at(partials, row + r, dim), *next = partial_at(fresh, r, dim);
+            if (seen[r].first < start) partial_merge(total, next, dim);
+            else memcpy(total, next, partial_bytes(dim));
+        }
         row += rows;
     }
 }
 
-static void write_results(const Attention *a, const Bundle *b, int head, Partial *totals) {
+static void write_result(const Attention *a, const Bundle *b, int row, int head,
+                         const Partial *total) {
     int dim = a->pool->head_dim;
-    for (int row = 0; row < b->rows; row++) {
-        const Partial *total = partial_at(totals, row, dim);
-        float *out = row_head(a, b, row, head, a->out), scale = 1 / total->weight;
-        for (int d = 0; d < dim; d += LANES)
-            vec_store_first(out + d, vec_load(total->sum + d) * scale, dim - d);
-    }
+    float *out = row_head(a, b, row, head, a->out), scale = 1 / total->weight;
+    for (int d = 0; d < dim; d += LANES)
+        vec_store_first(out + d, vec_load(total->sum + d) * scale, dim - d);
 }
 
 static void run_bundle(const void *job, int index, int thread) {
@@ -158,7 +180,8 @@ static void run_bundle(const void *job, int index, int thread) {
     Partial *totals = thread_partials(a, thread);
     for (int span = 0; span < b->spans; span++)
         attend_span(a, b, head, span, thread, totals, span > 0);
-    write_results(a, b, head, totals);
+    for (int row = 0; row < b->rows; row++)
+        write_result(a, b, row, head, partial_at(totals, row, a->pool->head_dim));
 }
 
 static Partial *piece_partials(const Attention *a, const Bundle *b, int head, int span) {
@@ -179,12 +202,14 @@ static void merge_pieces(const void *job, int index, int thread) {
     const Attention *a = job;
     const Bundle *b = &a->bundles[index % a->bundle_count];
     int head = index / a->bundle_count, dim = a->pool->head_dim;
-    Partial *totals = piece_partials(a, b, head, 0);
-    for (int row = 0; row < b->rows; row++)
-        for (int span = 1; span * SPAN_KEYS < row_keys(a, b, row); span++)
-            partial_merge(partial_at(totals, row, dim),
-                          partial_at(piece_partials(a, b, head, span), row, dim), dim);
-    write_results(a, b, head, totals);
+    for (int row = 0; row < b->rows; row++) {
+        Keys keys = row_keys(a, b, row);
+        int span = keys.first / SPAN_KEYS - b->first_span;
+        Partial *total = partial_at(piece_partials(a, b, head, span), row, dim);
+        while (++span < CEIL_DIV(keys.end, SPAN_KEYS) - b->first_span)
+            partial_merge(total, partial_at(piece_partials(a, b, head, span), row, dim), dim);
+        write_result(a, b, row, head, total);
+    }
 }
 
 void attention_run(Attention *a, int layer, Rows queries, Rows out) {

@@ -11,8 +11,9 @@ typedef struct {
 
 typedef struct Attention Attention;
 
-// Plans and scratch memory for up to `max_tokens` tokens at once. Gives NULL without memory.
-Attention *attention_create(Team *team, const KvPool *pool, int heads, int max_tokens);
+// Plans and scratch memory for up to `max_tokens` tokens at once. A query sees the last `window`
+// keys, its own included, or all if that is 0. Gives NULL without memory.
+Attention *attention_create(Team *team, const KvPool *pool, int heads, int window, int max_tokens);
 void attention_destroy(Attention *attention);
 
 // Divides the work for these tokens, which must outlive the plan. It serves every layer.

@@ -24,7 +24,7 @@ class Shape(Structure):
     _fields_ = (
         *_fields(c_int32, "vocab_size first_token held_tokens hidden_size intermediate_size"),
         *_fields(c_int32, "num_layers num_heads num_kv_heads head_dim"),
-        *_fields(c_int32, "block_size qk_norm fp8_pool"),
+        *_fields(c_int32, "block_size qk_norm fp8_pool sliding_window"),
         ("rms_eps", c_float),
     )
 

@@ -13,7 +13,7 @@ typedef enum {
 typedef struct {
     int32_t vocab_size, first_token, held_tokens, hidden_size, intermediate_size;
     int32_t num_layers, num_heads, num_kv_heads, head_dim;
-    int32_t block_size, qk_norm, fp8_pool;
+    int32_t block_size, qk_norm, fp8_pool, sliding_window;
     float rms_eps;
 } Shape;
 

@@ -23,7 +23,8 @@ static bool equip(Core *core, int threads) {
     core->qkv = take_rows(core, SLICE_TOKENS, qkv_width(s));
     core->attended = take_rows(core, SLICE_TOKENS, query_width(s));
     core->gated = take_rows(core, SLICE_TOKENS, s->intermediate_size);
-    core->attention = attention_create(core->team, &core->pool, s->num_heads, SLICE_TOKENS);
+    core->attention =
+        attention_create(core->team, &core->pool, s->num_heads, s->sliding_window, SLICE_TOKENS);
     return !core->arena.failed && core->attention;
 }
 

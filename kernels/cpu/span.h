@@ -9,10 +9,16 @@
 #define SPAN_KEYS 256
 #define SPAN_GROUPS (SPAN_KEYS / GROUP_KEYS)
 
-// The first `keys` keys, from position `start`, of one head of the sequence with this block table.
+// Keys `first` to `end - 1`, counted from a span's start.
+typedef struct {
+    int first, end;
+} Keys;
+
+// Those keys, of the span from position `start`, of one head of the sequence with this table.
 typedef struct {
     const int32_t *table;
-    int layer, head, start, keys;
+    int layer, head, start;
+    Keys keys;
 } SpanPlace;
 
 typedef struct {
@@ -44,9 +50,9 @@ INLINE size_t span_scratch_bytes(int head_dim) {
 
 void span_find(Span *span, const KvPool *pool, SpanPlace place, SpanPlace next, char *scratch);
 
-// Row r's query, [head_dim] and scaled, sees the first visible[r] keys; these counts ascend and
-// are at least 1. Writes `rows` partials, at most TILE_ROWS.
-void span_attend(const Span *span, const float *const *queries, const int *visible, int rows,
+// Row r's query, [head_dim] and scaled, sees visible[r]: at least one key, with both bounds
+// ascending by row. Writes `rows` partials, at most TILE_ROWS.
+void span_attend(const Span *span, const float *const *queries, const Keys *visible, int rows,
                  Partial *out);
 
 // Folds a later span's partial into that of the spans before it.
