@@ -38,6 +38,9 @@ class NativeModel(Core):
             sliding_window=min(spec.sliding_window, len(rope)),
             rms_eps=spec.rms_eps,
         )
+        if experts := spec.experts:
+            shape.num_experts, shape.experts_per_token = experts.count, experts.per_token
+            shape.expert_width, shape.normalise_shares = experts.width, experts.normalise
         super().__init__(load_core(), shape, rope, config.threads, ranks)
 
         weights = Weights(

@@ -25,6 +25,7 @@ class Shape(Structure):
         *_fields(c_int32, "vocab_size first_token held_tokens hidden_size intermediate_size"),
         *_fields(c_int32, "num_layers num_heads num_kv_heads head_dim"),
         *_fields(c_int32, "block_size qk_norm fp8_pool sliding_window"),
+        *_fields(c_int32, "num_experts experts_per_token expert_width normalise_shares"),
         ("rms_eps", c_float),
     )
 
@@ -35,7 +36,7 @@ class Weights(Structure):
 
 class LayerWeights(Structure):
     _fields_ = (
-        *_fields(Weights, "qkv out gate_up down"),
+        *_fields(Weights, "qkv out router gate_up down"),
         *_fields(c_void_p, "attention_norm q_norm k_norm mlp_norm"),
     )
 

@@ -14,6 +14,7 @@ typedef struct {
     int32_t vocab_size, first_token, held_tokens, hidden_size, intermediate_size;
     int32_t num_layers, num_heads, num_kv_heads, head_dim;
     int32_t block_size, qk_norm, fp8_pool, sliding_window;
+    int32_t num_experts, experts_per_token, expert_width, normalise_shares;
     float rms_eps;
 } Shape;
 
@@ -25,8 +26,9 @@ typedef struct {
     int32_t type, group;  // type: a WeightType
 } Weights;
 
+// If the router has values, `gate_up` and `down` are those of all the experts, one after another.
 typedef struct {
-    Weights qkv, out, gate_up, down;
+    Weights qkv, out, router, gate_up, down;
     const float *attention_norm, *q_norm, *k_norm, *mlp_norm;
 } LayerWeights;
 

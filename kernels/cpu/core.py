@@ -1,5 +1,6 @@
 """A decoder held by the C core, behind methods that take and give tensors."""
 
+import math
 import threading
 import weakref
 from collections.abc import Mapping
@@ -101,15 +102,19 @@ class Core:
             given = weights[name]
             assert given is not None
             native = _weights(given, *size)
-            native.bias = vector(f"{name}_bias", size[-2])
+            native.bias = vector(f"{name}_bias", math.prod(size[:-1]))
             return native
 
         hidden, queries = shape.hidden_size, shape.num_heads * shape.head_dim
+        routed = weights.get("router") is not None
+        stack = (shape.num_experts,) if routed else ()
+        width = shape.expert_width if routed else shape.intermediate_size
         layer = bindings.LayerWeights(
             qkv=matrix("qkv", queries + 2 * shape.num_kv_heads * shape.head_dim, hidden),
             out=matrix("out", hidden, queries),
-            gate_up=matrix("gate_up", 2 * shape.intermediate_size, hidden),
-            down=matrix("down", hidden, shape.intermediate_size),
+            router=matrix("router", shape.num_experts, hidden) if routed else bindings.Weights(),
+            gate_up=matrix("gate_up", *stack, 2 * width, hidden),
+            down=matrix("down", *stack, hidden, width),
             **{name: vector(name, hidden) for name in ("attention_norm", "mlp_norm")},
             **{name: vector(name, shape.head_dim) for name in ("q_norm", "k_norm")},
         )

@@ -133,8 +133,13 @@ static void run_mlp(Core *core, int index) {
     const Layer *layer = &core->layers[index];
     int count = core->step.count;
     norm_rows(core, layer->mlp_norm, count, core->normed);
-    matmul(core->team, &layer->gate_up, core->normed, count, core->gated, OVERWRITE);
-    matmul(core->team, &layer->down, core->gated, count, results(core), destination(core));
+    if (layer->router.outputs) {
+        mixture_run(&core->mixture, &layer->router, layer->mlps, core->normed, count, results(core),
+                    destination(core));
+        return;
+    }
+    matmul(core->team, &layer->mlps->gate_up, core->normed, count, core->gated, OVERWRITE);
+    matmul(core->team, &layer->mlps->down, core->gated, count, results(core), destination(core));
 }
 
 static const int32_t *entry_table(const Batch *b, int entry) {

@@ -15,7 +15,7 @@
 
 // A few rows by one or more panels.
 typedef struct {
-    Rows in;
+    const float *in[TILE_ROWS];
     size_t inputs, group, groups;
     const char *weights;
     const float *bias, *scales;
@@ -33,7 +33,7 @@ INLINE void add_input(const Tile *t, vec sums[][MOST_VECS], const char *weights,
         vec w[TILE_VECS];
         UNROLL for (int v = 0; v < TILE_VECS; v++) w[v] = widen(type, weights + p * apart, v);
         UNROLL for (int r = 0; r < rows; r++) {
-            vec x = vec_splat(row_at(t->in, r)[k]), *sum = &sums[r][p * TILE_VECS];
+            vec x = vec_splat(t->in[r][k]), *sum = &sums[r][p * TILE_VECS];
             UNROLL for (int v = 0; v < TILE_VECS; v++) sum[v] = vec_fma(x, w[v], sum[v]);
         }
     }
@@ -104,14 +104,6 @@ INLINE vec silu(vec x) {
     return vec_select(x < 0, x * small, x) / (small + 1);
 }
 
-typedef struct {
-    const Matrix *matrix;
-    Rows in, out;
-    int count;
-    Destination destination;
-    int row_blocks, column_blocks;
-} Product;
-
 // Finishes the tile's panel `index`, which is the matrix's `panel`, into the rows from `row`.
 static void write_panel(const Product *p, const Tile *t, int index, int panel, int row, int rows) {
     const Matrix *m = p->matrix;
@@ -132,8 +124,7 @@ static int first_row(const Product *p, int block) {
 }
 
 // A task's panels are far apart, so that consecutive tasks carry on the same streams of reads.
-static void run_block(const void *job, int index, int thread) {
-    const Product *p = job;
+static void run_block(const Product *p, int index) {
     const Matrix *m = p->matrix;
     int block = index / p->column_blocks, panel = index % p->column_blocks;
     int row = first_row(p, block), end = first_row(p, block + 1);
@@ -155,18 +146,46 @@ static void run_block(const void *job, int index, int thread) {
         for (int r = row; r < row + rows; r++)
             for (int i = 0; i < panel_outputs(m); i += CACHE_LINE / sizeof(float))
                 __builtin_prefetch(row_at(p->out, r) + panel * panel_outputs(m) + i, 1);
-        t.in = (Rows){row_at(p->in, row), p->in.stride};
+        for (int r = 0; r < rows; r++)
+            t.in[r] = row_at(p->in, p->picks ? p->picks[row + r] : row + r);
         run(&t, m->type, rows, panels);
         for (int i = 0; i < panels; i++) write_panel(p, &t, i, panel + i * t.spacing, row, rows);
         row += rows;
     }
 }
 
+typedef struct {
+    const Product *products;
+    int count;
+} Job;
+
+static void run_task(const void *argument, int index, int thread) {
+    const Job *job = argument;
+    int low = 0;
+    for (int high = job->count; high - low > 1;) {
+        int middle = (low + high) / 2;
+        if (job->products[middle].first_task <= index) low = middle;
+        else high = middle;
+    }
+    run_block(&job->products[low], index - job->products[low].first_task);
+}
+
+void matmul_many(Team *team, Product *products, int count) {
+    int tasks = 0;
+    for (Product *p = products; p < products + count; p++) {
+        int tiles = BLOCK_BYTES / (p->matrix->inputs * (int)sizeof(float) * TILE_ROWS);
+        int rows = MIN(MAX(tiles, LEAST_BLOCK_TILES), MOST_BLOCK_TILES) * TILE_ROWS;
+        int panels = panel_count(p->matrix), threads = CEIL_DIV(team_size(team), count);
+        int columns = ROUND_UP(CEIL_DIV(panels, widest_tile(p->count)), threads);
+        p->first_task = tasks;
+        p->row_blocks = CEIL_DIV(p->count, rows);
+        p->column_blocks = MIN(columns, panels);
+        tasks += p->row_blocks * p->column_blocks;
+    }
+    team_run(team, run_task, &(Job){products, count}, tasks);
+}
+
 void matmul(Team *team, const Matrix *m, Rows in, int count, Rows out, Destination destination) {
-    int tiles = BLOCK_BYTES / (m->inputs * (int)sizeof(float) * TILE_ROWS);
-    int rows = MIN(MAX(tiles, LEAST_BLOCK_TILES), MOST_BLOCK_TILES) * TILE_ROWS;
-    int panels = panel_count(m);
-    int columns = ROUND_UP(CEIL_DIV(panels, widest_tile(count)), team_size(team));
-    Product p = {m, in, out, count, destination, CEIL_DIV(count, rows), MIN(columns, panels)};
-    team_run(team, run_block, &p, p.row_blocks * p.column_blocks);
+    Product product = {m, in, NULL, count, out, .destination = destination};
+    matmul_many(team, &product, 1);
 }

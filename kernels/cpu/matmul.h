@@ -2,16 +2,22 @@
 #pragma once
 
 #include "matrix.h"
-
-// Rows of floats, `stride` apart.
-typedef struct {
-    float *data;
-    size_t stride;
-} Rows;
-
-INLINE float *row_at(Rows rows, int index) { return rows.data + index * rows.stride; }
+#include "rows.h"
 
 typedef enum { OVERWRITE, ACCUMULATE } Destination;
 
 // in: [count, inputs]. out: [count, outputs]. A gated matrix gives silu(gate) * value.
 void matmul(Team *team, const Matrix *m, Rows in, int count, Rows out, Destination destination);
+
+typedef struct {
+    const Matrix *matrix;
+    Rows in;
+    const int *picks;  // which rows of `in` to take; NULL: the first `count`
+    int count;
+    Rows out;
+    Destination destination;
+    int first_task, row_blocks, column_blocks;  // filled in by `matmul_many`
+} Product;
+
+// Runs independent products as one job.
+void matmul_many(Team *team, Product *products, int count);

@@ -3,10 +3,12 @@
 
 #include "attention.h"
 #include "core.h"
-#include "reserve.h"
+#include "experts.h"
 
 typedef struct {
-    Matrix qkv, out, gate_up, down;
+    Matrix qkv, out;
+    Matrix router;  // has no outputs in a dense layer
+    Mlp *mlps;      // one, or one for each expert
     float *attention_norm, *q_norm, *k_norm, *mlp_norm;
 } Layer;
 
@@ -25,6 +27,7 @@ struct Core {
     Team *team;
     KvPool pool;
     Attention *attention;
+    Mixture mixture;
 
     Arena arena;  // the weights and the activations
     Matrix embedding, head;

@@ -8,11 +8,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from transformers import AutoModelForCausalLM
 
 from kvrelay.common.config import RunnerConfig
 from kvrelay.common.model.native import NativeModel
 from kvrelay.common.model.resolve import resolve_model
 from kvrelay.kernels.interface import Batch, Ranks
+from support.checkpoints import tiny_checkpoint
 
 
 class Chunk(NamedTuple):
@@ -27,6 +29,37 @@ def int32(values: Sequence[int]) -> Tensor:
 
 def random_tokens(count: int, seed: int = 0) -> list[int]:
     return random.Random(seed).choices(range(380), k=count)
+
+
+def odd_checkpoint(heads: int = 6, kv_heads: int = 2, head_dim: int = 22) -> Path:
+    """No dimension is a whole number of vectors."""
+    return tiny_checkpoint(
+        "qwen3",
+        "bfloat16",
+        vocab_size=389,
+        hidden_size=43,
+        intermediate_size=77,
+        num_attention_heads=heads,
+        num_key_value_heads=kv_heads,
+        head_dim=head_dim,
+    )
+
+
+def odd_experts() -> Path:
+    """Likewise, with more experts than a vector holds, and a dense layer before them."""
+    sizes = {"vocab_size": 389, "hidden_size": 43, "moe_intermediate_size": 38}
+    experts = {"num_experts": 19, "norm_topk_prob": True, "mlp_only_layers": [0]}
+    return tiny_checkpoint("qwen3_moe", "bfloat16", **sizes, **experts)
+
+
+def windowed(window: int) -> Path:
+    return tiny_checkpoint("mistral", sliding_window=window)
+
+
+def load_oracle(folder: Path) -> torch.nn.Module:
+    # The grouped form of the experts refuses odd sizes.
+    settings = {"dtype": torch.float32, "experts_implementation": "eager"}
+    return AutoModelForCausalLM.from_pretrained(folder, **settings).requires_grad_(False)
 
 
 class Stepper:
@@ -48,8 +81,11 @@ class Stepper:
         random.Random(seed).shuffle(blocks)
         self.tables = int32(blocks).view(rows, -1)
         self.model.allocate_pool(len(blocks))
+        self.poison(int32(blocks))
+
+    def poison(self, blocks: Tensor) -> None:
         nans = torch.full((len(blocks), self.model.block_bytes), 255, dtype=torch.uint8)
-        self.model.scatter_blocks(int32(blocks), nans)
+        self.model.scatter_blocks(blocks, nans)
 
     def batch(self, chunks: Sequence[Chunk]) -> Batch:
         size, tables = self.block_size, self.tables.tolist()

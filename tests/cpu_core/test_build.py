@@ -17,6 +17,9 @@ DRIVER = Path(__file__).with_name("driver.c")
 WARNINGS = ("-Wall", "-Wextra", "-Wno-unused-parameter", "-Werror")
 CLANG = ("clang", "-Wno-ignored-optimization-argument")
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86-64 host")
+HOST_FEATURES = Path("/proc/cpuinfo").read_text().split() if platform.system() == "Linux" else []
+with_avx512 = pytest.mark.skipif("avx512bw" not in HOST_FEATURES, reason="needs AVX-512")
+without_avx512 = pytest.mark.skipif("avx512bw" in HOST_FEATURES, reason="the host's build has it")
 
 
 def needs(*programs):
@@ -97,11 +100,11 @@ def test_no_working_compiler_is_one_clear_error(variable, value, message, tmp_pa
 
 
 def drive(library, compiler, folder, emulator=()):
-    """What driver.c gives with this build: [weight types, logits and samples]."""
+    """What driver.c gives with this build: [variants, logits and samples]."""
     program = folder / "driver"
     subprocess.run([*compiler, f"-I{SOURCE_DIR}", DRIVER, library, "-o", program], check=True)
     output = subprocess.run([*emulator, program], stdout=subprocess.PIPE, check=True).stdout
-    return np.frombuffer(output, dtype=np.float32).reshape(3, -1)
+    return np.frombuffer(output, dtype=np.float32).reshape(6, -1)
 
 
 @pytest.fixture(scope="module")
@@ -122,7 +125,14 @@ QEMU = ("qemu-aarch64", "-L", "/usr/aarch64-linux-gnu")
         pytest.param(CLANG, ["-march=native"], (), id="clang", marks=[on_x86, needs("clang")]),
         pytest.param([ARM_GCC], [], QEMU, id="arm64", marks=needs(ARM_GCC, QEMU[0])),
         pytest.param(["cc"], ["-O0", "-DLANES=4"], (), id="portable"),
-        pytest.param(["cc"], ["-O0", "-DLANES=16", "-Wno-psabi"], (), id="shapes of AVX-512"),
+        pytest.param(
+            ["cc"],
+            ["-O0", "-DLANES=16", "-Wno-psabi"],
+            (),
+            id="shapes of AVX-512",
+            marks=without_avx512,
+        ),
+        pytest.param(["cc"], ["-march=haswell"], (), id="AVX2", marks=with_avx512),
     ],
 )
 def test_other_builds_are_exact_and_agree(compiler, flags, emulator, host_results, tmp_path):
@@ -132,6 +142,7 @@ def test_other_builds_are_exact_and_agree(compiler, flags, emulator, host_result
 
 
 @on_x86
+@without_avx512
 @needs("objdump")
 def test_compiles_for_avx512(tmp_path):
     library = tmp_path / "core.so"

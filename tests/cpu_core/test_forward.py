@@ -10,33 +10,26 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
-from cpu_core.steps import Chunk, Stepper, int32, random_tokens, same_bits
-from transformers import AutoModelForCausalLM
+from cpu_core.steps import (
+    Chunk,
+    Stepper,
+    int32,
+    load_oracle,
+    odd_checkpoint,
+    odd_experts,
+    random_tokens,
+    same_bits,
+    windowed,
+)
 
-from support.checkpoints import FAMILIES, tiny_checkpoint
-
-
-def odd_checkpoint(heads: int = 6, kv_heads: int = 2, head_dim: int = 22) -> Path:
-    """No dimension is a whole number of vectors."""
-    return tiny_checkpoint(
-        "qwen3",
-        "bfloat16",
-        vocab_size=389,
-        hidden_size=43,
-        intermediate_size=77,
-        num_attention_heads=heads,
-        num_key_value_heads=kv_heads,
-        head_dim=head_dim,
-    )
+from support.checkpoints import FAMILIES, fp8_checkpoint, tiny_checkpoint
 
 
 def assert_matches_transformers(folder: Path, count: int, dtype: str | None = None) -> None:
-    oracle = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    tokens = random_tokens(count)
-    with torch.no_grad():
-        for parameter in oracle.parameters() if dtype else ():
-            parameter.copy_(parameter.to(getattr(torch, dtype)))
-        expected = oracle(torch.tensor([tokens])).logits[0]
+    oracle, tokens = load_oracle(folder), random_tokens(count)
+    for parameter in oracle.parameters() if dtype else ():
+        parameter.copy_(parameter.to(getattr(torch, dtype)))
+    expected = oracle(torch.tensor([tokens])).logits[0]
     found = Stepper(folder, threads=2, dtype=dtype).logits(Chunk(0, 0, tokens))
     torch.testing.assert_close(found, expected, atol=2e-4, rtol=0)
 
@@ -54,20 +47,54 @@ def test_any_dimensions_match_transformers(heads, kv_heads, head_dim):
     assert_matches_transformers(odd_checkpoint(heads, kv_heads, head_dim), 610)
 
 
+def test_any_experts_match_transformers():
+    assert_matches_transformers(odd_experts(), 610)
+
+
+@pytest.mark.parametrize("window", [1, 300])
+def test_any_window_matches_transformers(window):
+    assert_matches_transformers(windowed(window), 610)
+
+
+@pytest.mark.parametrize("block_size", [1, 16])
+def test_keys_before_the_window_are_not_used(block_size):
+    tokens, stepper = random_tokens(700), Stepper(windowed(300), block_size=block_size, threads=2)
+    expected = stepper.logits(Chunk(0, 0, tokens))
+    for start, end in [(603, 699), (699, 700)]:
+        stepper.poison(stepper.tables[0, : (start - 299) // block_size])
+        assert same_bits(stepper.logits(Chunk(0, start, tokens[start:end])), expected[start:end])
+
+
 def test_weights_take_the_requested_type():
     assert_matches_transformers(tiny_checkpoint("llama"), 40, dtype="bfloat16")
 
 
-@pytest.mark.parametrize("seed", range(9))
-def test_logits_do_not_depend_on_batch_chunks_threads_or_blocks(seed):
+INT8, FP8_POOL = {"quantization": "int8"}, {"kv_cache_dtype": "fp8"}
+# A checkpoint, its settings, and the block sizes to try.
+VARIANTS = {
+    "odd": (odd_checkpoint, {}, (1, 8, 64)),
+    "float16": (lambda: tiny_checkpoint("llama", "float16"), {}, (2, 16, 128)),
+    "wide heads": (lambda: odd_checkpoint(7, 1, 80), {}, (4, 32, 256)),
+    "int8 and an fp8 pool": (odd_checkpoint, INT8 | FP8_POOL, (1, 16, 64)),
+    "short window": (lambda: tiny_checkpoint("mistral"), FP8_POOL, (4, 32)),
+    "long window": (lambda: windowed(300), {}, (2, 16, 256)),
+    "experts": (odd_experts, {}, (16,)),
+    "int8 experts": (odd_experts, INT8, (8,)),
+    "fp8 experts": (lambda: fp8_checkpoint("mixtral", "block")[0], FP8_POOL, (32,)),
+}
+CASES = [(name, size) for name, (_, _, sizes) in VARIANTS.items() for size in sizes]
+
+
+@pytest.mark.parametrize(("variant", "block_size"), CASES)
+def test_logits_do_not_depend_on_batch_chunks_threads_or_blocks(variant, block_size):
+    seed, (checkpoint, settings, _) = CASES.index((variant, block_size)), VARIANTS[variant]
     chance = random.Random(seed)
-    folder = [odd_checkpoint(), tiny_checkpoint("llama", "float16"), odd_checkpoint(7, 1, 80)]
     prompts = [random_tokens(count, seed + count) for count in (1, 17, 256, 257, 800)]
-    alone = Stepper(folder[seed % 3])
+    alone = Stepper(checkpoint(), **settings)
     expected = [alone.logits(Chunk(0, 0, prompt)) for prompt in prompts]
 
-    threads = (1, 2, 3, 8)[seed % 4]
-    mixed = Stepper(folder[seed % 3], len(prompts), seed=seed, block_size=2**seed, threads=threads)
+    settings = {**settings, "block_size": block_size, "threads": (1, 2, 3, 8)[seed % 4]}
+    mixed = Stepper(checkpoint(), len(prompts), seed=seed, **settings)
     done = [0] * len(prompts)
     while waiting := [row for row, prompt in enumerate(prompts) if done[row] < len(prompt)]:
         chunks = []
@@ -80,18 +107,21 @@ def test_logits_do_not_depend_on_batch_chunks_threads_or_blocks(seed):
         assert same_bits(mixed.logits(*chunks, keep=keep), wanted[keep])
 
 
-def test_decoding_gives_the_bits_of_prefill():
-    tokens = random_tokens(530)
-    expected = Stepper(odd_checkpoint()).logits(Chunk(0, 0, tokens))
-    decoder = Stepper(odd_checkpoint(), threads=2)
+@pytest.mark.parametrize("variant", ["odd", "int8 and an fp8 pool", "long window", "fp8 experts"])
+def test_decoding_gives_the_bits_of_prefill(variant):
+    tokens, (checkpoint, settings, _) = random_tokens(570), VARIANTS[variant]
+    expected = Stepper(checkpoint(), **settings).logits(Chunk(0, 0, tokens))
+    decoder = Stepper(checkpoint(), threads=2, **settings)
     found = [decoder.logits(Chunk(0, at, [token])) for at, token in enumerate(tokens)]
     assert same_bits(torch.cat(found), expected)
 
 
-@pytest.mark.parametrize("keep", [[0], [1499], [3, 527, 528, 529, 1100]])
-def test_a_step_longer_than_a_slice_keeps_the_right_tokens(keep):
+@pytest.mark.parametrize("variant", ["odd", "short window"])
+@pytest.mark.parametrize("keep", [[0], [0, 520], [1499], [3, 527, 528, 529, 1100]])
+def test_a_step_longer_than_a_slice_keeps_the_right_tokens(keep, variant):
     chunks = [Chunk(0, 0, random_tokens(700)), Chunk(1, 0, random_tokens(800, seed=1))]
-    stepper = Stepper(odd_checkpoint(), rows=2, threads=2)
+    checkpoint, settings, _ = VARIANTS[variant]
+    stepper = Stepper(checkpoint(), rows=2, threads=2, **settings)
     found = stepper.logits(*chunks, keep=keep)
     assert same_bits(found, torch.cat([stepper.logits(chunk) for chunk in chunks])[keep])
 

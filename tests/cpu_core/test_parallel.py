@@ -1,25 +1,34 @@
 """The ranks of a parallel worker compute one model, and their KV moves a few heads at a time."""
 
+from functools import partial
+
 import pytest
 import torch
-from cpu_core.steps import Chunk, Stepper, int32, random_tokens, same_bits
+from cpu_core.steps import Chunk, Stepper, int32, odd_experts, random_tokens, same_bits
 
 from kvrelay.common.config import Shard
 from kvrelay.common.model.partition import kv_heads
-from support.checkpoints import tiny_checkpoint
+from support.checkpoints import fp8_checkpoint, tiny_checkpoint
 from support.ranks import on_ranks
 
 
 @pytest.mark.parametrize(
-    ("family", "size", "overrides"),
-    [("llama", 2, {}), ("llama", 4, {}), ("qwen3", 4, {"vocab_size": 389})],
+    ("checkpoint", "size", "settings"),
+    [
+        pytest.param(lambda: tiny_checkpoint("llama"), 4, {}, id="biases"),
+        pytest.param(lambda: tiny_checkpoint("qwen3", vocab_size=389), 4, {}, id="padded and tied"),
+        pytest.param(lambda: tiny_checkpoint("mistral"), 2, {"quantization": "int8"}, id="int8"),
+        pytest.param(odd_experts, 2, {}, id="experts"),
+        pytest.param(odd_experts, 2, {"quantization": "int8"}, id="int8 experts"),
+        pytest.param(lambda: fp8_checkpoint("qwen3_moe", "block")[0], 4, {}, id="fp8 experts"),
+    ],
 )
-def test_ranks_agree_with_one_and_are_exact(family, size, overrides):
-    folder, tokens = tiny_checkpoint(family, **overrides), random_tokens(600)
+def test_ranks_agree_with_one_and_are_exact(checkpoint, size, settings):
+    make, tokens = partial(Stepper, checkpoint(), **settings), random_tokens(600)
 
     def work(shard, ranks):
-        whole = Stepper(folder, shard=shard, ranks=ranks).logits(Chunk(0, 0, tokens))
-        pieces = Stepper(folder, shard=shard, ranks=ranks, threads=2, block_size=4)
+        whole = make(shard=shard, ranks=ranks).logits(Chunk(0, 0, tokens))
+        pieces = make(shard=shard, ranks=ranks, threads=2, block_size=4)
         assert pieces.logits(Chunk(0, 0, tokens[:590]), keep=[]).shape == (0, whole.shape[1])
         assert same_bits(pieces.logits(Chunk(0, 590, tokens[590:599]), keep=[4]), whole[594:595])
         assert same_bits(pieces.logits(Chunk(0, 599, tokens[599:])), whole[599:])
@@ -27,7 +36,7 @@ def test_ranks_agree_with_one_and_are_exact(family, size, overrides):
 
     first, *others = on_ranks(size, work)
     assert all(same_bits(first, other) for other in others)
-    expected = Stepper(folder).logits(Chunk(0, 0, tokens))
+    expected = make().logits(Chunk(0, 0, tokens))
     torch.testing.assert_close(first, expected, atol=2e-4, rtol=0)
 
 
@@ -51,7 +60,9 @@ def test_a_failed_sum_is_raised_and_the_next_step_starts_afresh():
     assert same_bits(stepper.model.forward(batch, None), expected)
 
 
-@pytest.mark.parametrize("settings", [{"block_size": 4}, {"block_size": 32}], ids=str)
+@pytest.mark.parametrize(
+    "settings", [{"block_size": 4}, {"block_size": 32}, {"kv_cache_dtype": "fp8"}], ids=str
+)
 def test_heads_carry_a_sequence_between_parallel_sizes(settings):
     folder, tokens = tiny_checkpoint("llama"), random_tokens(65)
     sender, receiver = Stepper(folder, **settings), Stepper(folder, **settings)
