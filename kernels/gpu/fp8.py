@@ -28,18 +28,31 @@ def unpack(matrix: Matrix) -> tuple[Tensor, Tensor | None, int]:
 
 @triton.jit
 def widen(stored, dtype: tl.constexpr, HAS_FP8: tl.constexpr):
-    """From e4m3 codes, int8 or `dtype` itself, to `dtype`. No value is rounded."""
-    if stored.dtype != tl.uint8:
-        wide = stored.to(dtype)
-    elif HAS_FP8:
-        wide = stored.to(tl.float8e4nv, bitcast=True).to(dtype)
+    """From e4m3 codes, int8 or `dtype` itself, to `dtype`. No value is rounded.
+
+    Plain casts from int8, and from e4m3 to bfloat16, compile to instructions that barely keep up
+    with memory.
+    """
+    if stored.dtype == tl.int8:
+        # Beside 1.5 * 2 ** 23, a float32 counts in ones.
+        stored = (stored.to(tl.int32) + 0x4B400000).to(tl.float32, bitcast=True) - 12582912.0
+    elif stored.dtype == tl.uint8:
+        stored = _to_float16(stored, HAS_FP8)
+        if dtype != tl.float16:
+            stored = stored.to(tl.float32)
+    return stored.to(dtype)
+
+
+@triton.jit
+def _to_float16(codes, HAS_FP8: tl.constexpr):
+    if HAS_FP8:
+        wide = codes.to(tl.float8e4nv, bitcast=True).to(tl.float16)
     else:
-        # Sign, exponent and fraction move to their places in a float32, and a product then
-        # corrects the exponent's bias, for subnormals too.
-        bits = (stored.to(tl.int8, bitcast=True).to(tl.int32) << 20) & ~0x78000000
-        exact = bits.to(tl.float32, bitcast=True) * 2.0**120
-        # The NaN code has become 480, the one value that overflows here, and inf * 0 is NaN.
-        wide = (exact * 7.3e35 * 0.0 + exact).to(dtype)
+        # With its fields in float16's places, a code is 256 times too small, if subnormal too.
+        bits = (codes.to(tl.int8, bitcast=True).to(tl.int16) << 7) & ~0x4000
+        small = bits.to(tl.float16, bitcast=True)
+        # The NaN code has become 1.875, the one value that overflows here, and inf * 0 is NaN.
+        wide = (small * 36000.0 * 0.0 + small) * 256.0
     return wide
 
 
@@ -49,7 +62,11 @@ def narrow(x, dtype: tl.constexpr, HAS_FP8: tl.constexpr):
     if dtype != tl.uint8:
         stored = x.to(dtype)
     elif HAS_FP8:
-        stored = x.to(tl.float8e4nv).to(tl.uint8, bitcast=True)  # the instruction saturates
+        # On sm_89 Triton's own cast goes through float16, and so rounds twice.
+        pair = tl.inline_asm_elementwise(
+            "cvt.rn.satfinite.e4m3x2.f32 $0, $1, $1;", "=h,f", [x], tl.uint16, is_pure=True, pack=1
+        )
+        stored = pair.to(tl.uint8)
     else:
         size = tl.minimum(tl.abs(x), _MAX)
         bits = size.to(tl.int32, bitcast=True)
