@@ -53,7 +53,7 @@ class Files:
 
     def fp8_block(self, piece: Piece) -> tuple[int, int] | None:
         scales = self._tensors.get(piece.name + shards.SCALES)
-        return scales and shards.scale_block(self._spec, piece.shape, scales)
+        return shards.scale_block(self._spec, piece.shape, scales) if scales else None
 
     def scales(self, piece: Piece) -> Tensor:
         stored = self._tensors[piece.name + shards.SCALES]

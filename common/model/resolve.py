@@ -15,6 +15,7 @@ from msgspec.structs import replace
 
 from kvrelay.common.config import ConfigError, ModelInfo, ModelSpec, cache_dir
 from kvrelay.common.model import families, fp8_config, layout, shards
+from kvrelay.common.model.rope_config import refuse_repeated_rope
 from kvrelay.common.model.shapes import SHAPE_PREFIX, SHAPES
 from kvrelay.common.model.sources import CONFIG_FILE, Source, find_source
 from kvrelay.common.model.stand_in import write_stand_in
@@ -63,7 +64,7 @@ def _resolve_shape(name: str, dummy: bool) -> ModelInfo:
 def _resolve_checkpoint(name: str, dummy: bool) -> ModelInfo:
     # Everything small is checked first, so that no refusal follows a long download.
     source = find_source(name)
-    config = shards.read_json(source.folder / CONFIG_FILE)
+    config = shards.read_json(source.folder / CONFIG_FILE, refuse_repeated_rope)
     family = families.find_family(config)
     families.refuse_unimplemented(config)
     if _MODELOPT_FILE in source.files:

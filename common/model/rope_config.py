@@ -1,6 +1,7 @@
 """Reads a config's RoPE settings, in the old spelling (`rope_scaling`, `type`) or the new."""
 
 import math
+from typing import Any
 
 from kvrelay.common.config import ConfigError, LinearRope, Llama3Rope, YarnRope
 from kvrelay.common.model.config_keys import Config, count, positive, section, unimplemented
@@ -9,11 +10,19 @@ _TYPES = ("default", "linear", "llama3", "yarn")
 _ORIGINAL = "original_max_position_embeddings"
 # transformers passes over these, while the code that such models were made with does not.
 _FOREIGN_KEYS = {
-    "attn_factor": "Give the whole multiplier as attention_factor, or remove it.",
     "extrapolation_factor": "Remove it for plain YaRN.",
     "llama_4_scaling_beta": "Queries are not scaled by their position.",
     "mrope_section": "A position is one number.",
 }
+
+
+def refuse_repeated_rope(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Makes a JSON object. Scaling that is pasted above a `"rope_scaling": null` would be lost."""
+    config = dict(pairs)
+    for key, value in pairs:
+        if key.startswith("rope_") and value and value != config[key]:
+            raise ConfigError(f"config.json has {key} twice. Remove the one that is not meant.")
+    return config
 
 
 def refuse_unimplemented_rope(config: Config) -> None:
@@ -66,6 +75,8 @@ def _yarn(rope: Config, original: int, max_positions: int) -> YarnRope:
     if rope.get("mscale") and rope.get("mscale_all_dim"):
         mscale, all_dim = positive(rope, "mscale"), positive(rope, "mscale_all_dim")
         suggested = magnitude(mscale) / magnitude(all_dim)
+    # From YaRN's own code. transformers drops it, but DeepSeek's Qwen3 distillation relies on it.
+    suggested *= positive(rope, "attn_factor", default=1.0)
     if not isinstance(truncate := rope.get("truncate", True), int | None):
         raise ConfigError(f"config.json: truncate must be true or false, not {truncate!r}.")
     return YarnRope(

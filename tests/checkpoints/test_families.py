@@ -113,3 +113,17 @@ def test_scaled_rope_equals_transformers(checkpoint, scaling, context, spelling)
     cos, sin = oracle(torch.zeros(1), positions[None])
     expected = torch.cat([cos[0, :, :16], sin[0, :, :16]], dim=1)
     torch.testing.assert_close(rope_table(spec, 20_000)[positions], expected, rtol=0, atol=1e-6)
+
+
+def test_attn_factor_can_cancel_yarns_own(checkpoint):
+    rope = {"rope_type": "yarn", "factor": 4.0, "attn_factor": 0.8782488562869419}
+    assert spec_of(checkpoint(rope_parameters=rope)).rope_scaling.attention_factor == pytest.approx(
+        1
+    )
+
+
+def test_scaling_that_a_later_null_would_undo_is_refused(checkpoint):
+    path = checkpoint(rope_parameters=None) / "config.json"
+    pasted = '{"rope_scaling": {"type": "yarn", "factor": 4.0}, "rope_scaling": null,'
+    path.write_text(path.read_text().replace("{", pasted, 1))
+    assert "rope_scaling twice" in refusal(path.parent)

@@ -88,7 +88,7 @@ def test_a_window_that_is_named_but_unused_is_accepted(checkpoint):
         ({"rope_scaling": "linear"}, "rope_scaling must be an object"),
         ({"rope_scaling": {"type": "yarn", "factor": 4.0}}, "rope_scaling replaces"),
         ({"rope_parameters": {"factor": 4.0}}, "no rope_type"),
-        ({"rope_parameters": {"type": "yarn", "factor": 4, "attn_factor": 0.9}}, "attn_factor"),
+        ({"rope_parameters": {"llama_4_scaling_beta": 0.1}}, "llama_4_scaling_beta"),
         ({"rope_parameters": {"full_attention": {"rope_theta": 9}}}, "one kind of layer"),
         ({"shared_expert_intermediate_size": 64}, "shared_expert_intermediate_size"),
         ({"rope_parameters": {"rope_type": "llama3"}}, "factor"),
