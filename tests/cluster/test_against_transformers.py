@@ -4,14 +4,14 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from support.checkpoints import tiny_checkpoint
+from support.checkpoints import fp8_checkpoint, tiny_checkpoint
 from support.cluster import Cluster
 
 
-def assert_greedy_matches(cluster, prompt, max_tokens):
+def assert_greedy_matches(cluster, prompt, max_tokens, oracle=None):
     choice = cluster.complete(prompt, max_tokens, logprobs=0)["choices"][0]
     output = choice["token_ids"]
-    model = AutoModelForCausalLM.from_pretrained(cluster.model, dtype=torch.float32)
+    model = AutoModelForCausalLM.from_pretrained(oracle or cluster.model, dtype=torch.float32)
     with torch.no_grad():
         logits = model(torch.tensor([prompt + output])).logits[0, len(prompt) - 1 : -1]
     known_ids = len(AutoTokenizer.from_pretrained(cluster.model))
@@ -39,6 +39,20 @@ def test_llama3_on_two_colocated_workers(text):
         assert [worker["role"] for worker in cluster.workers()] == ["colocated"] * 2
         assert_greedy_matches(cluster, text(100), 20)
         assert cluster.total("kv_bytes_sent") == 0
+
+
+@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe"])
+def test_experts(family, text):
+    with Cluster(tiny_checkpoint(family)) as cluster:
+        assert_greedy_matches(cluster, text(150), 30)
+        assert cluster.total("tokens_prefilled", "decode") == 0
+
+
+def test_mistral_from_an_fp8_checkpoint_past_its_window(text):
+    checkpoint, widened = fp8_checkpoint("mistral")
+    with Cluster(checkpoint, "--prefill-max-num-batched-tokens", 17) as cluster:
+        assert_greedy_matches(cluster, text(15), 30, widened)
+        assert_greedy_matches(cluster, text(300), 30, widened)
 
 
 def test_qwen2_with_no_compiler(text, tmp_path):

@@ -9,7 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from kvrelay.proxy.cluster.dispatcher import TRIES_PER_STRIKE
-from support.cluster import until
+from support.checkpoints import tiny_checkpoint
+from support.cluster import Cluster, until
 from support.gates import POISON_SEED
 
 SIGNALS = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP}
@@ -49,6 +50,22 @@ def test_a_stream_goes_on_the_same(tight, tiny_cluster, gates, text, phase, role
     assert survivor["id"] in [worker["id"] for worker in tight.workers()]
     with pytest.raises(ProcessLookupError):
         os.kill(victim["pid"], 0)
+
+
+def test_experts_in_int8_over_an_fp8_cache_go_on_the_same(gates, text):
+    flags = ("--quantization", "int8", "--kv-cache-dtype", "fp8")
+    prompt, fields = text(64), {"temperature": 1, "seed": 5}
+    with Cluster(tiny_checkpoint("mixtral"), *flags, env=gates.env) as cluster:
+        expected = cluster.tokens(prompt, 200, **fields)
+        (victim,) = cluster.workers("decode")
+        assert victim["quantization"] == "int8"
+        assert victim["kv_bytes_received"] == 64 * 2 * 2 * 2 * 16  # layers, K and V, heads, width
+        with gates.slow():
+            stream = cluster.stream(prompt, 200, **fields)
+            events = [next(stream) for _ in range(5)]
+            os.kill(victim["pid"], signal.SIGKILL)
+        assert outputs([*events, *stream])[0] == expected
+        assert cluster.describe()["counters"]["failovers"] == 1
 
 
 def test_a_seeded_schema_bound_stream_with_penalties_and_two_choices(

@@ -78,11 +78,11 @@ async def _complete(
 
 
 async def _connect(
-    rig: Rig, model: str, transport: Transport, chunk_tokens: int, exact: bool
+    rig: Rig, model: str, transport: Transport, chunk_tokens: int, exact: bool, *more: str
 ) -> Client:
     """A cluster that is checked is exact and small, so that several fit on the card."""
     flags = [model, "--load-format=dummy", f"--max-num-batched-tokens={chunk_tokens}"]
-    flags += [f"--kv-transport={transport}"]
+    flags += [f"--kv-transport={transport}", *more]
     flags += ["--device=cuda", "--kernels=triton"] if rig.gpus else ["--device=cpu"]
     if exact or not rig.gpus:
         flags += [
@@ -113,16 +113,30 @@ def check_nccl(rig: Rig) -> None:
         raise Skipped("NCCL needs a GPU")
     if rig.gpus == 1:
         os.environ[SHARE_GPU_VARIABLE] = "1"
-    rig.loop.run(_check_cluster(rig, "nccl"))
+    rig.loop.run(_check_cluster(rig, "nccl", rig.sizes.small_model, rig.sizes.kills))
 
 
 def check_gloo(rig: Rig) -> None:
-    rig.loop.run(_check_cluster(rig, "gloo"))
+    rig.loop.run(_check_cluster(rig, "gloo", rig.sizes.small_model, rig.sizes.kills))
 
 
-async def _check_cluster(rig: Rig, transport: Transport) -> None:
+def check_parallel(rig: Rig) -> None:
+    """Both workers have two ranks, since bits are equal only within one layout."""
+    flags = ["--tensor-parallel-size=2", "--quantization=int8", "--kv-cache-dtype=fp8"]
+    if rig.gpus:
+        flags.append("--gpus=" + ",".join(str(rank % rig.gpus) for rank in range(4)))
+    if 0 < rig.gpus < 4:
+        os.environ[SHARE_GPU_VARIABLE] = "1"
+    transport: Transport = "nccl" if rig.gpus else "gloo"
+    kills = ("decode",) if rig.gpus else ()
+    rig.loop.run(_check_cluster(rig, transport, "shape:tiny-moe", kills, *flags))
+
+
+async def _check_cluster(
+    rig: Rig, transport: Transport, model: str, kills: tuple[str, ...], *flags: str
+) -> None:
     sizes = rig.sizes
-    client = await _connect(rig, sizes.small_model, transport, sizes.small_chunk_tokens, exact=True)
+    client = await _connect(rig, model, transport, sizes.small_chunk_tokens, True, *flags)
     async with aclosing(client):
         prompt = rig.prompt(sizes.small_prompt_tokens)
         reply = await _complete(client, prompt, _OUTPUT_TOKENS)
@@ -137,7 +151,7 @@ async def _check_cluster(rig: Rig, transport: Transport) -> None:
         same = recomputed.steps == reply.steps[-1:] and not recomputed.breakdown.kv_bytes
         rig.tell(Check("decoding on shipped KV equals prefilling, bit for bit", same))
 
-        for role in sizes.kills:
+        for role in kills:
             await _kill_under_load(rig, client, role, prompt, reply)
 
 
@@ -153,7 +167,7 @@ async def _kill_under_load(
             for _ in range(_CROWD)
         ]
         await started.wait()
-        os.kill(victim["pid"], signal.SIGKILL)
+        os.kill([victim, *victim["followers"]][-1]["pid"], signal.SIGKILL)
     replies = [request.result() for request in requests]
     retried = sum(reply.breakdown.attempts > 1 for reply in replies)
     same = all(reply.steps == expected.steps for reply in replies)

@@ -12,11 +12,12 @@ class Stage(NamedTuple):
     timed: bool = False  # it has the GPU to itself; the others run together, before it
 
 
-# The longest deadline of the untimed stages and all those of the timed ones come to 470 s.
+# The longest deadline of the untimed stages and all those of the timed ones come to 475 s.
 STAGES = MappingProxyType(
     {
         "attention-tests": Stage("both attention kernels against their reference", 190),
         "kernel-tests": Stage("the other kernels against their references", 190),
+        "product-tests": Stage("8-bit products, experts and the FP8 cache", 190),
         "decoder-tests": Stage("the decoder against transformers", 190),
         "graph-tests": Stage("capture, replay, pool size, and steps with no host wait", 190),
         "link-tests": Stage("links whose sender freezes or dies in mid-transfer", 190),
@@ -24,10 +25,12 @@ STAGES = MappingProxyType(
         "exact": Stage("--deterministic across batches, chunks and the cache", 190),
         "nccl": Stage("a cluster over NCCL, with killed peers", 190),
         "gloo": Stage("a cluster over gloo, with killed peers", 190),
+        "parallel": Stage("two ranks a worker, experts and 8 bits, with killed ranks", 190),
         "attention": Stage("the card's rates, and attention against them", 40, timed=True),
-        "serving": Stage("streams and prefill, and nothing compiled after warm-up", 85, timed=True),
-        "baseline": Stage("the Triton kernels against the compiled reference", 75, timed=True),
-        "transfer": Stage("the transfer that a long prefill does not hide", 80, timed=True),
+        "products": Stage("8-bit products and experts against the card's rates", 30, timed=True),
+        "serving": Stage("streams and prefill, and nothing compiled after warm-up", 80, timed=True),
+        "baseline": Stage("the Triton kernels against the compiled reference", 65, timed=True),
+        "transfer": Stage("the transfer that a long prefill does not hide", 70, timed=True),
     }
 )
 
@@ -35,6 +38,7 @@ STAGES = MappingProxyType(
 class Sizes(Struct, frozen=True, kw_only=True):
     model: str  # of the timed stages
     small_model: str  # of the clusters that are checked and not timed
+    expert_model: str = "shape:tiny-moe"
     shapes: tuple[str, ...]
     copy_bytes: int
     matrix_side: int
@@ -55,7 +59,8 @@ class Sizes(Struct, frozen=True, kw_only=True):
 GPU_SIZES = Sizes(
     model="shape:llama-3.1-8b",
     small_model="shape:qwen3-0.6b",
-    shapes=("shape:qwen3-0.6b", "shape:qwen3-8b", "shape:llama-3.1-8b"),
+    expert_model="shape:qwen3-30b-a3b",
+    shapes=("shape:qwen3-0.6b", "shape:qwen3-8b", "shape:qwen3-8b-fp8", "shape:llama-3.1-8b"),
     copy_bytes=1 << 30,
     matrix_side=8192,
     calls=50,
@@ -99,7 +104,7 @@ def plan_waves(names: list[str], on_gpu: bool, serial: bool) -> list[list[list[s
         waves = [together, *([[name]] for name in names if STAGES[name].timed)]
     else:
         # Starting a process or a cluster is most of the cost here, so stages share them.
-        clustered = [name for name in names if name in ("nccl", "gloo", "transfer")]
+        clustered = [name for name in names if name in ("nccl", "gloo", "parallel", "transfer")]
         waves = [[[name for name in names if name not in clustered], clustered]]
     waves = [[stages for stages in wave if stages] for wave in waves]
     return [[stages] for wave in waves for stages in wave] if serial else [w for w in waves if w]

@@ -23,6 +23,8 @@ _BODIES = MappingProxyType(
         "exact": "gpu_engine:check_exactness",
         "nccl": "gpu_cluster:check_nccl",
         "gloo": "gpu_cluster:check_gloo",
+        "parallel": "gpu_cluster:check_parallel",
+        "products": "gpu_products:measure_products",
         "attention": "gpu_kernels:measure_attention",
         "serving": "gpu_engine:measure_serving",
         "baseline": "gpu_kernels:measure_baseline",

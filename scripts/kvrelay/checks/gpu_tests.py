@@ -25,8 +25,12 @@ SELECTIONS = MappingProxyType(
             "operations/test_large_pool.py",
             "operations/test_large_pool.py",
         ),
+        "product-tests": (
+            "operations/test_products.py operations/test_fp8.py",
+            "operations/test_products.py::test_the_reference_widens_a_few_rows_at_a_time",
+        ),
         "decoder-tests": (
-            "operations/test_decoder.py",
+            "operations/test_decoder.py operations/test_ranks.py",
             "operations/test_decoder.py::test_triton_on_a_cpu_needs_the_interpreter",
         ),
         "graph-tests": (
