@@ -1,5 +1,6 @@
 """`--gpus all`: chooses the workers and their parallel sizes from the GPUs' memory."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,7 +9,8 @@ from kvrelay import settings
 from kvrelay.common.config import ConfigError, ModelSpec, Role
 from kvrelay.common.model.partition import parallel_sizes, rank_spec
 from kvrelay.common.model.pool_size import CONTEXT_BYTES, HEADROOM_BYTES, weight_bytes
-from kvrelay.common.transfer.links import link_reserve_bytes
+from kvrelay.common.parallel.rank_links import bundle_reserve_bytes
+from kvrelay.common.parallel.ranks import group_reserve_bytes
 from kvrelay.options import EngineOptions, WorkerOptions
 from kvrelay.worker_process import DEFAULT_LINKS
 
@@ -83,14 +85,15 @@ class Planner:
         quantization = "int8" if engine.quantization else None
         self._weight_bytes = {n: weight_bytes(spec, dtype, quantization, n) for n in self._sizes}
         self._token_bytes = {n: head_bytes * rank_spec(spec, n).num_kv_heads for n in self._sizes}
+        self._link_bytes = functools.cache(functools.partial(bundle_reserve_bytes, spec))
         self._least_tokens = max(
             engine.max_model_len or 0, (engine.num_blocks or 0) * engine.block_size or LEAST_TOKENS
         )
 
     def choose(self, placeable: Callable[[Plan], bool] = lambda _: True) -> Plan:
         plans = sorted(self._candidates(), key=self._preference)
-        tightest_last = sorted(plans, key=lambda plan: (-min(plan.sizes), plan.shared))
-        for ranked, is_enough in ((plans, self._is_useful), (tightest_last, self._fits)):
+        roomiest_first = sorted(plans, key=lambda plan: (-min(plan.sizes), plan.shared))
+        for ranked, is_enough in ((plans, self._is_useful), (roomiest_first, self._fits)):
             for plan in ranked:
                 if all(is_enough(plan, group) for group in plan.groups) and placeable(plan):
                     return plan
@@ -104,9 +107,10 @@ class Planner:
     def explain(self, plan: Plan, name_gpus: bool = True) -> str:
         lines = [f"--gpus all, on {self._cards()}, chose: {' '.join(plan.flags(name_gpus))}"]
         for group in plan.groups:
+            tokens = round(self._pool_tokens(plan, group), -2)
             lines.append(
                 f"  {group.role}: a rank's weights take {_gib(self._weight_bytes[group.size])}, "
-                f"which leaves room for about {self._pool_tokens(plan, group):,} tokens of KV. "
+                f"which leaves room for about {tokens:,} tokens of KV. "
                 + self._why_this_size(plan, group)
             )
         if plan.shared:
@@ -161,7 +165,9 @@ class Planner:
 
     def _pool_tokens(self, plan: Plan, group: Group) -> int:
         links = self._worker.max_links or max(DEFAULT_LINKS, len(plan.sizes) - 1)
-        other_bytes = CONTEXT_BYTES + HEADROOM_BYTES + STEP_BYTES + link_reserve_bytes(links)
+        reserved_bytes = links * self._link_bytes(group.size, frozenset([1, *plan.sizes]))
+        reserved_bytes += group_reserve_bytes(tuple(f"cuda:{i}" for i in range(group.size)))
+        other_bytes = CONTEXT_BYTES + HEADROOM_BYTES + STEP_BYTES + reserved_bytes
         room_bytes = self._share_bytes(plan, group) - self._weight_bytes[group.size] - other_bytes
         return room_bytes // self._token_bytes[group.size]
 

@@ -1,4 +1,4 @@
-"""`doorway.py PATH PORT` joins a Unix socket to a port, so that a test can call into a namespace."""
+"""`doorway.py PATH PORT` joins a Unix socket to a port, so a test can call into a namespace."""
 
 import asyncio
 import contextlib

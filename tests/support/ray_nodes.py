@@ -1,10 +1,19 @@
 """Real Ray nodes. Ray listens on every interface, so they run only on a test's own hosts."""
 
+import secrets
 import sys
+
+_TOKEN = secrets.token_hex(32)
 
 
 def ray_env(host):
-    return {"RAY_USAGE_STATS_ENABLED": "0", "RAY_TMPDIR": str(host.scratch), "RAY_ADDRESS": ""}
+    return {
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_TMPDIR": str(host.scratch),
+        "RAY_ADDRESS": "",
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": _TOKEN,
+    }
 
 
 def start_node(host, head, cpus, gpus=0, env=None):

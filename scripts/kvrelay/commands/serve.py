@@ -106,6 +106,7 @@ def serve(
                 join=site.join,
                 secret=site.secret,
                 peers=len(roles) - 1,
+                peer_sizes=tuple({len(other.devices) for other in places}),
             )
             for role, place in zip(roles, places, strict=True)
         ]

@@ -1,6 +1,7 @@
 """Connects to a running Ray cluster, and never starts one."""
 
 import contextlib
+import importlib.util
 import logging
 import os
 import signal
@@ -11,28 +12,37 @@ from kvrelay.common.config import ConfigError
 
 CONNECT_TIMEOUT_S = 5
 _HOW = "Start one with `ray start --head`, or name its head with --ray-address HOST:PORT"
+# Ray reads these when it is imported.
+_RAY_SETTINGS = (
+    ("RAY_ENABLE_AUTO_CONNECT", "0"),  # or a call after the end would start a cluster
+    ("RAY_NUM_REDIS_GET_RETRIES", "2"),  # or it tries a dead cluster for minutes
+    ("RAY_gcs_server_request_timeout_seconds", "15"),
+)
 
 
 @contextlib.contextmanager
 def connected(given: str | None) -> Iterator[None]:
-    address = given if given not in (None, "auto") else os.environ.get("RAY_ADDRESS")
-    if address and address != "auto":
+    address = (given if given != "auto" else None) or os.environ.get("RAY_ADDRESS") or "auto"
+    if address != "auto":
         _check_address(address)
-    # Ray would go on trying a dead cluster for minutes. It reads these when it is imported.
-    os.environ.setdefault("RAY_NUM_REDIS_GET_RETRIES", "2")
-    try:
-        import ray
-    except ImportError:
+    if importlib.util.find_spec("ray") is None:
         raise ConfigError(
-            "--launcher ray needs Ray: install kvrelay with its extra, as in "
-            "`pip install -e '.[ray]'`"
-        ) from None
+            "--launcher ray needs Ray: install kvrelay with its extra, as in `pip install '.[ray]'`"
+        )
+    for name, value in _RAY_SETTINGS:
+        os.environ.setdefault(name, value)
+    import ray
+
     handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
-        ray.init(address or "auto", logging_level=logging.ERROR, log_to_driver=False)
+        ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
     except ConnectionError:
-        where = f" at {address}" if address and address != "auto" else ""
-        raise ConfigError(f"found no running Ray cluster{where}. {_HOW}") from None
+        if address == "auto":
+            raise ConfigError(f"found no running Ray cluster. {_HOW}") from None
+        raise ConfigError(
+            f"this host is not a node of a Ray cluster at {address}. Make it one, with "
+            f"`ray start --address {address}`"
+        ) from None
     except Exception as error:  # such as another version of Ray, or a missing token
         raise ConfigError(f"cannot join the Ray cluster: {' '.join(str(error).split())}") from None
     finally:

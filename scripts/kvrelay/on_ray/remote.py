@@ -10,6 +10,7 @@ from typing import Any
 
 import msgspec
 import ray
+from ray._private.state import available_resources_per_node  # a developer API with no other home
 from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
@@ -23,24 +24,36 @@ STOP_TIMEOUT_S = 3.0
 _CHECK_S = 0.2
 
 
+def free_by_node(resource: str) -> dict[str, int]:
+    return {n: int(free.get(resource, 0)) for n, free in available_resources_per_node().items()}
+
+
 @dataclass
 class Berth:
-    """What one worker needs of a node, and the node that it should go to."""
+    """What one worker needs of a node, and the node that it last had or is meant for."""
 
     resource: str  # "GPU" or "CPU"
     amount: int
-    node: str | None  # the last one, which has the model
+    node: str | None
     address: str
+    doubted: bool = False  # the node did not answer
 
     def new_keeper(self) -> Any:
-        strategy = NodeAffinitySchedulingStrategy(self.node, soft=True) if self.node else "SPREAD"
         on_gpu = self.resource == "GPU"
+        needs = {"num_gpus": self.amount * on_gpu, "num_cpus": self.amount * (not on_gpu)}
         actor: Any = ray.remote(Keeper)
-        return actor.options(
-            num_gpus=self.amount * on_gpu,
-            num_cpus=self.amount * (not on_gpu),
-            scheduling_strategy=strategy,
-        ).remote()
+        return actor.options(**needs, **self._where()).remote()
+
+    def _where(self) -> dict[str, Any]:
+        if self.node is None:
+            return {"scheduling_strategy": "SPREAD"}
+        if self.doubted:  # Ray takes up to a minute to give a node up, and uses it until then
+            room = free_by_node(self.resource)
+            if any(free >= self.amount for node, free in room.items() if node != self.node):
+                elsewhere = {"ray.io/node-id": f"!{self.node}"}
+                return {"scheduling_strategy": "SPREAD", "label_selector": elsewhere}
+        # It has the model already.
+        return {"scheduling_strategy": NodeAffinitySchedulingStrategy(self.node, soft=True)}
 
 
 class _Killed(Exception):
@@ -71,21 +84,25 @@ class RemoteChild:
     def _run(self) -> None:
         with self._relay:
             keeper = self._berth.new_keeper()
+            self._berth.doubted = True
             try:
-                self._launch(keeper)
-                self._ending = self._follow(keeper)
-            except _Killed:
-                if self.identity is not None:
-                    # Its successor should find the memory free. A dead node does not answer.
-                    with contextlib.suppress(RayError):
-                        self._ending = ray.get(keeper.stop.remote(), timeout=STOP_TIMEOUT_S)
+                self._ending = self._keep(keeper)
+                self._berth.doubted = False
             except ConfigError as error:
                 self._ending = Ending(False, "did not start")
                 self._tell(Fatal(str(error)))
-            except RayError:
+            except (RayError, _Killed):
                 self._ending = Ending(False, f"lost its actor or its node, {self._berth.address}")
             finally:
                 ray.kill(keeper)
+
+    def _keep(self, keeper: Any) -> Ending:
+        self._launch(keeper)
+        try:
+            return self._follow(keeper)
+        except _Killed:  # its successor should find the memory free
+            ending: Ending = ray.get(keeper.stop.remote(), timeout=STOP_TIMEOUT_S)
+            return ending
 
     def _launch(self, keeper: Any) -> None:
         berth = self._berth
@@ -100,7 +117,6 @@ class RemoteChild:
                 f"{berth.resource} for a worker. See `ray status`"
             ) from None
         except RayError as error:
-            berth.node = None
             raise ConfigError(explain(error, berth.address)) from None
 
     def _follow(self, keeper: Any) -> Ending:
@@ -121,12 +137,14 @@ class RemoteChild:
 
     def _await(self, answer: Any, timeout_s: float = float("inf")) -> Any:
         deadline_s = time.monotonic() + timeout_s
-        while not self._killed.is_set():
-            if ray.wait([answer], timeout=_CHECK_S)[0]:
+        while True:
+            ready, _ = ray.wait([answer], timeout=_CHECK_S)
+            if self._killed.is_set():
+                raise _Killed
+            if ready:
                 return ray.get(answer)
             if time.monotonic() > deadline_s:
                 raise TimeoutError
-        raise _Killed
 
     def _tell(self, news: Fatal) -> None:
         with contextlib.suppress(OSError):

@@ -9,14 +9,13 @@ from typing import TYPE_CHECKING
 
 import msgspec
 import ray
-from ray._private.state import available_resources_per_node  # a developer API with no other home
 from ray.exceptions import GetTimeoutError, RayError
 
 from kvrelay.common.config import ConfigError
 from kvrelay.common.protocol.endpoint import Endpoint
 from kvrelay.elsewhere import DistantSpec
 from kvrelay.on_ray.nodes import spread
-from kvrelay.on_ray.remote import PLACE_TIMEOUT_S, Berth, RemoteChild, explain
+from kvrelay.on_ray.remote import PLACE_TIMEOUT_S, Berth, RemoteChild, explain, free_by_node
 from kvrelay.options import EngineOptions
 from kvrelay.placement import Place
 from kvrelay.supervised import Child
@@ -120,8 +119,8 @@ class RayCluster:
         """What each node has free, once that is everything or enough for `needs`."""
         deadline_s = time.monotonic() + RELEASE_WAIT_S
         while True:
-            free = available_resources_per_node()
-            room = {node: int(free.get(node, {}).get(self._resource, 0)) for node in self._totals}
+            free = free_by_node(self._resource)
+            room = {node: free.get(node, 0) for node in self._totals}
             enough = room == self._totals or (needs and spread(needs, room))
             if enough or time.monotonic() > deadline_s:
                 return room

@@ -1,0 +1,162 @@
+"""What the flags for ranks, GPUs and Ray come to, up to where a process would start."""
+
+import shlex
+import signal
+import socket
+import sys
+from types import SimpleNamespace
+
+import pytest
+from typer.testing import CliRunner
+
+from kvrelay import cli, placement
+from kvrelay.commands import serve
+from kvrelay.common.config import ApiConfig, ConfigError
+from kvrelay.common.model.resolve import resolve_model
+from kvrelay.summary import print_summary
+
+
+@pytest.fixture
+def run(monkeypatch):
+    """Runs a command on a host with 8 cores and these GPUs, and gives its workers and output."""
+    specs = []
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    monkeypatch.setattr(serve, "start_logging", lambda _: None)
+    monkeypatch.setattr(placement, "count_cores", lambda: 8)
+    monkeypatch.setattr(serve, "run_then_exit", lambda body, _: body())
+    monkeypatch.setattr(serve, "run_worker", lambda spec, **_: specs.append(spec))
+    monkeypatch.setattr(
+        serve,
+        "Launcher",
+        lambda _, workers, *__: SimpleNamespace(run=lambda: specs.extend(workers)),
+    )
+
+    def run(line, gpus=0, model="shape:llama-3.1-70b"):
+        monkeypatch.setattr(placement, "count_gpus", lambda: gpus)
+        monkeypatch.setattr(placement, "gpu_memory_bytes", lambda: [80 << 30] * gpus)
+        command, *flags = shlex.split(line)
+        flags += ["--port", "0"] * (command == "serve")
+        specs.clear()
+        result = CliRunner().invoke(
+            cli.build_app(),
+            [command, model, "--load-format", "dummy", *flags],
+            catch_exceptions=False,
+        )
+        assert result.exit_code == 0, result.output
+        return list(specs), result.output
+
+    return run
+
+
+def gpus_of(specs):
+    return [",".join(spec.place.devices).replace("cuda:", "") for spec in specs]
+
+
+@pytest.mark.parametrize(
+    ("line", "found", "expected", "sharing"),
+    [
+        ("serve --tensor-parallel-size 2", 8, ["0,1", "2,3"], 1),
+        ("serve --tensor-parallel-size 2", 2, ["0,1", "0,1"], 2),
+        ("serve --decode-tensor-parallel-size 2 --gpus 3,0,2", 4, ["3", "0,2"], 1),
+        (
+            "serve --prefill 1 --colocated 1 --tensor-parallel-size 2 "
+            "--prefill-tensor-parallel-size 1 --decode-tensor-parallel-size 4",
+            8,
+            ["0", "1,2,3,4", "5,6"],
+            1,
+        ),
+        ("worker --role decode --decode-tensor-parallel-size 2", 4, ["0,1"], 1),
+        ("worker --role prefill --tensor-parallel-size 2 --gpus 2,3", 4, ["2,3"], 1),
+        ("worker --role prefill --gpus all --workers-on-device 2", 4, ["0,1,2,3"], 2),
+    ],
+)
+def test_each_rank_gets_a_gpu(run, line, found, expected, sharing):
+    specs, _ = run(line, found)
+    assert gpus_of(specs) == expected
+    assert {spec.place.workers_on_device for spec in specs} == {sharing}
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("serve --tensor-parallel-size 2", [(2, 2), (2, 2)]),
+        ("serve --prefill-tensor-parallel-size 4", [(4, 1), (1, 2)]),
+        ("serve --tensor-parallel-size 8", [(8, 1), (8, 1)]),
+        ("worker --role decode --tensor-parallel-size 2 --workers-on-device 2", [(2, 2)]),
+    ],
+)
+def test_the_cores_are_split_among_all_ranks(run, line, expected):
+    specs, _ = run(line)
+    assert [(len(spec.place.devices), spec.place.threads) for spec in specs] == expected
+
+
+@pytest.mark.parametrize(
+    ("given", "found"),
+    [("", 8), ("", 4), ("--quantization int8", 7), ("--quantization int8 --decode 0", 8)],
+)
+def test_the_flags_that_gpus_all_prints_repeat_its_choice(run, given, found):
+    chosen, output = run(f"serve --gpus all {given}", found)
+    flags = output.splitlines()[0].partition("chose: ")[2]
+    repeated, _ = run(f"serve {flags} {given}", found)
+    assert [(s.role, s.place) for s in repeated] == [(s.role, s.place) for s in chosen]
+
+
+@pytest.mark.parametrize(
+    ("line", "found", "cause"),
+    [
+        ("serve --tensor-parallel-size 3", 0, "^--tensor-parallel-size 3 .*do: 1, 2, 4, 8, 16"),
+        ("serve --tensor-parallel-size 2 --decode-tensor-parallel-size 3", 8, "^--decode-tensor"),
+        ("worker --role prefill --prefill-tensor-parallel-size 5", 0, "^--prefill-tensor"),
+        ("serve --tensor-parallel-size 4", 2, "size of 4 needs that many"),
+        ("serve --tensor-parallel-size 2 --gpus 0,1", 4, "2 GPUs for the 4 ranks of 2 workers"),
+        ("serve --gpus all", 0, "torch sees none"),
+        ("serve --gpus all --device cpu", 2, "contradicts"),
+        ("worker --role decode --gpus all", 3, "^--gpus all: a parallel size of 3 does not divide"),
+        ("worker --role decode --gpus all --tensor-parallel-size 2", 4, "contradicts"),
+        ("serve --ray-address 127.0.0.1:6379", 0, "needs --launcher ray"),
+        ("serve --launcher ray --gpus 0,1", 0, "Ray chooses"),
+        ("serve --launcher ray --link-host 127.0.0.1", 0, "--link-host"),
+        ("serve --launcher ray --ray-address local", 0, "neither starts one"),
+        ("serve --launcher ray --ray-address ray://127.0.0.1:10001", 0, "Ray Client"),
+        ("serve --launcher ray", 0, r"needs Ray.*\[ray\]"),
+    ],
+)
+def test_refusals(run, monkeypatch, line, found, cause):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    monkeypatch.delenv("RAY_ADDRESS", raising=False)
+    with pytest.raises(ConfigError, match=cause):
+        run(line, found)
+
+
+def test_a_ray_address_with_nothing_behind_it(run, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("RAY_ADDRESS", f"127.0.0.1:{closed.getsockname()[1]}")
+        with pytest.raises(ConfigError, match=r"found no running Ray cluster at 127\.0\.0\.1"):
+            run("serve --launcher ray")
+
+
+def test_the_summary_shows_ranks_hosts_and_8_bit_types(capsys):
+    worker = {
+        "id": "w1",
+        "role": "decode",
+        "state": "ready",
+        "host": "far",
+        "pid": 41,
+        "device": "cuda:2",
+        "followers": [{"device": "cuda:3"}],
+        "threads": 1,
+        "kernels": "triton",
+        "quantization": "int8",
+        "notices": [],
+        "blocks_total": 1024,
+        "block_size": 16,
+        "block_bytes": 1 << 20,
+    }
+    cluster = {"workers": [worker], "links": [], "max_model_len": 4096}
+    api = ApiConfig(model=resolve_model("shape:tiny", dummy=True), served_model_names=("m",))
+    print_summary(cluster, api, "http://127.0.0.1:8000", None, fp8_cache=True)
+    output = " ".join(capsys.readouterr().out.split())
+    assert "w1 decode far 41 2 cuda:2,3 triton 16,384 tokens, 1,024 MiB" in output
+    assert "Weights: int8" in output and "KV cache: fp8" in output and "--join" not in output

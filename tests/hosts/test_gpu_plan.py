@@ -1,0 +1,114 @@
+"""What `--gpus all` chooses, from the memory of cards that are not there."""
+
+import random
+
+import pytest
+
+from kvrelay import settings
+from kvrelay.common.config import ConfigError
+from kvrelay.common.model.partition import parallel_sizes
+from kvrelay.common.model.pool_size import weight_bytes
+from kvrelay.common.model.shapes import SHAPES
+from kvrelay.gpu_plan import Planner
+from kvrelay.on_ray.nodes import spread
+from kvrelay.options import EngineOptions, WorkerOptions
+
+
+def planner_for(shape, cards_gib, **flags):
+    counts = {role: flags.pop(role, None) for role in settings.ROLES}
+    own = {name: flags.pop(name) for name in WorkerOptions.__struct_fields__ if name in flags}
+    options = (EngineOptions(**flags), WorkerOptions(**own))
+    return Planner(SHAPES[f"shape:{shape}"], *options, counts, [gib << 30 for gib in cards_gib])
+
+
+def brief(plan):
+    """Such as "2p1 3d2": two prefill workers of one rank, and three decode workers of two."""
+    return " ".join(f"{group.count}{group.role[0]}{group.size}" for group in plan.groups)
+
+
+@pytest.mark.parametrize(
+    ("shape", "cards_gib", "flags", "expected", "reason"),
+    [
+        ("llama-3.1-8b", [80] * 2, {}, "1p1 1d1", "smallest size"),
+        ("llama-3.1-8b", [80] * 3, {}, "1p1 2d1", "smallest size"),
+        ("llama-3.1-8b", [80] * 8, {}, "3p1 5d1", "smallest size"),
+        ("llama-3.1-8b", [80], {}, "1p1 1d1", "roles share"),
+        ("llama-3.1-8b", [24], {}, "1c1", "not split"),
+        ("llama-3.1-8b", [21], {}, "1c1", "That is little"),
+        ("llama-3.1-8b", [24] * 4, {"max_model_len": 100_000}, "1p2 1d2", "smallest size"),
+        ("llama-3.1-8b", [24] * 4, {"dtype": "float32"}, "1p2 1d2", "smallest size"),
+        ("llama-3.1-8b", [24] * 4, {"gpu_memory_utilization": 0.7}, "1p2 1d2", "smallest size"),
+        ("llama-3.1-8b", [16, 80, 16], {}, "1p1 1d2", "smallest size"),
+        ("llama-3.1-8b", [80, 4, 80], {}, "1p1 1d1", "Idle GPUs: 1"),
+        ("llama-3.1-70b", [80] * 8, {}, "1p4 1d4", "smallest size"),
+        ("llama-3.1-70b", [80] * 8, {"quantization": "int8"}, "2p2 2d2", "smallest size"),
+        ("llama-3.1-70b", [80] * 4, {}, "1c4", "not split"),
+        ("llama-3.1-70b", [40] * 8, {}, "1c8", "not split"),
+        ("mixtral-8x7b", [80] * 5, {}, "1p2 1d2", "Idle GPUs: 1"),
+        ("llama-3.1-8b", [80] * 8, {"prefill": 2}, "2p1 6d1", "smallest size"),
+        ("llama-3.1-8b", [80] * 6, {"prefill": 1, "decode": 1}, "1p2 1d4", "would leave GPUs idle"),
+        ("llama-3.1-8b", [80] * 8, {"colocated": 2}, "2c4", "would leave GPUs idle"),
+        ("llama-3.1-8b", [80] * 4, {"prefill": 0}, "4d1", "smallest size"),
+        ("llama-3.1-8b", [80] * 8, {"tensor_parallel_size": 2}, "2p2 2d2", "the one given"),
+        ("llama-3.1-8b", [80] * 7, {"decode_tensor_parallel_size": 4}, "3p1 1d4", "the one given"),
+    ],
+)
+def test_the_choice_and_its_reason(shape, cards_gib, flags, expected, reason):
+    planner = planner_for(shape, cards_gib, **flags)
+    plan = planner.choose()
+    assert brief(plan) == expected and reason in planner.explain(plan)
+
+
+def test_the_larger_card_decodes():
+    assert planner_for("llama-3.1-8b", [80, 40]).choose().gpus == [1, 0]
+
+
+def test_on_many_nodes_no_worker_spans_two():
+    planner = planner_for("llama-3.1-8b", [80] * 8, colocated=1)
+    assert brief(planner.choose()) == "1c8"
+    assert brief(planner.choose(lambda plan: bool(spread(plan.sizes, {"a": 4, "b": 4})))) == "1c4"
+
+
+@pytest.mark.parametrize(
+    ("cards_gib", "flags", "cause"),
+    [
+        ([24] * 4, {}, r"does not fit on 4 x 24.0 GiB.*--tensor-parallel-size 4"),
+        ([80] * 8, {"tensor_parallel_size": 1}, "does not fit"),
+        ([80] * 2, {"prefill": 2, "decode": 2}, "Ask for fewer"),
+        ([80] * 8, {"decode_tensor_parallel_size": 3}, "--decode-tensor-parallel-size 3 does not"),
+    ],
+)
+def test_what_cannot_work_is_refused(cards_gib, flags, cause):
+    with pytest.raises(ConfigError, match=cause):
+        planner_for("llama-3.1-70b", cards_gib, **flags).choose()
+
+
+def test_every_plan_fits_and_keeps_to_what_was_given():
+    dice, planned = random.Random(0), 0
+    for _ in range(300):
+        shape = dice.choice(["qwen3-0.6b", "llama-3.1-8b", "qwen3-30b-a3b", "llama-3.1-70b"])
+        spec = SHAPES[f"shape:{shape}"]
+        cards_gib = dice.choices(dice.sample([16, 24, 48, 80, 141], 2), k=dice.randint(1, 8))
+        names = ["prefill", "decode", "tensor_parallel_size", "decode_tensor_parallel_size"]
+        given = {name: dice.choice([1, 2]) for name in dice.sample(names, dice.randint(0, 2))}
+        try:
+            plan = planner_for(shape, cards_gib, **given).choose()
+        except ConfigError:
+            whole_gib = weight_bytes(spec, "bfloat16") / 2**30
+            assert given or whole_gib > 0.9 * max(cards_gib) - 4
+            continue
+        planned += 1
+        for group in plan.groups:
+            size = given.get(
+                f"{group.role}_tensor_parallel_size", given.get("tensor_parallel_size")
+            )
+            assert size in (None, group.size) and given.get(group.role) in (None, group.count)
+            assert group.size in parallel_sizes(spec)
+            assert len(set(group.gpus)) == group.count * group.size
+        for index in plan.gpus:
+            sizes = [group.size for group in plan.groups if index in group.gpus]
+            held_bytes = sum(weight_bytes(spec, "bfloat16", None, size) for size in sizes)
+            assert held_bytes < 0.9 * (cards_gib[index] << 30)
+        if shape == "qwen3-0.6b" and not given:
+            assert len(set(plan.gpus)) == len(cards_gib) and max(plan.sizes) == 1
+    assert planned > 150

@@ -1,0 +1,99 @@
+"""`kvrelay serve --launcher ray` on a real Ray cluster of two nodes. The tests share one server."""
+
+import importlib.util
+import signal
+
+import pytest
+
+from support.cluster import until
+from support.gates import Gates
+from support.ray_nodes import ray_env, start_node
+
+pytestmark = pytest.mark.skipif(importlib.util.find_spec("ray") is None, reason="needs Ray")
+
+MODEL = "shape:tiny"
+PROMPT = list(range(5, 75))
+
+
+def serve(host, *flags):
+    # The model's tokenizer is written to this cache, which no other host has.
+    env = {**ray_env(host), "XDG_CACHE_HOME": str(host.scratch / "cache")}
+    flags = ("--load-format", "dummy", "--launcher", "ray", *flags)
+    return host.kvrelay("serve", MODEL, *flags, env=env)
+
+
+def ours(host):
+    lines = host.command_lines().items()
+    return {pid: line for pid, line in lines if "-m kvrelay" in line or "ray::Keeper" in line}
+
+
+@pytest.fixture(scope="module")
+def gates(tmp_path_factory):
+    return Gates(tmp_path_factory.mktemp("gates"))
+
+
+@pytest.fixture(scope="module")
+def nodes(network, gates):
+    head, other, _ = network.hosts
+    for starting in [start_node(host, head, cpus=2, env=gates.env) for host in (head, other)]:
+        starting.wait_for("Ray runtime started")
+    return {"alpha": head, "beta": other}
+
+
+@pytest.fixture(scope="module")
+def server(nodes):
+    server = serve(nodes["alpha"], "--decode-max-num-seqs", 7)
+    server.wait_for("curl ")
+    return server
+
+
+@pytest.fixture
+def cluster(nodes, server):
+    cluster = nodes["alpha"].client(MODEL)
+    cluster.wait_ready(2)
+    return cluster
+
+
+def test_a_worker_that_no_node_has_room_for_is_refused(nodes):
+    refused = serve(nodes["alpha"], "--port", 0, "--decode-tensor-parallel-size", 4)
+    assert refused.process.wait(240) == 1
+    (line,) = refused.output.splitlines()
+    assert "need 1 + 4 CPU" in line and "2 at 10.77.0.2" in line
+
+
+def test_it_serves_from_both_nodes(cluster):
+    assert len(cluster.tokens(PROMPT[::-1], 12)) == 12
+    (prefill,), (decode,) = cluster.workers("prefill"), cluster.workers("decode")
+    assert {prefill["host"], decode["host"]} == {"alpha", "beta"}
+    assert decode["kv_bytes_received"] > 0 and decode["max_num_seqs"] == 7
+
+
+def test_a_killed_worker_and_a_killed_actor_are_replaced(nodes, server, cluster, gates):
+    sampling = {"temperature": 0.9, "seed": 7}
+    expected = cluster.tokens(PROMPT, 400, **sampling)
+    (prefill,), (decode,) = cluster.workers("prefill"), cluster.workers("decode")
+    tokens = []
+    with gates.slow():
+        events = cluster.stream(PROMPT, 400, **sampling)
+        while len(tokens) < 5:
+            tokens += next(events)["choices"][0]["token_ids"]
+        nodes[decode["host"]].run(f"kill -9 {decode['pid']}")
+    tokens += [token for event in events for token in event["choices"][0]["token_ids"]]
+    assert tokens == expected and cluster.describe()["counters"]["failovers"] == 1
+
+    node = nodes[prefill["host"]]
+    (actor,) = [pid for pid, line in ours(node).items() if "ray::Keeper" in line]
+    node.run(f"kill -9 {actor}")
+    until(lambda: prefill["pid"] not in ours(node), "the worker to end with its actor")
+    server.wait_for("lost its actor")
+    cluster.wait_ready(2)
+    assert {w["id"] for w in cluster.workers()}.isdisjoint({prefill["id"], decode["id"]})
+    assert "was ended by signal 9" in server.output
+    assert cluster.tokens(PROMPT, 400, **sampling) == expected
+    assert cluster.total("kv_bytes_received", "decode") > 0
+
+
+def test_a_killed_driver_leaves_nothing_on_any_node(nodes, server, cluster):
+    assert all(ours(node) for node in nodes.values())
+    server.signal(signal.SIGKILL)
+    until(lambda: not any(ours(node) for node in nodes.values()), "every process to end")
