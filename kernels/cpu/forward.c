@@ -52,7 +52,9 @@ static void for_tokens(TokenJob job) {
 }
 
 // Where a stage's result goes: onto the residual, unless the ranks must sum it first.
-static Rows results(const Core *core) { return core->partial.data ? core->partial : core->residual; }
+static Rows results(const Core *core) {
+    return core->partial.data ? core->partial : core->residual;
+}
 
 static Destination destination(const Core *core) {
     return core->partial.data ? OVERWRITE : ACCUMULATE;

@@ -12,6 +12,7 @@
 
 #define MOST_PANELS 4
 #define MOST_VECS (MOST_PANELS * TILE_VECS)
+#define STREAM_AHEAD_BYTES 3072
 
 // A few rows by one or more panels.
 typedef struct {
@@ -41,7 +42,8 @@ INLINE void add_input(const Tile *t, vec sums[][MOST_VECS], const char *weights,
 
 // Vector v of a tile's bias or scales, of which each panel has `groups` rows.
 INLINE vec load_columns(const Tile *t, const float *floats, size_t groups, int v) {
-    return vec_load(floats + v / TILE_VECS * t->spacing * groups * TILE_COLS + v % TILE_VECS * LANES);
+    size_t panel = v / TILE_VECS * t->spacing;
+    return vec_load(floats + panel * groups * TILE_COLS + v % TILE_VECS * LANES);
 }
 
 #define EACH_SUM \
@@ -50,11 +52,16 @@ INLINE vec load_columns(const Tile *t, const float *floats, size_t groups, int v
 INLINE void add_inputs(const Tile *t, vec sums[][MOST_VECS], size_t k, size_t end, WeightType type,
                        int rows, int panels) {
     const size_t step = TILE_COLS * weight_bytes(type);
-    const size_t fetched = panels == 1 ? step : 0;  // several streams need no help
+    const size_t apart = t->spacing * t->inputs * step;
+    // Several streams need help only if they move slowly, by no more than a line for each input.
+    const size_t fetched = panels == 1 || step <= CACHE_LINE ? step : 0;
     const char *weights = t->weights + k * step, *ahead = t->ahead + k * t->ahead_step;
     for (; k < end; k++, weights += step, ahead += t->ahead_step) {
-        UNROLL for (size_t line = 0; line < fetched; line += CACHE_LINE)
-            __builtin_prefetch(ahead + line, 0, 2);
+        UNROLL for (int p = 0; p < panels; p++) {
+            const char *wanted = panels == 1 ? ahead : weights + p * apart + STREAM_AHEAD_BYTES;
+            UNROLL for (size_t line = 0; line < fetched; line += CACHE_LINE)
+                __builtin_prefetch(wanted + line, 0, 2);
+        }
         add_input(t, sums, weights, k, type, rows, panels);
     }
 }

@@ -24,9 +24,9 @@ void matrix_place(Matrix *m, char *memory) {
 
 // Where a panel keeps a column among one input's weights: the inverse of `widen`.
 static int column_place(WeightType type, int column) {
-    if (type != BFLOAT16) return column;
+    int vectors = type == BFLOAT16 ? 2 : type == INT8 ? INT8_INTERLEAVED : 1;
     int index = column / LANES;
-    return index / 2 * 2 * LANES + column % LANES * 2 + index % 2;
+    return ROUND_DOWN(index, vectors) * LANES + column % LANES * vectors + index % vectors;
 }
 
 // The row of the unpacked weights that a panel's column holds, or -1 for padding.
@@ -55,7 +55,7 @@ static void pack_panel(const void *job, int index, int thread) {
     int panel = packing->first_panel + index;
     const Matrix *m = packing->matrix;
     size_t size = weight_bytes(m->type), groups = group_count(m);
-    float unit = m->type == FLOAT8 ? FP8_UNIT : 1;
+    float unit = m->type == FLOAT8 ? FP8_UNIT : INT8_UNIT;
     char *packed = m->panels + panel * panel_bytes(m);
     memset(packed, 0, panel_bytes(m));
     for (int column = 0; column < TILE_COLS; column++) {

@@ -1,4 +1,4 @@
-// Weights in the checkpoint's type, packed in the order in which a product reads them.
+// Weights in the type that they came in, packed in the order in which a product reads them.
 //
 // A panel is TILE_COLS outputs wide and holds, for each input in turn, the weights of those
 // outputs. The last panel is padded with zeros.

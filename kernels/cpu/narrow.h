@@ -29,11 +29,26 @@ INLINE vec vec_load_half(const void *from) {
     return widen_halves(halves);
 }
 
-// The 8-bit loads give vector `index` from `from`. They may read the whole of its pair, vectors
-// 0 and 1 or 2 and 3, and the compiler then shares the first steps between the two.
+// With AVX-512 four vectors of int8 are interleaved, and each byte goes to the top of its lane.
+// That is cheaper than extending its sign across lanes, and makes it too large by 1 / INT8_UNIT.
+#if defined(USE_AVX512)
+#define INT8_INTERLEAVED 4
+#define INT8_UNIT 0x1p-24f
+#else
+#define INT8_INTERLEAVED 1
+#define INT8_UNIT 1.0f
+#endif
+
+// The 8-bit loads give vector `index` from `from`, to be multiplied by the type's unit. They may
+// read its neighbours too, and the compiler then shares the first steps between them.
 INLINE vec vec_load_int8(const char *from, int index) {
 #if defined(USE_AVX512)
-    return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128((void *)(from + index * 16))));
+    uvec all = (uvec)vec_load(from), firsts = {0, 4, 8, 12, 0, 4, 8, 12, 0, 4, 8, 12, 0, 4, 8, 12};
+    __m512i picks = (__m512i)((firsts + index) << 24 | 0x808080);
+    uvec top = index == 0   ? all << 24
+               : index == 3 ? all & 0xff000000
+                            : (uvec)_mm512_shuffle_epi8((__m512i)all, picks);
+    return _mm512_cvtepi32_ps((__m512i)top);
 #elif defined(USE_AVX2)
     return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((void *)(from + index * 8))));
 #elif defined(USE_NEON)
@@ -46,12 +61,11 @@ INLINE vec vec_load_int8(const char *from, int index) {
 #endif
 }
 
-// A float8 e4m3 whose fields are moved into a float16 is that many times too small, subnormals
-// included. Its user makes up for it once for a whole sum. Its NaN is read as 480.
+// A float8 e4m3 whose fields are moved into a float16 is too small by this factor, subnormals
+// included. Its NaN is read as 480.
 #define FP8_UNIT 256.0f
 #define FP8_FIELDS 0xbf80
 
-// In units of FP8_UNIT.
 INLINE vec vec_load_fp8(const char *from, int index) {
     typedef uint16_t pair_vec __attribute__((vector_size(4 * LANES), unused));
     const void *pair = from + index / 2 * 2 * LANES;
