@@ -189,5 +189,7 @@ def attend_decodes(
         least_tiles,
         MERGE_SPLITS=min(max(merge_splits, 1), _MOST_SPLITS),
         MERGE_ROWS=merge_rows,
+        # Widening would take the registers of a third program.
+        maxnreg=168 if cache.itemsize == 1 and head_dim <= 128 else None,
         **attention_constants(queries, cache, card, tile, window),
     )

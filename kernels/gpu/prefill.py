@@ -135,7 +135,7 @@ def attend_chunks(
     num_tokens, heads, head_dim = queries.shape
     kv_heads, num_entries = cache.shape[2], batch.rows.shape[0]
     first_entry = 0 if deterministic else batch.num_decodes
-    tile = prefill_tile(card, head_dim, queries.itemsize, deterministic)
+    tile = prefill_tile(card, head_dim, queries.itemsize, deterministic, cache.itemsize == 1)
     rows = (num_tokens - first_entry) * (heads // kv_heads)
     launch.launch(
         _prefill_kernel,

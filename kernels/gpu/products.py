@@ -169,7 +169,7 @@ def _sum_share(
 @triton.jit
 def _add_shares(partials, mask, splits, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
     """In an order that does not depend on who came last, with several loads in flight."""
-    AT_ONCE: tl.constexpr = 4 if ROWS <= 32 else 2
+    AT_ONCE: tl.constexpr = 4 if ROWS == 16 else 2
     total = tl.full((ROWS, COLUMNS), 0.0, tl.float32)
     for first in range(0, splits, AT_ONCE):
         for i in tl.static_range(AT_ONCE):
@@ -245,6 +245,7 @@ class Products:
                 SPLIT=tile.splits,
                 num_warps=tile.warps,
                 num_stages=tile.stages,
+                enable_fp_fusion=not self._deterministic,  # so that every row rounds alike
             )
 
         kind = (values.shape, values.dtype, group, x.dtype, dtype, bias is None, per_token, gated)
@@ -257,7 +258,7 @@ class Products:
                 start(tile, 0, 1)
         tile, programs = self._choose(self._tiles[kind], num_rows, experts, per_token, out_width)
         steps = in_width // group * ceil_div(group, tile.step)
-        start(tile, programs, self._splits(programs, steps) if tile.splits else 1)
+        start(tile, programs, self._splits(programs * tile.warps, steps) if tile.splits else 1)
         return out
 
     def _choose(
@@ -277,7 +278,7 @@ class Products:
         assert chosen is not None
         return chosen
 
-    def _splits(self, programs: int, steps: int) -> int:
-        """Shares of the inputs, none empty, that give each multiprocessor up to two programs."""
-        wanted = max(1, min(2 * self._card.multiprocessors // programs, _MOST_SPLITS))
+    def _splits(self, warps: int, steps: int) -> int:
+        """Shares of the inputs, none empty, that give each multiprocessor eight warps or more."""
+        wanted = min(ceil_div(8 * self._card.multiprocessors, warps), _MOST_SPLITS)
         return ceil_div(steps, ceil_div(steps, wanted))

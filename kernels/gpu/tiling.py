@@ -70,7 +70,9 @@ def decode_tile(card: Card, group: int, head_dim: int, itemsize: int) -> Tile:
     return _attention_tile(card, head_bytes, dot_width(group), step, warps)
 
 
-def prefill_tile(card: Card, head_dim: int, itemsize: int, deterministic: bool) -> Tile:
+def prefill_tile(
+    card: Card, head_dim: int, itemsize: int, deterministic: bool, widens: bool
+) -> Tile:
     head_bytes = dot_width(head_dim) * itemsize
     # Hopper's tensor cores read shared memory directly, which frees registers for a longer step.
     step = 128 if card.capability == 90 else 64
@@ -80,6 +82,8 @@ def prefill_tile(card: Card, head_dim: int, itemsize: int, deterministic: bool) 
         return _attention_tile(card, head_bytes, rows=64, step=32, warps=4)
     if deterministic:  # this tile decodes too, with most of its rows idle
         return _attention_tile(card, head_bytes, rows=64, step=step // 2, warps=4)
+    if widens and card.capability == 89:  # the conversions of an 8-bit cache would spill
+        step //= 2
     return _attention_tile(card, head_bytes, rows=128, step=step, warps=8)
 
 
@@ -118,9 +122,10 @@ def product_tiles(
 
     The small tiles wait for memory, so they are many and have long steps. Columns are at least
     twice the rows, which keeps the traffic in tokens, from L2, down to that in 8-bit weights.
+    With two warps Triton avoids Hopper's own instruction, whose weights it loads 8 bytes at a time.
     """
     long_step = 128 if card.capability == 90 and weight_itemsize == 1 else 64
-    shapes = [(16, 64, 128, 4), (32, 64, 128, 4), (64, 128, long_step, 8), (128, 128, long_step, 8)]
+    shapes = [(16, 32, 128, 2), (32, 64, 128, 2), (64, 128, long_step, 8), (128, 128, long_step, 8)]
     if itemsize == 4:  # exact float32 products do not use tensor cores
         shapes = [(16, 64, 32, 4), (64, 64, 32, 8)]
     tiles = []

@@ -17,8 +17,8 @@ TEXTS = torch.randint(4, 384, (3, 80), generator=torch.Generator().manual_seed(0
 FORMS = ["reference", "triton"]
 
 
-def load(kernels, family="qwen3", shape=None, ranks=None, **settings):
-    model = resolve_model(str(tiny_checkpoint(family, **(shape or {}))))
+def load(kernels, family="qwen3", shape=None, ranks=None, folder=None, **settings):
+    model = resolve_model(str(folder or tiny_checkpoint(family, **(shape or {}))))
     config = RunnerConfig(model=model, device=DEVICE, block_size=BLOCK_SIZE, **settings)
     decoder = Decoder(config, kernels, ranks)
     decoder.allocate_pool(TABLES.numel())

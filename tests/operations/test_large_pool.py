@@ -1,11 +1,14 @@
-"""Blocks whose offsets do not fit in 32 bits."""
+"""Blocks and experts whose offsets do not fit in 32 bits."""
 
 import mmap
 
+import pytest
 import torch
 from operations.batches import DEVICE, Entry, int32, make_batch
 
 from kvrelay.kernels.gpu.operations import TritonOperations
+from kvrelay.kernels.gpu.routing import Groups
+from kvrelay.kernels.interface import Quantized
 
 BLOCK = (2, 1, 16, 16)
 BLOCK_BYTES = 1024
@@ -39,3 +42,17 @@ def test_the_last_block_behaves_like_the_first():
         return packed, attended
 
     torch.testing.assert_close(run(BLOCKS - 1), run(0), atol=0, rtol=0)
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="a GPU's program cannot hold so many experts' counts")
+def test_the_last_expert_behaves_like_the_first():
+    experts, shape = 2**18 + 1, (32, 256)  # the last starts at weight 2 ** 31
+    values = untouched_pool().flatten().view(torch.int8)[: experts * 32 * 256].view(-1, *shape)
+    weight = Quantized(values, torch.empty((experts, 32, 1)))
+    ops, x = TritonOperations(torch.device(DEVICE)), torch.ones((1, 256), dtype=torch.float16)
+    for expert, value in ((0, 1), (experts - 1, 2)):
+        values[expert], weight.scales[expert] = value, 0.5
+        counts = torch.zeros(experts, dtype=torch.int32)
+        counts[expert] = 1
+        groups = Groups(1, counts, torch.zeros((experts, 1), dtype=torch.int32))
+        assert (ops._products.multiply(x, weight, x.dtype, groups=groups) == 128 * value).all()

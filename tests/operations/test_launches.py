@@ -9,6 +9,8 @@ from operations.batches import Filters, make_rows
 from operations.recording import LAYERS, meta_decoder, recorded, run_copies, run_step
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from kvrelay.common.config import Experts
+
 both_modes = pytest.mark.parametrize("deterministic", [False, True])
 MAX_ROWS, MAX_STEP_TOKENS = 256, 2048
 ODD = {
@@ -51,6 +53,45 @@ def test_a_decode_step_takes_nine_launches_a_layer_and_four_more(deterministic):
         "reduce_chunks": 1,
         "choose": 1,
     }
+
+
+def test_a_layer_of_experts_takes_twelve_launches():
+    decoder = meta_decoder("tiny-moe")
+    with recorded() as launches, DeviceWork() as work:
+        run_step(decoder, decodes=8)
+    names = Counter([launch.name for launch in launches if launch.grid[0]] + work.names)
+    per_layer = {"mm": 3, "norm": 2, "product": 2}
+    per_layer |= dict.fromkeys(["rope_write", "decode", "route", "group", "combine"], 1)
+    outside = Counter(["norm", "mm", "reduce_chunks", "choose"])
+    assert names == Counter({name: LAYERS * n for name, n in per_layer.items()}) + outside
+
+
+@pytest.mark.parametrize("tokens", [1, 16, 32, 64])
+def test_a_narrow_8_bit_product_fills_an_h100(tokens):
+    decoder = meta_decoder("qwen3-8b", size=4, quantization="int8")
+    with recorded() as launches:
+        run_step(decoder, decodes=tokens)
+    grids = [launch.grid for launch in launches if launch.name == "product" and launch.grid[0]]
+    assert min(programs * splits for programs, splits in grids) >= 128
+
+
+@both_modes
+def test_one_mixed_step_compiles_every_tile_of_8_bit_products_and_experts(deterministic):
+    experts = Experts(count=4, per_token=2, width=128, normalise=True, dense_layers=(0,))
+    spec = {"experts": experts, "tied_embeddings": True, "sliding_window": 24}
+    settings = {"quantization": "int8", "kv_cache_dtype": "fp8", "deterministic": deterministic}
+    decoder = meta_decoder("tiny-moe", spec=spec, size=2, **settings)
+    with recorded() as warm_up:
+        run_step(decoder, decodes=1, chunks=[1])
+    with recorded() as serving:
+        for decodes in (1, 16, 17, 40, MAX_ROWS):
+            run_step(decoder, decodes)
+        for kept in (0, 1, 20, 128):
+            run_step(decoder, 3, [MAX_STEP_TOKENS - 3], kept)
+        run_step(decoder, 0, [17_000])  # enough for so narrow a model to take the largest tile
+    assert {launch.key() for launch in serving} <= {launch.key() for launch in warm_up}
+    tiles = {launch.kwargs["ROWS"] for launch in serving if launch.name == "product"}
+    assert tiles == ({64} if deterministic else {16, 32, 64, 128})
 
 
 @both_modes

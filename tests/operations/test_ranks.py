@@ -12,9 +12,9 @@ from support.ranks import on_ranks
 @pytest.mark.parametrize(
     ("kernels", "family", "size", "shape"),
     [
-        ("reference", "llama", 2, {}),
-        ("reference", "qwen3", 4, {"vocab_size": 387}),
-        ("triton", "llama", 2, {"vocab_size": 387}),
+        ("reference", "llama", 4, {"vocab_size": 387}),
+        ("reference", "qwen3_moe", 2, {}),
+        ("triton", "qwen3", 2, {}),
     ],
     ids=str,
 )

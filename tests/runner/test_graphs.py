@@ -105,8 +105,9 @@ def test_a_padded_batch_shrinks_from_nine_to_one(cuda, closing):
 
 
 @interpreted
-@pytest.mark.parametrize("family", ["qwen3"])
-def test_the_ranks_sum_and_gather_inside_the_captured_step(cuda, family):
+def test_a_captured_step_holds_the_experts_and_the_ranks_sums(cuda):
+    family = "mixtral"
+    expected = decoders.oracle(family)[0, 3]
     entries = [Entry(0, 3, 1), PADDING]
     tokens = [int(decoders.TEXTS[0, 3]), 0]
 
@@ -127,7 +128,6 @@ def test_the_ranks_sum_and_gather_inside_the_captured_step(cuda, family):
         assert (ranks.eager, ranks.replayed) == ([], ["sum"] * 5 + ["gather"])
         return logits[0]
 
-    expected = decoders.oracle(family)[0, 3]
     for logits in on_ranks(2, work):
         torch.testing.assert_close(logits, expected, atol=2e-4, rtol=0)
 
