@@ -103,8 +103,8 @@ class ModelRunner:
         self._stagings = _make_stagings(config)
         self._stream = ThreadedCudaStream(device) if host_waits else open_stream(device)
         self._started: Future[_Step] | None = None
-        self._graphs = graphs(config.max_rows) if graphs else None
-        self.graph_sizes = list(self._graphs.sizes) if self._graphs else []
+        self.graphs = graphs(config.max_rows) if graphs else None
+        self.graph_sizes = list(self.graphs.sizes) if self.graphs else []
         for size in reversed(self.graph_sizes):
             self._stream.finish(partial(self._capture, size)).result()
 
@@ -137,8 +137,8 @@ class ModelRunner:
     def close(self) -> None:
         """Wait for the steps in flight, then end the thread and free the graphs."""
         self._stream.close()
-        if self._graphs:
-            self._graphs.close()
+        if self.graphs:
+            self.graphs.close()
 
     def _pack(self, plan: StepPlan, staging: Staging) -> _Step:
         """All of a step's host work. The inputs come first, so that their addresses repeat."""
@@ -147,7 +147,7 @@ class ModelRunner:
         if len(plan.rows) > plan.num_decodes or plan.scorings:
             inputs = pack_mixed(plan, self._rows, staging)
         elif plan.rows:
-            graphs = self._graphs
+            graphs = self.graphs
             size = graphs.padded(plan.num_decodes) if graphs else plan.num_decodes
             inputs = pack_decodes(plan, size, self._rows, staging)
         # A row that is set up twice keeps the later tenant, since these copies run in order.
@@ -221,12 +221,12 @@ class ModelRunner:
 
         It goes through `Stream.finish`, since the staging is reused once the device has read it.
         """
-        assert self._graphs is not None
+        assert self.graphs is not None
         staging = self._stagings[0]
         staging.open()
         inputs = pack_decodes(StepPlan(), size, self._rows, staging)
         send(staging.seal())
-        self._graphs.capture(
+        self.graphs.capture(
             size,
             lambda: self._hidden_states(inputs),
             lambda hidden: self._choose(self.model.logits(hidden), inputs.samples),

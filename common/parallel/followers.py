@@ -69,7 +69,7 @@ class Followers:
         # A follower that has gone, or the leader's own reason to end them all.
         self._ended: SimpleQueue[_Follower | Exception] = SimpleQueue()
         self._steps_lock = threading.Lock()
-        self._started = threading.Event()
+        self._started, self._reaped = threading.Event(), threading.Event()
         self._keeper = threading.Thread(target=self._keep, name="rank-keeper", daemon=True)
 
     def __len__(self) -> int:
@@ -137,11 +137,15 @@ class Followers:
                 raise
             raise cause from None
 
-    def close(self) -> None:
-        """Safe to repeat. They keep nothing that a gentler end would save."""
+    def close(self, abort_s: float = 0.0) -> None:
+        """Safe to repeat. They keep nothing that a gentler end would save.
+
+        `abort_s` is the time to wait for the collectives to be freed, if this process goes on.
+        """
         self._ended.put(RankLost("this worker's other ranks have been stopped"))
         if self._keeper.is_alive() and self._keeper is not threading.current_thread():
-            self._keeper.join(2 * _REAP_S)
+            self._reaped.wait(2 * _REAP_S)
+            self._keeper.join(abort_s)
 
     def _keep(self) -> None:
         """The kernel kills a follower when the thread that started it ends, so this one does."""
@@ -216,6 +220,7 @@ class Followers:
                 follower.steps.clear()
         self._kill()
         self._started.set()
+        self._reaped.set()
         for step in unfinished:
             step.set_exception(failure)
         self.board.on_failure()

@@ -13,7 +13,7 @@ from kvrelay.assembly import all_notices, assemble_worker
 from kvrelay.common.config import ClusterConfig, ModelInfo
 from kvrelay.common.engine.grammars import Grammars
 from kvrelay.common.model.partition import check_parallel_size
-from kvrelay.common.model.runner import ModelRunner
+from kvrelay.common.model.runner import Graphs, ModelRunner
 from kvrelay.common.parallel.bundles import Bundles
 from kvrelay.common.parallel.followers import Followers
 from kvrelay.common.parallel.messages import Setup
@@ -27,6 +27,8 @@ from kvrelay.proxy.cluster.cluster import Cluster, Observer
 from kvrelay.proxy.cluster.generation import Generation
 from kvrelay.rank import build_rank
 from kvrelay.worker_process import FOLLOWER_MODULE
+
+_ABORT_S = 10.0
 
 
 class LocalRun:
@@ -58,8 +60,8 @@ class LocalEngine:
             model, options, place, [budgets["colocated"]], group_reserve_bytes(place.devices)
         )
         self._followers = Followers(FOLLOWER_MODULE, size - 1)
-        self._end_followers = weakref.finalize(self, self._followers.close)
-        self._runner = self._start_ranks(Setup(config, place.devices, "127.0.0.1"))
+        self._runner = _start_ranks(self._followers, Setup(config, place.devices, "127.0.0.1"))
+        self._end_ranks = weakref.finalize(self, _end_ranks, self._followers, self._runner.graphs)
         self._grammars = Grammars(model)
         self._calls: deque[Callable[[], None]] = deque()
         self._woken = threading.Event()
@@ -88,21 +90,8 @@ class LocalEngine:
 
     def close(self) -> None:
         self._grammars.close()
-        self._runner.close()  # first: NCCL frees no communicator that a graph still holds
-        self._end_followers()
-
-    def _start_ranks(self, setup: Setup) -> ModelRunner:
-        followers = self._followers
-        try:
-            followers.start()
-            with followers.explaining():
-                followers.set_up(setup)
-                runner = build_rank(setup, followers.board)
-                followers.wait_ready(setup)
-        except BaseException:
-            self._end_followers()
-            raise
-        return runner
+        self._runner.close()
+        self._end_ranks()
 
     def _work(self) -> None:
         self._woken.clear()
@@ -123,3 +112,22 @@ class LocalEngine:
 
     def _send(self, message: m.Message) -> None:
         self._calls.append(partial(self._cluster.receive, b"", cast(m.ToProxy, message)))
+
+
+def _start_ranks(followers: Followers, setup: Setup) -> ModelRunner:
+    try:
+        followers.start()
+        with followers.explaining():
+            followers.set_up(setup)
+            runner = build_rank(setup, followers.board)
+            followers.wait_ready(setup)
+    except BaseException:
+        followers.close(_ABORT_S)
+        raise
+    return runner
+
+
+def _end_ranks(followers: Followers, graphs: Graphs | None) -> None:
+    if graphs:
+        graphs.close()  # first: NCCL's abort waits for every graph that holds its communicator
+    followers.close(_ABORT_S)

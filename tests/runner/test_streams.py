@@ -1,4 +1,4 @@
-"""Nobody waits, errors arrive, and buffers are not reused early, on both kinds of stream."""
+"""Nobody waits, errors arrive, and buffers are not reused early, on each kind of stream."""
 
 import threading
 
@@ -28,17 +28,20 @@ class Gated(TableModel):
         return super().forward(batch, keep)
 
 
-@pytest.fixture(params=["host", "cuda"])
+@pytest.fixture(params=["host", "cuda", "cuda, where the host waits for other ranks"])
 def rig(request, monkeypatch, closing):
     """A runner, and a flag without which its device makes no progress."""
     if request.param == "cuda":
         monkeypatch.setattr(runner_module, "open_stream", CudaStream)
         running, model = FakeCuda(monkeypatch).device_running, TableModel(COUNTING)
-    else:
+    elif request.param == "host":
         running = threading.Event()
         model = Gated(running)
+    else:
+        running = FakeCuda(monkeypatch).device_running
+        model = Gated(running)
     running.set()
-    yield closing(ModelRunner(model, CONFIG)), running
+    yield closing(ModelRunner(model, CONFIG, host_waits="waits" in request.param)), running
     running.set()
 
 

@@ -3,6 +3,7 @@
 - Streams are asynchronous and a little slow, so a missing synchronise reads stale bytes.
 - Operations match by order. Tags are ignored, and sizes that differ hang.
 - `wait()` makes the current stream wait, not the host. `is_completed()` is true after an abort.
+- Making a group holds the calling thread until the peer makes its own.
 - A dead peer raises nothing. A sender's abort can end the receive, on garbage.
 
 What would hang or be undefined on hardware is recorded in `Fabric.violations`.
@@ -140,6 +141,8 @@ class FakeGpu(Device):
                 self.fabric.communicators[unique_id] = _Communicator(self.fabric)
             store.set("0", unique_id)
         communicator = self.fabric.communicators[store.get("0")]
+        store.set(f"here {rank}", b"")
+        store.get(f"here {1 - rank}")
         self.fabric.openings_return.wait()
         self.groups.append(FakeGroup(self, communicator, rank))
         return self.groups[-1]

@@ -1,0 +1,1 @@
+from cluster.conftest import gates, text  # noqa: F401
