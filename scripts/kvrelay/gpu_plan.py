@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from kvrelay import settings
-from kvrelay.common.config import ConfigError, ModelSpec, Role
+from kvrelay.common.config import ConfigError, ModelSpec, Quantization, Role
 from kvrelay.common.model.partition import parallel_sizes, rank_spec
 from kvrelay.common.model.pool_size import CONTEXT_BYTES, HEADROOM_BYTES, weight_bytes
 from kvrelay.common.parallel.rank_links import bundle_reserve_bytes
@@ -82,7 +82,7 @@ class Planner:
         element_bytes = 1 if cache == "fp8" else 4 if dtype == "float32" else 2
         head_bytes = 2 * spec.num_layers * spec.head_dim * element_bytes
         self._sizes = parallel_sizes(spec)
-        quantization = "int8" if engine.quantization else None
+        quantization: Quantization | None = "int8" if engine.quantization else None
         self._weight_bytes = {n: weight_bytes(spec, dtype, quantization, n) for n in self._sizes}
         self._token_bytes = {n: head_bytes * rank_spec(spec, n).num_kv_heads for n in self._sizes}
         self._link_bytes = functools.cache(functools.partial(bundle_reserve_bytes, spec))
@@ -125,7 +125,8 @@ class Planner:
         found = len(self._memory_bytes)
         ascending = sorted(range(found), key=lambda index: self._memory_bytes[index])
         descending = sorted(range(found), key=lambda index: -self._memory_bytes[index])
-        for roles in [self._roles, *[["colocated"]] * self._may_colocate()]:
+        colocated: list[Role] = ["colocated"]
+        for roles in [self._roles, colocated] if self._may_colocate() else [self._roles]:
             for sizes in itertools.product(*map(self._sizes_for, roles)):
                 for counts in itertools.product(*map(self._counts_for, roles, sizes)):
                     shape = list(zip(roles, counts, sizes, strict=True))
@@ -133,10 +134,10 @@ class Planner:
                     if ranks <= found:
                         best = set(descending[:ranks])
                         yield from _deal(shape, [index for index in ascending if index in best])
-                    elif (
-                        roles == ["prefill", "decode"] and counts == (1, 1) and max(sizes) <= found
-                    ):
-                        yield Plan(tuple(Group(*one, tuple(descending[: one[2]])) for one in shape))
+                    elif roles == ["prefill", "decode"] and counts == (1, 1):
+                        yield Plan(
+                            tuple(Group(r, 1, n, tuple(descending[:n])) for r, _, n in shape)
+                        )
 
     def _sizes_for(self, role: Role) -> list[int]:
         given = self._given_size(role)

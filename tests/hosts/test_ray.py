@@ -54,6 +54,14 @@ def cluster(nodes, server):
     return cluster
 
 
+def test_with_no_cluster_it_says_so_and_starts_none(network):
+    lone = network.hosts[2]
+    refused = serve(lone)
+    assert refused.process.wait(240) == 1
+    assert "kvrelay: error: found no running Ray cluster" in refused.output
+    assert not any("raylet" in line for line in lone.command_lines().values())
+
+
 def test_a_worker_that_no_node_has_room_for_is_refused(nodes):
     refused = serve(nodes["alpha"], "--port", 0, "--decode-tensor-parallel-size", 4)
     assert refused.process.wait(240) == 1
@@ -94,6 +102,6 @@ def test_a_killed_worker_and_a_killed_actor_are_replaced(nodes, server, cluster,
 
 
 def test_a_killed_driver_leaves_nothing_on_any_node(nodes, server, cluster):
-    assert all(ours(node) for node in nodes.values())
+    assert all(worker["pid"] in ours(nodes[worker["host"]]) for worker in cluster.workers())
     server.signal(signal.SIGKILL)
     until(lambda: not any(ours(node) for node in nodes.values()), "every process to end")

@@ -32,16 +32,21 @@ def connected(given: str | None) -> Iterator[None]:
     for name, value in _RAY_SETTINGS:
         os.environ.setdefault(name, value)
     import ray
+    from ray._private.services import canonicalize_bootstrap_address
 
+    if address == "auto":  # it may be a dead cluster's, which `ray.init` is slow to give up
+        try:
+            address = str(canonicalize_bootstrap_address("auto"))
+        except ConnectionError:
+            raise ConfigError(f"found no running Ray cluster. {_HOW}") from None
+        _check_address(address)
     handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
         ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
-    except ConnectionError:
-        if address == "auto":
-            raise ConfigError(f"found no running Ray cluster. {_HOW}") from None
+    except ConnectionError:  # which does not tell these two apart
         raise ConfigError(
-            f"this host is not a node of a Ray cluster at {address}. Make it one, with "
-            f"`ray start --address {address}`"
+            f"cannot join the Ray cluster at {address}. This host must be one of its nodes "
+            f"(`ray start --address {address}`), and have its token if it has one"
         ) from None
     except Exception as error:  # such as another version of Ray, or a missing token
         raise ConfigError(f"cannot join the Ray cluster: {' '.join(str(error).split())}") from None
@@ -62,7 +67,7 @@ def _check_address(address: str) -> None:
             "node of a running cluster: it neither starts one nor goes through Ray Client"
         )
     try:
-        socket.create_connection((host, int(port)), CONNECT_TIMEOUT_S).close()
+        socket.create_connection((host.strip("[]"), int(port)), CONNECT_TIMEOUT_S).close()
     except (OSError, UnicodeError) as error:
         reason = getattr(error, "strerror", None) or error
         raise ConfigError(f"found no running Ray cluster at {address}: {reason}. {_HOW}") from None

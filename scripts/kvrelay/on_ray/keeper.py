@@ -29,15 +29,16 @@ class Keeper:
         # Ray can be set to ignore this signal, and then every exit would look like a drain.
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         _show_only_our_gpus()
+        # The writing end stays open here, so that the pipe is readable only when it has text.
         self._output, theirs = os.pipe()
         os.set_blocking(self._output, False)
         self._child = LocalChild(name, orders, output=theirs)
-        self._theirs = theirs  # left open, so that the pipe is readable only when it has text
         return self._child.identity
 
     def poll(self) -> Report:
-        ready, _, _ = select.select([self._output, self._child.channel], [], [], POLL_S)
-        news = read_news(self._child.channel) if self._child.channel in ready else None
+        channel = self._child.channel
+        ready, _, _ = select.select([self._output, channel.fileno()], [], [], POLL_S)
+        news = read_news(channel) if channel.fileno() in ready else None
         ending = self._child.wait() if news == b"" else None
         try:
             output = os.read(self._output, 1 << 20)

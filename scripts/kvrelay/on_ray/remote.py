@@ -1,6 +1,7 @@
 """A worker on a Ray node, as the launcher sees it."""
 
 import contextlib
+import re
 import socket
 import sys
 import threading
@@ -11,7 +12,7 @@ from typing import Any
 import msgspec
 import ray
 from ray._private.state import available_resources_per_node  # a developer API with no other home
-from ray.exceptions import RayError, RayTaskError
+from ray.exceptions import ActorDiedError, RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from kvrelay.child import Fatal
@@ -91,7 +92,8 @@ class RemoteChild:
             except ConfigError as error:
                 self._ending = Ending(False, "did not start")
                 self._tell(Fatal(str(error)))
-            except (RayError, _Killed):
+            except (RayError, _Killed) as error:
+                self._berth.doubted = not isinstance(error, ActorDiedError)
                 self._ending = Ending(False, f"lost its actor or its node, {self._berth.address}")
             finally:
                 ray.kill(keeper)
@@ -155,6 +157,8 @@ def explain(error: RayError, node: str) -> str:
     """One line, from the pages that Ray says about a keeper that failed."""
     if isinstance(error, RayTaskError) and isinstance(error.cause, ConfigError):
         return f"on node {node}: {error.cause}"
+    if named := re.search(r"\bip[=:] ?([\d.]+)", str(error)):  # Ray may have chosen another
+        node = named[1]
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
     for line in reversed(lines):
         if line.startswith(("ModuleNotFoundError", "ImportError")):
