@@ -123,7 +123,7 @@ class Followers:
     def explain(self, error: Exception) -> Exception:
         """The loss behind an error of the leader's own, or else that error. It ends the ranks."""
         if not self._count or isinstance(error, ConfigError | RankLost):
-            return error
+            return self.board.failure or error
         if self.board.await_failure(_EXPLAIN_S) is None:
             self._ended.put(error)  # behind a loss that is still being looked into
         return self.board.await_failure(2 * _REAP_S) or error

@@ -27,7 +27,8 @@ class LockstepRunner:
         theirs = self._followers.sample(masks)
         own = self._own.sample(plan, masks)
         whole: Future[StepResult] = Future()
-        unfinished: set[Future[Any]] = {own, *theirs}
+        parts: list[Future[Any]] = [own, *theirs]
+        unfinished = set(parts)
         lock = threading.Lock()
 
         def part_done(part: Future[Any]) -> None:
@@ -42,7 +43,7 @@ class LockstepRunner:
                 else:
                     whole.set_exception(error)
 
-        for part in (own, *theirs):
+        for part in parts:
             part.add_done_callback(part_done)
         return whole
 

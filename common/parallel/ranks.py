@@ -103,6 +103,7 @@ class NcclRanks:
         self._group = nccl(self._store, config.shard.rank, self._size, options)
         self._group.eager_connect_single_device(torch.device(config.device))
         board.on_failure = self._group.abort  # a kernel would wait for a dead rank for ever
+        board.check()
 
     def sum(self, x: Tensor) -> Tensor:
         if self._in_order:  # NCCL's order of addition depends on an element's place in the batch

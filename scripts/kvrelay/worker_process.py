@@ -19,7 +19,7 @@ from kvrelay.common.engine.links import LinkEvent
 from kvrelay.common.model.partition import parallel_sizes
 from kvrelay.common.parallel.board import RankLost
 from kvrelay.common.parallel.followers import Followers
-from kvrelay.common.parallel.messages import Setup
+from kvrelay.common.parallel.messages import Setup, StrandOrder
 from kvrelay.common.protocol.endpoint import ClusterKeys, Endpoint
 from kvrelay.options import EngineOptions, WorkerOptions
 from kvrelay.placement import Place
@@ -125,7 +125,8 @@ def _lead(
         loop.call_soon(lambda: links.strand_event(event))
 
     own = RankLinks(runner.model, config, host, on_strand_event)
-    ranks = [own.obey, *(partial(followers.tell, rank + 1) for rank in range(len(followers)))]
+    ranks: list[Callable[[StrandOrder], None]] = [own.obey]
+    ranks += [partial(followers.tell, rank) for rank in range(1, config.shard.size)]
     links = Bundles(spec.model.spec, ranks, own.block_bytes, own.max_blocks, loop.post_link_event)
     worker = assemble_worker(
         runner, links, grammars, config, spec.engine, budgets, spec.role,
@@ -151,7 +152,7 @@ def reserved_bytes(spec: WorkerSpec) -> int:
         return 0
     model, size = spec.model.spec, len(spec.place.devices)
     named = {settings.given_parallel_size(spec.engine, spec.worker, r) for r in get_args(Role)}
-    peer_sizes = {1, size, *spec.peer_sizes, *named.intersection(parallel_sizes(model))}
+    peer_sizes = {1, size, *spec.peer_sizes, *(n for n in parallel_sizes(model) if n in named)}
     links = spec.worker.max_links or max(DEFAULT_LINKS, spec.peers)
     link_bytes = bundle_reserve_bytes(model, size, peer_sizes)
     return links * link_bytes + group_reserve_bytes(spec.place.devices)
