@@ -14,12 +14,15 @@
 #define MOST_VECS (MOST_PANELS * TILE_VECS)
 #define STREAM_AHEAD_BYTES 3072
 
+static const float NO_BIAS[TILE_COLS];
+
 // A few rows by one or more panels.
 typedef struct {
     const float *in[TILE_ROWS];
     size_t inputs, group, groups;
     const char *weights;
     const float *bias, *scales;
+    bool biased;  // if not, all panels share zeros: given a branch, clang keeps sums in memory
     size_t spacing;  // in panels, from one to the next
     // Fetched into the cache meanwhile, moving on by `ahead_step` bytes with every input.
     const char *ahead;
@@ -40,10 +43,10 @@ INLINE void add_input(const Tile *t, vec sums[][MOST_VECS], const char *weights,
     }
 }
 
-// Vector v of a tile's bias or scales, of which each panel has `groups` rows.
-INLINE vec load_columns(const Tile *t, const float *floats, size_t groups, int v) {
+// Vector v of a tile's bias or scales, of which each panel has `rows` rows.
+INLINE vec load_columns(const Tile *t, const float *floats, size_t rows, int v) {
     size_t panel = v / TILE_VECS * t->spacing;
-    return vec_load(floats + panel * groups * TILE_COLS + v % TILE_VECS * LANES);
+    return vec_load(floats + panel * rows * TILE_COLS + v % TILE_VECS * LANES);
 }
 
 #define EACH_SUM \
@@ -69,12 +72,12 @@ INLINE void add_inputs(const Tile *t, vec sums[][MOST_VECS], size_t k, size_t en
 INLINE void run_tile(Tile *t, WeightType type, int rows, int panels) {
     vec sums[TILE_ROWS][MOST_VECS];
     if (!is_scaled(type)) {
-        EACH_SUM sums[r][v] = load_columns(t, t->bias, 1, v);
+        EACH_SUM sums[r][v] = load_columns(t, t->bias, t->biased, v);
         add_inputs(t, sums, 0, t->inputs, type, rows, panels);
         EACH_SUM t->sums[r][v] = sums[r][v];
         return;
     }
-    EACH_SUM t->sums[r][v] = load_columns(t, t->bias, 1, v);
+    EACH_SUM t->sums[r][v] = load_columns(t, t->bias, t->biased, v);
     for (size_t g = 0; g < t->groups; g++) {
         EACH_SUM sums[r][v] = vec_splat(0);
         add_inputs(t, sums, g * t->group, (g + 1) * t->group, type, rows, panels);
@@ -140,7 +143,8 @@ static void run_block(const Product *p, int index) {
     Tile t;
     t.inputs = m->inputs;
     t.weights = m->panels + panel * panel_bytes(m);
-    t.bias = m->bias + panel * TILE_COLS;
+    t.biased = m->biased;
+    t.bias = m->biased ? m->bias + panel * TILE_COLS : NO_BIAS;
     t.group = m->group;
     t.groups = group_count(m);
     t.scales = m->scales + panel * t.groups * TILE_COLS;

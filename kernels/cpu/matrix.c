@@ -5,21 +5,19 @@
 
 #define ROUND_BYTES (1 << 20)  // what each thread packs before its source is discarded
 
-static size_t bias_bytes(const Matrix *m) {
+// Of a float for every column, as the bias has, and each group's scales.
+static size_t column_bytes(const Matrix *m) {
     return ROUND_UP((size_t)panel_count(m) * TILE_COLS * sizeof(float), CACHE_LINE);
 }
 
-// The bias and the scales, each of which has a float for every column.
-static size_t float_bytes(const Matrix *m) { return bias_bytes(m) * (1 + group_count(m)); }
-
 size_t matrix_bytes(const Matrix *m) {
-    return float_bytes(m) + ROUND_UP(panel_count(m) * panel_bytes(m), CACHE_LINE);
+    return column_bytes(m) * (m->biased + group_count(m)) + panel_count(m) * panel_bytes(m);
 }
 
 void matrix_place(Matrix *m, char *memory) {
     m->bias = (float *)memory;
-    m->scales = (float *)(memory + bias_bytes(m));
-    m->panels = memory + float_bytes(m);
+    m->scales = (float *)(memory + column_bytes(m) * m->biased);
+    m->panels = (char *)m->scales + column_bytes(m) * group_count(m);
 }
 
 // Where a panel keeps a column among one input's weights: the inverse of `widen`.
@@ -60,7 +58,7 @@ static void pack_panel(const void *job, int index, int thread) {
     memset(packed, 0, panel_bytes(m));
     for (int column = 0; column < TILE_COLS; column++) {
         int row = source_row(m, panel, column);
-        m->bias[panel * TILE_COLS + column] = row >= 0 && packing->bias ? packing->bias[row] : 0;
+        if (m->biased) m->bias[panel * TILE_COLS + column] = row >= 0 ? packing->bias[row] : 0;
         float *scales = column_scales(m, panel, column);
         for (size_t g = 0; g < groups; g++)
             scales[g * TILE_COLS] = row >= 0 ? packing->scales[row * groups + g] * unit : 0;

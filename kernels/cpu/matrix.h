@@ -15,9 +15,10 @@ typedef struct {
     // There are two rows of weights for each output, a gate and a value. The first half of a
     // panel is gates, and the second half their values.
     bool gated;
+    bool biased;
     int group;  // in 8 bits, how many inputs share a scale
     char *panels;
-    float *bias;  // [panels, TILE_COLS]; zeros where the model has none
+    float *bias;  // [panels, TILE_COLS], if biased
     float *scales;  // in 8 bits: [panels, groups, TILE_COLS]
 } Matrix;
 
@@ -46,7 +47,7 @@ INLINE vec widen(WeightType type, const char *weights, int index) {
     return (vec)(index % 2 ? pairs & 0xffff0000 : pairs << 16);
 }
 
-// What `matrix_place` takes: a whole number of cache lines.
+// What `matrix_place` takes, from the start of a cache line.
 size_t matrix_bytes(const Matrix *m);
 void matrix_place(Matrix *m, char *memory);
 

@@ -51,7 +51,7 @@ void core_destroy(Core *core) {
 // Matrix `index` of a stack of them.
 static Matrix load_stacked(Core *core, const Weights *w, size_t index, int outputs, int inputs,
                            bool gated) {
-    Matrix m = {w->type, outputs, inputs, gated, .group = w->group};
+    Matrix m = {w->type, outputs, inputs, gated, .biased = w->bias != NULL, .group = w->group};
     char *memory = arena_take(&core->arena, matrix_bytes(&m));
     if (!memory) return m;
     size_t row = index * outputs * (gated ? 2 : 1), start = row * inputs * weight_bytes(m.type);

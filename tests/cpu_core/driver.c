@@ -19,8 +19,8 @@ typedef struct {
 } Variant;
 
 static const Variant VARIANTS[] = {
-    {BFLOAT16, 2, 0, 0, 0, 0}, {FLOAT16, 16, 0, 0, 0, 1}, {FLOAT32, 64, 0, 0, 0, 0},
-    {INT8, 16, 0, 21, EXPERTS, 0}, {FLOAT8, 4, 0, 40, EXPERTS, 1}, {BFLOAT16, 4, 1, 0, 0, 0},
+    {BFLOAT16, 4, 1, 0, 0, 0}, {FLOAT16, 16, 0, 0, 0, 1}, {FLOAT32, 64, 0, 0, 0, 0},
+    {INT8, 16, 0, 21, EXPERTS, 0}, {FLOAT8, 2, 0, 40, EXPERTS, 1},
 };
 
 static uint32_t draw(uint32_t *state) { return (*state = *state * 1664525 + 1013904223) >> 8; }

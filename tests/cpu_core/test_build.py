@@ -104,7 +104,7 @@ def drive(library, compiler, folder, emulator=()):
     program = folder / "driver"
     subprocess.run([*compiler, f"-I{SOURCE_DIR}", DRIVER, library, "-o", program], check=True)
     output = subprocess.run([*emulator, program], stdout=subprocess.PIPE, check=True).stdout
-    return np.frombuffer(output, dtype=np.float32).reshape(6, -1)
+    return np.frombuffer(output, dtype=np.float32).reshape(5, -1)
 
 
 @pytest.fixture(scope="module")

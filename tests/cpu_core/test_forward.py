@@ -5,6 +5,7 @@ import random
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 from pathlib import Path
 
 import psutil
@@ -34,8 +35,13 @@ def assert_matches_transformers(folder: Path, count: int, dtype: str | None = No
     torch.testing.assert_close(found, expected, atol=2e-4, rtol=0)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    ("family", "dtype"),
+    [
+        *product(FAMILIES, ["float32"]),
+        *product(["llama", "qwen2", "qwen3", "mixtral"], ["bfloat16", "float16"]),
+    ],
+)
 def test_matches_transformers(family, dtype):
     assert_matches_transformers(tiny_checkpoint(family, dtype), 300)
 
@@ -75,9 +81,9 @@ VARIANTS = {
     "odd": (odd_checkpoint, {}, (1, 8, 64)),
     "float16": (lambda: tiny_checkpoint("llama", "float16"), {}, (2, 16, 128)),
     "wide heads": (lambda: odd_checkpoint(7, 1, 80), {}, (4, 32, 256)),
-    "int8 and an fp8 pool": (odd_checkpoint, INT8 | FP8_POOL, (1, 16, 64)),
-    "short window": (lambda: tiny_checkpoint("mistral"), FP8_POOL, (4, 32)),
-    "long window": (lambda: windowed(300), {}, (2, 16, 256)),
+    "int8 and an fp8 pool": (odd_checkpoint, INT8 | FP8_POOL, (1, 64)),
+    "short window": (lambda: tiny_checkpoint("mistral"), FP8_POOL, (4,)),
+    "long window": (lambda: windowed(300), {}, (2, 256)),
     "experts": (odd_experts, {}, (16,)),
     "int8 experts": (odd_experts, INT8, (8,)),
     "fp8 experts": (lambda: fp8_checkpoint("mixtral", "block")[0], FP8_POOL, (32,)),

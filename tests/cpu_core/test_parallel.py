@@ -18,7 +18,7 @@ from support.ranks import on_ranks
         pytest.param(lambda: tiny_checkpoint("llama"), 4, {}, id="biases"),
         pytest.param(lambda: tiny_checkpoint("qwen3", vocab_size=389), 4, {}, id="padded and tied"),
         pytest.param(lambda: tiny_checkpoint("mistral"), 2, {"quantization": "int8"}, id="int8"),
-        pytest.param(odd_experts, 2, {}, id="experts"),
+        pytest.param(lambda: tiny_checkpoint("mixtral"), 2, {}, id="experts"),
         pytest.param(odd_experts, 2, {"quantization": "int8"}, id="int8 experts"),
         pytest.param(lambda: fp8_checkpoint("qwen3_moe", "block")[0], 4, {}, id="fp8 experts"),
     ],
