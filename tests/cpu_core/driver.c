@@ -13,14 +13,18 @@ enum { TOKENS = 300, QKV = (HEADS + 2 * KV_HEADS) * DIM, EXPERTS = 5, PER_TOKEN 
 enum { BFLOAT16, FLOAT16, FLOAT32, INT8, FLOAT8 };
 
 typedef struct {
+    int tokens;  // few, unless it is to cross a span: an emulator is slow
     int type, block_size, fp8_pool, window;
     int experts;  // in the second layer
     int ranks;    // pauses for sums, as one rank of several does
 } Variant;
 
 static const Variant VARIANTS[] = {
-    {BFLOAT16, 4, 1, 0, 0, 0}, {FLOAT16, 16, 0, 0, 0, 1}, {FLOAT32, 64, 0, 0, 0, 0},
-    {INT8, 16, 0, 21, EXPERTS, 0}, {FLOAT8, 2, 0, 40, EXPERTS, 1},
+    {70, BFLOAT16, 4, 1, 0, 0, 0},
+    {TOKENS, FLOAT16, 16, 0, 0, 0, 1},
+    {40, FLOAT32, 64, 0, 0, 0, 0},
+    {TOKENS, INT8, 16, 0, 21, EXPERTS, 0},
+    {70, FLOAT8, 2, 0, 40, EXPERTS, 1},
 };
 
 static uint32_t draw(uint32_t *state) { return (*state = *state * 1664525 + 1013904223) >> 8; }
@@ -102,14 +106,14 @@ static void prepare_pool(Core *core, int blocks, int block_size, int32_t *table)
     free(nans);
 }
 
-static void sample(Core *core, const float *logits, float *out) {
+static void sample(Core *core, const float *logits, int count, float *out) {
     int32_t rows[TOKENS], positions[TOKENS], chosen[TOKENS];
-    for (int t = 0; t < TOKENS; t++) rows[t] = t % 3, positions[t] = t;
+    for (int t = 0; t < count; t++) rows[t] = t % 3, positions[t] = t;
     SamplingRows params = {(float[]){0, 1, 2}, (int32_t[]){0, 20, 0}, (float[]){1, 0.9f, 1},
                            (float[]){0, 0, 0.1f}, (int64_t[]){1, -2, 3}, 3};
-    require(core_sample(core, logits, VOCAB, TOKENS, VOCAB, rows, positions, &params, chosen) == OK,
+    require(core_sample(core, logits, VOCAB, count, VOCAB, rows, positions, &params, chosen) == OK,
             "sample");
-    for (int t = 0; t < TOKENS; t++) out[t] = (float)chosen[t];
+    for (int t = 0; t < count; t++) out[t] = (float)chosen[t];
 }
 
 // out: the logits, [TOKENS, VOCAB], then the samples, [TOKENS].
@@ -118,6 +122,7 @@ static void run(Variant variant, int block_size, int threads, int chunked, float
     float rope[TOKENS * DIM], hidden[TOKENS * HIDDEN];
     int32_t tokens[TOKENS], positions[TOKENS], slots[TOKENS], table[TOKENS];
     uint32_t state = 2;
+    memset(out, 0, TOKENS * (VOCAB + 1) * sizeof(float));
     for (int i = 0; i < TOKENS * DIM; i++) rope[i] = (float)draw(&state) * 0x1p-23f - 1;
     Core *core = build(variant, threads, rope);
     int blocks = (TOKENS + block_size - 1) / block_size;
@@ -127,16 +132,16 @@ static void run(Variant variant, int block_size, int threads, int chunked, float
         positions[t] = t;
         slots[t] = table[t / block_size] * block_size + t % block_size;
     }
-    for (int t = 0, step = 0, count; t < TOKENS; t += count, step++) {
+    for (int t = 0, step = 0, count; t < variant.tokens; t += count, step++) {
         count = chunked ? 1 + step % 8 : TOKENS;
-        if (count > TOKENS - t) count = TOKENS - t;
+        if (count > variant.tokens - t) count = variant.tokens - t;
         Batch batch = {tokens + t, positions + t, slots + t, (int32_t[]){0}, (int32_t[]){0, count},
                        table, NULL, count, 1, 1, blocks, count};
         require(core_begin(core, &batch, hidden) == OK, "begin");
         while (core_advance(core)) require(variant.ranks, "no pause without ranks");
         core_logits(core, hidden, count, out + t * VOCAB);
     }
-    sample(core, out, out + TOKENS * VOCAB);
+    sample(core, out, variant.tokens, out + TOKENS * VOCAB);
     core_destroy(core);
 }
 
