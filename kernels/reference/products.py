@@ -14,8 +14,9 @@ def select(matrix: Matrix, index: slice | Tensor) -> Tensor:
     """Rows of a matrix, in float32 if it is in 8 bits."""
     if isinstance(matrix, Tensor):
         return matrix[index]
-    groups = matrix.values[index].float().unflatten(-1, (-1, matrix.group))
-    return groups.mul_(matrix.scales[index][..., None]).flatten(-2)
+    rows = matrix.values[index].float()
+    rows.view(len(rows), -1, matrix.group).mul_(matrix.scales[index][..., None])
+    return rows
 
 
 def linear(x: Tensor, weight: Matrix, bias: Tensor | None, dtype: torch.dtype) -> Tensor:

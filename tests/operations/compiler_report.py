@@ -30,7 +30,7 @@ SAMPLES = [
     ("qwen3-8b", INT8, {"H100": {"product": {"ROWS": 16}}}),
     ("qwen3-8b-fp8", {}, {"H100": {"product": {"ROWS": 128}}, "A100": {"product": {"ROWS": 16}}}),
     (
-        "qwen3-30b-a3b",
+        "mixtral-8x7b",
         {"size": 2},
         {
             "H100": {"route": {}, "group": {}, "combine": {}, "embed": {}},

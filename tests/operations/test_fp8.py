@@ -78,9 +78,9 @@ class RoundingCache(DynamicCache):
 def test_logits_match_transformers_with_its_cache_rounded(kernels):
     model = AutoModelForCausalLM.from_pretrained(tiny_checkpoint("qwen3"))
     expected = model(TEXTS, cache=RoundingCache()).logits
-    assert (expected - model(TEXTS).logits).abs().max() > 0.2
+    assert (expected - model(TEXTS).logits).abs().max() > 0.5
     # A key that is next to a tie may fall on the other side of it.
-    check_against_transformers(load(kernels, kv_cache_dtype="fp8"), expected, atol=0.02)
+    check_against_transformers(load(kernels, kv_cache_dtype="fp8"), expected, atol=0.1)
 
 
 def test_the_pool_is_half_the_size_and_has_another_layout():

@@ -66,13 +66,13 @@ def test_a_layer_of_experts_takes_twelve_launches():
     assert names == Counter({name: LAYERS * n for name, n in per_layer.items()}) + outside
 
 
-@pytest.mark.parametrize("tokens", [1, 16, 32, 64])
-def test_a_narrow_8_bit_product_fills_an_h100(tokens):
+def test_a_narrow_8_bit_product_fills_an_h100():
     decoder = meta_decoder("qwen3-8b", size=4, quantization="int8")
     with recorded() as launches:
-        run_step(decoder, decodes=tokens)
+        for tokens in (1, 16, 32, 64):
+            run_step(decoder, decodes=tokens)
     grids = [launch.grid for launch in launches if launch.name == "product" and launch.grid[0]]
-    assert min(programs * splits for programs, splits in grids) >= 128
+    assert min(programs * splits for programs, splits in grids) >= 128  # of 132: shares are equal
 
 
 @both_modes

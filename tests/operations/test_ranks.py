@@ -14,7 +14,7 @@ from support.ranks import on_ranks
     [
         ("reference", "llama", 4, {"vocab_size": 387}),
         ("reference", "qwen3_moe", 2, {}),
-        ("triton", "qwen3", 2, {}),
+        pytest.param("triton", "qwen3_moe", 2, {}, marks=pytest.mark.gpu),
     ],
     ids=str,
 )

@@ -128,8 +128,9 @@ def test_a_captured_step_holds_the_experts_and_the_ranks_sums(cuda):
         assert (ranks.eager, ranks.replayed) == ([], ["sum"] * 5 + ["gather"])
         return logits[0]
 
-    for logits in on_ranks(2, work):
-        torch.testing.assert_close(logits, expected, atol=2e-4, rtol=0)
+    first, second = on_ranks(2, work)
+    assert torch.equal(first, second)
+    torch.testing.assert_close(first, expected, atol=2e-4, rtol=0)
 
 
 class Counting(TableModel):
