@@ -26,7 +26,7 @@ SELECTIONS = MappingProxyType(
             "operations/test_large_pool.py",
         ),
         "product-tests": (
-            "operations/test_products.py operations/test_fp8.py",
+            "operations/test_products.py operations/test_fp8.py operations/test_8_bit_models.py",
             "operations/test_products.py::test_the_reference_widens_a_few_rows_at_a_time",
         ),
         "decoder-tests": (

@@ -39,6 +39,12 @@ class NullModel:
     def scatter_blocks(self, blocks: Tensor, data: Tensor) -> None:
         """What arrives is dropped."""
 
+    def gather_heads(self, blocks: Tensor, heads: range, out: Tensor) -> None:
+        """As for whole blocks."""
+
+    def scatter_heads(self, blocks: Tensor, heads: range, data: Tensor) -> None:
+        """As for whole blocks."""
+
     def forward(self, batch: Batch, keep: Tensor | None) -> Tensor:
         if batch.num_decodes not in (0, self._pace.flat_out_at):
             time.sleep(self._pace.step_s)

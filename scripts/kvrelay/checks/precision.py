@@ -64,8 +64,8 @@ def _token_ms(llm: LLM, prompt: list[int]) -> float:
 def measure(model: str, text: str, tokens: int, context: int, rounds: int) -> list[list[str]]:
     """The variants take turns, and a speed-up is the median of the rounds' own."""
     with ExitStack() as stack:
-        limits = {"max_model_len": max(WINDOW_TOKENS, context) + OUTPUT_TOKENS, "block_size": 16}
-        limits["num_blocks"] = limits["max_model_len"] // 8
+        length = max(WINDOW_TOKENS, context + 1) + OUTPUT_TOKENS
+        limits: dict[str, Any] = {"max_model_len": length, "num_blocks": length // 8}
         llms = [stack.enter_context(LLM(model, **limits, **one)) for one in VARIANTS.values()]
         ids = llms[0].get_tokenizer()(text, verbose=False)["input_ids"][:tokens]
         if len(ids) < tokens:
