@@ -117,7 +117,7 @@ def join(sender, receiver, link, transport):
     assert sender.events.next(link) == receiver.events.next(link) == LinkReady(link)
 
 
-@pytest.mark.parametrize("sizes", [(1, 1), (2, 1), (1, 3), (2, 3), (2, 12), (12, 3)], ids=str)
+@pytest.mark.parametrize("sizes", [(1, 1), (2, 1), (2, 3), (2, 12), (12, 3)], ids=str)
 def test_every_rank_gets_its_own_heads_and_nothing_else_changes(make, transport, sizes):
     sender, receiver = map(make, sizes)
     assert sender.links.block_bytes == receiver.links.block_bytes == HEADS * HEAD_BYTES

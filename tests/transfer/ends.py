@@ -180,7 +180,7 @@ def _serve(settings: dict) -> None:
         os.write(1, (json.dumps([kind, value]) + "\n").encode())
 
     def on_event(event: events.LinkEvent) -> None:
-        say(type(event).__name__, [getattr(event, field) for field in event.__slots__])
+        say(type(event).__name__, [getattr(event, field) for field in event.__struct_fields__])
 
     configure_nccl(HOST)
     end = End(**settings, on_event=on_event)
