@@ -12,6 +12,7 @@ import re
 import secrets
 import selectors
 import socket
+import sys
 import threading
 import time
 from collections import deque
@@ -29,6 +30,7 @@ _MAX_MESSAGE_BYTES = 1 << 16
 _MAX_UNREAD = 64  # messages, and store keys; an honest peer is never more than a few ahead
 _MAX_CALLERS = 16
 _OPENING_POLL_S = 0.02
+_UNREACHABLE_S = 8
 
 
 class LinkError(Exception):
@@ -257,9 +259,19 @@ class Channel:
     def _adopt(self, connection: socket.socket) -> None:
         connection.setblocking(True)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        _notice_partitions(connection)
         with self._changed:
             self._socket = connection
             self._changed.notify_all()
+
+
+def _notice_partitions(connection: socket.socket) -> None:
+    """The peer's kernel answers these probes, so a busy or frozen peer does not fail them."""
+    if sys.platform == "linux":
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 2)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 1)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * _UNREACHABLE_S)
 
 
 class Notes(Protocol):

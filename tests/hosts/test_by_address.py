@@ -5,6 +5,7 @@ import contextlib
 import pytest
 
 from support.checkpoints import tiny_checkpoint
+from support.cluster import until
 from support.gates import Gates
 
 SECRET = {"KVRELAY_CLUSTER_SECRET": "correct horse battery staple"}
@@ -81,3 +82,11 @@ def test_a_partition_in_mid_stream_fails_over_and_the_worker_rejoins(network, cl
     assert healed["pid"] == decode["pid"] and healed["id"] != decode["id"]
     cluster.tokens(PROMPT[10:])
     assert cluster.total("kv_bytes_received") > healed["kv_bytes_received"]
+
+
+def test_workers_that_cannot_reach_each_other_give_up_their_idle_link(network, cluster):
+    expected = cluster.tokens(PROMPT, 20)
+    with network.kept_apart(*network.hosts[1:]):
+        until(lambda: not [x for x in cluster.describe()["links"] if x["state"] == "up"], "no link")
+        assert cluster.tokens(PROMPT, 20) == expected
+        assert len(cluster.workers()) == 2
