@@ -39,6 +39,7 @@ def _product_kernel(
     PER_TOKEN: tl.constexpr,
     GATED: tl.constexpr,
     HAS_FP8: tl.constexpr,
+    WAITS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
@@ -66,7 +67,7 @@ def _product_kernel(
 
     out = _sum_share(
         x_ptr + x_rows.to(tl.int64) * IN, real, weight_ptr, scales_ptr, weight_rows, in_matrix,
-        IN, GROUP, HAS_FP8, ROWS, COLUMNS, STEP,
+        IN, GROUP, HAS_FP8, WAITS, ROWS, COLUMNS, STEP,
     )  # fmt: skip
     if SPLIT:  # noqa: SIM102 (only this condition is compiled in)
         if tl.num_programs(1) > 1:
@@ -125,6 +126,7 @@ def _sum_share(
     IN: tl.constexpr,
     GROUP: tl.constexpr,
     HAS_FP8: tl.constexpr,
+    WAITS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
@@ -155,6 +157,12 @@ def _sum_share(
         weight = widen(tl.load(weight_ptrs + first, weight_mask, other=0), x.dtype, HAS_FP8)
         if GROUPS == 1:
             out = tl.dot(weight, x, out, input_precision="ieee")
+            if WAITS:
+                # Hopper's instruction reads widened weights from registers while it runs, and
+                # ptxas before 13.3 hands those to the next step. Any use of the sum ends it first.
+                out = tl.inline_asm_elementwise(
+                    "mov.b32 $0, $1;", "=f,f", [out], tl.float32, is_pure=False, pack=1
+                )
         else:
             # Triton loads only the operands ahead of their step, so the scales are fetched here.
             next_group = tl.minimum((step + 1) // GROUP_STEPS, GROUPS - 1)
@@ -215,6 +223,7 @@ class Products:
         if num_rows == 0:
             return out
         x = aligned(x)
+        waits = self._card.capability == 90 and scales is not None and not launch.INTERPRETED
 
         def start(tile: ProductTile, programs: int, splits: int) -> None:
             partials = programs * splits * tile.rows * tile.columns if splits > 1 else 1
@@ -239,6 +248,7 @@ class Products:
                 PER_TOKEN=per_token,
                 GATED=gated,
                 HAS_FP8=self._card.has_fp8 and values.dtype == torch.uint8,
+                WAITS=waits and tile.warps >= 4,
                 ROWS=tile.rows,
                 COLUMNS=tile.columns,
                 STEP=tile.step,

@@ -28,6 +28,7 @@ FP8_BLOCKS = {"spec": {"fp8": Fp8Weights((128, 128))}}
 # A shape, its settings, and by card the kernels to take: the first launch with these constants.
 SAMPLES = [
     ("qwen3-8b", INT8, {"H100": {"product": {"ROWS": 16}}}),
+    ("qwen3-8b", INT8, {"H100": {"product": {"ROWS": 64}}}),
     ("qwen3-8b-fp8", {}, {"H100": {"product": {"ROWS": 128}}, "A100": {"product": {"ROWS": 16}}}),
     (
         "mixtral-8x7b",
@@ -74,6 +75,8 @@ def describe(compiled: Any) -> dict[str, Any]:
         "shared_bytes": compiled.metadata.shared,
         "warps": compiled.metadata.num_warps,
         "tensor_cores": sorted(set(re.findall(r"wgmma\.mma_async|mma\.sync", ptx))),
+        "operands_in_registers": bool(re.search(r"wgmma\.mma_async\S* \{[^}]*\}, \{", ptx)),
+        "partial_waits": len(re.findall(r"wgmma\.wait_group\S* [1-9]", ptx)),
         "wide_loads": len(re.findall(r"ld\.global\S*\.(?:v4\.b32|v2\.b64)", ptx)),
         "wide_async_loads": len(re.findall(r"cp\.async\.cg\.shared\.global.*, 0x10\b", ptx)),
         "narrow_16_bit_loads": len(re.findall(r"ld\.global\S*\.b16", ptx)),

@@ -70,6 +70,13 @@ def test_products_use_tensor_cores_fed_by_asynchronous_16_byte_loads(kernels):
                 assert not kernel["narrow_async_loads"], kernel
 
 
+def test_no_product_runs_on_while_its_operand_in_registers_is_replaced(kernels):
+    """After a partial wait, ptxas before 13.3 reuses registers that tensor cores still read."""
+    exposed = [kernel for kernel in kernels if kernel["operands_in_registers"]]
+    assert any("torch.int8" in kernel["types"] for kernel in exposed)
+    assert [kernel for kernel in exposed if kernel["partial_waits"]] == []
+
+
 def test_streaming_kernels_load_16_bytes_at_a_time(kernels):
     for kernel in kernels:
         assert not kernel["narrow_16_bit_loads"] + kernel["narrow_8_bit_loads"], kernel
