@@ -80,11 +80,15 @@ class Operations(Protocol):
     def silu_mul(self, gate_up: Tensor) -> Tensor:
         """[T, 2 * width], gate then up, to silu(gate) * up: [T, width]."""
 
-    def route(self, logits: Tensor, per_token: int, normalise: bool) -> tuple[Tensor, Tensor]:
+    def route(
+        self, logits: Tensor, per_token: int, normalise: bool, marks: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         """Each token's experts, best first and the lowest among equals, and their shares.
 
         A share is the softmax over all experts or, with `normalise`, over those chosen.
         logits: [T, experts] float32. Returns int32 and float32, each [T, per_token].
+        marks: [T] int32, negative for padding. It is routed like the first token, so that no
+        expert's weights are read for it alone.
         """
 
     def mix_experts(

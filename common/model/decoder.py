@@ -79,6 +79,7 @@ class Decoder:
         ops, eps, layers = self._ops, self._spec.rms_eps, self._layers
         with torch.cuda.device_of(self._pool):
             x, residual = self._embed(batch.tokens)
+            marks = batch.slots  # negative for the rows of x that are padding
             for i, (layer, cache) in enumerate(zip(layers, self._pool, strict=True)):
                 last = i == len(layers) - 1
                 qkv = ops.linear(x, layer.qkv, layer.qkv_bias)
@@ -89,9 +90,10 @@ class Decoder:
                 if last and keep is not None:
                     # With the last KV written, nothing more is needed of the other tokens.
                     x, residual = x.index_select(0, keep), residual.index_select(0, keep)
+                    marks = keep
                 x = self._sum(ops.linear(x, layer.out, layer.out_bias))
                 x, residual = ops.add_norm(x, residual, layer.mlp_norm, eps)
-                x = self._sum(self._mlp(x, layer))
+                x = self._sum(self._mlp(x, layer, marks))
                 next_norm = self._final_norm if last else layers[i + 1].attention_norm
                 x, residual = ops.add_norm(x, residual, next_norm, eps)
         return x
@@ -104,13 +106,13 @@ class Decoder:
         x = self._sum(ops.embed(tokens, self._embedding, self._first_token, self.dtype))
         return ops.add_norm(x, None, norm, eps)
 
-    def _mlp(self, x: Tensor, layer: LayerWeights) -> Tensor:
+    def _mlp(self, x: Tensor, layer: LayerWeights, marks: Tensor) -> Tensor:
         ops, experts = self._ops, self._spec.experts
         if experts is None or layer.router is None:
             x = ops.silu_mul(ops.linear(x, layer.gate_up, layer.gate_up_bias))
             return ops.linear(x, layer.down, layer.down_bias)
         chosen, shares = ops.route(
-            ops.logits(x, layer.router), experts.per_token, experts.normalise
+            ops.logits(x, layer.router), experts.per_token, experts.normalise, marks
         )
         return ops.mix_experts(x, chosen, shares, layer.gate_up, layer.down)
 

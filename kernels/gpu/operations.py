@@ -83,8 +83,10 @@ class TritonOperations:
     def silu_mul(self, gate_up: Tensor) -> Tensor:
         return pointwise.silu_mul(gate_up)
 
-    def route(self, logits: Tensor, per_token: int, normalise: bool) -> tuple[Tensor, Tensor]:
-        return routing.route(logits, per_token, normalise)
+    def route(
+        self, logits: Tensor, per_token: int, normalise: bool, marks: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        return routing.route(logits, per_token, normalise, marks)
 
     def mix_experts(
         self, x: Tensor, chosen: Tensor, shares: Tensor, gate_up: Matrix, down: Matrix

@@ -19,9 +19,10 @@ _CHOICES_AT_ONCE = 1024
 _SUMS_PER_PROGRAM = 1024
 
 
-@triton.jit(do_not_specialize=["num_tokens"])
+@triton.jit(do_not_specialize=["num_tokens"], do_not_specialize_on_alignment=["marks_ptr"])
 def _route_kernel(
     logits_ptr,
+    marks_ptr,
     chosen_ptr,
     shares_ptr,
     num_tokens,
@@ -36,7 +37,10 @@ def _route_kernel(
     experts = tl.arange(0, LANES)[None, :]
     places = tl.arange(0, PLACES)[None, :]
     mask = (tokens < num_tokens) & (experts < EXPERTS)
-    logits = tl.load(logits_ptr + tokens * EXPERTS + experts, mask, other=0.0)
+    sources = tokens
+    if marks_ptr is not None:
+        sources = tl.where(tl.load(marks_ptr + tokens, tokens < num_tokens, 0) >= 0, tokens, 0)
+    logits = tl.load(logits_ptr + sources * EXPERTS + experts, mask, other=0.0)
     # -inf marks those that cannot be chosen. Whatever the logits hold, NaN too, a token's
     # experts must exist and differ, as they index memory.
     left = tl.where(experts < EXPERTS, tl.where(logits > -3e38, logits, -3e38), float("-inf"))
@@ -57,7 +61,9 @@ def _route_kernel(
     tl.store(shares_ptr + tokens * PER_TOKEN + places, shares / total, mask)
 
 
-def route(logits: Tensor, per_token: int, normalise: bool) -> tuple[Tensor, Tensor]:
+def route(
+    logits: Tensor, per_token: int, normalise: bool, marks: Tensor | None
+) -> tuple[Tensor, Tensor]:
     """As `Operations.route`, which gives the shapes."""
     num_tokens, experts = logits.shape
     chosen = logits.new_empty((num_tokens, per_token), dtype=torch.int32)
@@ -67,6 +73,7 @@ def route(logits: Tensor, per_token: int, normalise: bool) -> tuple[Tensor, Tens
         _route_kernel,
         (ceil_div(num_tokens, rows),),
         logits,
+        marks,
         chosen,
         shares,
         num_tokens,

@@ -75,7 +75,11 @@ class ReferenceOperations:
     def silu_mul(self, gate_up: Tensor) -> Tensor:
         return self._silu_mul(gate_up)
 
-    def route(self, logits: Tensor, per_token: int, normalise: bool) -> tuple[Tensor, Tensor]:
+    def route(
+        self, logits: Tensor, per_token: int, normalise: bool, marks: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        if marks is not None:
+            logits = logits.where(marks[:, None] >= 0, logits[:1])
         return products.route(logits, per_token, normalise)
 
     def mix_experts(

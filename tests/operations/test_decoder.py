@@ -2,6 +2,7 @@
 
 import functools
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -22,6 +23,7 @@ from kvrelay.common.config import ConfigError, RunnerConfig
 from kvrelay.common.model.decoder import Decoder
 from kvrelay.common.model.resolve import resolve_model
 from kvrelay.kernels.gpu import launch
+from kvrelay.kernels.reference import products
 from support.checkpoints import FAMILIES
 
 
@@ -55,6 +57,14 @@ def test_kv_written_with_nothing_kept_serves_another_decoder(kernels):
     receiver.scatter_blocks(blocks, staging)
     logits = step(receiver, [Entry(0, 10, 1)], 1)
     torch.testing.assert_close(logits[0], oracle("qwen3")[0, 10], atol=2e-4, rtol=0)
+
+
+def test_padding_reads_no_more_experts():
+    decoder = load("reference", "qwen3_moe")
+    with mock.patch.object(products, "mix_experts", wraps=products.mix_experts) as mix:
+        step(decoder, [Entry(0, 0, 1), PADDING], 2)
+    chosen = [call.args[1] for call in mix.call_args_list]
+    assert chosen and all(torch.equal(real, padding) for real, padding in chosen)
 
 
 def test_reference_refuses_to_promise_determinism():

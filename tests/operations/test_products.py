@@ -89,6 +89,13 @@ def test_routing(tokens, experts, per_token, normalise):
     assert_close(operations().route(*args), REFERENCE.route(*args))
 
 
+def test_padding_is_routed_like_the_first_token():
+    logits = randn(4, 16, dtype=torch.float32)
+    expected = REFERENCE.route(logits[[0, 1, 0, 0]], 2, True)
+    for ops in (operations(), REFERENCE):
+        assert_close(ops.route(logits, 2, True, int32([7, 0, -1, -1])), expected)
+
+
 def test_any_logits_choose_experts_that_exist_and_differ():
     logits = torch.tensor([torch.nan, torch.inf, -torch.inf], device=DEVICE)[:, None].repeat(1, 5)
     assert operations().route(logits, 3, True)[0].tolist() == [[0, 1, 2]] * 3
