@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
+from contextlib import suppress
 from queue import SimpleQueue
 from typing import TypeVar
 
@@ -86,10 +87,11 @@ def _interface_settings(host: str) -> dict[str, str]:
 
 
 class Issuer:
-    """The one thread that makes the NCCL calls of a process's links. It starts with the first."""
+    """The one thread that opens and posts on a process's links. It starts with the first."""
 
     def __init__(self) -> None:
-        self.streams: set[Stream] = set()  # those of the open groups; only the thread uses this
+        self.streams: set[Stream] = set()  # those of the open groups
+        self.aborting: set[Stream] = set()
         self._calls: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._starting = threading.Lock()
         self._thread: threading.Thread | None = None
@@ -128,7 +130,8 @@ class Issuer:
 
         def attempt() -> list[T]:
             channel.check()
-            return [call()] if all(stream.query() for stream in self.streams) else []
+            idle = all(stream.query() for stream in self.streams.copy())
+            return [call()] if idle and not self.aborting else []
 
         while not (result := self.run(attempt, channel)):
             time.sleep(_LONGEST_POLL_S)
@@ -168,16 +171,18 @@ class NcclWire:
         self._issuer = issuer
         self._timeout_s = timeout_s
         self._store = ChannelStore(channel)
-        self._group: Group | None = None  # only the issuing thread uses this
+        self._group: Group | None = None
+        self._in_call = threading.RLock()  # the issuer holds it while it uses the group
         self._aborted = False
 
     def open(self) -> None:
         def connect() -> None:
-            with self._device.use(self._staging.stream):
+            with self._in_call, self._device.use(self._staging.stream):
+                self._channel.check()
                 self._group = self._device.nccl_group(self._store, 1 - self._peer, self._timeout_s)
-            self._issuer.streams.add(self._staging.stream)
-            # The first operation is the one that connects, allocates and loads NCCL's kernel.
-            self._issue(self._staging.wire_bytes(1))
+                self._issuer.streams.add(self._staging.stream)
+                # The first operation is the one that connects, allocates and loads NCCL's kernel.
+                self._issue(self._staging.wire_bytes(1))
 
         self._issuer.when_quiet(connect, self._channel)
         self.finish()
@@ -194,16 +199,23 @@ class NcclWire:
         self._channel.check()
 
     def abort(self) -> None:
-        """Stop the group's kernels and drain the stream, or else end the process."""
+        """Stop the group's kernels and drain the stream, or else end the process.
+
+        Each abort has a thread of its own. It frees memory, which waits for all of the GPU's
+        kernels, and when a worker dies, those of its other strands end only by their own aborts.
+        """
         assert self._channel.failure is not None
         if self._aborted:
             return
         self._aborted = True
-        future = self._issuer.submit(self._abort_and_drain)
-        queue_deadline = time.monotonic() + _ISSUER_PATIENCE_S
-        while not (future.running() or future.done()) and time.monotonic() < queue_deadline:
-            time.sleep(_LONGEST_POLL_S)
-        if not wait([future], self._timeout_s).done:
+        aborter = threading.Thread(target=self._abort_and_drain, name="kv-abort", daemon=True)
+        if out_of_call := self._in_call.acquire(timeout=_ISSUER_PATIENCE_S):
+            self._in_call.release()  # any later call finds that the channel has failed
+            self._issuer.aborting.add(self._staging.stream)
+            aborter.start()
+            aborter.join(self._timeout_s)
+            self._issuer.aborting.discard(self._staging.stream)
+        if not out_of_call or aborter.is_alive():
             logging.getLogger(__name__).critical(
                 "NCCL did not abort a failed KV link within %g s. The GPU may be stuck on it, "
                 "so this worker exits to be restarted.",
@@ -215,14 +227,14 @@ class NcclWire:
         self.abort()
 
     def _issue(self, data: Tensor) -> None:
-        self._channel.check()
-        assert self._group is not None
-        post = self._group.send if self._sends else self._group.recv
-        with self._device.use(self._staging.stream):
+        with self._in_call, self._device.use(self._staging.stream):
+            self._channel.check()
+            assert self._group is not None
+            post = self._group.send if self._sends else self._group.recv
             post([data], self._peer, 0).wait()  # the stream waits; the host does not
 
     def _abort_and_drain(self) -> None:
-        with self._device.use(self._staging.stream):
+        with suppress(RuntimeError), self._device.use(self._staging.stream):
             try:
                 if self._group is not None:
                     self._group.abort()

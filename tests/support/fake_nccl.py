@@ -5,6 +5,7 @@
 - `wait()` makes the current stream wait, not the host. `is_completed()` is true after an abort.
 - Making a group holds the calling thread until the peer makes its own.
 - A dead peer raises nothing. A sender's abort can end the receive, on garbage.
+- An abort frees memory, and so waits for the kernels of the GPU's other groups.
 
 What would hang or be undefined on hardware is recorded in `Fabric.violations`.
 """
@@ -53,7 +54,7 @@ class Fabric:
 
     def __init__(self) -> None:
         self.violations: list[str] = []
-        self.corrupt = False
+        self.corrupt = self.destroyed = False
         self.aborts_return = threading.Event()
         self.aborts_return.set()
         self.openings_return = threading.Event()
@@ -67,6 +68,7 @@ class Fabric:
         return self.streams[-1]
 
     def destroy(self) -> None:
+        self.destroyed = True
         self.aborts_return.set()
         self.openings_return.set()
         for stream in self.streams:
@@ -227,7 +229,7 @@ class FakeGroup:
         return self._post(tensors, peer, self.communicator.receives)
 
     def abort(self) -> None:
-        self._gpu.require_issuer()
+        self._gpu.current_stream()
         self._gpu.fabric.aborts_return.wait()
         with self._gpu.fabric.lock:
             self.aborted = True
@@ -236,6 +238,8 @@ class FakeGroup:
                 self._side.clear()
             for operation in self.operations:
                 operation.ended.set()
+        while self._gpu.pending and not self._gpu.fabric.destroyed:
+            time.sleep(_LAUNCH_DELAY_S)
 
     def _post(self, tensors: list[Tensor], peer: int, side: deque[FakeWork]) -> FakeWork:
         gpu = self._gpu

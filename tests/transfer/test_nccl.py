@@ -112,6 +112,36 @@ def test_a_pending_kernel_stalls_no_open_link_and_a_new_one_waits_for_it(make):
     assert hub.events.next(3) == LinkReady(3)
 
 
+def test_links_that_fail_together_do_not_wait_for_each_others_abort(make):
+    """As when a worker dies while one rank has transfers with several of its ranks."""
+    hub = make()
+    peers = dict(enumerate([make(), make()]))
+    for link, peer in peers.items():
+        join(hub, peer, link, "nccl")
+    hub.device.frozen = True
+    for link, peer in peers.items():
+        hub.send(link, 0, [0])
+        peer.receive(link, 0, 1, [0])
+    until(lambda: hub.device.pending == 2)
+    for link in peers:
+        hub.close(link)
+    assert [hub.events.closed(link) for link in peers] == [None, None]
+    assert hub.device.pending == 0
+
+
+def test_no_link_opens_while_another_is_being_aborted(make, fabric):
+    old, new, hub = make(), make(), make()
+    join(old, hub, 1, "nccl")
+    fabric.aborts_return.clear()
+    hub.close(1)
+    time.sleep(0.05)
+    new.connect(2, "nccl", hub.listen(2, "nccl"))
+    time.sleep(0.1)
+    assert len(hub.device.groups) == 1
+    fabric.aborts_return.set()
+    assert hub.events.next(2) == LinkReady(2)
+
+
 def test_an_abort_that_hangs_ends_the_process(make, fabric, monkeypatch, caplog):
     codes, exited = [], threading.Event()
     monkeypatch.setattr(os, "_exit", lambda code: (codes.append(code), exited.set()))
