@@ -39,7 +39,8 @@ class Inbound(Watcher):
         match message:
             case m.Listen(link, transport, peer_size):
                 self._under_way[link] = {}
-                self._links.listen(link, transport, peer_size)
+                if address := self._links.listen(link, transport, peer_size):
+                    self._engine.send(m.Listening(link, address))
             case m.Reserve(job):
                 self._engine.add(job, self, remote=True)
             case m.Announce() if message.link in self._under_way:

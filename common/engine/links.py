@@ -54,8 +54,11 @@ class Links(Protocol):
     def max_blocks(self) -> int:
         """The most blocks in one transfer, equal on all workers with one model and block size."""
 
-    def listen(self, link: int, transport: Transport, peer_size: int = 1) -> None:
-        """Open the receiving end. `peer_size` is the other worker's tensor-parallel size."""
+    def listen(self, link: int, transport: Transport, peer_size: int = 1) -> str | None:
+        """Open the receiving end. Its address is returned, or else follows in `LinkListening`.
+
+        `peer_size` is the other worker's tensor-parallel size.
+        """
 
     def connect(self, link: int, transport: Transport, address: str, peer_size: int = 1) -> None:
         """Open the sending end."""

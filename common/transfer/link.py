@@ -51,7 +51,9 @@ class Wire(Protocol):
 class Supplier(Protocol):
     """Where a link gets what its transport and device call for."""
 
-    def take_staging(self, store: BlockStore, channel: Channel, transport: str) -> Staging: ...
+    def take_staging(
+        self, channel: Channel, transport: str, part: BlockStore | None = None
+    ) -> Staging: ...
 
     def return_staging(self, staging: Staging) -> None: ...
 
@@ -77,17 +79,17 @@ class Link:
     def __init__(
         self,
         link: int,
-        store: BlockStore,
         hello: Hello,
         channel: Channel,
         address: str | None,
         supplier: Supplier,
         on_event: Callable[[LinkEvent], None],
+        part: BlockStore | None = None,
     ) -> None:
         """address: where to connect and send. None: receive, on the listening channel."""
         self.sends = address is not None
         self._id = link
-        self._store = store
+        self._part = part
         self._hello = hello
         self._channel = channel
         self._address = address
@@ -205,7 +207,7 @@ class Link:
 
     def _open(self) -> tuple[Staging, Wire]:
         channel, transport = self._channel, self._hello.transport
-        staging = self._staging = self._supplier.take_staging(self._store, channel, transport)
+        staging = self._staging = self._supplier.take_staging(channel, transport, self._part)
         channel.send(self._hello)
         if (theirs := channel.expect(Hello)) != self._hello:
             raise LinkError(f"the ends differ: this one has {self._hello}, the other {theirs}")

@@ -25,7 +25,7 @@ def link_reserve_bytes(links: int, share: float = 1.0) -> int:
 
 
 class PairLinks:
-    """Keeps the contract of `Links` between two processes, but `listen` returns the address.
+    """Implements `Links` between two processes.
 
     Events come from any thread, in order for each link. A link carries the pool's whole blocks,
     or one of `parts`: a store that holds some of each block.
@@ -53,23 +53,31 @@ class PairLinks:
         self._host = host
         self._on_event = on_event
         self._timeout_s = timeout_s
-        self._supplier = _Supplier(self.max_blocks, device, host, timeout_s)
+        self._supplier = _Supplier(store, self.max_blocks, device, host, timeout_s)
         self._links: dict[int, Link] = {}
         self._ending: list[Link] = []  # closed, but maybe still freeing what they held
         self._shut_down = False
         if device.is_gpu:
-            self._supplier.load_kernels(store, parts)
+            self._supplier.load_kernels(parts)
         # A thread that comes back from torch while the interpreter exits aborts the process.
         atexit.register(self.shutdown)
 
-    def listen(self, link: int, transport: Transport, *, part: BlockStore | None = None) -> str:
+    def listen(
+        self, link: int, transport: Transport, peer_size: int = 1, *, part: BlockStore | None = None
+    ) -> str:
         """The address for the sender, or "" if the link has failed already."""
-        return self._open(link, transport, None, part or self._store)
+        return self._open(link, transport, None, peer_size, part)
 
     def connect(
-        self, link: int, transport: Transport, address: str, *, part: BlockStore | None = None
+        self,
+        link: int,
+        transport: Transport,
+        address: str,
+        peer_size: int = 1,
+        *,
+        part: BlockStore | None = None,
     ) -> None:
-        self._open(link, transport, address, part or self._store)
+        self._open(link, transport, address, peer_size, part)
 
     def renew(self, link: int) -> None:
         """Restart the deadline of a link that is still opening."""
@@ -100,7 +108,14 @@ class PairLinks:
         if _join_all(ends, _SHUTDOWN_S):
             self._supplier.stop(_SHUTDOWN_S)
 
-    def _open(self, link: int, transport: Transport, address: str | None, store: BlockStore) -> str:
+    def _open(
+        self,
+        link: int,
+        transport: Transport,
+        address: str | None,
+        peer_size: int,
+        part: BlockStore | None,
+    ) -> str:
         for closed in [key for key, end in self._links.items() if not end.is_open]:
             self._ending.append(self._links.pop(closed))
         self._ending = [end for end in self._ending if not end.join(0)]
@@ -108,11 +123,13 @@ class PairLinks:
             self._links[link].fail("the link was opened twice")
             return ""
         channel = Channel(self._host, self._timeout_s)
-        hello = Hello(transport, store.block_bytes, self.max_blocks)
-        end = Link(link, store, hello, channel, address, self._supplier, self._on_event)
+        hello = Hello(transport, (part or self._store).block_bytes, self.max_blocks)
+        end = Link(link, hello, channel, address, self._supplier, self._on_event, part)
         try:
             if self._shut_down:
                 raise LinkError("this worker is shutting down")
+            if peer_size != 1:
+                raise LinkError(f"a pair link reaches one rank, and the peer has {peer_size}")
             own_address = channel.listen() if address is None else ""
             end.start()
         except (LinkError, OSError, RuntimeError) as error:  # the last: no thread could start
@@ -140,7 +157,10 @@ def _join_all(ends: list[Link], timeout_s: float) -> bool:
 class _Supplier:
     """Staging is kept for the next link: on a GPU, allocating and freeing can wait for kernels."""
 
-    def __init__(self, max_blocks: int, device: Device, host: str, timeout_s: float) -> None:
+    def __init__(
+        self, store: BlockStore, max_blocks: int, device: Device, host: str, timeout_s: float
+    ) -> None:
+        self._store = store
         self._max_blocks = max_blocks
         self._device = device
         self._host = host
@@ -149,18 +169,21 @@ class _Supplier:
         self._lock = threading.Lock()
         self._spare: list[Staging] = []
 
-    def load_kernels(self, store: BlockStore, parts: Iterable[BlockStore]) -> None:
+    def load_kernels(self, parts: Iterable[BlockStore]) -> None:
         """A kernel's first launch waits for those that are running, a pending receive included.
 
         It takes room for one block, since a worker may never have a link.
         """
-        staging = Staging(store, self._device, capacity=1)
-        for part in (store, *parts):
-            staging.route(part, through_host=False)
+        staging = Staging(self._store, self._device, capacity=1)
+        for part in (self._store, *parts):
+            staging.route(through_host=False, store=part)
             staging.gather([0])
             staging.scatter([0])
 
-    def take_staging(self, store: BlockStore, channel: Channel, transport: str) -> Staging:
+    def take_staging(
+        self, channel: Channel, transport: str, part: BlockStore | None = None
+    ) -> Staging:
+        store = part or self._store
         through_host = self._device.is_gpu and transport == "gloo"
 
         def take() -> Staging:
@@ -171,7 +194,7 @@ class _Supplier:
                 if staging is not None:
                     self._spare.remove(staging)
             staging = staging or Staging(store, self._device, self._max_blocks)
-            staging.route(store, through_host)
+            staging.route(through_host, store)
             return staging
 
         return self._issuer.when_quiet(take, channel) if self._device.is_gpu else take()

@@ -33,9 +33,9 @@ class Staging:
         self._host_data: Tensor | None = None
         self._wire = self._data
 
-    def route(self, store: BlockStore, through_host: bool) -> None:
+    def route(self, through_host: bool, store: BlockStore | None = None) -> None:
         """through_host: the pool is on a GPU, and the wire can use only host memory."""
-        self._store = store
+        self._store = store or self._store
         if not through_host:
             self._wire = self._data
             return

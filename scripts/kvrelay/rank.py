@@ -16,5 +16,9 @@ def build_rank(setup: Setup, board: Board) -> ModelRunner:
         if config.device != "cpu":
             configure_nccl(setup.link_host)
         select_device(config.device)
+        # Nothing interrupts NCCL's set-up, so none enters it while another can fail to get there.
+        board.publish(f"device/{config.shard.rank}", b"")
+        for rank in range(config.shard.size):
+            board.look_up(f"device/{rank}")
         ranks = join_ranks(config, setup.devices, board)
     return build_runner(config, DecodeGraphs, ranks)

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -90,6 +90,16 @@ def worker_roles(counts: Mapping[Role, int | None]) -> list[Role]:
 def given_parallel_size(engine: EngineOptions, worker: WorkerOptions, role: Role) -> int | None:
     """A role's own flag wins over the general one."""
     return getattr(worker, f"{role}_tensor_parallel_size", None) or engine.tensor_parallel_size
+
+
+def check_sized_roles(worker: WorkerOptions, roles: Collection[Role]) -> None:
+    """For a cluster that no other worker can join. A worker that changes role keeps its size."""
+    for role in ROLES:
+        if role not in roles and getattr(worker, f"{role}_tensor_parallel_size", None):
+            raise ConfigError(
+                f"--{role}-tensor-parallel-size is for {role} workers, and there are none. "
+                "--tensor-parallel-size is for all"
+            )
 
 
 def check_parallel_sizes(

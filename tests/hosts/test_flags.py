@@ -107,6 +107,8 @@ def test_the_flags_that_gpus_all_prints_repeat_its_choice(run, given, found):
         ("serve --tensor-parallel-size 3", 0, "^--tensor-parallel-size 3 .*do: 1, 2, 4, 8, 16"),
         ("serve --tensor-parallel-size 2 --decode-tensor-parallel-size 3", 8, "^--decode-tensor"),
         ("worker --role prefill --prefill-tensor-parallel-size 5", 0, "^--prefill-tensor"),
+        ("worker --role prefill --decode-tensor-parallel-size 5", 1, "^--decode-tensor"),
+        ("serve --colocated 2 --decode-tensor-parallel-size 2", 4, "and there are none"),
         ("serve --tensor-parallel-size 4", 2, "size of 4 needs that many"),
         ("serve --tensor-parallel-size 2 --gpus 0,1", 4, "2 GPUs for the 4 ranks of 2 workers"),
         ("serve --gpus all", 0, "torch sees none"),

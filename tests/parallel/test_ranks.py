@@ -10,11 +10,13 @@ import torch
 from msgspec.structs import replace
 from runner.driving import TableModel, config_for, described_model
 
+from kvrelay import rank as rank_module
 from kvrelay.common.config import ConfigError, Shard
 from kvrelay.common.model import build
 from kvrelay.common.model.pool_size import PoolSize
 from kvrelay.common.parallel import ranks as ranks_module
 from kvrelay.common.parallel.board import Board, RankLost
+from kvrelay.common.parallel.messages import Setup
 from kvrelay.common.parallel.ranks import GlooRanks, NcclRanks, group_reserve_bytes, join_ranks
 from kvrelay.decode_node.graphs import DecodeGraphs
 from support.fake_graphs import FakeCuda
@@ -59,6 +61,14 @@ def test_a_wait_for_a_rank_that_never_comes_ends_with_the_worker():
                 ranks.sum(torch.ones(3))
 
     over_gloo(2, work)
+
+
+def test_no_rank_starts_to_connect_before_all_have_their_device(monkeypatch):
+    monkeypatch.setattr(rank_module, "join_ranks", lambda *_: pytest.fail("NCCL would hang here"))
+    board = Board(lambda entry: board.fail(ConfigError("There is no cuda:1")))
+    setup = Setup(config_for(MODEL, shard=Shard(0, 2)), ("cpu", "cpu"), "127.0.0.1")
+    with pytest.raises(ConfigError, match="no cuda:1"):
+        rank_module.build_rank(setup, board)
 
 
 def test_the_ranks_take_the_smallest_pool():

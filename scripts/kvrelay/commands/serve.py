@@ -70,6 +70,8 @@ def serve(
     counts: dict[Role, int | None] = {"prefill": prefill, "decode": decode, "colocated": colocated}
     roles = settings.worker_roles(counts)
     settings.check_proxy(proxy_options)
+    if listen is None:
+        settings.check_sized_roles(worker_options, roles)
     if ray_address is not None and launcher != "ray":
         raise ConfigError("--ray-address needs --launcher ray")
     with contextlib.ExitStack() as stack, contextlib.suppress(KeyboardInterrupt):
@@ -81,8 +83,7 @@ def serve(
             raise ConfigError("--kv-transport nccl needs GPUs, and these workers are on the CPU")
         sizes = [settings.given_parallel_size(engine, worker_options, r) or 1 for r in roles]
         places = [] if gpus == "all" else site.place(sizes)
-        check = partial(settings.check_parallel_sizes, engine=engine, worker=worker_options)
-        info = _resolve(model, load_format, partial(check, roles=roles) if max(sizes) > 1 else None)
+        info = _resolve(model, load_format, _size_check(engine, worker_options))
         if gpus == "all":
             from kvrelay.gpu_plan import Planner
 
@@ -182,16 +183,15 @@ def worker(
     exit_on_sigterm()
     link_host(options, Endpoint.parse(join, cluster_secret), cluster_secret)
     size = settings.given_parallel_size(engine, options, role)
-    check = partial(settings.check_parallel_sizes, engine=engine, worker=options, roles=[role])
+    all_gpus = 1
     if gpus == "all":
         found = count_all_gpus(engine.device, size)
-        if size is None:
-            check = partial(check_parallel_size, size=found, flag="--gpus all: a parallel size of")
+        all_gpus = found if size is None else 1
         size, gpus = found, None
     (place,) = place_workers(1, engine.device, gpus, [size or 1])
     threads = max(1, place.threads // workers_on_device)
     settings.check_engine(engine, options, place.on_gpu)
-    info = _resolve(model, load_format, check if place.followers else None)
+    info = _resolve(model, load_format, _size_check(engine, options, all_gpus))
     spec = WorkerSpec(
         model=info,
         role=role,
@@ -204,6 +204,19 @@ def worker(
         secret=cluster_secret,
     )
     run_then_exit(lambda: run_worker(spec, log_notices=True), print_error)
+
+
+def _size_check(
+    engine: EngineOptions, options: WorkerOptions, all_gpus: int = 1
+) -> Callable[[ModelSpec], None] | None:
+    """It covers every role's size, since a worker keeps memory for links to its peers' ranks."""
+
+    def check(spec: ModelSpec) -> None:
+        check_parallel_size(spec, all_gpus, "--gpus all: a parallel size of")
+        settings.check_parallel_sizes(spec, engine, options, settings.ROLES)
+
+    given = (settings.given_parallel_size(engine, options, role) or 1 for role in settings.ROLES)
+    return check if max(all_gpus, *given) > 1 else None
 
 
 def _resolve(
