@@ -6,4 +6,5 @@ scripts/setup.sh dev
 .venv/bin/ruff check .
 .venv/bin/ruff format --check .
 scripts/typecheck.sh
+unset PYTHONDONTWRITEBYTECODE  # the tests start a few hundred processes
 exec .venv/bin/pytest -n 2 --dist loadfile "$@"

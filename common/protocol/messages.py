@@ -24,6 +24,7 @@ class Identity(Struct, frozen=True):
     kv_layout: str
     scheduling_policy: SchedulingPolicy
     quantization: str = "none"
+    kv_cache_dtype: str = "auto"
 
 
 class Rank(Struct, frozen=True):

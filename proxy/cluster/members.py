@@ -100,6 +100,7 @@ class Member:
             "dtype": self.identity.dtype,
             "block_size": self.identity.block_size,
             "quantization": self.identity.quantization,
+            "kv_cache_dtype": self.identity.kv_cache_dtype,
             "tensor_parallel_size": self.hardware.parallel_size,
             **asdict(self.hardware),
             "followers": [asdict(rank) for rank in self.hardware.followers],
@@ -128,7 +129,7 @@ class Members:
         if self.identity is None:
             return None
         ours, theirs = asdict(self.identity), asdict(identity)
-        for name in ours:
+        for name in sorted(ours, key=lambda name: name == "kv_layout"):  # it follows from others
             if ours[name] != theirs[name]:
                 return f"{name} differs: the worker has {theirs[name]}, the cluster {ours[name]}"
         return None

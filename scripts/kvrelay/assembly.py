@@ -53,6 +53,7 @@ def assemble_worker(
         runner.model.kv_layout,
         options.scheduling_policy,
         config.quantization or "none",
+        config.kv_cache_dtype,
     )
     hardware = Hardware(
         host=socket.gethostname(),

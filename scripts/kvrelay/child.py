@@ -18,6 +18,7 @@ from msgspec import Struct
 
 from kvrelay.common.config import Role
 from kvrelay.elsewhere import DistantSpec, settle
+from kvrelay.imports import import_transformers_alone
 from kvrelay.process import run_then_exit, start_logging
 from kvrelay.proxy.cluster.cluster import Observer
 from kvrelay.proxy.cluster.members import Member
@@ -93,6 +94,8 @@ def main() -> None:
     reporter = _Reporter(launcher)
 
     def body() -> None:
+        if not isinstance(spec, WorkerSpec):
+            import_transformers_alone()
         if isinstance(spec, ProxySpec):
             run_proxy(spec, reporter)
         else:

@@ -13,6 +13,7 @@ import sys
 from kvrelay.common.parallel.follower import Follower
 from kvrelay.common.parallel.followers import LEADERS_SIGNALS
 from kvrelay.common.parallel.messages import Ready
+from kvrelay.imports import import_torch
 from kvrelay.process import start_logging
 
 _PR_SET_PDEATHSIG = 1
@@ -40,6 +41,7 @@ def main() -> None:
     follower = Follower(socket.socket(fileno=int(descriptor)))
     follower.listen()
     try:
+        import_torch()
         _follow(follower)
     except Exception as error:
         follower.fail(error)

@@ -17,7 +17,6 @@ def print_summary(
     api: ApiConfig,
     url: str,
     join_address: str | None,
-    fp8_cache: bool = False,
 ) -> None:
     """There is no `join_address` where the user does not know the cluster's secret."""
     workers = [worker for worker in cluster["workers"] if worker["state"] != "lost"]
@@ -29,7 +28,7 @@ def print_summary(
     console.print(f"Context: {cluster['max_model_len']:,} tokens")
     if weights := _weights(api.model.spec, workers[0]):
         console.print(f"Weights: {weights}")
-    if fp8_cache:
+    if any(worker["kv_cache_dtype"] == "fp8" for worker in workers):
         console.print("KV cache: fp8")
     if join_address is None:
         console.print("To let more workers join by address, start with KVRELAY_CLUSTER_SECRET set.")

@@ -21,6 +21,7 @@ from kvrelay.common.parallel.board import RankLost
 from kvrelay.common.parallel.followers import Followers
 from kvrelay.common.parallel.messages import Setup, StrandOrder
 from kvrelay.common.protocol.endpoint import ClusterKeys, Endpoint
+from kvrelay.imports import import_torch
 from kvrelay.options import EngineOptions, WorkerOptions
 from kvrelay.placement import Place
 
@@ -88,6 +89,7 @@ def run_worker(
     followers.on_lost = lambda error: _exit_after(_START_UP_GRACE_S, error)
     with closing(followers):
         followers.start()  # before our own imports, so that theirs overlap them
+        import_torch()
         try:
             with followers.explaining():
                 _lead(spec, followers, log_notices, build)

@@ -156,7 +156,10 @@ def test_draining_workers_finish_what_they_have(seed):
 
 @pytest.mark.parametrize(
     "field",
-    [{"model": "x"}, {"dtype": "x"}, {"block_size": 8}, {"kv_layout": "x"}],
+    [
+        *({"model": "x"}, {"dtype": "x"}, {"block_size": 8}, {"kv_layout": "x"}),
+        *({"quantization": "int8"}, {"kv_cache_dtype": "fp8", "kv_layout": "x"}),
+    ],
     ids=lambda field: next(iter(field)),
 )
 def test_a_worker_that_differs_is_refused_by_name(field):

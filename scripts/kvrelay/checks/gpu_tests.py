@@ -34,7 +34,7 @@ SELECTIONS = MappingProxyType(
             "operations/test_decoder.py::test_triton_on_a_cpu_needs_the_interpreter",
         ),
         "graph-tests": (
-            "-m gpu runner/test_graphs.py checkpoints/test_weights.py",
+            "-m gpu runner/test_graphs.py checkpoints/test_weights.py checkpoints/test_ranks.py",
             "runner/test_graphs.py::test_padding_is_reset_at_every_step",
         ),
         "link-tests": (

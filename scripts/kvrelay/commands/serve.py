@@ -15,6 +15,7 @@ from kvrelay import settings
 from kvrelay.common.config import DEFAULT_MODEL, ConfigError, ModelInfo, ModelSpec, Role
 from kvrelay.common.model.partition import check_parallel_size
 from kvrelay.common.protocol.endpoint import Endpoint
+from kvrelay.imports import import_transformers_alone
 from kvrelay.launcher import Launcher
 from kvrelay.options import (
     DEFAULT_CLUSTER_ADDRESS,
@@ -27,7 +28,6 @@ from kvrelay.options import (
 from kvrelay.placement import count_all_gpus, place_workers
 from kvrelay.process import print_error, run_then_exit, start_logging
 from kvrelay.proxy.cluster.cluster import Observer
-from kvrelay.proxy.cluster.members import Member
 from kvrelay.proxy_process import ProxySpec, bind_http, http_url, run_proxy
 from kvrelay.sites import ThisHost, on_ray
 from kvrelay.summary import print_summary
@@ -76,6 +76,7 @@ def serve(
         raise ConfigError("--ray-address needs --launcher ray")
     with contextlib.ExitStack() as stack, contextlib.suppress(KeyboardInterrupt):
         listener = stack.enter_context(bind_http(proxy_options.host, proxy_options.port))
+        import_transformers_alone()
         where = (listen, cluster_secret, gpus, engine, worker_options)
         site = on_ray(stack, ray_address, *where) if launcher == "ray" else ThisHost(stack, *where)
         settings.check_engine(engine, worker_options, site.on_gpu)
@@ -116,7 +117,6 @@ def serve(
             api=spec.api,
             url=http_url(listener),
             join_address=site.listen if site.secret == cluster_secret else None,
-            fp8_cache=engine.kv_cache_dtype != "auto",
         )
         Launcher(spec, workers, announce, site.start_worker).run()
 
@@ -140,6 +140,7 @@ def proxy(
     endpoint = Endpoint.parse(listen, cluster_secret)
     listener = bind_http(options.host, options.port)
     url = http_url(listener)
+    import_transformers_alone()
     info = _resolve(model, load_format)
     expected: dict[Role, int] = {"prefill": prefill, "decode": decode, "colocated": colocated}
     spec = ProxySpec(
@@ -151,11 +152,8 @@ def proxy(
     )
 
     class Announcer(Observer):
-        def joined(self, member: Member) -> None:
-            self._fp8_cache = member.identity.kv_layout.startswith(("fp8", "float8"))
-
         def started(self, description: dict[str, Any]) -> None:
-            print_summary(description, spec.api, url, endpoint.url, self._fp8_cache)
+            print_summary(description, spec.api, url, endpoint.url)
 
     print(f"Proxy at {url}, waiting for workers at {endpoint.url}", flush=True)
     _stop_on_signals()
@@ -182,6 +180,7 @@ def worker(
     start_logging(f"{role} worker")
     exit_on_sigterm()
     link_host(options, Endpoint.parse(join, cluster_secret), cluster_secret)
+    import_transformers_alone()
     size = settings.given_parallel_size(engine, options, role)
     all_gpus = 1
     if gpus == "all":
