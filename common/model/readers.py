@@ -15,7 +15,7 @@ from kvrelay.common.config import ConfigError, ModelInfo, ModelSpec
 from kvrelay.common.model import shards
 from kvrelay.common.model.layout import Piece
 
-CHUNK_ELEMENTS = 1_000_000
+CHUNK_ELEMENTS = 400_000
 
 # Copying this much costs more than the system call that steps over it.
 _SKIP_BYTES = 16 << 10
