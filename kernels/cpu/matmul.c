@@ -14,6 +14,14 @@
 #define MOST_VECS (MOST_PANELS * TILE_VECS)
 #define STREAM_AHEAD_BYTES 3072
 
+// On AMD's cores with AVX-512, one row is fastest as one stream that is fetched as non-temporal.
+#if defined(__SSE4A__) && defined(__AVX512F__)
+#define ONE_STREAM true
+#else
+#define ONE_STREAM false
+#endif
+#define ONE_STREAM_AHEAD_BYTES 6144
+
 static const float NO_BIAS[TILE_COLS];
 
 // A few rows by one or more panels.
@@ -62,8 +70,11 @@ INLINE void add_inputs(const Tile *t, vec sums[][MOST_VECS], size_t k, size_t en
     for (; k < end; k++, weights += step, ahead += t->ahead_step) {
         UNROLL for (int p = 0; p < panels; p++) {
             const char *wanted = panels == 1 ? ahead : weights + p * apart + STREAM_AHEAD_BYTES;
-            UNROLL for (size_t line = 0; line < fetched; line += CACHE_LINE)
-                __builtin_prefetch(wanted + line, 0, 2);
+            UNROLL for (size_t line = 0; line < fetched; line += CACHE_LINE) {
+                if (ONE_STREAM && rows == 1)
+                    __builtin_prefetch(weights + ONE_STREAM_AHEAD_BYTES + line, 0, 0);
+                else __builtin_prefetch(wanted + line, 0, 2);
+            }
         }
         add_input(t, sums, weights, k, type, rows, panels);
     }
@@ -88,7 +99,9 @@ INLINE void run_tile(Tile *t, WeightType type, int rows, int panels) {
 }
 
 // Few rows wait on memory, which is faster when read in several places at once.
-static int widest_tile(int rows) { return rows == 1 ? MOST_PANELS : rows == 2 ? 2 : 1; }
+static int widest_tile(int rows) {
+    return rows == 1 && !ONE_STREAM ? MOST_PANELS : rows == 2 ? 2 : 1;
+}
 
 INLINE void run_typed(Tile *t, WeightType type, int rows, int panels) {
 #define SHAPE(r, p) case r * 8 + p: run_tile(t, type, r, p); break;
