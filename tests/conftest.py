@@ -1,9 +1,13 @@
 """Fixtures that several test folders share."""
 
 import os
+import signal
 
 import pytest
 import torch
+
+# A shell starts a background job with Ctrl-C ignored, which the tests' servers would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
