@@ -17,10 +17,10 @@ from transfer.ends import until
 from kvrelay.checks import gpu_processes
 from kvrelay.checks.gpu import run_check
 from kvrelay.checks.gpu_engine import decode_step_bytes, prefill_flops
-from kvrelay.checks.gpu_plan import GPU_SIZES, STAGES, plan_waves
 from kvrelay.checks.gpu_processes import StageProcess
 from kvrelay.checks.gpu_report import Figure, Outcome, Report, render
 from kvrelay.checks.gpu_rig import Rig
+from kvrelay.checks.gpu_schedule import GPU_SIZES, STAGES, plan_waves
 from kvrelay.checks.gpu_tests import SELECTIONS
 from kvrelay.common.model.shapes import SHAPES
 

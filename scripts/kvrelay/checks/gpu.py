@@ -12,9 +12,9 @@ from typing import Annotated
 
 import typer
 
-from kvrelay.checks.gpu_plan import CPU_SIZES, GPU_SIZES, STAGES, plan_waves
 from kvrelay.checks.gpu_processes import StageProcess, run_together
 from kvrelay.checks.gpu_report import Report, render, save
+from kvrelay.checks.gpu_schedule import CPU_SIZES, GPU_SIZES, STAGES, plan_waves
 from kvrelay.common.config import ConfigError
 from kvrelay.process import print_error
 

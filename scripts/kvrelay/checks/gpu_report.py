@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.table import Table
 
 from kvrelay.bench.terminal import number
-from kvrelay.checks.gpu_plan import Sizes
+from kvrelay.checks.gpu_schedule import Sizes
 
 VERSION = 1
 NOT_A_GPU = (

@@ -15,9 +15,9 @@ from torch import Tensor
 
 from kvrelay.bench.client import Address
 from kvrelay.bench.served import serving
-from kvrelay.checks.gpu_plan import CPU_SIZES, GPU_SIZES
 from kvrelay.checks.gpu_processes import Ended
 from kvrelay.checks.gpu_report import Check, Figure
+from kvrelay.checks.gpu_schedule import CPU_SIZES, GPU_SIZES
 
 _START_TIMEOUT_S = 3600.0  # the stage's deadline comes first
 

@@ -8,10 +8,10 @@ import time
 import traceback
 from types import MappingProxyType
 
-from kvrelay.checks.gpu_plan import STAGES
 from kvrelay.checks.gpu_processes import STACKS_SIGNAL, Ended
 from kvrelay.checks.gpu_report import Status
 from kvrelay.checks.gpu_rig import Rig, Skipped
+from kvrelay.checks.gpu_schedule import STAGES
 from kvrelay.process import print_error, run_then_exit
 
 _NOTE_CHARS = 400
