@@ -84,6 +84,7 @@ def _curl(api: ApiConfig, url: str, context: int) -> str:
         route = "completions"
         body["prompt"] = "A"
     body["max_tokens"] = min(64, context // 2)
+    body["temperature"] = 0  # at 1, a small model often rambles, which looks like a fault
     key = "" if api.api_key is None else ' -H "Authorization: Bearer $KVRELAY_API_KEY"'
     return (
         f"curl {shlex.quote(f'{url}/v1/{route}')}{key} -H 'Content-Type: application/json' "
