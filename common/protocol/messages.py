@@ -15,16 +15,16 @@ class Message(Struct, tag=True):
     pass
 
 
-class Identity(Struct, frozen=True):
-    """What all workers of a cluster must agree on."""
+class Identity(Struct, frozen=True, kw_only=True):
+    """What all workers of a cluster must agree on. A refusal names the first field that differs."""
 
     model: str  # the checkpoint's fingerprint
     dtype: str
     block_size: Count
-    kv_layout: str
     scheduling_policy: SchedulingPolicy
     quantization: str = "none"
     kv_cache_dtype: str = "auto"
+    kv_layout: str  # last, as it follows from others
 
 
 class Rank(Struct, frozen=True):

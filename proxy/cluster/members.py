@@ -129,7 +129,7 @@ class Members:
         if self.identity is None:
             return None
         ours, theirs = asdict(self.identity), asdict(identity)
-        for name in sorted(ours, key=lambda name: name == "kv_layout"):  # it follows from others
+        for name in ours:
             if ours[name] != theirs[name]:
                 return f"{name} differs: the worker has {theirs[name]}, the cluster {ours[name]}"
         return None

@@ -47,13 +47,13 @@ def assemble_worker(
     steps = LockstepRunner(runner, followers) if followers else runner
     engine = Engine(scheduler, steps, grammars, options.scheduling_policy == "priority", send, wake)
     identity = Identity(
-        config.model.fingerprint,
-        runner.dtype,
-        config.block_size,
-        runner.model.kv_layout,
-        options.scheduling_policy,
-        config.quantization or "none",
-        config.kv_cache_dtype,
+        model=config.model.fingerprint,
+        dtype=runner.dtype,
+        block_size=config.block_size,
+        scheduling_policy=options.scheduling_policy,
+        quantization=config.quantization or "none",
+        kv_cache_dtype=config.kv_cache_dtype,
+        kv_layout=runner.model.kv_layout,
     )
     hardware = Hardware(
         host=socket.gethostname(),
