@@ -9,18 +9,12 @@ if [ -z "${PYTHON:-}" ]; then
   exec "$root/.venv/bin/python" -P -m kvrelay.checks.gpu "$@"
 fi
 
-# A tree of symlinks stands for the package mapping in pyproject.toml.
-tree=$root/build/uninstalled
+# The code reads its version from the package's metadata, which only an install would write.
 version=$(sed -n 's/^version = "\(.*\)"$/\1/p' "$root/pyproject.toml")
-mkdir -p "$tree/kvrelay" "$tree/kvrelay-$version.dist-info"
-touch "$tree/kvrelay/__init__.py"
-printf 'Metadata-Version: 2.1\nName: kvrelay\nVersion: %s\n' "$version" \
-  >"$tree/kvrelay-$version.dist-info/METADATA"
-for path in "$root"/scripts/kvrelay/* "$root"/{common,decode_node,kernels,prefill_node,proxy}; do
-  link=$tree/kvrelay/${path##*/}
-  [ "${path##*/}" = __pycache__ ] || [ -L "$link" ] || ln -s "../../..${path#"$root"}" "$link"
-done
-export PYTHONPATH=$tree:$root/build/libraries${PYTHONPATH:+:$PYTHONPATH}
+metadata=$root/build/uninstalled/kvrelay-$version.dist-info
+mkdir -p "$metadata"
+printf 'Metadata-Version: 2.1\nName: kvrelay\nVersion: %s\n' "$version" >"$metadata/METADATA"
+export PYTHONPATH=$root/scripts:${metadata%/*}:$root/build/libraries${PYTHONPATH:+:$PYTHONPATH}
 
 "$PYTHON" -P - "$root/pyproject.toml" <<'PYTHON'
 import importlib.metadata, re, sys, tomllib

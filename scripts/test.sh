@@ -5,6 +5,6 @@ cd "$(dirname "$0")/.."
 scripts/setup.sh dev
 .venv/bin/ruff check .
 .venv/bin/ruff format --check .
-scripts/typecheck.sh
+.venv/bin/mypy
 unset PYTHONDONTWRITEBYTECODE  # the tests start a few hundred processes
 exec .venv/bin/pytest -n 2 --dist loadfile "$@"

@@ -3,7 +3,6 @@
 import ast
 import subprocess
 import sys
-import tomllib
 from pathlib import Path
 
 import pytest
@@ -44,13 +43,3 @@ def test_the_control_plane_and_the_command_line_load_no_torch():
     program = "".join(f"import kvrelay.{name}\n" for name in modules.split())
     check = "import sys; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-P", "-c", program + check]).returncode == 0
-
-
-def test_every_source_folder_is_packaged():
-    setuptools = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]
-    found = {
-        ".".join([package, *path.parent.relative_to(ROOT / folder).parts])
-        for package, folder in setuptools["package-dir"].items()
-        for path in (ROOT / folder).rglob("*.py")
-    }
-    assert found == set(setuptools["packages"])

@@ -1,0 +1,1 @@
+"""An LLM server with prefill and decode on separate workers."""
