@@ -12,7 +12,7 @@ from kvrelay.common.engine.links import (
     LinkReady,
     TransferDone,
 )
-from kvrelay.common.model.partition import parallel_sizes
+from kvrelay.common.models.partition import parallel_sizes
 from kvrelay.common.parallel import messages as pm
 from kvrelay.common.parallel.strands import plan_strands
 

@@ -6,10 +6,10 @@ from torch import Tensor
 
 from kvrelay.common.config import ModelSpec, RunnerConfig, Shard
 from kvrelay.common.engine.links import LinkEvent, LinkListening
-from kvrelay.common.model.interface import BlockStore, HeadStore
-from kvrelay.common.model.partition import kv_heads
+from kvrelay.common.models.partition import kv_heads
 from kvrelay.common.parallel import messages as pm
 from kvrelay.common.parallel.strands import heads_by_strand, possible_heads
+from kvrelay.common.runner.interface import BlockStore, HeadStore
 from kvrelay.common.transfer.device import Device
 from kvrelay.common.transfer.links import PairLinks, link_reserve_bytes
 from kvrelay.common.transfer.staging import blocks_per_transfer

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from kvrelay.common.config import ModelSpec, Shard
-from kvrelay.common.model.partition import kv_heads, parallel_sizes
+from kvrelay.common.models.partition import kv_heads, parallel_sizes
 
 
 @dataclass(frozen=True, slots=True)

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from kvrelay.common.engine.links import LinkClosed, LinkEvent, LinkReady, TransferDone
-from kvrelay.common.model.interface import BlockStore
+from kvrelay.common.runner.interface import BlockStore
 from kvrelay.common.transfer.channel import (
     Begin,
     Channel,

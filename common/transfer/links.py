@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 
 from kvrelay.common.config import Transport
 from kvrelay.common.engine.links import LinkClosed, LinkEvent
-from kvrelay.common.model.interface import BlockStore
+from kvrelay.common.runner.interface import BlockStore
 from kvrelay.common.transfer.channel import Channel, Hello, LinkError
 from kvrelay.common.transfer.device import Device, Gpu
 from kvrelay.common.transfer.gloo import GlooWire

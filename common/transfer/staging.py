@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from kvrelay.common.model.interface import BlockStore
+from kvrelay.common.runner.interface import BlockStore
 from kvrelay.common.transfer.device import Device
 
 STAGING_BYTES = 64 << 20

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from kvrelay.kernels.cpu.bindings import declare_functions
 
-SOURCE_DIR = Path(__file__).parent
+SOURCE_DIR = Path(__file__).parent / "csrc"
 
 _FLAGS = (
     *("-std=gnu11", "-O2", "-fno-math-errno", "-fPIC", "-fvisibility=hidden", "-pthread"),

@@ -21,7 +21,7 @@ from kvrelay.options import EngineOptions
 from kvrelay.prefill_node.outbound import Outbound
 
 if TYPE_CHECKING:
-    from kvrelay.common.model.runner import ModelRunner
+    from kvrelay.common.runner.runner import ModelRunner
 
 
 def assemble_worker(

@@ -27,7 +27,7 @@ class DistantSpec(Struct, frozen=True, tag=True):
 
 
 def settle(spec: DistantSpec) -> WorkerSpec:
-    from kvrelay.common.model.resolve import resolve_model
+    from kvrelay.common.checkpoint.resolve import resolve_model
 
     worker = spec.worker
     wants_gpus("cuda" if worker.place.on_gpu else "cpu", None)

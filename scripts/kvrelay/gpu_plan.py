@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 from kvrelay import settings
 from kvrelay.common.config import ConfigError, ModelSpec, Quantization, Role
-from kvrelay.common.model.partition import parallel_sizes, rank_spec
-from kvrelay.common.model.pool_size import CONTEXT_BYTES, HEADROOM_BYTES, weight_bytes
+from kvrelay.common.models.partition import parallel_sizes, rank_spec
 from kvrelay.common.parallel.rank_links import bundle_reserve_bytes
 from kvrelay.common.parallel.ranks import group_reserve_bytes
+from kvrelay.common.runner.pool_size import CONTEXT_BYTES, HEADROOM_BYTES, weight_bytes
 from kvrelay.options import EngineOptions, WorkerOptions
 from kvrelay.worker_process import DEFAULT_LINKS
 

@@ -11,8 +11,8 @@ import msgspec
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TextColumn
 
+from kvrelay.common.checkpoint.resolve import resolve_model
 from kvrelay.common.config import DEFAULT_MODEL, ConfigError
-from kvrelay.common.model.resolve import resolve_model
 from kvrelay.llm_outputs import CompletionOutput, RequestOutput, request_output
 from kvrelay.local import LocalEngine
 from kvrelay.options import EngineOptions

@@ -12,14 +12,14 @@ from kvrelay import settings
 from kvrelay.assembly import all_notices, assemble_worker
 from kvrelay.common.config import ClusterConfig, ModelInfo
 from kvrelay.common.engine.grammars import Grammars
-from kvrelay.common.model.partition import check_parallel_size
-from kvrelay.common.model.runner import Graphs, ModelRunner
+from kvrelay.common.models.partition import check_parallel_size
 from kvrelay.common.parallel.bundles import Bundles
 from kvrelay.common.parallel.followers import Followers
 from kvrelay.common.parallel.messages import Setup
 from kvrelay.common.parallel.rank_links import whole_block_bytes
 from kvrelay.common.parallel.ranks import group_reserve_bytes
 from kvrelay.common.protocol import messages as m
+from kvrelay.common.runner.runner import Graphs, ModelRunner
 from kvrelay.options import EngineOptions, WorkerOptions
 from kvrelay.placement import place_workers
 from kvrelay.proxy.backend import Delta, Prompt

@@ -1,10 +1,10 @@
 """Builds one rank's runner, in the same way on a leader and on its followers."""
 
-from kvrelay.common.model.build import build_runner, select_device
-from kvrelay.common.model.runner import ModelRunner
 from kvrelay.common.parallel.board import Board
 from kvrelay.common.parallel.messages import Setup
 from kvrelay.common.parallel.ranks import join_ranks
+from kvrelay.common.runner.build import build_runner, select_device
+from kvrelay.common.runner.runner import ModelRunner
 from kvrelay.common.transfer.nccl import configure_nccl
 from kvrelay.decode_node.graphs import DecodeGraphs
 

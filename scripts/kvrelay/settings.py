@@ -20,7 +20,7 @@ from kvrelay.common.config import (
     RunnerConfig,
     Shard,
 )
-from kvrelay.common.model.partition import check_parallel_size
+from kvrelay.common.models.partition import check_parallel_size
 from kvrelay.decode_node.policy import colocated_budget, decode_budget
 from kvrelay.options import EngineOptions, ProxyOptions, WorkerOptions
 from kvrelay.placement import Place

@@ -16,7 +16,7 @@ from msgspec import Struct
 from kvrelay import settings
 from kvrelay.common.config import ConfigError, ModelInfo, Role, RunnerConfig
 from kvrelay.common.engine.links import LinkEvent
-from kvrelay.common.model.partition import parallel_sizes
+from kvrelay.common.models.partition import parallel_sizes
 from kvrelay.common.parallel.board import RankLost
 from kvrelay.common.parallel.followers import Followers
 from kvrelay.common.parallel.messages import Setup, StrandOrder
@@ -26,7 +26,7 @@ from kvrelay.options import EngineOptions, WorkerOptions
 from kvrelay.placement import Place
 
 if TYPE_CHECKING:
-    from kvrelay.common.model.runner import ModelRunner
+    from kvrelay.common.runner.runner import ModelRunner
 
 log = logging.getLogger(__name__)
 
@@ -72,7 +72,7 @@ def exit_on_sigterm() -> None:
 
 def build_real_runner(config: RunnerConfig) -> "ModelRunner":
     """That of a worker with one rank."""
-    from kvrelay.common.model.build import build_runner
+    from kvrelay.common.runner.build import build_runner
     from kvrelay.decode_node.graphs import DecodeGraphs
 
     return build_runner(config, DecodeGraphs)

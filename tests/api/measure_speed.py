@@ -15,8 +15,8 @@ import time
 import psutil
 import uvicorn
 
+from kvrelay.common.checkpoint.resolve import resolve_model
 from kvrelay.common.config import ApiConfig
-from kvrelay.common.model.resolve import resolve_model
 from kvrelay.proxy.api.app import create_app
 from kvrelay.proxy.backend import Delta, PromptReport
 

@@ -6,8 +6,8 @@ from msgspec.structs import replace
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
+from kvrelay.common.checkpoint.resolve import resolve_model
 from kvrelay.common.config import ModelInfo
-from kvrelay.common.model.resolve import resolve_model
 from support.checkpoints import tiny_checkpoint
 
 # Tagged calls, and thinking that a variable turns off.

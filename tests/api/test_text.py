@@ -8,8 +8,8 @@ import pytest
 from api.models import sentencepiece_tokenizer
 from tokenizers import Tokenizer, decoders
 
+from kvrelay.common.checkpoint.resolve import resolve_model
 from kvrelay.common.config import ConfigError
-from kvrelay.common.model.resolve import resolve_model
 from kvrelay.proxy.text.detokenizer import Detokenizer, StopStrings
 from kvrelay.proxy.text.reasoning import ReasoningSplitter
 from kvrelay.proxy.text.tokenizer import TextTokenizer

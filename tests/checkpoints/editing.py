@@ -6,8 +6,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from kvrelay.common.checkpoint.resolve import resolve_model
 from kvrelay.common.config import ConfigError
-from kvrelay.common.model.resolve import resolve_model
 from kvrelay.kernels.interface import Quantized
 
 

@@ -5,9 +5,9 @@ import torch
 from checkpoints.editing import assert_same, edit_tensors, everything, refusal, widened
 from safetensors.torch import load_file
 
+from kvrelay.common.checkpoint.resolve import resolve_model
+from kvrelay.common.checkpoint.weights import Weights
 from kvrelay.common.config import ConfigError, Shard
-from kvrelay.common.model.resolve import resolve_model
-from kvrelay.common.model.weights import Weights
 from kvrelay.kernels.interface import Quantized
 from support.checkpoints import FP8_FORMATS, fp8_checkpoint, fp8_config
 

@@ -8,9 +8,9 @@ from checkpoints.editing import refusal
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.qwen3.modeling_qwen3 import Qwen3RotaryEmbedding
 
+from kvrelay.common.checkpoint.resolve import resolve_model
 from kvrelay.common.config import Experts
-from kvrelay.common.model.resolve import resolve_model
-from kvrelay.common.model.rope import rope_table
+from kvrelay.common.models.rope import rope_table
 
 SLIDING, FULL = "sliding_attention", "full_attention"
 QWEN_WINDOW = {"use_sliding_window": True, "sliding_window": 5, "layer_types": None}

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 from huggingface_hub import constants
 
+from kvrelay.common.checkpoint.resolve import resolve_model
 from kvrelay.common.config import ConfigError
-from kvrelay.common.model.resolve import resolve_model
 
 NAME = "owner/model"
 COMMIT = "c" * 40

@@ -8,11 +8,11 @@ import torch
 from checkpoints.editing import assert_same, everything, widened
 from msgspec.structs import replace
 
+from kvrelay.common.checkpoint import readers
+from kvrelay.common.checkpoint.resolve import resolve_model
+from kvrelay.common.checkpoint.weights import Weights
 from kvrelay.common.config import ConfigError, Fp8Weights, Shard
-from kvrelay.common.model import readers
-from kvrelay.common.model.pool_size import weight_bytes
-from kvrelay.common.model.resolve import resolve_model
-from kvrelay.common.model.weights import Weights
+from kvrelay.common.runner.pool_size import weight_bytes
 from kvrelay.kernels.interface import Quantized
 from support.checkpoints import fp8_checkpoint, tiny_checkpoint
 

@@ -11,10 +11,10 @@ from checkpoints.editing import edit_tensors, refusal
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
+from kvrelay.common.checkpoint.layout import tensor_shapes
+from kvrelay.common.checkpoint.resolve import resolve_model
 from kvrelay.common.config import Llama3Rope, cache_dir
-from kvrelay.common.model.layout import tensor_shapes
-from kvrelay.common.model.resolve import resolve_model
-from kvrelay.common.model.shapes import SHAPES
+from kvrelay.common.models.shapes import SHAPES
 from support.checkpoints import EOS_IDS, SMOLLM, TOKENIZER_SIZE, tiny_checkpoint
 
 TEXT = "Hello there, 세계 🙂"
@@ -294,7 +294,7 @@ def test_built_in_shapes_resolve_only_as_dummies():
 
 def test_a_worker_does_not_import_transformers():
     code = (
-        "import sys, kvrelay.common.model.weights, kvrelay.common.model.rope,"
+        "import sys, kvrelay.common.checkpoint.weights, kvrelay.common.models.rope,"
         "kvrelay.common.transfer.links; sys.exit('transformers' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

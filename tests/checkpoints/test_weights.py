@@ -12,12 +12,12 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
+from kvrelay.common.checkpoint import readers
+from kvrelay.common.checkpoint.resolve import resolve_model
+from kvrelay.common.checkpoint.weights import Weights
 from kvrelay.common.config import ConfigError, Shard
-from kvrelay.common.model import readers
-from kvrelay.common.model.resolve import resolve_model
-from kvrelay.common.model.rope import rope_table
-from kvrelay.common.model.shapes import SHAPES
-from kvrelay.common.model.weights import Weights
+from kvrelay.common.models.rope import rope_table
+from kvrelay.common.models.shapes import SHAPES
 from support.checkpoints import FAMILIES, TOKENIZER_SIZE, tiny_checkpoint
 
 

@@ -7,15 +7,15 @@ import sys
 import msgspec
 from tokenizers import Tokenizer
 
+from kvrelay.common.checkpoint.resolve import resolve_model
 from kvrelay.common.config import ModelInfo
-from kvrelay.common.model.resolve import resolve_model
 from support.checkpoints import FAMILIES, fp8_checkpoint, tiny_checkpoint
 
 RESOLVE = """
 import sys, msgspec
 from kvrelay.imports import import_transformers_alone
 import_transformers_alone()
-from kvrelay.common.model.resolve import resolve_model
+from kvrelay.common.checkpoint.resolve import resolve_model
 models = [resolve_model(name) for name in sys.argv[1:]]
 assert "torch" not in sys.modules
 import torch  # a worker still can

@@ -22,7 +22,7 @@ from kvrelay.checks.gpu_report import Figure, Outcome, Report, render
 from kvrelay.checks.gpu_rig import Rig
 from kvrelay.checks.gpu_schedule import GPU_SIZES, STAGES, plan_waves
 from kvrelay.checks.gpu_tests import SELECTIONS
-from kvrelay.common.model.shapes import SHAPES
+from kvrelay.common.models.shapes import SHAPES
 
 ROOT = Path(__file__).parents[2]
 # Stands for a stage's process. It tells of one check, and then its stage decides what follows.

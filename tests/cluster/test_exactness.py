@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from kvrelay.common.model.resolve import resolve_model
+from kvrelay.common.checkpoint.resolve import resolve_model
 from kvrelay.common.protocol.request import Sampling
 from kvrelay.local import LocalEngine
 from kvrelay.options import EngineOptions

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM
 
+from kvrelay.common.checkpoint.resolve import resolve_model
 from kvrelay.common.config import RunnerConfig
-from kvrelay.common.model.native import NativeModel
-from kvrelay.common.model.resolve import resolve_model
+from kvrelay.common.models.native import NativeModel
 from kvrelay.kernels.interface import Batch, Ranks
 from support.checkpoints import tiny_checkpoint
 

@@ -7,7 +7,7 @@ import torch
 from cpu_core.steps import Chunk, Stepper, load_oracle, odd_checkpoint, random_tokens
 from transformers import DynamicCache
 
-from kvrelay.common.model.weights import Weights
+from kvrelay.common.checkpoint.weights import Weights
 from kvrelay.kernels.interface import FP8_MAX, Quantized
 from support.checkpoints import FAMILIES, fp8_checkpoint, tiny_checkpoint
 

@@ -7,7 +7,7 @@ import torch
 from cpu_core.steps import Chunk, Stepper, int32, odd_experts, random_tokens, same_bits
 
 from kvrelay.common.config import Shard
-from kvrelay.common.model.partition import kv_heads
+from kvrelay.common.models.partition import kv_heads
 from support.checkpoints import fp8_checkpoint, tiny_checkpoint
 from support.ranks import on_ranks
 

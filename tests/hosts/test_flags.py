@@ -11,8 +11,8 @@ from typer.testing import CliRunner
 
 from kvrelay import cli, placement
 from kvrelay.commands import serve
+from kvrelay.common.checkpoint.resolve import resolve_model
 from kvrelay.common.config import ApiConfig, ConfigError
-from kvrelay.common.model.resolve import resolve_model
 from kvrelay.summary import print_summary
 
 

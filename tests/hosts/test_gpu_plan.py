@@ -6,9 +6,9 @@ import pytest
 
 from kvrelay import settings
 from kvrelay.common.config import ConfigError
-from kvrelay.common.model.partition import parallel_sizes
-from kvrelay.common.model.pool_size import weight_bytes
-from kvrelay.common.model.shapes import SHAPES
+from kvrelay.common.models.partition import parallel_sizes
+from kvrelay.common.models.shapes import SHAPES
+from kvrelay.common.runner.pool_size import weight_bytes
 from kvrelay.gpu_plan import Planner
 from kvrelay.on_ray.nodes import spread
 from kvrelay.options import EngineOptions, WorkerOptions

@@ -10,8 +10,8 @@ import pytest
 from msgspec.structs import replace
 
 from kvrelay import elsewhere, placement
+from kvrelay.common.checkpoint.resolve import resolve_model
 from kvrelay.common.config import ConfigError
-from kvrelay.common.model.resolve import resolve_model
 from kvrelay.elsewhere import DistantSpec, settle
 from kvrelay.on_ray.nodes import spread
 from kvrelay.options import EngineOptions, WorkerOptions

@@ -13,7 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from torch.utils.flop_counter import FlopCounterMode
 
 from kvrelay.common.config import Experts
-from kvrelay.common.model.shapes import SHAPES
+from kvrelay.common.models.shapes import SHAPES
 from kvrelay.common.protocol import messages as m
 from kvrelay.proxy.observe.histogram import Histogram, quantile_s
 from kvrelay.proxy.observe.work import Work

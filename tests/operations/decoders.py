@@ -6,9 +6,9 @@ import torch
 from operations.batches import DEVICE, PADDING, Entry, int32, make_batch, shuffled_tables
 from transformers import AutoModelForCausalLM
 
+from kvrelay.common.checkpoint.resolve import resolve_model
 from kvrelay.common.config import RunnerConfig
-from kvrelay.common.model.decoder import Decoder
-from kvrelay.common.model.resolve import resolve_model
+from kvrelay.common.models.decoder import Decoder
 from support.checkpoints import tiny_checkpoint
 
 BLOCK_SIZE = 4

@@ -13,9 +13,9 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
+from kvrelay.common.checkpoint.resolve import resolve_model
 from kvrelay.common.config import RunnerConfig, Shard
-from kvrelay.common.model.decoder import Decoder
-from kvrelay.common.model.resolve import resolve_model
+from kvrelay.common.models.decoder import Decoder
 from kvrelay.kernels.gpu import launch
 from kvrelay.kernels.gpu.tiling import Card
 

@@ -19,9 +19,9 @@ from operations.decoders import (
     step,
 )
 
+from kvrelay.common.checkpoint.resolve import resolve_model
 from kvrelay.common.config import ConfigError, RunnerConfig
-from kvrelay.common.model.decoder import Decoder
-from kvrelay.common.model.resolve import resolve_model
+from kvrelay.common.models.decoder import Decoder
 from kvrelay.kernels.gpu import launch
 from kvrelay.kernels.reference import products
 from support.checkpoints import FAMILIES

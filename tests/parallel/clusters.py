@@ -1,8 +1,8 @@
 """What the tests ask of a cluster whose workers have several ranks."""
 
 import psutil
-from cluster.test_against_transformers import assert_greedy_matches
 
+from cluster.test_against_transformers import assert_greedy_matches
 from support.cluster import until
 
 _OTHER_ROLE = {"prefill": "decode", "decode": "prefill"}

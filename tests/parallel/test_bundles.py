@@ -14,7 +14,7 @@ from transfer.ends import HOST, NO_DEADLINE_S, Events, until
 
 from kvrelay.common.config import Shard
 from kvrelay.common.engine.links import LinkClosed, LinkListening, LinkReady, TransferDone
-from kvrelay.common.model.partition import kv_heads
+from kvrelay.common.models.partition import kv_heads
 from kvrelay.common.parallel import messages as pm
 from kvrelay.common.parallel.bundles import Bundles
 from kvrelay.common.parallel.rank_links import RankLinks

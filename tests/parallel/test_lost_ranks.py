@@ -10,7 +10,6 @@ from unittest import mock
 
 import psutil
 import pytest
-from cluster.test_failover import SIGNALS, outputs, wait_replaced
 from parallel.clusters import (
     arrange,
     assert_hand_over_matches_transformers,
@@ -19,6 +18,7 @@ from parallel.clusters import (
     size_flags,
 )
 
+from cluster.test_failover import SIGNALS, outputs, wait_replaced
 from support.checkpoints import tiny_checkpoint
 from support.cluster import Cluster, Command, free_port, until
 

@@ -12,12 +12,12 @@ from runner.driving import TableModel, config_for, described_model
 
 from kvrelay import rank as rank_module
 from kvrelay.common.config import ConfigError, Shard
-from kvrelay.common.model import build
-from kvrelay.common.model.pool_size import PoolSize
 from kvrelay.common.parallel import ranks as ranks_module
 from kvrelay.common.parallel.board import Board, RankLost
 from kvrelay.common.parallel.messages import Setup
 from kvrelay.common.parallel.ranks import GlooRanks, NcclRanks, group_reserve_bytes, join_ranks
+from kvrelay.common.runner import build
+from kvrelay.common.runner.pool_size import PoolSize
 from kvrelay.decode_node.graphs import DecodeGraphs
 from support.fake_graphs import FakeCuda
 from support.ranks import on_ranks

@@ -7,7 +7,7 @@ import pytest
 from runner.driving import described_model
 
 from kvrelay.common.config import Shard
-from kvrelay.common.model.partition import kv_heads, parallel_sizes
+from kvrelay.common.models.partition import kv_heads, parallel_sizes
 from kvrelay.common.parallel.rank_links import bundle_reserve_bytes
 from kvrelay.common.parallel.strands import Strand, plan_strands, possible_heads
 from kvrelay.common.transfer.links import link_reserve_bytes

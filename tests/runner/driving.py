@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 import torch
 
+from kvrelay.common.checkpoint.resolve import resolve_model
 from kvrelay.common.config import ModelInfo, ModelSpec, RunnerConfig
 from kvrelay.common.engine.step import FED_FORWARD, RowSetup, StepPlan
-from kvrelay.common.model.resolve import resolve_model
 from kvrelay.common.protocol.request import Logprobs, Sampling
 from kvrelay.kernels.reference.sampling import sample as reference_sample
 from support.checkpoints import tiny_checkpoint

@@ -8,8 +8,8 @@ import torch
 from runner.driving import config_for, described_model
 
 from kvrelay.common.config import ConfigError
-from kvrelay.common.model.build import build_runner, choose_kernels
-from kvrelay.common.model.decoder import Decoder
+from kvrelay.common.models.decoder import Decoder
+from kvrelay.common.runner.build import build_runner, choose_kernels
 from kvrelay.decode_node.graphs import DecodeGraphs
 from kvrelay.kernels.cpu import build as core_build
 

@@ -16,10 +16,10 @@ from runner.driving import (
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from kvrelay.common.model import runner as runner_module
-from kvrelay.common.model.runner import ModelRunner
-from kvrelay.common.model.stream import CudaStream
-from kvrelay.common.model.warm_up import warm_up
+from kvrelay.common.runner import runner as runner_module
+from kvrelay.common.runner.runner import ModelRunner
+from kvrelay.common.runner.stream import CudaStream
+from kvrelay.common.runner.warm_up import warm_up
 from support.fake_graphs import FakeCuda
 
 VOCAB = 64

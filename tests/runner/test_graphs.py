@@ -22,13 +22,13 @@ from runner.driving import (
 )
 
 from kvrelay.common.engine.step import PromptScoring
-from kvrelay.common.model import runner as runner_module
-from kvrelay.common.model.build import build_runner
-from kvrelay.common.model.decoder import Decoder
-from kvrelay.common.model.runner import ModelRunner
-from kvrelay.common.model.staging import Staging
-from kvrelay.common.model.stream import CudaStream
-from kvrelay.common.model.warm_up import warm_up
+from kvrelay.common.models.decoder import Decoder
+from kvrelay.common.runner import runner as runner_module
+from kvrelay.common.runner.build import build_runner
+from kvrelay.common.runner.runner import ModelRunner
+from kvrelay.common.runner.staging import Staging
+from kvrelay.common.runner.stream import CudaStream
+from kvrelay.common.runner.warm_up import warm_up
 from kvrelay.decode_node.graphs import DecodeGraphs, graph_sizes
 from support.fake_graphs import CapturableRanks, CaptureError, FakeCuda
 from support.ranks import on_ranks

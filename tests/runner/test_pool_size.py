@@ -9,11 +9,11 @@ from msgspec.structs import replace
 from runner.driving import TableModel, described_model
 
 from kvrelay.common.config import ConfigError, RunnerConfig, Shard
-from kvrelay.common.model import pool_size
-from kvrelay.common.model.build import start_on_gpu
-from kvrelay.common.model.pool_size import check_weights_fit, size_host_pool
-from kvrelay.common.model.runner import ModelRunner
-from kvrelay.common.model.shapes import SHAPES
+from kvrelay.common.models.shapes import SHAPES
+from kvrelay.common.runner import pool_size
+from kvrelay.common.runner.build import start_on_gpu
+from kvrelay.common.runner.pool_size import check_weights_fit, size_host_pool
+from kvrelay.common.runner.runner import ModelRunner
 from kvrelay.decode_node.graphs import DecodeGraphs
 from support.fake_graphs import FakeCuda
 

@@ -19,12 +19,12 @@ from runner.driving import (
 )
 
 from kvrelay.common.engine.step import PromptScoring
-from kvrelay.common.model import penalties
-from kvrelay.common.model.logprobs import LOWEST_LOGPROB, SCORING_SLICE_TOKENS
-from kvrelay.common.model.native import NativeModel
-from kvrelay.common.model.rows import noise_key
-from kvrelay.common.model.runner import ModelRunner
+from kvrelay.common.models.native import NativeModel
 from kvrelay.common.protocol.request import Sampling
+from kvrelay.common.runner import penalties
+from kvrelay.common.runner.logprobs import LOWEST_LOGPROB, SCORING_SLICE_TOKENS
+from kvrelay.common.runner.rows import noise_key
+from kvrelay.common.runner.runner import ModelRunner
 from kvrelay.kernels.reference.sampling import sample as reference_sample
 
 VOCAB, LIMIT = 48, 43

@@ -17,8 +17,8 @@ from runner.driving import (
 from transformers import AutoModelForCausalLM
 
 from kvrelay.common.engine.step import PromptScoring
-from kvrelay.common.model.build import build_runner
 from kvrelay.common.protocol.request import Sampling
+from kvrelay.common.runner.build import build_runner
 from support.checkpoints import FAMILIES, tiny_checkpoint
 
 PENALISED = Sampling(

@@ -7,11 +7,11 @@ import torch
 from runner.driving import Driver, Seq, TableModel, config_for, described_model, run_plan
 
 from kvrelay.common.engine.step import StepPlan, StepResult
-from kvrelay.common.model import block_copies
-from kvrelay.common.model import runner as runner_module
-from kvrelay.common.model.runner import ModelRunner
-from kvrelay.common.model.staging import Staging, send
-from kvrelay.common.model.stream import CudaStream
+from kvrelay.common.runner import block_copies
+from kvrelay.common.runner import runner as runner_module
+from kvrelay.common.runner.runner import ModelRunner
+from kvrelay.common.runner.staging import Staging, send
+from kvrelay.common.runner.stream import CudaStream
 from support.fake_graphs import FakeCuda, FakeEvent
 
 CONFIG = config_for(described_model(32, 32))

@@ -11,9 +11,9 @@ from triton import knobs
 
 from kvrelay.checks.gpu_report import Check, Figure
 from kvrelay.checks.gpu_rig import Rig
+from kvrelay.common.checkpoint.resolve import resolve_model
 from kvrelay.common.config import ModelSpec
-from kvrelay.common.model.resolve import resolve_model
-from kvrelay.common.model.shapes import SHAPES
+from kvrelay.common.models.shapes import SHAPES
 from kvrelay.common.protocol.request import Logprobs, Sampling
 from kvrelay.local import LocalEngine
 from kvrelay.options import EngineOptions

@@ -12,11 +12,11 @@ from torch.nn import functional
 
 from kvrelay.checks.gpu_report import Figure
 from kvrelay.checks.gpu_rig import Rig
+from kvrelay.common.checkpoint.resolve import resolve_model
 from kvrelay.common.config import ModelSpec, RunnerConfig
-from kvrelay.common.model.decoder import Decoder
-from kvrelay.common.model.resolve import resolve_model
-from kvrelay.common.model.rope import rope_table
-from kvrelay.common.model.shapes import SHAPES
+from kvrelay.common.models.decoder import Decoder
+from kvrelay.common.models.rope import rope_table
+from kvrelay.common.models.shapes import SHAPES
 from kvrelay.kernels.gpu.operations import TritonOperations
 from kvrelay.kernels.interface import Batch, SamplingRows
 from kvrelay.kernels.operations import Operations

@@ -6,7 +6,7 @@ import torch
 
 from kvrelay.checks.gpu_report import Figure
 from kvrelay.checks.gpu_rig import Rig
-from kvrelay.common.model.shapes import SHAPES
+from kvrelay.common.models.shapes import SHAPES
 from kvrelay.kernels.gpu.operations import TritonOperations
 from kvrelay.kernels.interface import Quantized
 from kvrelay.kernels.reference.operations import ReferenceOperations

@@ -158,7 +158,7 @@ async def measure(model: ModelInfo, streams: int, seconds: float) -> list[Row]:
 
 def _with_long_context(name: str, folder: Path) -> ModelInfo:
     """The model's tokenizer, with a config that allows the longest prompts here."""
-    from kvrelay.common.model.resolve import resolve_model
+    from kvrelay.common.checkpoint.resolve import resolve_model
 
     model = resolve_model(name, dummy=True)
     for path in Path(model.tokenizer_dir).glob("tokenizer*.json"):

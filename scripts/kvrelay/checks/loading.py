@@ -17,10 +17,10 @@ from torch import Tensor
 
 from kvrelay.bench.terminal import Terminal, number
 from kvrelay.common.config import DEFAULT_MODEL, ConfigError, Quantization, RunnerConfig, Shard
-from kvrelay.common.model.decoder import Decoder
-from kvrelay.common.model.native import NativeModel
-from kvrelay.common.model.partition import check_parallel_size
-from kvrelay.common.model.pool_size import weight_bytes
+from kvrelay.common.models.decoder import Decoder
+from kvrelay.common.models.native import NativeModel
+from kvrelay.common.models.partition import check_parallel_size
+from kvrelay.common.runner.pool_size import weight_bytes
 from kvrelay.kernels.cpu.build import load_core
 from kvrelay.options import LoadFormat
 from kvrelay.process import print_error
@@ -84,7 +84,7 @@ def main(
     ] = "core",
     load_format: LoadFormat = "auto",
 ) -> None:
-    from kvrelay.common.model.resolve import resolve_model
+    from kvrelay.common.checkpoint.resolve import resolve_model
 
     try:
         if loader == "cuda" and not torch.cuda.is_available():

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from kvrelay.checks.null_cluster import Pace
 from kvrelay.common.config import RunnerConfig
-from kvrelay.common.model.runner import ModelRunner
+from kvrelay.common.runner.runner import ModelRunner
 from kvrelay.kernels.interface import Batch, SamplingRows
 from kvrelay.process import print_error, run_then_exit
 from kvrelay.worker_process import WorkerSpec, run_worker

@@ -13,7 +13,7 @@ from typer import Argument, Option
 
 from kvrelay import settings
 from kvrelay.common.config import DEFAULT_MODEL, ConfigError, ModelInfo, ModelSpec, Role
-from kvrelay.common.model.partition import check_parallel_size
+from kvrelay.common.models.partition import check_parallel_size
 from kvrelay.common.protocol.endpoint import Endpoint
 from kvrelay.imports import import_transformers_alone
 from kvrelay.launcher import Launcher
@@ -222,7 +222,7 @@ def _resolve(
     model: str, load_format: str, check: Callable[[ModelSpec], None] | None = None
 ) -> ModelInfo:
     """`check` may refuse the model's shape, and does so before any weights are downloaded."""
-    from kvrelay.common.model.resolve import resolve_model
+    from kvrelay.common.checkpoint.resolve import resolve_model
 
     dummy = load_format == "dummy"
     if check and not dummy and not os.path.isdir(model):

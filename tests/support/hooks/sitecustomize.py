@@ -9,8 +9,8 @@ POISON_SEED = 666
 
 
 def _install(folder):
-    from kvrelay.common.model.native import NativeModel
-    from kvrelay.common.model.runner import ModelRunner
+    from kvrelay.common.models.native import NativeModel
+    from kvrelay.common.runner.runner import ModelRunner
 
     def gate(method, name):
         original = getattr(NativeModel, method)

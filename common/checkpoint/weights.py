@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kvrelay.common.checkpoint import layout
+from kvrelay.common.checkpoint.layout import Fused, Piece
+from kvrelay.common.checkpoint.readers import Files, Noise, Reader
 from kvrelay.common.config import ModelInfo, Quantization, Shard
-from kvrelay.common.model import layout
-from kvrelay.common.model.layout import Fused, Piece
-from kvrelay.common.model.partition import check_parallel_size
-from kvrelay.common.model.readers import Files, Noise, Reader
+from kvrelay.common.models.partition import check_parallel_size
 from kvrelay.kernels.interface import Matrix, Quantized
 
 _INT8_MAX = 127

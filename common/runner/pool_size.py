@@ -6,10 +6,10 @@ from pathlib import Path
 import psutil
 import torch
 
+from kvrelay.common.checkpoint.layout import check_quantization
+from kvrelay.common.checkpoint.layout import weight_bytes as weight_bytes
 from kvrelay.common.config import ConfigError, DType, RunnerConfig
-from kvrelay.common.model.layout import check_quantization
-from kvrelay.common.model.layout import weight_bytes as weight_bytes
-from kvrelay.common.model.partition import check_parallel_size, parallel_sizes
+from kvrelay.common.models.partition import check_parallel_size, parallel_sizes
 
 HOST_POOL_BYTES = 768 << 20
 

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
+from kvrelay.common.checkpoint.fp8_config import read_fp8
 from kvrelay.common.config import ConfigError, DType, Experts, ModelSpec, YarnRope
-from kvrelay.common.model.config_keys import Config, count, positive, section, unimplemented
-from kvrelay.common.model.fp8_config import read_fp8
-from kvrelay.common.model.rope_config import read_scaling, refuse_unimplemented_rope
+from kvrelay.common.models.config_keys import Config, count, positive, section, unimplemented
+from kvrelay.common.models.rope_config import read_scaling, refuse_unimplemented_rope
 
 Spellings = tuple[tuple[str, str], ...]
 

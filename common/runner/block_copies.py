@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from kvrelay.common.model.interface import BlockStore
-from kvrelay.common.model.staging import Staging
+from kvrelay.common.runner.interface import BlockStore
+from kvrelay.common.runner.staging import Staging
 
 _SCRATCH_BYTES = 16 << 20
 

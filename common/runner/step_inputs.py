@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from kvrelay.common.engine.step import StepPlan
-from kvrelay.common.model.logprobs import Scoring
-from kvrelay.common.model.rows import RowState
-from kvrelay.common.model.staging import Array, Staging
+from kvrelay.common.runner.logprobs import Scoring
+from kvrelay.common.runner.rows import RowState
+from kvrelay.common.runner.staging import Array, Staging
 from kvrelay.kernels.interface import Batch
 
 

@@ -13,12 +13,14 @@ import msgspec
 import transformers
 from msgspec.structs import replace
 
+from kvrelay.common.checkpoint import files as shards
+from kvrelay.common.checkpoint import fp8_config, layout
+from kvrelay.common.checkpoint.sources import CONFIG_FILE, Source, find_source
+from kvrelay.common.checkpoint.stand_in_tokenizer import write_stand_in
 from kvrelay.common.config import ConfigError, ModelInfo, ModelSpec, cache_dir
-from kvrelay.common.model import families, fp8_config, layout, shards
-from kvrelay.common.model.rope_config import refuse_repeated_rope
-from kvrelay.common.model.shapes import SHAPE_PREFIX, SHAPES
-from kvrelay.common.model.sources import CONFIG_FILE, Source, find_source
-from kvrelay.common.model.stand_in import write_stand_in
+from kvrelay.common.models import families
+from kvrelay.common.models.rope_config import refuse_repeated_rope
+from kvrelay.common.models.shapes import SHAPE_PREFIX, SHAPES
 
 _GENERATION_FILE = "generation_config.json"
 _MODELOPT_FILE = "hf_quant_config.json"

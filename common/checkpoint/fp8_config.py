@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from kvrelay.common.config import ConfigError, Fp8Weights
-from kvrelay.common.model.config_keys import Config, section, unimplemented
+from kvrelay.common.models.config_keys import Config, section, unimplemented
 
 ADVICE = "Use a 16-bit checkpoint, with --quantization int8 if need be, or an FP8 e4m3 one."
 _KV_ADVICE = "Use a checkpoint without them: --kv-cache-dtype fp8 needs none."

@@ -6,10 +6,10 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from kvrelay.common.checkpoint.weights import LayerWeights, Weights
 from kvrelay.common.config import ConfigError, RunnerConfig
-from kvrelay.common.model import partition
-from kvrelay.common.model.rope import rope_table
-from kvrelay.common.model.weights import LayerWeights, Weights
+from kvrelay.common.models import partition
+from kvrelay.common.models.rope import rope_table
 from kvrelay.kernels.interface import Batch, Ranks, SamplingRows
 from kvrelay.kernels.operations import Operations
 from kvrelay.kernels.reference.operations import ReferenceOperations

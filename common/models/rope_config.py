@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from kvrelay.common.config import ConfigError, LinearRope, Llama3Rope, YarnRope
-from kvrelay.common.model.config_keys import Config, count, positive, section, unimplemented
+from kvrelay.common.models.config_keys import Config, count, positive, section, unimplemented
 
 _TYPES = ("default", "linear", "llama3", "yarn")
 _ORIGINAL = "original_max_position_embeddings"

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from kvrelay.common.config import ConfigError, DType, ModelInfo, ModelSpec, Quantization, Shard
-from kvrelay.common.model import partition
+from kvrelay.common.models import partition
 
 EMBEDDING = "model.embed_tokens.weight"
 FINAL_NORM = "model.norm.weight"

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from kvrelay.common.engine.step import PromptScoring
-from kvrelay.common.model.interface import Model
-from kvrelay.common.model.staging import Array, Staging
 from kvrelay.common.protocol.request import Logprobs
+from kvrelay.common.runner.interface import Model
+from kvrelay.common.runner.staging import Array, Staging
 
 LOWEST_LOGPROB = -9999.0  # stands for anything lower, as in OpenAI's API; JSON has no infinity
 SCORING_SLICE_TOKENS = 128  # a vocabulary of logits is held for this many tokens at a time

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kvrelay.common.config import RunnerConfig
 from kvrelay.common.engine.step import FED_FORWARD, RowSetup, StepPlan
-from kvrelay.common.model.staging import Array, Staging, aligned
+from kvrelay.common.runner.staging import Array, Staging, aligned
 from kvrelay.kernels.interface import SamplingRows
 
 # Valid parameters can be zero or infinite in float32, where they would make NaN of a logit.

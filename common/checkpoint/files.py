@@ -18,10 +18,10 @@ from typing import Any
 
 import msgspec
 
+from kvrelay.common.checkpoint.fp8_config import refuse_kv_scales
+from kvrelay.common.checkpoint.layout import EMBEDDING, HEAD, tensor_shapes
 from kvrelay.common.config import ConfigError, DType, ModelSpec
-from kvrelay.common.model.families import spellings
-from kvrelay.common.model.fp8_config import refuse_kv_scales
-from kvrelay.common.model.layout import EMBEDDING, HEAD, tensor_shapes
+from kvrelay.common.models.families import spellings
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"

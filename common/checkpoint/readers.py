@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kvrelay.common.checkpoint import files as shards
+from kvrelay.common.checkpoint.layout import Piece
 from kvrelay.common.config import ConfigError, ModelInfo, ModelSpec
-from kvrelay.common.model import shards
-from kvrelay.common.model.layout import Piece
 
 CHUNK_ELEMENTS = 400_000
 

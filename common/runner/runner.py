@@ -11,15 +11,15 @@ from torch import Tensor
 
 from kvrelay.common.config import RunnerConfig
 from kvrelay.common.engine.step import StepPlan, StepResult
-from kvrelay.common.model.block_copies import BlockCopier, CopyRound
-from kvrelay.common.model.interface import Model
-from kvrelay.common.model.logprobs import CANDIDATE_STEP, SampleLogprobs, Scoring
-from kvrelay.common.model.pool_size import PoolSize, size_host_pool
-from kvrelay.common.model.rows import Patch, RowState
-from kvrelay.common.model.sampler import Extras, Masks, Sampler
-from kvrelay.common.model.staging import Array, Staging, Upload, aligned, send
-from kvrelay.common.model.step_inputs import Samples, StepInputs, pack_decodes, pack_mixed
-from kvrelay.common.model.stream import ThreadedCudaStream, open_stream
+from kvrelay.common.runner.block_copies import BlockCopier, CopyRound
+from kvrelay.common.runner.interface import Model
+from kvrelay.common.runner.logprobs import CANDIDATE_STEP, SampleLogprobs, Scoring
+from kvrelay.common.runner.pool_size import PoolSize, size_host_pool
+from kvrelay.common.runner.rows import Patch, RowState
+from kvrelay.common.runner.sampler import Extras, Masks, Sampler
+from kvrelay.common.runner.staging import Array, Staging, Upload, aligned, send
+from kvrelay.common.runner.step_inputs import Samples, StepInputs, pack_decodes, pack_mixed
+from kvrelay.common.runner.stream import ThreadedCudaStream, open_stream
 
 _SETUP_BYTES = 4 << 20  # staging for what a step's budget does not bound: setups and biases
 

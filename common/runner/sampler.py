@@ -8,11 +8,11 @@ from torch import Tensor
 
 from kvrelay.common.config import RunnerConfig
 from kvrelay.common.engine.step import RowSetup
-from kvrelay.common.model.logprobs import SampleLogprobs, candidates_for
-from kvrelay.common.model.penalties import LOGIT_LIMIT, Penalties, PenaltySlice
-from kvrelay.common.model.rows import PARAMETER_LIMIT
-from kvrelay.common.model.staging import Array, Staging, Upload
-from kvrelay.common.model.step_inputs import Samples
+from kvrelay.common.runner.logprobs import SampleLogprobs, candidates_for
+from kvrelay.common.runner.penalties import LOGIT_LIMIT, Penalties, PenaltySlice
+from kvrelay.common.runner.rows import PARAMETER_LIMIT
+from kvrelay.common.runner.staging import Array, Staging, Upload
+from kvrelay.common.runner.step_inputs import Samples
 
 # Far below any other logit, yet finite: where a grammar allows nothing but a stop token, that
 # token is sampled in spite of `min_tokens`, rather than one that breaks the grammar.

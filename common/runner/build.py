@@ -10,8 +10,9 @@ from typing import Literal, get_args
 import torch
 
 from kvrelay.common.config import ConfigError, RunnerConfig
-from kvrelay.common.model.interface import Model
-from kvrelay.common.model.pool_size import (
+from kvrelay.common.parallel.ranks import GlooRanks
+from kvrelay.common.runner.interface import Model
+from kvrelay.common.runner.pool_size import (
     PoolSize,
     check_weights_fit,
     gpu_share_bytes,
@@ -20,9 +21,8 @@ from kvrelay.common.model.pool_size import (
     size_host_pool,
     wanted_context,
 )
-from kvrelay.common.model.runner import GraphsFactory, ModelRunner
-from kvrelay.common.model.warm_up import run_one_step, warm_up
-from kvrelay.common.parallel.ranks import GlooRanks
+from kvrelay.common.runner.runner import GraphsFactory, ModelRunner
+from kvrelay.common.runner.warm_up import run_one_step, warm_up
 from kvrelay.kernels.interface import Ranks
 
 ChosenKernels = Literal["cpu", "triton", "reference"]
@@ -245,11 +245,11 @@ def _load_model(
 ) -> tuple[Model, str, bool]:
     """The model, the name of its weights' dtype, and whether a graph can hold its step."""
     if kernels == "cpu":
-        from kvrelay.common.model.native import NativeModel
+        from kvrelay.common.models.native import NativeModel
 
         dtype = config.dtype or config.model.spec.checkpoint_dtype
         return NativeModel(config, ranks), dtype, False
-    from kvrelay.common.model.decoder import Decoder
+    from kvrelay.common.models.decoder import Decoder
 
     decoder = Decoder(config, kernels, ranks)
     return decoder, str(decoder.dtype).removeprefix("torch."), decoder.capturable

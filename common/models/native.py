@@ -2,10 +2,10 @@
 
 import torch
 
+from kvrelay.common.checkpoint.weights import Weights
 from kvrelay.common.config import RunnerConfig
-from kvrelay.common.model import partition
-from kvrelay.common.model.rope import rope_table
-from kvrelay.common.model.weights import Weights
+from kvrelay.common.models import partition
+from kvrelay.common.models.rope import rope_table
 from kvrelay.kernels.cpu.bindings import Shape
 from kvrelay.kernels.cpu.build import load_core
 from kvrelay.kernels.cpu.core import Core

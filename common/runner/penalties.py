@@ -8,9 +8,9 @@ from torch import Tensor
 
 from kvrelay.common.config import RunnerConfig
 from kvrelay.common.engine.step import RowSetup
-from kvrelay.common.model.rows import PARAMETER_LIMIT
-from kvrelay.common.model.staging import Array, Staging, Upload
-from kvrelay.common.model.step_inputs import Samples
+from kvrelay.common.runner.rows import PARAMETER_LIMIT
+from kvrelay.common.runner.staging import Array, Staging, Upload
+from kvrelay.common.runner.step_inputs import Samples
 
 LOGIT_LIMIT = 1e30  # stays finite in float32 when divided by the lowest temperature
 SLICE_TOKENS = 1 << 22  # rows times the longest of them; bounds the temporary tensors

@@ -1,1 +1,0 @@
-"""The model: checkpoints, the decoder and the runner that executes a step."""

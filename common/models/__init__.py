@@ -1,0 +1,1 @@
+"""What a model computes: its spec, its layers and the families that it comes from."""

@@ -1,0 +1,1 @@
+"""Steps on a device: rows, staging, streams, pool size, warm-up and sampling."""
