@@ -6,7 +6,7 @@ root=$(cd "$(dirname "$0")/.." && pwd)
 
 if [ -z "${PYTHON:-}" ]; then
   "$root/scripts/setup.sh" dev
-  exec "$root/.venv/bin/python" -P -m kvrelay.checks.gpu "$@"
+  exec "$root/.venv/bin/python" -P -m gpu_check.main "$@"
 fi
 
 # The code reads its version from the package's metadata, which only an install would write.
@@ -29,4 +29,4 @@ if missing:
         "`pip install --target build/libraries` in the checkout; see docs/gpu.md"
     )
 PYTHON
-exec "$PYTHON" -P -m kvrelay.checks.gpu "$@"
+exec "$PYTHON" -P -m gpu_check.main "$@"

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvrelay.common.checkpoint import files as shards
+from kvrelay.common.checkpoint import files
 from kvrelay.common.checkpoint.layout import Piece
 from kvrelay.common.config import ConfigError, ModelInfo, ModelSpec
 
@@ -44,19 +44,19 @@ class Files:
     def __init__(self, model: ModelInfo) -> None:
         assert model.weights_dir is not None
         try:
-            self._tensors = shards.locate_tensors(Path(model.weights_dir), model.spec)
-            shards.check_tensors(model.spec, self._tensors)
+            self._tensors = files.locate_tensors(Path(model.weights_dir), model.spec)
+            files.check_tensors(model.spec, self._tensors)
         except ConfigError as error:
             raise ConfigError(f"Cannot load {model.name}: {error}") from error
         self._spec = model.spec
         self._buffer = torch.empty(0, dtype=torch.uint8, device="cpu")
 
     def fp8_block(self, piece: Piece) -> tuple[int, int] | None:
-        scales = self._tensors.get(piece.name + shards.SCALES)
-        return shards.scale_block(self._spec, piece.shape, scales) if scales else None
+        scales = self._tensors.get(piece.name + files.SCALES)
+        return files.scale_block(self._spec, piece.shape, scales) if scales else None
 
     def scales(self, piece: Piece) -> Tensor:
-        stored = self._tensors[piece.name + shards.SCALES]
+        stored = self._tensors[piece.name + files.SCALES]
         shape = (*stored.shape, 1, 1)[:2]
         scales = torch.empty(shape, dtype=_dtype(stored), device="cpu")
         _read(stored, scales, 0)
@@ -112,7 +112,7 @@ class Noise:
     def scales(self, piece: Piece) -> Tensor:
         block = self.fp8_block(piece)
         assert block is not None
-        shape = shards.scale_grid(piece.shape, block)
+        shape = files.scale_grid(piece.shape, block)
         noise = self._stretch(piece, 0, math.prod(shape)).view(shape)
         gain: float = piece.row_length**-0.5 / _FP8_NOISE_GAIN
         return (1 + 0.1 * noise) * gain
@@ -165,12 +165,12 @@ def _copy(chunks: Iterator[tuple[slice, Tensor]], out: Tensor) -> None:
         out[place].copy_(chunk)
 
 
-def _dtype(stored: shards.StoredTensor) -> torch.dtype:
-    dtype: torch.dtype = getattr(torch, shards.TORCH_DTYPES[stored.dtype])
+def _dtype(stored: files.StoredTensor) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, files.TORCH_DTYPES[stored.dtype])
     return dtype
 
 
-def _read(stored: shards.StoredTensor, out: Tensor, start: int, stride: int = 0) -> None:
+def _read(stored: files.StoredTensor, out: Tensor, start: int, stride: int = 0) -> None:
     """Fill the host's `out` from element `start`. With a stride, its rows lie that far apart."""
     spans = out.view(torch.uint8).numpy().reshape(len(out) if stride else 1, -1)
     offset, stride_bytes = stored.offset + start * out.itemsize, stride * out.itemsize

@@ -13,8 +13,7 @@ import msgspec
 import transformers
 from msgspec.structs import replace
 
-from kvrelay.common.checkpoint import files as shards
-from kvrelay.common.checkpoint import fp8_config, layout
+from kvrelay.common.checkpoint import files, fp8_config, layout
 from kvrelay.common.checkpoint.sources import CONFIG_FILE, Source, find_source
 from kvrelay.common.checkpoint.stand_in_tokenizer import write_stand_in
 from kvrelay.common.config import ConfigError, ModelInfo, ModelSpec, cache_dir
@@ -66,7 +65,7 @@ def _resolve_shape(name: str, dummy: bool) -> ModelInfo:
 def _resolve_checkpoint(name: str, dummy: bool) -> ModelInfo:
     # Everything small is checked first, so that no refusal follows a long download.
     source = find_source(name)
-    config = shards.read_json(source.folder / CONFIG_FILE, refuse_repeated_rope)
+    config = files.read_json(source.folder / CONFIG_FILE, refuse_repeated_rope)
     family = families.find_family(config)
     families.refuse_unimplemented(config)
     if _MODELOPT_FILE in source.files:
@@ -80,7 +79,7 @@ def _resolve_checkpoint(name: str, dummy: bool) -> ModelInfo:
     source.fetch([_GENERATION_FILE])
     generation = {}
     if _GENERATION_FILE in source.files:
-        generation = shards.read_json(source.folder / _GENERATION_FILE)
+        generation = files.read_json(source.folder / _GENERATION_FILE)
     sampling_defaults = _sampling_defaults(generation)
 
     tokenizer_dir = _find_tokenizer(source)
@@ -96,7 +95,7 @@ def _resolve_checkpoint(name: str, dummy: bool) -> ModelInfo:
     else:
         raise _lacking(source, f"it has no tokenizer ({_TOKENIZER_FILE}).")
 
-    tensors: list[shards.StoredTensor] = []
+    tensors: list[files.StoredTensor] = []
     if not dummy:
         spec, tensors = _match_weights(spec, _find_weights(source, spec))
     return ModelInfo(
@@ -111,12 +110,12 @@ def _resolve_checkpoint(name: str, dummy: bool) -> ModelInfo:
     )
 
 
-def _find_weights(source: Source, spec: ModelSpec) -> dict[str, shards.StoredTensor]:
-    if shards.SINGLE_FILE in source.files:
-        source.fetch([shards.SINGLE_FILE])
-    elif shards.INDEX_FILE in source.files:
-        source.fetch([shards.INDEX_FILE])
-        source.fetch(shards.shard_names(source.folder))
+def _find_weights(source: Source, spec: ModelSpec) -> dict[str, files.StoredTensor]:
+    if files.SINGLE_FILE in source.files:
+        source.fetch([files.SINGLE_FILE])
+    elif files.INDEX_FILE in source.files:
+        source.fetch([files.INDEX_FILE])
+        source.fetch(files.shard_names(source.folder))
     elif any(file.startswith("pytorch_model") and file.endswith(".bin") for file in source.files):
         raise ConfigError(
             "its weights are only in .bin files, which are pickles and are not read. "
@@ -128,29 +127,29 @@ def _find_weights(source: Source, spec: ModelSpec) -> dict[str, shards.StoredTen
             "Use the release for transformers."
         )
     else:
-        raise _lacking(source, f"it has no weights ({shards.SINGLE_FILE} or {shards.INDEX_FILE}).")
-    return shards.locate_tensors(source.folder, spec)
+        raise _lacking(source, f"it has no weights ({files.SINGLE_FILE} or {files.INDEX_FILE}).")
+    return files.locate_tensors(source.folder, spec)
 
 
 def _match_weights(
-    spec: ModelSpec, tensors: dict[str, shards.StoredTensor]
-) -> tuple[ModelSpec, list[shards.StoredTensor]]:
+    spec: ModelSpec, tensors: dict[str, files.StoredTensor]
+) -> tuple[ModelSpec, list[files.StoredTensor]]:
     """Check the tensors, and believe them over the config about their type and the tied head."""
     if (
         spec.tied_embeddings
         and layout.HEAD in tensors
-        and shards.sample_digest([tensors[layout.HEAD]])
-        != shards.sample_digest([tensors[layout.EMBEDDING]])
+        and files.sample_digest([tensors[layout.HEAD]])
+        != files.sample_digest([tensors[layout.EMBEDDING]])
     ):
         spec = replace(spec, tied_embeddings=False)  # as transformers does
-    used = shards.check_tensors(spec, tensors)
+    used = files.check_tensors(spec, tensors)
     names = (layout.layer_parts(spec, 0)["qkv"].pieces[0].name, layout.EMBEDDING, layout.FINAL_NORM)
-    dtype = next(tensors[name].dtype for name in names if tensors[name].dtype in shards.DTYPES)
-    return replace(spec, checkpoint_dtype=shards.DTYPES[dtype]), used
+    dtype = next(tensors[name].dtype for name in names if tensors[name].dtype in files.DTYPES)
+    return replace(spec, checkpoint_dtype=files.DTYPES[dtype]), used
 
 
-def _fingerprint(spec: ModelSpec, tensors: list[shards.StoredTensor]) -> str:
-    digest = hashlib.sha256(msgspec.json.encode(spec) + shards.sample_digest(tensors))
+def _fingerprint(spec: ModelSpec, tensors: list[files.StoredTensor]) -> str:
+    digest = hashlib.sha256(msgspec.json.encode(spec) + files.sample_digest(tensors))
     return digest.hexdigest()[:32]
 
 
@@ -166,7 +165,7 @@ def _find_tokenizer(source: Source) -> Path | None:
     for name in names:
         # transformers' own errors do not say which file is broken. The large one is spared.
         if name.endswith(".json") and name != _TOKENIZER_FILE:
-            shards.read_json(source.folder / name)
+            files.read_json(source.folder / name)
     if modern:
         return source.folder
     digest = hashlib.sha256(transformers.__version__.encode())
@@ -223,7 +222,7 @@ def _inspect_tokenizer(folder: Path, spec: ModelSpec) -> tuple[int, tuple[int, .
     try:
         tokenizer = _load_tokenizer(folder)
     except ConfigError:
-        shards.read_json(folder / _TOKENIZER_FILE)  # names the file, if that is the cause
+        files.read_json(folder / _TOKENIZER_FILE)  # names the file, if that is the cause
         raise
     # Some tokenizers have a few added ids that the model lacks, such as one for padding.
     token_limit = min(max(tokenizer.get_vocab().values(), default=0) + 1, spec.vocab_size)

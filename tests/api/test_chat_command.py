@@ -6,7 +6,7 @@ import socket
 import typer
 from typer.testing import CliRunner
 
-from kvrelay.commands.chat import chat
+from kvrelay.cli.chat import chat
 from kvrelay.proxy.backend import Unavailable
 
 

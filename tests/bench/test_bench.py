@@ -8,12 +8,12 @@ import time
 import pytest
 from pytest import approx
 
-from kvrelay.bench.client import Address, Client
-from kvrelay.bench.driver import Driver
+from kvrelay.bench.client.driver import Driver
+from kvrelay.bench.client.requests import Address, Client
+from kvrelay.bench.client.stream import Answer
+from kvrelay.bench.client.target import find_target
 from kvrelay.bench.flags import LoadOptions, RunOptions
-from kvrelay.bench.stream import Answer
-from kvrelay.bench.target import find_target
-from kvrelay.bench.workloads import build_loads
+from kvrelay.bench.loads.workloads import build_loads
 from kvrelay.common.config import ConfigError
 
 SMALL = "--input-len 20 --output-len 3 --num-prompts"

@@ -7,10 +7,10 @@ from collections import Counter
 import psutil
 import pytest
 
-from kvrelay.bench.client import Address
+from kvrelay.bench.client.requests import Address
 from kvrelay.bench.shapes import ParallelSizes, choose_shapes, given_flags
 from kvrelay.common.config import ConfigError
-from kvrelay.options import EngineOptions
+from kvrelay.settings.options import EngineOptions
 from support.cluster import Command, until
 
 TINY = ("shape:tiny", "--load-format", "dummy", "--device", "cpu")

@@ -5,9 +5,9 @@ import json
 import pytest
 from pytest import approx
 
+from kvrelay.bench.client.stream import Answer, BadStream
 from kvrelay.bench.figures import gaps_ms, summarize
 from kvrelay.bench.results import Limits, Record
-from kvrelay.bench.stream import Answer, BadStream
 
 LIMITS = Limits(ttft_ms=500, tpot_ms=50)
 DONE = b"data: [DONE]\n\n"

@@ -9,9 +9,9 @@ from pytest import approx
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from kvrelay.bench.flags import LoadOptions, RunOptions, Workload
-from kvrelay.bench.load import Piece, Turn
-from kvrelay.bench.prompts import PromptStyle, Transcript
-from kvrelay.bench.workloads import build_loads
+from kvrelay.bench.loads.load import Piece, Turn
+from kvrelay.bench.loads.prompts import PromptStyle, Transcript
+from kvrelay.bench.loads.workloads import build_loads
 from kvrelay.common.config import ConfigError
 
 

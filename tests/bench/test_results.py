@@ -10,9 +10,9 @@ from kvrelay.bench import sweep
 from kvrelay.bench.measures import THROUGHPUT
 from kvrelay.bench.output import ResultFile
 from kvrelay.bench.ranking import compare_verdict, conclude, ranked
-from kvrelay.bench.report import print_result
+from kvrelay.bench.report.tables import print_result
+from kvrelay.bench.report.terminal import Terminal
 from kvrelay.bench.results import Series, load_result
-from kvrelay.bench.terminal import Terminal
 from kvrelay.common.config import ConfigError
 
 # Written by the first release. They are never to be changed.

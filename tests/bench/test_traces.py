@@ -6,9 +6,9 @@ import json
 import pytest
 
 from kvrelay.bench.flags import LoadOptions, RunOptions
-from kvrelay.bench.prompts import PromptStyle, Transcript
-from kvrelay.bench.traces import read_trace
-from kvrelay.bench.workloads import build_loads
+from kvrelay.bench.loads.prompts import PromptStyle, Transcript
+from kvrelay.bench.loads.traces import read_trace
+from kvrelay.bench.loads.workloads import build_loads
 from kvrelay.common.config import ConfigError
 
 HEADER = "TIMESTAMP,ContextTokens,GeneratedTokens\n"

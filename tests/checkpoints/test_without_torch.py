@@ -13,7 +13,7 @@ from support.checkpoints import FAMILIES, fp8_checkpoint, tiny_checkpoint
 
 RESOLVE = """
 import sys, msgspec
-from kvrelay.imports import import_transformers_alone
+from kvrelay.process.imports import import_transformers_alone
 import_transformers_alone()
 from kvrelay.common.checkpoint.resolve import resolve_model
 models = [resolve_model(name) for name in sys.argv[1:]]

@@ -14,14 +14,14 @@ import pytest
 import torch
 from transfer.ends import until
 
-from kvrelay.checks import gpu_processes
-from kvrelay.checks.gpu import run_check
-from kvrelay.checks.gpu_engine import decode_step_bytes, prefill_flops
-from kvrelay.checks.gpu_processes import StageProcess
-from kvrelay.checks.gpu_report import Figure, Outcome, Report, render
-from kvrelay.checks.gpu_rig import Rig
-from kvrelay.checks.gpu_schedule import GPU_SIZES, STAGES, plan_waves
-from kvrelay.checks.gpu_tests import SELECTIONS
+from gpu_check import processes as gpu_processes
+from gpu_check.engine import decode_step_bytes, prefill_flops
+from gpu_check.main import run_check
+from gpu_check.processes import StageProcess
+from gpu_check.report import Figure, Outcome, Report, render
+from gpu_check.rig import Rig
+from gpu_check.schedule import GPU_SIZES, STAGES, plan_waves
+from gpu_check.test_stages import SELECTIONS
 from kvrelay.common.models.shapes import SHAPES
 
 ROOT = Path(__file__).parents[2]

@@ -12,9 +12,10 @@ import psutil
 import pytest
 from typer.testing import CliRunner
 
-from kvrelay import cli, placement
+from kvrelay import cli
 from kvrelay.common.config import ConfigError
-from kvrelay.launcher import next_backoff_s
+from kvrelay.launch.launcher import next_backoff_s
+from kvrelay.settings import placement
 from support.checkpoints import tiny_checkpoint
 from support.cluster import Cluster, Command, until
 

@@ -9,11 +9,12 @@ from types import SimpleNamespace
 import pytest
 from typer.testing import CliRunner
 
-from kvrelay import cli, placement
-from kvrelay.commands import serve
+from kvrelay import cli
+from kvrelay.cli import serve
 from kvrelay.common.checkpoint.resolve import resolve_model
 from kvrelay.common.config import ApiConfig, ConfigError
-from kvrelay.summary import print_summary
+from kvrelay.launch.summary import print_summary
+from kvrelay.settings import placement
 
 
 @pytest.fixture

@@ -4,18 +4,18 @@ import random
 
 import pytest
 
-from kvrelay import settings
 from kvrelay.common.config import ConfigError
 from kvrelay.common.models.partition import parallel_sizes
 from kvrelay.common.models.shapes import SHAPES
 from kvrelay.common.runner.pool_size import weight_bytes
-from kvrelay.gpu_plan import Planner
-from kvrelay.on_ray.nodes import spread
-from kvrelay.options import EngineOptions, WorkerOptions
+from kvrelay.launch.gpu_plan import Planner
+from kvrelay.launch.ray.nodes import spread
+from kvrelay.settings import configs
+from kvrelay.settings.options import EngineOptions, WorkerOptions
 
 
 def planner_for(shape, cards_gib, **flags):
-    counts = {role: flags.pop(role, None) for role in settings.ROLES}
+    counts = {role: flags.pop(role, None) for role in configs.ROLES}
     own = {name: flags.pop(name) for name in WorkerOptions.__struct_fields__ if name in flags}
     options = (EngineOptions(**flags), WorkerOptions(**own))
     return Planner(SHAPES[f"shape:{shape}"], *options, counts, [gib << 30 for gib in cards_gib])

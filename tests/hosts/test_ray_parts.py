@@ -9,14 +9,15 @@ from itertools import product
 import pytest
 from msgspec.structs import replace
 
-from kvrelay import elsewhere, placement
 from kvrelay.common.checkpoint.resolve import resolve_model
 from kvrelay.common.config import ConfigError
-from kvrelay.elsewhere import DistantSpec, settle
-from kvrelay.on_ray.nodes import spread
-from kvrelay.options import EngineOptions, WorkerOptions
-from kvrelay.placement import Place
-from kvrelay.worker_process import WorkerSpec
+from kvrelay.launch import remote_worker as elsewhere
+from kvrelay.launch.ray.nodes import spread
+from kvrelay.launch.remote_worker import DistantSpec, settle
+from kvrelay.settings import placement
+from kvrelay.settings.options import EngineOptions, WorkerOptions
+from kvrelay.settings.placement import Place
+from kvrelay.worker.leader import WorkerSpec
 from support.checkpoints import tiny_checkpoint
 
 

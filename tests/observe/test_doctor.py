@@ -12,11 +12,11 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
-from kvrelay.checkup import gpus, host, link, link_end
 from kvrelay.cli import build_app
-from kvrelay.commands.doctor import examine
+from kvrelay.cli.doctor import examine
 from kvrelay.common.config import ConfigError
 from kvrelay.common.transfer.links import PairLinks
+from kvrelay.doctor import gpus, host, link, link_end
 from kvrelay.kernels.cpu import build
 from support.fake_nccl import Fabric, FakeGpu
 

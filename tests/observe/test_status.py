@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from typer.testing import CliRunner
 
 from kvrelay.cli import build_app
-from kvrelay.commands import status as command
+from kvrelay.cli import status as command
 from kvrelay.common.config import ConfigError
 from support.cluster import until
 

@@ -133,7 +133,7 @@ def test_followers_outlive_the_thread_that_asked_for_them_and_a_groups_signals(s
 LEADER = """
 import time
 from kvrelay.common.parallel.followers import Followers
-followers = Followers("kvrelay.follower_process", 1)
+followers = Followers("kvrelay.worker.follower", 1)
 followers.start()
 while not followers.cpu_s:
     time.sleep(0.01)

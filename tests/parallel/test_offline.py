@@ -9,7 +9,7 @@ from runner.driving import prompt_of
 from kvrelay.common.config import ConfigError
 from kvrelay.common.parallel.board import RankLost
 from kvrelay.llm import LLM, SamplingParams
-from kvrelay.placement import Place
+from kvrelay.settings.placement import Place
 from support.checkpoints import tiny_checkpoint
 
 GREEDY = SamplingParams(temperature=0, max_tokens=8, logprobs=0, ignore_eos=True)
@@ -53,7 +53,7 @@ def test_a_size_that_does_not_divide_the_model_is_refused():
 
 def test_a_followers_refusal_reaches_a_leader_that_waits_for_it(monkeypatch):
     place = Place("cpu", followers=("cuda:99",))
-    monkeypatch.setattr("kvrelay.local.place_workers", lambda *_: [place])
+    monkeypatch.setattr("kvrelay.llm.in_process.place_workers", lambda *_: [place])
     with pytest.raises(ConfigError, match=r"^There is no cuda:99: torch sees \d+ CUDA devices\.$"):
         LLM(tiny_checkpoint("llama"), device="cpu", tensor_parallel_size=2)
     assert not followers()

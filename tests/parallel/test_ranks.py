@@ -10,7 +10,6 @@ import torch
 from msgspec.structs import replace
 from runner.driving import TableModel, config_for, described_model
 
-from kvrelay import rank as rank_module
 from kvrelay.common.config import ConfigError, Shard
 from kvrelay.common.parallel import ranks as ranks_module
 from kvrelay.common.parallel.board import Board, RankLost
@@ -19,6 +18,7 @@ from kvrelay.common.parallel.ranks import GlooRanks, NcclRanks, group_reserve_by
 from kvrelay.common.runner import build
 from kvrelay.common.runner.pool_size import PoolSize
 from kvrelay.decode_node.graphs import DecodeGraphs
+from kvrelay.worker import rank as rank_module
 from support.fake_graphs import FakeCuda
 from support.ranks import on_ranks
 

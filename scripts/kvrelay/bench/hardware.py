@@ -11,7 +11,7 @@ from typing import Any
 
 import psutil
 
-from kvrelay.placement import count_cores
+from kvrelay.settings.placement import count_cores
 
 
 def describe_host() -> dict[str, Any]:

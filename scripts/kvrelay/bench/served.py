@@ -16,7 +16,7 @@ from typing import IO
 
 import psutil
 
-from kvrelay.bench.client import Address, Client, RequestFailed
+from kvrelay.bench.client.requests import Address, Client, RequestFailed
 from kvrelay.common.config import ConfigError
 
 POLL_S = 0.1

@@ -16,20 +16,20 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from kvrelay.bench import sweep
 from kvrelay.bench.caveats import find_warnings
-from kvrelay.bench.client import Address, Client
-from kvrelay.bench.driver import Driver
+from kvrelay.bench.client.driver import Driver
+from kvrelay.bench.client.requests import Address, Client
+from kvrelay.bench.client.target import Target, find_target
 from kvrelay.bench.figures import stats, summarize
 from kvrelay.bench.flags import LoadOptions, RunOptions
 from kvrelay.bench.hardware import describe_host
-from kvrelay.bench.load import Load
+from kvrelay.bench.loads.load import Load
+from kvrelay.bench.loads.prompts import load_tokenizer
+from kvrelay.bench.loads.workloads import build_loads
 from kvrelay.bench.output import ResultFile, check_paths
-from kvrelay.bench.prompts import load_tokenizer
 from kvrelay.bench.ranking import conclude
-from kvrelay.bench.report import print_result
+from kvrelay.bench.report.tables import print_result
+from kvrelay.bench.report.terminal import Terminal
 from kvrelay.bench.results import Limits, Record, Result, Run, Series
-from kvrelay.bench.target import Target, find_target
-from kvrelay.bench.terminal import Terminal
-from kvrelay.bench.workloads import build_loads
 from kvrelay.common.config import ConfigError
 
 INTERRUPTED = "it was interrupted"
@@ -174,7 +174,7 @@ class Session:
             if self._file is not None:
                 self.notices.line(" ".join([*self._file.notes, f"Saved {self._file.path}"]))
             if self._options.plot is not None:
-                from kvrelay.bench.plots import draw  # matplotlib takes a second to import
+                from kvrelay.bench.report.plots import draw  # matplotlib takes a second to import
 
                 draw(self._result, self._options.plot)
                 self.notices.line(f"Drew {self._options.plot}")

@@ -15,10 +15,10 @@ import torch
 import typer
 from transformers import AutoModelForCausalLM
 
-from kvrelay.bench.client import Address
+from kvrelay.bench.client.requests import Address
+from kvrelay.bench.report.terminal import Terminal, number
 from kvrelay.bench.served import serving
-from kvrelay.bench.terminal import Terminal, number
-from kvrelay.placement import count_cores
+from kvrelay.settings.placement import count_cores
 
 PROMPT_TOKENS, OUTPUT_TOKENS = 32, 96
 START_TIMEOUT_S = 600.0

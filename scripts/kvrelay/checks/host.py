@@ -15,11 +15,11 @@ from typing import Annotated, Any
 
 import typer
 
-from kvrelay.bench.terminal import Terminal, number
+from kvrelay.bench.report.terminal import Terminal, number
 from kvrelay.checks.null_cluster import NullCluster, Pace, null_cluster
 from kvrelay.common.config import DEFAULT_MODEL, ConfigError, ModelInfo
-from kvrelay.options import EngineOptions
-from kvrelay.process import print_error
+from kvrelay.process.lifecycle import print_error
+from kvrelay.settings.options import EngineOptions
 
 CONTEXT = 32768
 BLOCK = 16

@@ -15,15 +15,15 @@ import torch
 import typer
 from torch import Tensor
 
-from kvrelay.bench.terminal import Terminal, number
+from kvrelay.bench.report.terminal import Terminal, number
 from kvrelay.common.config import DEFAULT_MODEL, ConfigError, Quantization, RunnerConfig, Shard
 from kvrelay.common.models.decoder import Decoder
 from kvrelay.common.models.native import NativeModel
 from kvrelay.common.models.partition import check_parallel_size
 from kvrelay.common.runner.pool_size import weight_bytes
 from kvrelay.kernels.cpu.build import load_core
-from kvrelay.options import LoadFormat
-from kvrelay.process import print_error
+from kvrelay.process.lifecycle import print_error
+from kvrelay.settings.options import LoadFormat
 
 _CONTEXT = 2048
 

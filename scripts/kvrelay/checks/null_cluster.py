@@ -16,11 +16,11 @@ from typing import IO, Any
 import msgspec
 import psutil
 
-from kvrelay.bench.client import Address, Client, RequestFailed
+from kvrelay.bench.client.requests import Address, Client, RequestFailed
 from kvrelay.common.config import ConfigError, ModelInfo, Role
-from kvrelay.options import EngineOptions, WorkerOptions
-from kvrelay.placement import Place
-from kvrelay.worker_process import WorkerSpec
+from kvrelay.settings.options import EngineOptions, WorkerOptions
+from kvrelay.settings.placement import Place
+from kvrelay.worker.leader import WorkerSpec
 
 _EVENT = b"data: {"
 

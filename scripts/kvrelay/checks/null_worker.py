@@ -14,8 +14,8 @@ from kvrelay.checks.null_cluster import Pace
 from kvrelay.common.config import RunnerConfig
 from kvrelay.common.runner.runner import ModelRunner
 from kvrelay.kernels.interface import Batch, SamplingRows
-from kvrelay.process import print_error, run_then_exit
-from kvrelay.worker_process import WorkerSpec, run_worker
+from kvrelay.process.lifecycle import print_error, run_then_exit
+from kvrelay.worker.leader import WorkerSpec, run_worker
 
 WORDS = range(2000, 3000)  # ids that are ordinary text in a real vocabulary
 

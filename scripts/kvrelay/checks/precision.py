@@ -15,10 +15,10 @@ from typing import Annotated, Any
 
 import typer
 
-from kvrelay.bench.terminal import Terminal, number
+from kvrelay.bench.report.terminal import Terminal, number
 from kvrelay.common.config import DEFAULT_MODEL, ConfigError
 from kvrelay.llm import LLM, SamplingParams
-from kvrelay.process import print_error
+from kvrelay.process.lifecycle import print_error
 
 VARIANTS = MappingProxyType[str, dict[str, Any]](
     {

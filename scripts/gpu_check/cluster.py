@@ -1,0 +1,212 @@
+"""The stages that run `kvrelay serve` with one prefill and one decode worker."""
+
+import asyncio
+import json
+import os
+import secrets
+import signal
+import statistics
+import time
+from collections.abc import Callable
+from contextlib import aclosing
+from typing import Any, NamedTuple
+
+from gpu_check.report import Check, Figure
+from gpu_check.rig import Rig, Skipped
+from kvrelay.bench.client.requests import Client
+from kvrelay.bench.client.stream import Answer
+from kvrelay.bench.results import Breakdown, Record
+from kvrelay.common.config import Transport
+from kvrelay.common.transfer.nccl import SHARE_GPU_VARIABLE
+from kvrelay.doctor.link import measure_link
+
+_PATIENCE_S = 3600.0  # the stage's deadline comes first
+_POLL_S = 0.02
+_OUTPUT_TOKENS = 32
+_CROWD = 6
+
+
+class _Reply(NamedTuple):
+    steps: list[tuple[int, float]]  # each token and its log-probability
+    ttft_ms: float
+    breakdown: Breakdown
+
+
+class _KeptAnswer(Answer):
+    """Keeps the stream's bytes, for the log-probabilities in them."""
+
+    def __init__(self, started: asyncio.Event) -> None:
+        super().__init__()
+        self._started = started
+        self._kept = bytearray()
+
+    def feed(self, data: bytes, now_s: float) -> None:
+        super().feed(data, now_s)
+        self._kept += data
+        if self.tokens:
+            self._started.set()
+
+    def logprobs(self) -> list[float]:
+        events = [
+            json.loads(line[6:]) for line in self._kept.splitlines() if line[:7] == b"data: {"
+        ]
+        parts = [choice.get("logprobs") for event in events for choice in event["choices"]]
+        return [value for part in parts if part for value in part["token_logprobs"]]
+
+
+async def _complete(
+    client: Client, prompt: list[int], max_tokens: int, started: asyncio.Event | None = None
+) -> _Reply:
+    """Greedy, and with a salt of its own, so that all of its KV is computed and shipped."""
+    body = {
+        "prompt": prompt,
+        "max_tokens": max_tokens,
+        "temperature": 0,
+        "ignore_eos": True,
+        "logprobs": 0,
+        "stream": True,
+        "return_token_ids": True,
+        "return_breakdown": True,
+        "cache_salt": secrets.token_hex(8),
+    }
+    answer, record = _KeptAnswer(started or asyncio.Event()), Record(sent_s=time.perf_counter())
+    await client.stream("/v1/completions", json.dumps(body).encode(), answer, time.perf_counter)
+    answer.fill(record)
+    assert record.ttft_ms is not None and record.breakdown is not None
+    steps = list(zip(answer.token_ids, answer.logprobs(), strict=True))
+    return _Reply(steps, record.ttft_ms, record.breakdown)
+
+
+async def _connect(
+    rig: Rig, model: str, transport: Transport, chunk_tokens: int, exact: bool, *more: str
+) -> Client:
+    """A cluster that is checked is exact and small, so that several fit on the card."""
+    flags = [model, "--load-format=dummy", f"--max-num-batched-tokens={chunk_tokens}"]
+    flags += [f"--kv-transport={transport}", *more]
+    flags += ["--device=cuda", "--kernels=triton"] if rig.gpus else ["--device=cpu"]
+    if exact or not rig.gpus:
+        flags += [
+            "--deterministic",
+            "--max-num-seqs=8",
+            "--max-model-len=2048",
+            "--num-blocks=1024",
+        ]
+    return Client(await rig.cluster(*flags), _PATIENCE_S)
+
+
+async def _until(client: Client, holds: Callable[[Any], bool]) -> dict[str, Any]:
+    """The ready workers by role, once `holds` is true of the cluster."""
+    while not holds(cluster := await client.get("/cluster")):  # noqa: ASYNC110 - another process
+        await asyncio.sleep(_POLL_S)
+    return {worker["role"]: worker for worker in cluster["workers"] if worker["state"] == "ready"}
+
+
+def _is_whole(cluster: Any) -> bool:
+    """Both workers are ready and hold no block, and their link is up."""
+    ready = [worker for worker in cluster["workers"] if worker["state"] == "ready"]
+    held = [worker["blocks_held"] for worker in ready]
+    return held == [0, 0] and [link["state"] for link in cluster["links"]] == ["up"]
+
+
+def check_nccl(rig: Rig) -> None:
+    if not rig.gpus:
+        raise Skipped("NCCL needs a GPU")
+    if rig.gpus == 1:
+        os.environ[SHARE_GPU_VARIABLE] = "1"
+    rig.loop.run(_check_cluster(rig, "nccl", rig.sizes.small_model, rig.sizes.kills))
+
+
+def check_gloo(rig: Rig) -> None:
+    rig.loop.run(_check_cluster(rig, "gloo", rig.sizes.small_model, rig.sizes.kills))
+
+
+def check_parallel(rig: Rig) -> None:
+    """Both workers have two ranks, since bits are equal only within one layout."""
+    flags = ["--tensor-parallel-size=2", "--quantization=int8", "--kv-cache-dtype=fp8"]
+    if rig.gpus:
+        flags.append("--gpus=" + ",".join(str(rank % rig.gpus) for rank in range(4)))
+    if 0 < rig.gpus < 4:
+        os.environ[SHARE_GPU_VARIABLE] = "1"
+    transport: Transport = "nccl" if rig.gpus else "gloo"
+    kills = ("decode",) if rig.gpus else ()
+    rig.loop.run(_check_cluster(rig, transport, "shape:tiny-moe", kills, *flags))
+
+
+async def _check_cluster(
+    rig: Rig, transport: Transport, model: str, kills: tuple[str, ...], *flags: str
+) -> None:
+    sizes = rig.sizes
+    client = await _connect(rig, model, transport, sizes.small_chunk_tokens, True, *flags)
+    async with aclosing(client):
+        prompt = rig.prompt(sizes.small_prompt_tokens)
+        reply = await _complete(client, prompt, _OUTPUT_TOKENS)
+        decoder = (await _until(client, _is_whole))["decode"]
+        shipped = reply.breakdown.kv_bytes > 0 and decoder["tokens_prefilled"] == 0
+        detail = f"{reply.breakdown.kv_bytes:,} bytes"
+        rig.tell(Check("the decode worker gets its KV and prefills nothing", shipped, detail))
+
+        # A request for one token is answered by the prefill worker alone.
+        output = [token for token, _ in reply.steps]
+        recomputed = await _complete(client, prompt + output[:-1], 1)
+        same = recomputed.steps == reply.steps[-1:] and not recomputed.breakdown.kv_bytes
+        rig.tell(Check("decoding on shipped KV equals prefilling, bit for bit", same))
+
+        for role in kills:
+            await _kill_under_load(rig, client, role, prompt, reply)
+
+
+async def _kill_under_load(
+    rig: Rig, client: Client, role: str, prompt: list[int], expected: _Reply
+) -> None:
+    """The kill comes with a crowd's first token, while the other prompts are being shipped."""
+    before = await _until(client, _is_whole)
+    victim, started = before.pop(role), asyncio.Event()
+    async with asyncio.TaskGroup() as group:
+        requests = [
+            group.create_task(_complete(client, prompt, _OUTPUT_TOKENS, started))
+            for _ in range(_CROWD)
+        ]
+        await started.wait()
+        os.kill([victim, *victim["followers"]][-1]["pid"], signal.SIGKILL)
+    replies = [request.result() for request in requests]
+    retried = sum(reply.breakdown.attempts > 1 for reply in replies)
+    same = all(reply.steps == expected.steps for reply in replies)
+    detail = f"{retried} of {_CROWD} requests were tried again"
+    rig.tell(Check(f"killing the {role} worker changes no bit of any answer", same, detail))
+
+    def is_restored(cluster: Any) -> bool:
+        return _is_whole(cluster) and victim["id"] not in cluster["links"][0].values()
+
+    after = await _until(client, is_restored)
+    lived = all(after[other]["id"] == worker["id"] for other, worker in before.items())
+    rig.tell(Check("its peer lives on, and no block stays held", lived))
+    reply = await _complete(client, prompt, _OUTPUT_TOKENS)
+    linked = reply.steps == expected.steps and reply.breakdown.kv_bytes > 0
+    rig.tell(Check("its successor's link gives the same answer", linked))
+
+
+def measure_transfer(rig: Rig) -> None:
+    if rig.gpus == 1:
+        raise Skipped("it needs two GPUs")
+    sizes = rig.sizes
+    transport: Transport = "nccl" if rig.gpus else "gloo"
+    ends = ("cuda:0", "cuda:1") if rig.gpus else ("cpu", "cpu")
+    bandwidth = measure_link(*ends, transport, _PATIENCE_S)
+    rig.tell(Figure(f"link bandwidth over {transport}, pool to pool", bandwidth / 1e9, "GB/s"))
+
+    async def long_prefills() -> list[_Reply]:
+        client = await _connect(rig, sizes.model, transport, sizes.chunk_tokens, exact=False)
+        async with aclosing(client):
+            prompts = [rig.prompt(sizes.prefill_tokens) for _ in range(1 + sizes.runs)]
+            return [await _complete(client, prompt, 2) for prompt in prompts][1:]
+
+    replies = rig.loop.run(long_prefills())
+    exposed_ms = statistics.median(reply.breakdown.transfer_exposed_ms for reply in replies)
+    ttft_ms = statistics.median(reply.ttft_ms for reply in replies)
+    last_chunk = (sizes.prefill_tokens - 1) % sizes.chunk_tokens + 1
+    last_chunk_bytes = replies[0].breakdown.kv_bytes * last_chunk / sizes.prefill_tokens
+    ratio = exposed_ms / 1e3 * bandwidth / last_chunk_bytes
+    what = f"transfer not hidden behind a prefill of {sizes.prefill_tokens:,}"
+    rig.tell(Figure(what, ratio, "x the last chunk's time on the link", needed=1.5, better="lower"))
+    rig.tell(Figure(what, 100 * exposed_ms / ttft_ms, "% of TTFT", aim=1, better="lower"))
+    rig.tell(Figure(what, exposed_ms, "ms"))

@@ -1,0 +1,188 @@
+"""The stages that run one colocated engine in their own process."""
+
+import statistics
+import time
+from contextlib import closing
+from typing import NamedTuple
+
+import torch
+from msgspec.structs import replace
+from triton import knobs
+
+from gpu_check.report import Check, Figure
+from gpu_check.rig import Rig
+from kvrelay.common.checkpoint.resolve import resolve_model
+from kvrelay.common.config import ModelSpec
+from kvrelay.common.models.shapes import SHAPES
+from kvrelay.common.protocol.request import Logprobs, Sampling
+from kvrelay.llm.in_process import LocalEngine
+from kvrelay.proxy.backend import Prompt
+from kvrelay.settings.options import EngineOptions
+
+_ITEM_BYTES = 2
+_SOLO_CONTEXT = 32
+_RANDOM = Sampling(max_tokens=24, seed=1, temperature=0.9, top_k=50, top_p=0.9)
+
+
+class _Output(NamedTuple):
+    tokens: list[int]
+    logprobs: list[Logprobs]
+
+
+def _start(rig: Rig, shape: str, options: EngineOptions) -> LocalEngine:
+    """Kernels are named, since a fallback to the reference would pass for a slow GPU."""
+    if rig.gpus:
+        options = replace(options, device="cuda", kernels="triton")
+    else:
+        options = replace(options, device="cpu", threads=1)
+    return LocalEngine(resolve_model(shape, dummy=True), options)
+
+
+def _generate(engine: LocalEngine, prompts: list[Prompt]) -> list[_Output]:
+    outputs = [_Output([], []) for _ in prompts]
+    with closing(engine.run(prompts)) as run:
+        while deltas := run.read():
+            for delta in deltas:
+                outputs[delta.index].tokens.extend(delta.tokens)
+                outputs[delta.index].logprobs.extend(delta.logprobs or [])
+    return outputs
+
+
+def check_exactness(rig: Rig) -> None:
+    """Log-probabilities are compared too, since a token survives most small errors."""
+    length, chunk = rig.sizes.small_prompt_tokens, rig.sizes.small_chunk_tokens
+    options = EngineOptions(
+        deterministic=True,
+        max_num_seqs=16,
+        max_num_batched_tokens=chunk,
+        max_model_len=2 * length,
+        num_blocks=length,
+    )
+    tokens, sampling = rig.prompt(length), replace(_RANDOM, logprobs=5)
+    with closing(_start(rig, rig.sizes.small_model, options)) as engine:
+        (alone,) = _generate(engine, [Prompt(tokens, sampling)])
+
+        prefilled = engine.stats.tokens_prefilled
+        (cached,) = _generate(engine, [Prompt(tokens, sampling)])
+        hit = engine.stats.tokens_prefilled - prefilled < length
+        rig.tell(Check("a cache hit changes no bit", hit and cached == alone))
+
+        crowd = [
+            Prompt(rig.prompt(1 + 7 * i), replace(_RANDOM, max_tokens=9 * i)) for i in range(1, 11)
+        ]
+        among = _generate(engine, [*crowd, Prompt(tokens, sampling, cache_salt="crowd")])[-1]
+        rig.tell(Check("other chunks and neighbours change no bit", among == alone))
+
+        longer = Prompt(tokens + alone.tokens[:-1], replace(sampling, max_tokens=1))
+        longer.cache_salt = "resumed"
+        (resumed,) = _generate(engine, [longer])
+        last = _Output(alone.tokens[-1:], alone.logprobs[-1:])
+        rig.tell(Check("prefilling what was decoded changes no bit", resumed == last))
+
+        # Without log-probabilities, sampling is replayed from a graph.
+        (plain,) = _generate(engine, [Prompt(tokens, _RANDOM, cache_salt="plain")])
+        same = plain.tokens == alone.tokens
+        rig.tell(Check("asking for no log-probabilities changes no token", same))
+
+
+def measure_serving(rig: Rig) -> None:
+    sizes, spec = rig.sizes, SHAPES[rig.sizes.model]
+    bandwidth, matrix_flops = rig.copy_bytes_per_s, rig.matrix_flops
+    torch.cuda.empty_cache()
+    compiled: list[object] = []
+    knobs.runtime.jit_post_compile_hook = lambda **call: compiled.append(call["repr"])
+    began_s = time.perf_counter()
+    options = EngineOptions(max_num_batched_tokens=sizes.chunk_tokens)
+    with closing(_start(rig, sizes.model, options)) as engine:
+        rig.tell(Figure(f"{sizes.model}, start-up", time.perf_counter() - began_s, "s"))
+        warmed = len(compiled)
+
+        step_s, _ = _decode_step(rig, engine, 1, _SOLO_CONTEXT)
+        what = f"{sizes.model}, one stream"
+        rig.tell(Figure(what, 1e3 * step_s, "ms a token", needed=6.4, aim=5.5, better="lower"))
+
+        step_s, kv_tokens = _decode_step(rig, engine, sizes.streams, sizes.stream_context)
+        what = f"{sizes.model}, {sizes.streams} streams of {sizes.stream_context:,}"
+        share = decode_step_bytes(spec, kv_tokens) / step_s / bandwidth
+        rig.tell(Figure(what, 100 * share, "% of copy bandwidth", needed=60, aim=85))
+        rig.tell(Figure(what, 1e3 * step_s, "ms a step"))
+
+        prefill_s = statistics.median(_prefill_s(rig, engine) for _ in range(sizes.runs))
+        what = f"{sizes.model}, prefill of {sizes.prefill_tokens:,}"
+        share = prefill_flops(spec, sizes.prefill_tokens) / prefill_s / matrix_flops
+        rig.tell(Figure(what, 100 * share, "% of the matrix rate", needed=60, aim=80))
+        rig.tell(Figure(what, 1e3 * prefill_s, "ms"))
+
+        _use_every_feature(rig, engine)
+    if rig.gpus:  # the interpreter compiles nothing, early or late
+        late = compiled[warmed:]
+        detail = f"{warmed} at start-up, {len(late)} later {late or ''}"
+        rig.tell(Check("no kernel compiles after warm-up", warmed > 0 and not late, detail))
+
+
+def decode_step_bytes(spec: ModelSpec, kv_tokens: float) -> float:
+    """The matrices that a step reads, and the keys and values of that many tokens."""
+    qkv, rest = _layer_elements(spec)
+    kv_elements = kv_tokens * 2 * spec.num_kv_heads * spec.head_dim
+    head = spec.vocab_size * spec.hidden_size
+    return _ITEM_BYTES * (spec.num_layers * (qkv + rest + kv_elements) + head)
+
+
+def prefill_flops(spec: ModelSpec, tokens: int) -> int:
+    """Only what is needed: of the last layer, a prompt takes no more than its keys and values."""
+    qkv, rest = _layer_elements(spec)
+    attention = 2 * spec.num_heads * spec.head_dim * tokens * (tokens + 1)
+    return (spec.num_layers - 1) * (2 * tokens * (qkv + rest) + attention) + 2 * tokens * qkv
+
+
+def _layer_elements(spec: ModelSpec) -> tuple[int, int]:
+    """Of a layer's QKV matrix, and of its other matrices."""
+    queries, keys = spec.num_heads * spec.head_dim, spec.num_kv_heads * spec.head_dim
+    rest = queries + 3 * spec.intermediate_size
+    return spec.hidden_size * (queries + 2 * keys), spec.hidden_size * rest
+
+
+def _decode_step(rig: Rig, engine: LocalEngine, streams: int, context: int) -> tuple[float, float]:
+    """The seconds of a step while all streams decode, and the KV tokens that it reads."""
+    steps = rig.sizes.stream_steps
+    # The first stream decodes for as long as the others take to prefill.
+    sampling = Sampling(max_tokens=steps + streams + 32)
+    counts = [0] * streams
+    with closing(engine.run([Prompt(rig.prompt(context), sampling) for _ in counts])) as run:
+
+        def read_until_each_has(count: int) -> tuple[float, int]:
+            while min(counts) < count:
+                for delta in run.read():
+                    counts[delta.index] += len(delta.tokens)
+                    if delta.finish:
+                        raise RuntimeError("a stream ended before all had been measured")
+            return time.perf_counter(), sum(counts)
+
+        began_s, before = read_until_each_has(4)
+        ended_s, after = read_until_each_has(min(counts) + steps)
+        while run.read():
+            pass
+    return (ended_s - began_s) * streams / (after - before), streams * context + (
+        before + after
+    ) / 2
+
+
+def _prefill_s(rig: Rig, engine: LocalEngine) -> float:
+    prompt = Prompt(rig.prompt(rig.sizes.prefill_tokens), Sampling(max_tokens=1))
+    began_s = time.perf_counter()
+    _generate(engine, [prompt])
+    return time.perf_counter() - began_s
+
+
+def _use_every_feature(rig: Rig, engine: LocalEngine) -> None:
+    """Odd lengths, forks, and each way of sampling, to provoke a late compilation."""
+    ways = [
+        _RANDOM,
+        replace(_RANDOM, top_k=0, min_p=0.05, logprobs=3, prompt_logprobs=2),
+        replace(_RANDOM, repetition_penalty=1.2, frequency_penalty=0.3, logit_bias={5: 2.0}),
+        replace(_RANDOM, min_tokens=4, stop_token_ids=(7,), max_tokens=5),
+    ]
+    prompts = [Prompt(rig.prompt(n), way, n=2) for n in (1, 16, 33, 257) for way in ways]
+    with closing(engine.run(prompts)) as run:
+        while run.read():
+            pass

@@ -1,0 +1,189 @@
+"""The stages that run the Triton kernels directly, at the shapes of real models."""
+
+from collections.abc import Callable
+from functools import partial
+from itertools import accumulate
+from typing import Literal
+
+import torch
+from msgspec.structs import replace
+from torch import Tensor
+from torch.nn import functional
+
+from gpu_check.report import Figure
+from gpu_check.rig import Rig
+from kvrelay.common.checkpoint.resolve import resolve_model
+from kvrelay.common.config import ModelSpec, RunnerConfig
+from kvrelay.common.models.decoder import Decoder
+from kvrelay.common.models.rope import rope_table
+from kvrelay.common.models.shapes import SHAPES
+from kvrelay.kernels.gpu.operations import TritonOperations
+from kvrelay.kernels.interface import Batch, SamplingRows
+from kvrelay.kernels.operations import Operations
+from kvrelay.kernels.reference.operations import ReferenceOperations
+
+_BLOCK_SIZE = 16
+_LAYERS = 2  # of a model whose two forms are compared: more would only add rounding
+# Relative errors. bfloat16 rounds each value by up to 0.4%, and a decoder does so many times.
+_ATTENTION_ERROR, _DECODER_ERROR = 0.02, 0.05
+
+_Entry = tuple[int, int]  # the first position and the number of tokens
+
+
+def _tables(rig: Rig, rows: int, length: int) -> Tensor:
+    """[rows, blocks] int32, scattered over the pool as after long use."""
+    width = -(-length // _BLOCK_SIZE)
+    return torch.randperm(rows * width, device=rig.device).view(rows, width).int()
+
+
+def _batch(rig: Rig, tables: Tensor, entries: list[_Entry], decodes: int) -> Batch:
+    """Entry i is of row i."""
+    ints = partial(torch.tensor, dtype=torch.int32, device=rig.device)
+    counts = [count for _, count in entries]
+    positions = ints([start + i for start, count in entries for i in range(count)])
+    rows = ints([row for row, count in enumerate(counts) for _ in range(count)])
+    return Batch(
+        tokens=ints(rig.prompt(len(positions))),
+        positions=positions,
+        slots=tables[rows, positions // _BLOCK_SIZE] * _BLOCK_SIZE + positions % _BLOCK_SIZE,
+        rows=ints(range(len(entries))),
+        offsets=ints([0, *accumulate(counts)]),
+        block_tables=tables,
+        num_decodes=decodes,
+        longest_chunk=max(counts[decodes:], default=0),
+    )
+
+
+def _decoder(
+    rig: Rig, shape: str, kernels: Literal["triton", "reference"], tables: Tensor, compile: bool
+) -> Decoder:
+    model = resolve_model(shape, dummy=True)
+    config = RunnerConfig(
+        model=replace(model, spec=replace(model.spec, num_layers=_LAYERS)),
+        device=str(rig.device),
+        dtype="bfloat16" if rig.dtype == torch.bfloat16 else "float16",
+        block_size=_BLOCK_SIZE,
+        max_model_len=tables.shape[1] * _BLOCK_SIZE,
+        compile=compile,
+    )
+    decoder = Decoder(config, kernels)
+    decoder.allocate_pool(tables.numel())
+    return decoder
+
+
+@torch.inference_mode()
+def check_shapes(rig: Rig) -> None:
+    """A step of prompts, and then one that mixes decodes with a chunk over a cached prefix."""
+    long = rig.sizes.attention_tokens // 4 + 1
+    tables = _tables(rig, 3, 2 * long + 5)
+    steps = [
+        _batch(rig, tables, [(0, long), (0, 2), (0, 5)], decodes=0),
+        _batch(rig, tables, [(long, 1), (2, 1), (5, long)], decodes=2),
+    ]
+
+    def logits(shape: str, kernels: Literal["triton", "reference"]) -> Tensor:
+        decoder = _decoder(rig, shape, kernels, tables, compile=False)
+        states = torch.cat([decoder.forward(batch, None) for batch in steps])
+        return decoder.logits(states[-long - 4 :])
+
+    for shape in rig.sizes.shapes:
+        what = f"logits of {_LAYERS} layers of {shape}"
+        rig.check_close(what, logits(shape, "triton"), logits(shape, "reference"), _DECODER_ERROR)
+
+
+def _attention_inputs(rig: Rig, spec: ModelSpec) -> tuple[Tensor, Batch, Batch]:
+    """A random cache, a batch that decodes at its sequences' ends, and one that prefills one."""
+    sequences, tokens = rig.sizes.attention_sequences, rig.sizes.attention_tokens
+    tables = _tables(rig, sequences, tokens)
+    cache = rig.randn(tables.numel(), 2, spec.num_kv_heads, _BLOCK_SIZE, spec.head_dim)
+    decodes = _batch(rig, tables, [(tokens - 1, 1)] * sequences, sequences)
+    return cache, decodes, _batch(rig, tables, [(0, tokens)], 0)
+
+
+@torch.inference_mode()
+def measure_attention(rig: Rig) -> None:
+    spec = SHAPES[rig.sizes.model]
+    sequences, tokens = rig.sizes.attention_sequences, rig.sizes.attention_tokens
+    bandwidth, matrix_flops = rig.copy_bytes_per_s, rig.matrix_flops
+    ops = TritonOperations(rig.device)
+    cache, decodes, prefill = _attention_inputs(rig, spec)
+
+    what = f"decode attention, {sequences} sequences of {tokens:,}"
+    queries = rig.randn(sequences, spec.num_heads, spec.head_dim)
+    attend = partial(ops.attend, queries, cache, decodes)
+    expected = ReferenceOperations().attend(queries, cache, decodes)
+    rig.check_close(what, attend(), expected, _ATTENTION_ERROR)
+    share = cache.nbytes / rig.time_s(attend) / bandwidth
+    rig.tell(Figure(what, 100 * share, "% of copy bandwidth", needed=80, aim=92))
+
+    what = f"prefill attention, {tokens:,} tokens"
+    queries = rig.randn(tokens, spec.num_heads, spec.head_dim)
+    attend = partial(ops.attend, queries, cache, prefill)
+    # SDPA gets the same keys and values, in one piece: [2, 1, kv_heads, tokens, head_dim].
+    dense = cache[prefill.block_tables[0]].permute(1, 2, 0, 3, 4).flatten(2, 3)[:, None]
+    keys, values = dense.contiguous()
+    sdpa = partial(
+        functional.scaled_dot_product_attention,
+        queries.transpose(0, 1)[None].contiguous(),
+        keys,
+        values,
+        is_causal=True,
+        enable_gqa=True,
+    )
+    rig.check_close(what, attend(), sdpa()[0].transpose(0, 1), _ATTENTION_ERROR)
+    ours_s = rig.time_s(attend)
+    rig.tell(Figure(what, rig.time_s(sdpa) / ours_s, "x the speed of SDPA", needed=0.7, aim=1))
+    flops = 2 * spec.num_heads * spec.head_dim * tokens * (tokens + 1)
+    rig.tell(Figure(what, 100 * flops / ours_s / matrix_flops, "% of the matrix rate"))
+
+
+def _operations(rig: Rig, spec: ModelSpec) -> dict[str, Callable[[Operations], object]]:
+    """They run eagerly, as in a prefill step, so a short one's time may be that of its launch."""
+    sequences, tokens = rig.sizes.attention_sequences, rig.sizes.attention_tokens
+    cache, decodes, prefill = _attention_inputs(rig, spec)
+    x, residual = rig.randn(2, tokens, spec.hidden_size)
+    weight, eps = rig.randn(spec.hidden_size), spec.rms_eps
+    gate_up = rig.randn(tokens, 2 * spec.intermediate_size)
+    qkv = rig.randn(tokens, (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_dim)
+    rope = rope_table(spec, tokens).to(rig.device)
+    queries = rig.randn(tokens, spec.num_heads, spec.head_dim)
+    logits = 3 * rig.randn(sequences, spec.vocab_size).float()
+    ones = torch.ones(sequences, device=rig.device)
+    params = SamplingRows(ones, 50 * ones.int(), 0.9 * ones, 0 * ones, decodes.rows.long())
+    return {
+        f"add and norm, {tokens:,} tokens": lambda ops: ops.add_norm(x, residual, weight, eps),
+        f"SiLU and multiply, {tokens:,} tokens": lambda ops: ops.silu_mul(gate_up),
+        f"RoPE and KV write, {tokens:,} tokens": lambda ops: ops.rope_write(
+            qkv, None, None, eps, rope, cache, prefill
+        ),
+        f"prefill attention, {tokens:,} tokens": lambda ops: ops.attend(queries, cache, prefill),
+        f"decode attention, {sequences} sequences": lambda ops: ops.attend(
+            queries[:sequences], cache, decodes
+        ),
+        f"top-k and top-p, {sequences} rows": lambda ops: ops.sample(
+            logits, decodes.rows, decodes.positions, params
+        ),
+    }
+
+
+@torch.inference_mode()
+def measure_baseline(rig: Rig) -> None:
+    compiled = bool(rig.gpus)  # Inductor takes most of a minute on a CPU
+    unit = f"x the speed of the {'compiled' if compiled else 'uncompiled'} reference"
+    calls = max(1, rig.sizes.calls // 5)
+    ours, theirs = TritonOperations(rig.device), ReferenceOperations(compiled=compiled)
+    for what, run in _operations(rig, SHAPES[rig.sizes.model]).items():
+        ours_s, theirs_s = (rig.time_s(partial(run, ops), calls) for ops in (ours, theirs))
+        rig.tell(Figure(what, theirs_s / ours_s, unit))
+
+    tokens = rig.sizes.attention_tokens
+    tables = _tables(rig, 1, tokens)
+    prefill = _batch(rig, tables, [(0, tokens)], 0)
+    ours_s, theirs_s = (
+        rig.time_s(partial(decoder.forward, prefill, None), calls)
+        for decoder in (
+            _decoder(rig, rig.sizes.model, "triton", tables, compile=False),
+            _decoder(rig, rig.sizes.model, "reference", tables, compile=compiled),
+        )
+    )
+    rig.tell(Figure(f"{_LAYERS} whole layers, {tokens:,} tokens", theirs_s / ours_s, unit))

@@ -1,0 +1,105 @@
+"""What a stage works with: its device, a stopwatch, the card's own rates, and its journal."""
+
+import asyncio
+import contextlib
+import functools
+import random
+import statistics
+import time
+from collections.abc import Callable
+from typing import BinaryIO
+
+import msgspec
+import torch
+from torch import Tensor
+
+from gpu_check.processes import Ended
+from gpu_check.report import Check, Figure
+from gpu_check.schedule import CPU_SIZES, GPU_SIZES
+from kvrelay.bench.client.requests import Address
+from kvrelay.bench.served import serving
+
+_START_TIMEOUT_S = 3600.0  # the stage's deadline comes first
+
+
+class Skipped(Exception):
+    """The stage cannot run on this machine."""
+
+
+class Rig:
+    def __init__(self, gpus: int, journal: BinaryIO) -> None:
+        self.gpus = gpus
+        self.sizes = GPU_SIZES if gpus else CPU_SIZES
+        self.device = torch.device("cuda:0" if gpus else "cpu")
+        # Triton's interpreter cannot compute in bfloat16.
+        self.dtype = torch.bfloat16 if gpus else torch.float16
+        self.stage = ""
+        self.loop = asyncio.Runner()
+        self._journal = journal
+        self._random = random.Random(0)
+        self._servers = contextlib.AsyncExitStack()
+        self._addresses: dict[tuple[str, ...], Address] = {}
+
+    def tell(self, news: Check | Figure | Ended) -> None:
+        """It is written at once, so that it outlasts a crash or a hang."""
+        self._journal.write(msgspec.json.encode((self.stage, news)) + b"\n")
+        self._journal.flush()
+
+    def check_close(self, what: str, actual: Tensor, expected: Tensor, limit: float) -> None:
+        """By the worst relative error of any row, so that one wrong token is not averaged away."""
+        actual, expected = actual.flatten(1).float(), expected.flatten(1).float()
+        error = float(((actual - expected).norm(dim=1) / expected.norm(dim=1)).max())
+        self.tell(Check(what, error <= limit, f"relative error {error:.1e}, at most {limit:g}"))
+
+    def prompt(self, length: int) -> list[int]:
+        """It shares no prefix with an earlier one, and its ids are in every built-in shape."""
+        return self._random.choices(range(500), k=length)
+
+    def randn(self, *shape: int) -> Tensor:
+        return torch.randn(shape, dtype=self.dtype, device=self.device)
+
+    def time_s(self, work: Callable[[], object], calls: int | None = None) -> float:
+        """One call's time, among calls that are queued back to back after one that warms."""
+        calls = calls or self.sizes.calls
+        work()
+        times_s = []
+        for _ in range(self.sizes.runs):
+            began_s = self._idle_at_s()
+            for _ in range(calls):
+                work()
+            times_s.append((self._idle_at_s() - began_s) / calls)
+        return statistics.median(times_s)
+
+    @functools.cached_property
+    def copy_bytes_per_s(self) -> float:
+        """Counting the bytes read and the bytes written."""
+        source = self.randn(self.sizes.copy_bytes // self.dtype.itemsize)
+        target = torch.empty_like(source)
+        rate = 2 * source.nbytes / self.time_s(lambda: target.copy_(source))
+        self.tell(Figure(f"copy bandwidth, in the {self.stage} stage", rate / 1e9, "GB/s"))
+        return rate
+
+    @functools.cached_property
+    def matrix_flops(self) -> float:
+        """On random numbers: zeros draw less power, and run faster."""
+        side = self.sizes.matrix_side
+        left, right = self.randn(side, side), self.randn(side, side)
+        rate = 2 * side**3 / self.time_s(lambda: left @ right.T)
+        self.tell(Figure(f"matrix rate, in the {self.stage} stage", rate / 1e12, "TFLOP/s"))
+        return rate
+
+    async def cluster(self, *arguments: str) -> Address:
+        """It runs until `close`, and serves later stages that give the same arguments."""
+        if arguments not in self._addresses:
+            server = serving(list(arguments), _START_TIMEOUT_S)
+            self._addresses[arguments] = await self._servers.enter_async_context(server)
+        return self._addresses[arguments]
+
+    def close(self) -> None:
+        with self.loop:
+            self.loop.run(self._servers.aclose())
+
+    def _idle_at_s(self) -> float:
+        if self.gpus:
+            torch.cuda.synchronize(self.device)
+        return time.perf_counter()

@@ -1,0 +1,61 @@
+"""The process in which stages run: `python -m gpu_check.stage JOURNAL GPUS STAGE...`."""
+
+import faulthandler
+import os
+import pkgutil
+import sys
+import time
+import traceback
+from types import MappingProxyType
+
+from gpu_check.processes import STACKS_SIGNAL, Ended
+from gpu_check.report import Status
+from gpu_check.rig import Rig, Skipped
+from gpu_check.schedule import STAGES
+from kvrelay.process.lifecycle import print_error, run_then_exit
+
+_NOTE_CHARS = 400
+# By name, so that a stage imports only the libraries that it uses.
+_BODIES = MappingProxyType(
+    {
+        **{name: "test_stages:run_tests" for name in STAGES if name.endswith("-tests")},
+        "shapes": "kernels:check_shapes",
+        "exact": "engine:check_exactness",
+        "nccl": "cluster:check_nccl",
+        "gloo": "cluster:check_gloo",
+        "parallel": "cluster:check_parallel",
+        "products": "matmuls:measure_products",
+        "attention": "kernels:measure_attention",
+        "serving": "engine:measure_serving",
+        "baseline": "kernels:measure_baseline",
+        "transfer": "cluster:measure_transfer",
+    }
+)
+
+
+def run_stage(rig: Rig, name: str) -> None:
+    rig.stage, began_s = name, time.monotonic()
+    status: Status = "passed"
+    note = ""
+    try:
+        pkgutil.resolve_name(f"gpu_check.{_BODIES[name]}")(rig)
+    except Skipped as reason:
+        status, note = "skipped", str(reason)
+    except Exception as error:
+        traceback.print_exc()
+        status, note = "failed", " ".join(f"{type(error).__name__}: {error}".split())
+    rig.tell(Ended(status, time.monotonic() - began_s, note[:_NOTE_CHARS]))
+
+
+def main() -> None:
+    journal_path, gpus, *names = sys.argv[1:]
+    faulthandler.register(STACKS_SIGNAL, os.dup(sys.stderr.fileno()))  # pytest redirects stderr
+    with open(journal_path, "ab") as journal:
+        rig = Rig(int(gpus), journal)
+        for name in names:
+            run_stage(rig, name)
+        rig.close()
+
+
+if __name__ == "__main__":
+    run_then_exit(main, print_error)

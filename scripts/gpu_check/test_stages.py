@@ -1,0 +1,73 @@
+"""The stages that run the checkout's own tests, which use a GPU where there is one."""
+
+import contextlib
+from collections import Counter
+from pathlib import Path
+from types import MappingProxyType
+
+import pytest
+
+from gpu_check.report import Check
+from gpu_check.rig import Rig
+
+_TESTS = Path(__file__).resolve().parents[2] / "tests"
+_DETAIL_CHARS = 200
+
+# For each stage, pytest's arguments on a GPU, and one quick test that stands for them on a CPU.
+SELECTIONS = MappingProxyType(
+    {
+        "attention-tests": (
+            "operations/test_attention.py",
+            "operations/test_attention.py::test_scores_far_below_zero_still_merge",
+        ),
+        "kernel-tests": (
+            "operations/test_pointwise.py operations/test_sampling.py "
+            "operations/test_large_pool.py",
+            "operations/test_large_pool.py",
+        ),
+        "product-tests": (
+            "operations/test_products.py operations/test_fp8.py operations/test_8_bit_models.py",
+            "operations/test_products.py::test_the_reference_widens_a_few_rows_at_a_time",
+        ),
+        "decoder-tests": (
+            "operations/test_decoder.py operations/test_ranks.py",
+            "operations/test_decoder.py::test_triton_on_a_cpu_needs_the_interpreter",
+        ),
+        "graph-tests": (
+            "-m gpu runner/test_graphs.py checkpoints/test_weights.py checkpoints/test_ranks.py",
+            "runner/test_graphs.py::test_padding_is_reset_at_every_step",
+        ),
+        "link-tests": (
+            "transfer/test_on_gpu.py",
+            "transfer/test_nccl.py::test_a_new_link_reuses_the_staging_of_a_closed_one",
+        ),
+    }
+)
+
+
+class _Tally:
+    """A pytest plugin that tells of each failure as it happens."""
+
+    def __init__(self, rig: Rig) -> None:
+        self.counts: Counter[str] = Counter()
+        self._rig = rig
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if report.when == "call" or not report.passed:
+            self.counts[report.outcome] += 1
+        if report.failed:
+            print(report.longreprtext, flush=True)  # pytest's own account is lost in a later hang
+            errors = [line for line in report.longreprtext.splitlines() if line.startswith("E ")]
+            detail = errors[0][1:].strip() if errors else ""
+            self._rig.tell(Check(report.nodeid, False, detail[:_DETAIL_CHARS]))
+
+
+def run_tests(rig: Rig) -> None:
+    selection = SELECTIONS[rig.stage][0 if rig.gpus else 1]
+    options = ["-v", "--tb=short", "--timeout=0", "-p", "no:cacheprovider"]
+    tally = _Tally(rig)
+    with contextlib.chdir(_TESTS):
+        code = pytest.main([*options, *selection.split()], plugins=[tally])
+    counts = ", ".join(f"{count} {outcome}" for outcome, count in tally.counts.items())
+    passed = code == pytest.ExitCode.OK and tally.counts["passed"] > 0
+    rig.tell(Check(selection, passed, counts or f"pytest's status was {int(code)}"))

@@ -1,0 +1,1 @@
+"""Sends a load to an OpenAI-compatible server, and times the answers."""

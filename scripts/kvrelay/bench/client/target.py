@@ -1,0 +1,185 @@
+"""Finds out, with a few tiny requests that also warm it up, how a server must be asked."""
+
+import contextlib
+import secrets
+import time
+from dataclasses import dataclass, replace
+from typing import Any
+
+import msgspec
+from tokenizers import Tokenizer
+
+from kvrelay.bench.client.requests import Client, RequestFailed
+from kvrelay.bench.client.stream import Answer
+from kvrelay.bench.flags import RunOptions
+from kvrelay.bench.loads.load import Load, Piece, Turn
+from kvrelay.bench.loads.prompts import PromptStyle, Transcript
+from kvrelay.bench.results import Record
+from kvrelay.common.config import ConfigError
+
+# In the order in which they are tried: the second needs the first.
+_EXTRAS = (
+    "include_usage",
+    "continuous_usage_stats",
+    "ignore_eos",
+    "return_token_ids",
+    "return_breakdown",
+)
+# Ids are drawn from below the first of these that the server takes. The lowest eighth is left
+# out, since special tokens and lone bytes sit there.
+_ID_CEILINGS = (8000, 1000, 250)
+_WORKER_FACTS = (
+    *("id", "pid", "role", "device", "followers", "kernels", "threads", "quantization"),
+    *("blocks_total", "block_size", "block_bytes", "kv_cache_dtype"),
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Target:
+    """A server, and the form of request that it takes."""
+
+    client: Client
+    model: str
+    context_tokens: int | None
+    style: PromptStyle
+    length_field: str = "max_tokens"
+    extras: tuple[str, ...] = ()
+    workers: tuple[dict[str, Any], ...] = ()
+    serve_arguments: tuple[str, ...] = ()  # where the benchmark started the server itself
+
+    @property
+    def path(self) -> str:
+        return "/v1/chat/completions" if self.style.chat else "/v1/completions"
+
+    def body(self, prompt: dict[str, Any], output_tokens: int, temperature: float) -> bytes:
+        body = {"model": self.model, **prompt, "stream": True, "temperature": temperature}
+        body[self.length_field] = output_tokens
+        for extra in self.extras:
+            (body.setdefault("stream_options", {}) if "usage" in extra else body)[extra] = True
+        return msgspec.json.encode(body)
+
+    def check_fits(self, load: Load) -> None:
+        longest = max(conversation.context_tokens for conversation in load.conversations)
+        if self.context_tokens is not None and longest > self.context_tokens:
+            raise ConfigError(
+                f"the load's longest request has {longest:,} tokens in and out, and the context "
+                f"of {self.client.address.url} is {self.context_tokens:,}: lower --input-len "
+                "and --output-len, or a trace's --input-scale and --output-scale"
+            )
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "url": self.client.address.url,
+            "model": self.model,
+            "path": self.path,
+            "context_tokens": self.context_tokens,
+            "prompt_format": "text" if self.style.ids is None else "ids",
+            "extras": list(self.extras),
+            "workers": list(self.workers),
+            "serve_arguments": list(self.serve_arguments),
+        }
+
+
+async def find_target(client: Client, options: RunOptions, tokenizer: Tokenizer | None) -> Target:
+    try:
+        model, context_tokens = await _find_model(client)
+        style = PromptStyle(chat=options.endpoint == "chat", tokenizer=tokenizer)
+        target = Target(client=client, model=model, context_tokens=context_tokens, style=style)
+        target = await _add_extras(await _find_form(target, options.prompt_format))
+        if target.style.ids is None and tokenizer is None:
+            target = await _weigh_words(target)
+    except RequestFailed as error:
+        hint = {
+            401: ". Give the server's key with --api-key",
+            404: ". Check --url, --model and --endpoint",
+        }.get(error.status or 0, "")
+        cause = str(error).rstrip(".")
+        raise ConfigError(f"cannot benchmark {client.address.url}: {cause}{hint}") from None
+    return replace(target, workers=await _find_workers(client))
+
+
+async def _find_model(client: Client) -> tuple[str, int | None]:
+    wanted, listing = client.address.model, None
+    try:
+        listing = await client.get("/v1/models")
+    except RequestFailed as error:
+        if wanted is None or error.silent:
+            raise
+    for card in _objects(listing, "data"):
+        if isinstance(card.get("id"), str) and wanted in (None, card["id"]):
+            meta = card.get("meta")  # llama.cpp's
+            context = card.get("max_model_len") or (isinstance(meta, dict) and meta.get("n_ctx"))
+            return card["id"], context if isinstance(context, int) and context > 0 else None
+    if wanted is None:
+        raise RequestFailed("/v1/models names no model, so give one with --model")
+    return wanted, None
+
+
+async def _find_form(target: Target, prompt_format: str) -> Target:
+    style, forms = target.style, []
+    if not style.chat and style.tokenizer is None and prompt_format != "text":
+        ranges = (range(ceiling // 8, ceiling) for ceiling in _ID_CEILINGS)
+        forms += [replace(target, style=replace(style, ids=ids)) for ids in ranges]
+    if prompt_format != "ids":
+        forms.append(target)
+    if style.chat:
+        forms.append(replace(target, length_field="max_completion_tokens"))
+    for form in forms[:-1]:
+        if await _accepts(form):
+            return form
+    await _try(forms[-1])
+    return forms[-1]
+
+
+async def _add_extras(target: Target) -> Target:
+    if await _accepts(everything := replace(target, extras=_EXTRAS)):
+        return everything
+    for extra in _EXTRAS:
+        if await _accepts(more := replace(target, extras=(*target.extras, extra))):
+            target = more
+    return target
+
+
+async def _weigh_words(target: Target) -> Target:
+    """The difference of two prompts leaves out what a template adds to each."""
+    short, long = await _try(target, 2), await _try(target, 12)
+    tokens_per_word = max(1.0, (long.input_tokens - short.input_tokens) / 10)
+    return replace(target, style=replace(target.style, tokens_per_word=tokens_per_word))
+
+
+async def _accepts(target: Target) -> bool:
+    try:
+        await _try(target)
+    except RequestFailed as error:
+        # These say nothing of the request's form, and a poorer form must not be settled on.
+        if error.silent or error.status in (401, 403, 404, 429, 502, 503, 504):
+            raise
+        return False
+    return True
+
+
+async def _try(target: Target, tokens: int = 4) -> Record:
+    prompt = Transcript(target.style, secrets.token_hex(8)).ask(Turn((Piece("probe", tokens),), 2))
+    if target.style.ids is not None:
+        prompt["prompt"][-1] = target.style.ids[-1]
+    answer, record = Answer(), Record(asked_input_tokens=tokens, asked_output_tokens=2)
+    await target.client.stream(target.path, target.body(prompt, 2, 0.0), answer, time.monotonic)
+    answer.fill(record)
+    return record
+
+
+async def _find_workers(client: Client) -> tuple[dict[str, Any], ...]:
+    """Only kvrelay tells of them."""
+    with contextlib.suppress(RequestFailed):
+        workers = _objects(await client.get("/cluster"), "workers")
+        return tuple(
+            {fact: worker.get(fact) for fact in _WORKER_FACTS}
+            for worker in workers
+            if worker.get("state") == "ready"
+        )
+    return ()
+
+
+def _objects(body: Any, key: str) -> list[dict[str, Any]]:
+    items = body.get(key) if isinstance(body, dict) else None
+    return [item for item in items if isinstance(item, dict)] if isinstance(items, list) else []

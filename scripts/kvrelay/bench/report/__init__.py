@@ -1,0 +1,1 @@
+"""Shows a result as tables and plots."""

@@ -1,0 +1,68 @@
+"""The `kvrelay` command."""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable
+from typing import Any, get_type_hints
+
+import msgspec
+import typer
+
+from kvrelay.cli.bench import bench, report
+from kvrelay.cli.chat import chat
+from kvrelay.cli.compare import compare
+from kvrelay.cli.doctor import doctor
+from kvrelay.cli.serve import proxy, serve, worker
+from kvrelay.cli.status import status
+from kvrelay.common.config import ConfigError
+from kvrelay.process.lifecycle import print_error
+
+
+def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Offer each field of a Struct parameter as a flag, so that commands can share a group."""
+    parameters: list[inspect.Parameter] = []
+    groups: dict[str, type[msgspec.Struct]] = {}
+    for parameter in inspect.signature(command).parameters.values():
+        group = parameter.annotation
+        if not (isinstance(group, type) and issubclass(group, msgspec.Struct)):
+            parameters.append(parameter)
+            continue
+        groups[parameter.name] = group
+        hints = get_type_hints(group, include_extras=True)
+        parameters += [
+            parameter.replace(name=field.name, annotation=hints[field.name], default=field.default)
+            for field in msgspec.structs.fields(group)
+        ]
+
+    @functools.wraps(command)
+    def flat(**flags: Any) -> None:
+        grouped = {
+            name: group(**{field: flags.pop(field) for field in group.__struct_fields__})
+            for name, group in groups.items()
+        }
+        command(**flags, **grouped)
+
+    flat.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    flat.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return flat
+
+
+def build_app() -> typer.Typer:
+    app = typer.Typer(
+        help="An LLM server with prefill and decode on separate workers.",
+        add_completion=False,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+    )
+    for command in (serve, proxy, worker, chat, status, bench, compare, report, doctor):
+        app.command()(with_flag_groups(command))
+    return app
+
+
+def main() -> None:
+    try:
+        build_app()(prog_name="kvrelay")
+    except ConfigError as error:
+        print_error(str(error))
+        sys.exit(1)

@@ -1,0 +1,248 @@
+"""`kvrelay serve`, and its two parts on their own: `kvrelay proxy` and `kvrelay worker`."""
+
+import contextlib
+import os
+import signal
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from typing import Annotated, Any, Literal
+
+from msgspec.structs import replace
+from typer import Argument, Option
+
+from kvrelay.common.config import DEFAULT_MODEL, ConfigError, ModelInfo, ModelSpec, Role
+from kvrelay.common.models.partition import check_parallel_size
+from kvrelay.common.protocol.endpoint import Endpoint
+from kvrelay.launch.launcher import Launcher
+from kvrelay.launch.sites import ThisHost, on_ray
+from kvrelay.launch.summary import print_summary
+from kvrelay.process.imports import import_transformers_alone
+from kvrelay.process.lifecycle import print_error, run_then_exit, start_logging
+from kvrelay.process.proxy import ProxySpec, bind_http, http_url, run_proxy
+from kvrelay.proxy.cluster.cluster import Observer
+from kvrelay.settings import configs
+from kvrelay.settings.options import (
+    DEFAULT_CLUSTER_ADDRESS,
+    ClusterSecret,
+    EngineOptions,
+    LoadFormat,
+    ProxyOptions,
+    WorkerOptions,
+)
+from kvrelay.settings.placement import count_all_gpus, place_workers
+from kvrelay.worker.leader import WorkerSpec, exit_on_sigterm, link_host, run_worker
+
+Model = Annotated[str, Argument(help="A name on the Hugging Face Hub, or a folder.")]
+Count = Annotated[int | None, Option(min=0, help="Workers in this role.", show_default=False)]
+Awaited = Annotated[int, Option(min=0, help="Workers in this role to wait for at start-up.")]
+
+
+def serve(
+    model: Model = DEFAULT_MODEL,
+    *,
+    prefill: Count = None,
+    decode: Count = None,
+    colocated: Count = None,
+    gpus: Annotated[
+        str | None,
+        Option(help="Such as 0,1: one for each rank, or one for them all. all: choose for me."),
+    ] = None,
+    listen: Annotated[
+        str | None,
+        Option(help="HOST:PORT at which workers join. Default: a private socket, or a free port."),
+    ] = None,
+    launcher: Annotated[
+        Literal["local", "ray"], Option(help="ray: put the workers on a running Ray cluster.")
+    ] = "local",
+    ray_address: Annotated[
+        str | None, Option(help="Its head's HOST:PORT. Default: RAY_ADDRESS, or the one here.")
+    ] = None,
+    load_format: LoadFormat = "auto",
+    cluster_secret: ClusterSecret = None,
+    proxy_options: ProxyOptions,
+    engine: EngineOptions,
+    worker_options: WorkerOptions,
+) -> None:
+    """Start a proxy and its workers: by default one prefill and one decode, on this host."""
+    start_logging("launcher")
+    _stop_on_signals()
+    counts: dict[Role, int | None] = {"prefill": prefill, "decode": decode, "colocated": colocated}
+    roles = configs.worker_roles(counts)
+    configs.check_proxy(proxy_options)
+    if listen is None:
+        configs.check_sized_roles(worker_options, roles)
+    if ray_address is not None and launcher != "ray":
+        raise ConfigError("--ray-address needs --launcher ray")
+    with contextlib.ExitStack() as stack, contextlib.suppress(KeyboardInterrupt):
+        listener = stack.enter_context(bind_http(proxy_options.host, proxy_options.port))
+        import_transformers_alone()
+        where = (listen, cluster_secret, gpus, engine, worker_options)
+        site = on_ray(stack, ray_address, *where) if launcher == "ray" else ThisHost(stack, *where)
+        configs.check_engine(engine, worker_options, site.on_gpu)
+        if proxy_options.kv_transport == "nccl" and not site.on_gpu:
+            raise ConfigError("--kv-transport nccl needs GPUs, and these workers are on the CPU")
+        sizes = [configs.given_parallel_size(engine, worker_options, r) or 1 for r in roles]
+        places = [] if gpus == "all" else site.place(sizes)
+        info = _resolve(model, load_format, _size_check(engine, worker_options))
+        if gpus == "all":
+            from kvrelay.launch.gpu_plan import Planner
+
+            planner = Planner(info.spec, engine, worker_options, counts, site.gpu_memory_bytes())
+            plan, places = site.fill(planner)
+            roles = plan.roles
+        spec = ProxySpec(
+            api=configs.api_config(info, proxy_options),
+            cluster=configs.cluster_config(info, proxy_options, dict(Counter(roles))),
+            listen=site.listen,
+            secret=site.secret,
+            http_fd=listener.fileno(),
+        )
+        workers = [
+            WorkerSpec(
+                model=info,
+                role=role,
+                place=place,
+                engine=engine,
+                worker=worker_options,
+                join=site.join,
+                secret=site.secret,
+                peers=len(roles) - 1,
+                peer_sizes=tuple({len(other.devices) for other in places}),
+            )
+            for role, place in zip(roles, places, strict=True)
+        ]
+        announce = partial(
+            print_summary,
+            api=spec.api,
+            url=http_url(listener),
+            join_address=site.listen if site.secret == cluster_secret else None,
+        )
+        Launcher(spec, workers, announce, site.start_worker).run()
+
+
+def proxy(
+    model: Model = DEFAULT_MODEL,
+    *,
+    listen: Annotated[
+        str, Option(help="HOST:PORT or ipc://PATH at which workers join.")
+    ] = DEFAULT_CLUSTER_ADDRESS,
+    prefill: Awaited = 0,
+    decode: Awaited = 0,
+    colocated: Awaited = 0,
+    load_format: LoadFormat = "auto",
+    cluster_secret: ClusterSecret = None,
+    options: ProxyOptions,
+) -> None:
+    """Start only the proxy. Workers may start before or after it."""
+    start_logging("proxy")
+    configs.check_proxy(options)
+    endpoint = Endpoint.parse(listen, cluster_secret)
+    listener = bind_http(options.host, options.port)
+    url = http_url(listener)
+    import_transformers_alone()
+    info = _resolve(model, load_format)
+    expected: dict[Role, int] = {"prefill": prefill, "decode": decode, "colocated": colocated}
+    spec = ProxySpec(
+        api=configs.api_config(info, options),
+        cluster=configs.cluster_config(info, options, expected),
+        listen=endpoint.url,
+        secret=cluster_secret,
+        http_fd=listener.detach(),
+    )
+
+    class Announcer(Observer):
+        def started(self, description: dict[str, Any]) -> None:
+            print_summary(description, spec.api, url, endpoint.url)
+
+    print(f"Proxy at {url}, waiting for workers at {endpoint.url}", flush=True)
+    _stop_on_signals()
+    run_then_exit(lambda: run_proxy(spec, Announcer()), print_error)
+
+
+def worker(
+    model: Model = DEFAULT_MODEL,
+    *,
+    role: Annotated[Role, Option(help="It can be changed while the worker runs.")],
+    join: Annotated[str, Option(help="The proxy's --listen address.")] = DEFAULT_CLUSTER_ADDRESS,
+    gpus: Annotated[
+        str | None, Option(help="One for each rank. Default: from 0 up. all: a rank on each.")
+    ] = None,
+    workers_on_device: Annotated[
+        int, Option(min=1, help="Take one in this many parts of the GPU, or of the cores.")
+    ] = 1,
+    load_format: LoadFormat = "auto",
+    cluster_secret: ClusterSecret = None,
+    engine: EngineOptions,
+    options: WorkerOptions,
+) -> None:
+    """Start one worker and join a proxy. SIGTERM drains it."""
+    start_logging(f"{role} worker")
+    exit_on_sigterm()
+    link_host(options, Endpoint.parse(join, cluster_secret), cluster_secret)
+    import_transformers_alone()
+    size = configs.given_parallel_size(engine, options, role)
+    all_gpus = 1
+    if gpus == "all":
+        found = count_all_gpus(engine.device, size)
+        all_gpus = found if size is None else 1
+        size, gpus = found, None
+    (place,) = place_workers(1, engine.device, gpus, [size or 1])
+    threads = max(1, place.threads // workers_on_device)
+    configs.check_engine(engine, options, place.on_gpu)
+    info = _resolve(model, load_format, _size_check(engine, options, all_gpus))
+    spec = WorkerSpec(
+        model=info,
+        role=role,
+        place=replace(
+            place, workers_on_device=workers_on_device * place.workers_on_device, threads=threads
+        ),
+        engine=engine,
+        worker=options,
+        join=join,
+        secret=cluster_secret,
+    )
+    run_then_exit(lambda: run_worker(spec, log_notices=True), print_error)
+
+
+def _size_check(
+    engine: EngineOptions, options: WorkerOptions, all_gpus: int = 1
+) -> Callable[[ModelSpec], None] | None:
+    """It covers every role's size, since a worker keeps memory for links to its peers' ranks."""
+
+    def check(spec: ModelSpec) -> None:
+        check_parallel_size(spec, all_gpus, "--gpus all: a parallel size of")
+        configs.check_parallel_sizes(spec, engine, options, configs.ROLES)
+
+    given = (configs.given_parallel_size(engine, options, role) or 1 for role in configs.ROLES)
+    return check if max(all_gpus, *given) > 1 else None
+
+
+def _resolve(
+    model: str, load_format: str, check: Callable[[ModelSpec], None] | None = None
+) -> ModelInfo:
+    """`check` may refuse the model's shape, and does so before any weights are downloaded."""
+    from kvrelay.common.checkpoint.resolve import resolve_model
+
+    dummy = load_format == "dummy"
+    if check and not dummy and not os.path.isdir(model):
+        check(resolve_model(model, dummy=True).spec)
+    info = resolve_model(model, dummy=dummy)
+    if check:
+        check(info.spec)
+    return info
+
+
+def _stop_on_signals() -> None:
+    """The first signal stops the server, and later ones cannot interrupt its clean-up."""
+    stopping = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+        stopping.append(signal.SIGHUP)
+
+    def stop(*_: object) -> None:
+        for number in stopping:
+            signal.signal(number, signal.SIG_IGN)
+        raise KeyboardInterrupt
+
+    for number in stopping:
+        signal.signal(number, stop)

@@ -1,0 +1,140 @@
+"""Measures a real KV link between two processes, under a deadline."""
+
+import asyncio
+import contextlib
+import sys
+import tempfile
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from typing import TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from kvrelay.common.config import Transport
+from kvrelay.doctor.finding import Finding
+
+END_COMMAND = (sys.executable, "-P", "-m", "kvrelay.doctor.link_end")
+# Below this, moving an 8B model's KV takes about as long as a fast GPU needs to compute it.
+_SLOW_BYTES_PER_S = 4e9
+_LOG_TAIL_BYTES = 2000
+
+
+class Listening(Struct, tag=True):
+    address: str
+
+
+class Ended(Struct, tag=True):
+    moved_bytes: int
+    elapsed_s: float
+    checksum: int
+
+
+class EndFailed(Struct, tag=True):
+    error: str
+
+
+News = Listening | Ended | EndFailed
+Expected = TypeVar("Expected", Listening, Ended)
+
+
+class LinkFault(Exception):
+    """The link could not be measured."""
+
+
+def check_link(sender: str, receiver: str, timeout_s: float) -> Iterator[Finding]:
+    """Over the transport that a cluster would choose for these devices."""
+    on_gpu, nccl = sender != "cpu", sender != receiver
+    path = f"{sender} to {receiver}" if nccl else f"two processes on {sender}"
+    through_host = f"gloo{' through pinned memory' if on_gpu else ''}, {path}"
+    route = f"NCCL, {path}" if nccl else through_host
+    try:
+        rate = measure_link(sender, receiver, "nccl" if nccl else "gloo", timeout_s)
+    except LinkFault as fault:
+        fix = (
+            "Run again with NCCL_DEBUG=WARN. If NCCL_P2P_DISABLE=1 helps, turn off PCIe ACS."
+            if nccl
+            else "Allow connections on 127.0.0.1, raise `--timeout`, or serve with `--colocated 1`."
+        )
+        yield Finding("fault", "KV link", f"{route}: {fault}", fix)
+        if nccl:
+            yield _check_fallback(sender, receiver, through_host, timeout_s)
+        return
+    detail = f"{route}: {rate / 1e9:.2f} GB/s"
+    if nccl and rate < _SLOW_BYTES_PER_S:
+        fix = "Transfers may not hide behind prefill. See `nvidia-smi topo -m` for a better pair."
+        yield Finding("warning", "KV link", detail, fix)
+    else:
+        yield Finding("ok", "KV link", detail)
+
+
+def measure_link(sender: str, receiver: str, transport: Transport, timeout_s: float) -> float:
+    """Bytes a second from pool to pool, with gather and scatter. Raises LinkFault."""
+    try:
+        return asyncio.run(asyncio.wait_for(_measure(sender, receiver, transport), timeout_s))
+    except TimeoutError:
+        raise LinkFault(f"it did not finish within {timeout_s:g} s") from None
+    except OSError as error:
+        raise LinkFault(f"its process could not start: {error}") from None
+
+
+def _check_fallback(sender: str, receiver: str, route: str, timeout_s: float) -> Finding:
+    try:
+        rate = measure_link(sender, receiver, "gloo", timeout_s)
+    except LinkFault as fault:
+        return Finding("fault", "Fallback link", f"{route}: {fault}", "Serve with `--colocated`.")
+    fix = "Until NCCL works, serve with `--kv-transport gloo`."
+    return Finding("ok", "Fallback link", f"{route}: {rate / 1e9:.2f} GB/s", fix)
+
+
+async def _measure(sender: str, receiver: str, transport: Transport) -> float:
+    async with _started(receiver, transport) as hear_receiver:
+        address = _expect(await hear_receiver(), Listening).address
+        async with _started(sender, transport, address) as hear_sender:
+
+            async def ended(hear: Callable[[], Awaitable[News]]) -> Ended:
+                return _expect(await hear(), Ended)
+
+            sent, received = await asyncio.gather(ended(hear_sender), ended(hear_receiver))
+    if sent.checksum != received.checksum:
+        raise LinkFault("the blocks arrived with the wrong checksum")
+    return received.moved_bytes / received.elapsed_s
+
+
+def _expect(news: News, kind: type[Expected]) -> Expected:
+    if isinstance(news, EndFailed):
+        raise LinkFault(news.error)
+    assert isinstance(news, kind)
+    return news
+
+
+@contextlib.asynccontextmanager
+async def _started(*arguments: str) -> AsyncIterator[Callable[[], Awaitable[News]]]:
+    """An end's process, as a way to hear its next news. It is killed afterwards."""
+    with tempfile.TemporaryFile() as log:
+        pipe = asyncio.subprocess.PIPE
+        process = await asyncio.create_subprocess_exec(
+            *END_COMMAND, *arguments, stdin=pipe, stdout=pipe, stderr=log
+        )
+
+        def last_words() -> str:
+            log.seek(max(0, log.seek(0, 2) - _LOG_TAIL_BYTES))
+            return log.read().decode(errors="replace").strip().rpartition("\n")[2]
+
+        async def hear() -> News:
+            assert process.stdout is not None
+            while line := await process.stdout.readline():
+                with contextlib.suppress(msgspec.DecodeError):  # a library printed at import
+                    news: News = msgspec.json.decode(line, type=News)
+                    if isinstance(news, EndFailed) and (words := last_words()):
+                        news.error += f" ({words})"
+                    return news
+            status = await process.wait()
+            return EndFailed(f"its process ended with status {status}. {last_words()}".strip())
+
+        try:
+            yield hear
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                process.kill()
+            with contextlib.suppress(TimeoutError):  # one stuck in a driver does not die
+                await asyncio.wait_for(process.wait(), 5)

@@ -1,0 +1,115 @@
+"""One end of the measured link: `python -m kvrelay.doctor.link_end DEVICE TRANSPORT [ADDRESS]`.
+
+With no address it listens, and receives. It prints its news as lines of JSON, and exits when its
+input closes, whatever it is doing.
+"""
+
+import os
+import sys
+import threading
+import time
+import zlib
+from collections.abc import Callable
+from queue import SimpleQueue
+from typing import cast
+
+import msgspec
+import torch
+from torch import Tensor
+
+from kvrelay.common.config import Transport
+from kvrelay.common.engine.links import LinkClosed, LinkEvent
+from kvrelay.common.transfer.channel import LinkError
+from kvrelay.common.transfer.links import PairLinks
+from kvrelay.common.transfer.nccl import configure_nccl
+from kvrelay.doctor.link import Ended, EndFailed, Listening, News
+
+HOST = "127.0.0.1"
+BLOCK_BYTES = 2 << 20  # 16 tokens of an 8B Llama
+BLOCKS = 32  # one whole staging buffer
+TRANSFERS = 8
+_LINK = 0
+
+
+class RandomPool:
+    """A `BlockStore` that needs no model."""
+
+    def __init__(self, device: str, blocks: int, block_bytes: int) -> None:
+        self.block_bytes = block_bytes
+        generator = torch.Generator()
+        generator.seed()  # afresh, so that the two ends agree only if the blocks have crossed
+        self.words = torch.randint(1 << 62, (blocks, block_bytes // 8), generator=generator)
+        self.words = self.words.to(device)
+
+    def gather_blocks(self, blocks: Tensor, out: Tensor) -> None:
+        torch.index_select(self.words, 0, blocks, out=out.view(torch.int64))
+
+    def scatter_blocks(self, blocks: Tensor, data: Tensor) -> None:
+        self.words.index_put_((blocks,), data.view(torch.int64))
+
+
+def run_end(
+    links: PairLinks,
+    events: SimpleQueue[LinkEvent],
+    pool: RandomPool,
+    transport: Transport,
+    address: str | None,
+    tell: Callable[[News], None],
+) -> None:
+    """Ship the whole pool several times. The first is not timed: it touches fresh pages."""
+
+    def wait() -> None:
+        if isinstance(event := events.get(), LinkClosed):
+            raise LinkError(event.error or "the link closed")
+
+    if address is not None:
+        links.connect(_LINK, transport, address)
+    elif own_address := links.listen(_LINK, transport):
+        tell(Listening(own_address))
+    wait()
+    blocks = list(range(len(pool.words)))
+    for number in range(1 + TRANSFERS):
+        if address is None:
+            links.receive(_LINK, number, len(blocks), blocks)
+        else:
+            links.send(_LINK, number, blocks)
+    wait()
+    began_s = time.perf_counter()
+    for _ in range(TRANSFERS):
+        wait()
+    elapsed_s = time.perf_counter() - began_s
+    moved_bytes = TRANSFERS * len(blocks) * pool.block_bytes
+    tell(Ended(moved_bytes, elapsed_s, zlib.crc32(pool.words.cpu().numpy().data)))
+
+
+def _exit_with_parent() -> None:
+    os.read(sys.stdin.fileno(), 1)
+    os._exit(0)
+
+
+def main() -> None:
+    device, transport, *address = sys.argv[1:]
+    watcher = threading.Thread(target=_exit_with_parent, daemon=True)
+    watcher.start()
+    # NCCL writes its own messages to standard output.
+    news = os.fdopen(os.dup(sys.stdout.fileno()), "wb", buffering=0)
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+
+    def tell(item: News) -> None:
+        news.write(msgspec.json.encode(item) + b"\n")
+
+    try:
+        torch.set_num_threads(1)
+        if device != "cpu":
+            configure_nccl(HOST)
+        events: SimpleQueue[LinkEvent] = SimpleQueue()
+        pool = RandomPool(device, BLOCKS, BLOCK_BYTES)
+        links = PairLinks(pool, device, HOST, events.put)
+        run_end(links, events, pool, cast(Transport, transport), next(iter(address), None), tell)
+    except Exception as error:
+        tell(EndFailed(" ".join(str(error).split()) or type(error).__name__))
+    watcher.join()  # leaving now would fail the link for a peer that has not finished
+
+
+if __name__ == "__main__":
+    main()

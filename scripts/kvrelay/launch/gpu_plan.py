@@ -1,0 +1,237 @@
+"""`--gpus all`: chooses the workers and their parallel sizes from the GPUs' memory."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from kvrelay.common.config import ConfigError, ModelSpec, Quantization, Role
+from kvrelay.common.models.partition import parallel_sizes, rank_spec
+from kvrelay.common.parallel.rank_links import bundle_reserve_bytes
+from kvrelay.common.parallel.ranks import group_reserve_bytes
+from kvrelay.common.runner.pool_size import CONTEXT_BYTES, HEADROOM_BYTES, weight_bytes
+from kvrelay.settings import configs
+from kvrelay.settings.options import EngineOptions, WorkerOptions
+from kvrelay.worker.leader import DEFAULT_LINKS
+
+STEP_BYTES = 1 << 30  # for activations and graphs, which a worker measures only once it runs
+# A useful pool holds this many tokens, and is this share of its rank's memory.
+USEFUL_TOKENS = 16_384
+USEFUL_SHARE = 0.1
+LEAST_TOKENS = 1024
+PREFILL_SHARE = 0.4  # of the GPUs. The load decides what is best, and it is not known here.
+
+
+@dataclass(frozen=True)
+class Group:
+    """The workers of one role."""
+
+    role: Role
+    count: int
+    size: int
+    gpus: tuple[int, ...]  # one for each rank
+
+
+@dataclass(frozen=True)
+class Plan:
+    groups: tuple[Group, ...]  # in the order of `configs.ROLES`
+
+    @property
+    def roles(self) -> list[Role]:
+        return [group.role for group in self.groups for _ in range(group.count)]
+
+    @property
+    def sizes(self) -> list[int]:
+        return [group.size for group in self.groups for _ in range(group.count)]
+
+    @property
+    def gpus(self) -> list[int]:
+        return [index for group in self.groups for index in group.gpus]
+
+    @property
+    def shared(self) -> bool:
+        return len(set(self.gpus)) < len(self.gpus)
+
+    def flags(self, name_gpus: bool = True) -> list[str]:
+        counts = {group.role: group.count for group in self.groups}
+        if set(counts) != {"colocated"}:
+            counts = {"prefill": 0, "decode": 0, **counts}
+        flags = [f"--{role} {count}" for role, count in counts.items()]
+        for group in self.groups:
+            prefix = "" if group.role == "colocated" else f"{group.role}-"
+            flags.append(f"--{prefix}tensor-parallel-size {group.size}")
+        return flags + [f"--gpus {','.join(map(str, self.gpus))}"] * name_gpus
+
+
+class Planner:
+    def __init__(
+        self,
+        spec: ModelSpec,
+        engine: EngineOptions,
+        worker: WorkerOptions,
+        counts: Mapping[Role, int | None],
+        memory_bytes: Sequence[int],
+    ) -> None:
+        """`counts` are those that the user gave, and `memory_bytes` is each GPU's."""
+        self._engine, self._worker, self._counts = engine, worker, counts
+        self._roles = list(dict.fromkeys(configs.worker_roles(counts)))
+        configs.check_parallel_sizes(spec, engine, worker, self._roles)
+        self._utilization = engine.gpu_memory_utilization or 0.9
+        self._memory_bytes = memory_bytes
+        dtype, cache = configs.element_types(spec, engine)
+        element_bytes = 1 if cache == "fp8" else 4 if dtype == "float32" else 2
+        head_bytes = 2 * spec.num_layers * spec.head_dim * element_bytes
+        self._sizes = parallel_sizes(spec)
+        quantization: Quantization | None = "int8" if engine.quantization else None
+        self._weight_bytes = {n: weight_bytes(spec, dtype, quantization, n) for n in self._sizes}
+        self._token_bytes = {n: head_bytes * rank_spec(spec, n).num_kv_heads for n in self._sizes}
+        self._link_bytes = functools.cache(functools.partial(bundle_reserve_bytes, spec))
+        self._least_tokens = max(
+            engine.max_model_len or 0, (engine.num_blocks or 0) * engine.block_size or LEAST_TOKENS
+        )
+
+    def choose(self, placeable: Callable[[Plan], bool] = lambda _: True) -> Plan:
+        plans = sorted(self._candidates(), key=self._preference)
+        roomiest_first = sorted(plans, key=lambda plan: (-min(plan.sizes), plan.shared))
+        for ranked, is_enough in ((plans, self._is_useful), (roomiest_first, self._fits)):
+            for plan in ranked:
+                if all(is_enough(plan, group) for group in plan.groups) and placeable(plan):
+                    return plan
+        if plans := list(filter(placeable, plans)):
+            raise self._too_large(plans)
+        raise ConfigError(
+            "--gpus all: the workers and sizes that were asked for do not go onto "
+            f"{self._cards()} with a GPU for each rank. Ask for fewer"
+        )
+
+    def explain(self, plan: Plan, name_gpus: bool = True) -> str:
+        lines = [f"--gpus all, on {self._cards()}, chose: {' '.join(plan.flags(name_gpus))}"]
+        for group in plan.groups:
+            tokens = round(self._pool_tokens(plan, group), -2)
+            lines.append(
+                f"  {group.role}: a rank's weights take {_gib(self._weight_bytes[group.size])}, "
+                f"which leaves room for about {tokens:,} tokens of KV. "
+                + self._why_this_size(plan, group)
+            )
+        if plan.shared:
+            lines.append("  The two roles share, as there are too few GPUs to part them.")
+        elif self._is_fallback(plan):
+            lines.append("  The roles are not split, as there is no room for a worker of each.")
+        if idle := len(self._memory_bytes) - len(set(plan.gpus)):
+            lines.append(f"  Idle GPUs: {idle}, as no workers that fit add up to them all.")
+        return "\n".join(lines)
+
+    def _candidates(self) -> Iterator[Plan]:
+        found = len(self._memory_bytes)
+        ascending = sorted(range(found), key=lambda index: self._memory_bytes[index])
+        descending = sorted(range(found), key=lambda index: -self._memory_bytes[index])
+        colocated: list[Role] = ["colocated"]
+        for roles in [self._roles, colocated] if self._may_colocate() else [self._roles]:
+            for sizes in itertools.product(*map(self._sizes_for, roles)):
+                for counts in itertools.product(*map(self._counts_for, roles, sizes)):
+                    shape = list(zip(roles, counts, sizes, strict=True))
+                    ranks = sum(count * size for _, count, size in shape)
+                    if ranks <= found:
+                        best = set(descending[:ranks])
+                        yield from _deal(shape, [index for index in ascending if index in best])
+                    elif roles == ["prefill", "decode"] and counts == (1, 1):
+                        yield Plan(
+                            tuple(Group(r, 1, n, tuple(descending[:n])) for r, _, n in shape)
+                        )
+
+    def _sizes_for(self, role: Role) -> list[int]:
+        given = self._given_size(role)
+        return [n for n in self._sizes if n <= len(self._memory_bytes) and given in (None, n)]
+
+    def _counts_for(self, role: Role, size: int) -> Sequence[int]:
+        given = self._counts[role]
+        return [given] if given else range(1, len(self._memory_bytes) // size + 1)
+
+    def _may_colocate(self) -> bool:
+        own_sizes = (
+            self._worker.prefill_tensor_parallel_size,
+            self._worker.decode_tensor_parallel_size,
+        )
+        return all(given is None for given in (*self._counts.values(), *own_sizes))
+
+    def _is_fallback(self, plan: Plan) -> bool:
+        return [group.role for group in plan.groups] != self._roles
+
+    def _given_size(self, role: Role) -> int | None:
+        return configs.given_parallel_size(self._engine, self._worker, role)
+
+    def _share_bytes(self, plan: Plan, group: Group) -> int:
+        smallest = min(self._memory_bytes[index] for index in group.gpus)
+        return int(smallest * self._utilization) // (2 if plan.shared else 1)
+
+    def _pool_tokens(self, plan: Plan, group: Group) -> int:
+        links = self._worker.max_links or max(DEFAULT_LINKS, len(plan.sizes) - 1)
+        reserved_bytes = links * self._link_bytes(group.size, frozenset([1, *plan.sizes]))
+        reserved_bytes += group_reserve_bytes(tuple(f"cuda:{i}" for i in range(group.size)))
+        other_bytes = CONTEXT_BYTES + HEADROOM_BYTES + STEP_BYTES + reserved_bytes
+        room_bytes = self._share_bytes(plan, group) - self._weight_bytes[group.size] - other_bytes
+        return room_bytes // self._token_bytes[group.size]
+
+    def _fits(self, plan: Plan, group: Group) -> bool:
+        return self._pool_tokens(plan, group) >= self._least_tokens
+
+    def _is_useful(self, plan: Plan, group: Group) -> bool:
+        """A pool or a size that the user set has only to fit."""
+        if self._engine.num_blocks or (self._given_size(group.role) and not plan.shared):
+            return self._fits(plan, group)
+        by_share = USEFUL_SHARE * self._share_bytes(plan, group) / self._token_bytes[group.size]
+        return self._pool_tokens(plan, group) >= max(self._least_tokens, USEFUL_TOKENS, by_share)
+
+    def _preference(self, plan: Plan) -> tuple[float, ...]:
+        """Lower is better. Among equals the first wins, which gives decode the larger cards."""
+        sizes = [group.size for group in plan.groups]
+        prefill_gpus = sum(len(group.gpus) for group in plan.groups if group.role == "prefill")
+        return (
+            self._is_fallback(plan),
+            plan.shared,
+            -len(set(plan.gpus)),
+            max(sizes),
+            sum(sizes),
+            abs(prefill_gpus / len(plan.gpus) - PREFILL_SHARE),
+        )
+
+    def _why_this_size(self, plan: Plan, group: Group) -> str:
+        if self._given_size(group.role):
+            return "The size is the one given."
+        if not self._is_useful(plan, group):
+            return "That is little, and no other size leaves more."
+        smaller = [Group(group.role, 1, n, group.gpus) for n in self._sizes if n < group.size]
+        if any(self._is_useful(plan, one) for one in smaller):
+            return "A smaller size would fit, but would leave GPUs idle."
+        return "This is the smallest size with a useful pool."
+
+    def _too_large(self, plans: list[Plan]) -> ConfigError:
+        def worst(plan: Plan) -> Group:
+            return min(plan.groups, key=lambda group: self._pool_tokens(plan, group))
+
+        nearest = max(plans, key=lambda plan: self._pool_tokens(plan, worst(plan)))
+        group = worst(nearest)
+        return ConfigError(
+            f"--gpus all: the model does not fit on {self._cards()}. At best, with "
+            f"{' '.join(nearest.flags(name_gpus=False))}, a rank has "
+            f"{_gib(self._share_bytes(nearest, group))} and its weights take "
+            f"{_gib(self._weight_bytes[group.size])}, which leaves no room for its steps and "
+            f"{self._least_tokens:,} tokens of KV. Try 8-bit weights, a higher "
+            "--gpu-memory-utilization, fewer workers or more GPUs"
+        )
+
+    def _cards(self) -> str:
+        sizes = list(map(_gib, sorted(self._memory_bytes, reverse=True)))
+        return " and ".join(f"{sizes.count(size)} x {size}" for size in dict.fromkeys(sizes))
+
+
+def _deal(shape: list[tuple[Role, int, int]], gpus: list[int]) -> Iterator[Plan]:
+    """Each way to give every role one run of `gpus`."""
+    for order in itertools.permutations(shape):
+        rest = iter(gpus)
+        runs = {role: tuple(itertools.islice(rest, count * size)) for role, count, size in order}
+        yield Plan(tuple(Group(role, count, size, runs[role]) for role, count, size in shape))
+
+
+def _gib(size_bytes: int) -> str:
+    return f"{size_bytes / 2**30:.1f} GiB"

@@ -1,0 +1,141 @@
+"""A Ray cluster as the place for `kvrelay serve`'s workers."""
+
+import ipaddress
+import secrets
+import socket
+import time
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import msgspec
+import ray
+from ray.exceptions import GetTimeoutError, RayError
+
+from kvrelay.common.config import ConfigError
+from kvrelay.common.protocol.endpoint import Endpoint
+from kvrelay.launch.ray.nodes import spread
+from kvrelay.launch.ray.remote import PLACE_TIMEOUT_S, Berth, RemoteChild, explain, free_by_node
+from kvrelay.launch.remote_worker import DistantSpec
+from kvrelay.launch.supervised import Child
+from kvrelay.settings.options import EngineOptions
+from kvrelay.settings.placement import Place
+from kvrelay.worker.leader import WorkerSpec
+
+if TYPE_CHECKING:
+    from kvrelay.launch.gpu_plan import Plan, Planner
+
+RELEASE_WAIT_S = 5.0  # Ray is slow to count as free what a job that has just ended held
+
+
+class RayCluster:
+    """Make it while connected."""
+
+    def __init__(
+        self, listen: str | None, secret: str | None, gpus: str | None, engine: EngineOptions
+    ) -> None:
+        nodes = [node for node in ray.nodes() if node["Alive"]]
+        self._addresses = {node["NodeID"]: node["NodeManagerAddress"] for node in nodes}
+        has_gpus = any(node["Resources"].get("GPU") for node in nodes)
+        if not has_gpus and (engine.device == "cuda" or gpus):
+            raise ConfigError("too few GPUs: no node of the Ray cluster has one. See `ray status`")
+        self.on_gpu = has_gpus and engine.device != "cpu"
+        self._resource = "GPU" if self.on_gpu else "CPU"
+        self._totals = {n["NodeID"]: int(n["Resources"].get(self._resource, 0)) for n in nodes}
+        self._threads = engine.threads or 1
+        self._room: dict[str, int] = {}  # the GPUs that `--gpus all` found free
+        self._berths: list[Berth] = []
+
+        self.secret: str | None = secrets.token_urlsafe(32) if secret is None else secret
+        here = ray.util.get_node_ip_address()
+        endpoint = Endpoint.parse(listen or f"{here}:{_free_port()}", self.secret)
+        others = set(self._addresses.values()) - {here}
+        if endpoint.is_local and not all(ipaddress.ip_address(a).is_loopback for a in others):
+            raise ConfigError(
+                f"the other nodes cannot reach {endpoint.url}: give --listen an address "
+                "of this host that they can"
+            )
+        self.listen = endpoint.url
+        self.join = endpoint.url.replace("//0.0.0.0:", f"//{here}:")
+
+    def gpu_memory_bytes(self) -> list[int]:
+        """Ray chooses a worker's cards, so each free one counts as the smallest."""
+        self._room = {node: free for node, free in self._settled_room().items() if free}
+        if not self._room:
+            raise ConfigError("--gpus all: other jobs hold every GPU of the Ray cluster")
+        berths = [Berth("GPU", n, node, self._addresses[node]) for node, n in self._room.items()]
+        keepers = [berth.new_keeper() for berth in berths]
+        answers = [keeper.gpu_memory_bytes.remote() for keeper in keepers]
+        sizes_bytes = []
+        for berth, keeper, answer in zip(berths, keepers, answers, strict=True):
+            try:
+                found = ray.get(answer, timeout=PLACE_TIMEOUT_S)
+            except GetTimeoutError:
+                raise ConfigError(f"node {berth.address} did not report its GPUs") from None
+            except RayError as error:
+                raise ConfigError(explain(error, berth.address)) from None
+            ray.kill(keeper)
+            if len(found) < berth.amount:
+                raise ConfigError(
+                    f"on node {berth.address}: Ray has {berth.amount} free GPU, and torch sees "
+                    f"{len(found)}. See `kvrelay doctor` there"
+                )
+            sizes_bytes += found
+        return [min(sizes_bytes)] * sum(self._room.values())
+
+    def fill(self, planner: "Planner") -> tuple["Plan", list[Place]]:
+        plan = planner.choose(lambda plan: spread(plan.sizes, self._room) is not None)
+        print(planner.explain(plan, name_gpus=False), flush=True)
+        return plan, self._place(plan.sizes, self._room)
+
+    def place(self, sizes: Sequence[int]) -> list[Place]:
+        needs = self._needs(sizes)
+        if spread(needs, self._totals) is None:
+            raise self._no_room(needs, "have", self._totals)
+        return self._place(sizes, self._settled_room(needs))
+
+    def start_worker(self, index: int, spec: WorkerSpec) -> Child:
+        orders = msgspec.json.encode(DistantSpec.of(spec))
+        child = RemoteChild(f"worker-{index}", orders, self._berths[index])
+        child.start()
+        return child
+
+    def _needs(self, sizes: Sequence[int]) -> list[int]:
+        return [size * (1 if self.on_gpu else self._threads) for size in sizes]
+
+    def _place(self, sizes: Sequence[int], room: dict[str, int]) -> list[Place]:
+        needs = self._needs(sizes)
+        if (nodes := spread(needs, room)) is None:
+            raise self._no_room(needs, "have, beside other jobs,", room)
+        self._berths = [
+            Berth(self._resource, need, node, self._addresses[node])
+            for need, node in zip(needs, nodes, strict=True)
+        ]
+        if not self.on_gpu:
+            return [Place("cpu", n, self._threads, ("cpu",) * (n - 1)) for n in sizes]
+        # A worker sees only its own GPUs.
+        return [Place("cuda:0", followers=tuple(f"cuda:{i}" for i in range(1, n))) for n in sizes]
+
+    def _settled_room(self, needs: Sequence[int] = ()) -> dict[str, int]:
+        """What each node has free, once that is everything or enough for `needs`."""
+        deadline_s = time.monotonic() + RELEASE_WAIT_S
+        while True:
+            free = free_by_node(self._resource)
+            room = {node: free.get(node, 0) for node in self._totals}
+            enough = room == self._totals or (needs and spread(needs, room))
+            if enough or time.monotonic() > deadline_s:
+                return room
+            time.sleep(0.2)
+
+    def _no_room(self, needs: Sequence[int], verb: str, room: dict[str, int]) -> ConfigError:
+        nodes = ", ".join(f"{room[node]} at {self._addresses[node]}" for node in room)
+        return ConfigError(
+            f"the workers need {' + '.join(map(str, needs))} {self._resource}, each on one node, "
+            f"and the Ray cluster's nodes {verb} {nodes}. Add nodes, or ask for less"
+        )
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("", 0))
+        port: int = probe.getsockname()[1]
+        return port

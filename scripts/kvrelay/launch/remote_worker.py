@@ -1,0 +1,62 @@
+"""What a worker must find out for itself when its launcher is on another host."""
+
+import os
+import socket
+import time
+from typing import Self
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from kvrelay.common.config import ConfigError
+from kvrelay.common.protocol.endpoint import Endpoint
+from kvrelay.settings.placement import wants_gpus
+from kvrelay.worker.leader import WorkerSpec
+
+REACH_TIMEOUT_S = 60.0  # the proxy is starting too
+
+
+class DistantSpec(Struct, frozen=True, tag=True):
+    worker: WorkerSpec  # the paths in its model mean nothing here
+    model: str  # a hub name, or an absolute path
+
+    @classmethod
+    def of(cls, worker: WorkerSpec) -> Self:
+        folder = os.path.expanduser(worker.model.name)
+        return cls(worker, os.path.abspath(folder) if os.path.isdir(folder) else worker.model.name)
+
+
+def settle(spec: DistantSpec) -> WorkerSpec:
+    from kvrelay.common.checkpoint.resolve import resolve_model
+
+    worker = spec.worker
+    wants_gpus("cuda" if worker.place.on_gpu else "cpu", None)
+    if os.path.isabs(spec.model) and not os.path.isdir(spec.model):
+        raise ConfigError(
+            f"there is no folder {spec.model}. Put the model at that path on every node, "
+            "or name one on the hub"
+        )
+    _reach(Endpoint.parse(worker.join, worker.secret))
+    model = resolve_model(spec.model, dummy=worker.model.weights_dir is None)
+    if model.fingerprint != worker.model.fingerprint:
+        raise ConfigError(f"its copy of {spec.model} differs from the one that the proxy has")
+    return replace(worker, model=model)
+
+
+def _reach(proxy: Endpoint) -> None:
+    """A worker would try to join for ever, and behind a firewall the start would hang."""
+    if proxy.host is None:
+        return
+    address = (proxy.host, int(proxy.url.rpartition(":")[2]))
+    deadline_s = time.monotonic() + REACH_TIMEOUT_S
+    while True:
+        try:
+            socket.create_connection(address, timeout=5).close()
+            return
+        except OSError as error:
+            if time.monotonic() > deadline_s:
+                raise ConfigError(
+                    f"cannot reach the proxy at {proxy.url}: {error.strerror or error}. Open "
+                    "that port, or choose an address that every node reaches with --listen"
+                ) from None
+            time.sleep(0.1)

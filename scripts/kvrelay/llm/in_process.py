@@ -1,0 +1,133 @@
+"""A cluster of one colocated worker inside the caller's process, with no server."""
+
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from typing import cast
+
+from kvrelay.common.config import ClusterConfig, ModelInfo
+from kvrelay.common.engine.grammars import Grammars
+from kvrelay.common.models.partition import check_parallel_size
+from kvrelay.common.parallel.bundles import Bundles
+from kvrelay.common.parallel.followers import Followers
+from kvrelay.common.parallel.messages import Setup
+from kvrelay.common.parallel.rank_links import whole_block_bytes
+from kvrelay.common.parallel.ranks import group_reserve_bytes
+from kvrelay.common.protocol import messages as m
+from kvrelay.common.runner.runner import Graphs, ModelRunner
+from kvrelay.proxy.backend import Delta, Prompt
+from kvrelay.proxy.cluster.cluster import Cluster, Observer
+from kvrelay.proxy.cluster.generation import Generation
+from kvrelay.settings import configs
+from kvrelay.settings.options import EngineOptions, WorkerOptions
+from kvrelay.settings.placement import place_workers
+from kvrelay.worker.assembly import all_notices, assemble_worker
+from kvrelay.worker.leader import FOLLOWER_MODULE
+from kvrelay.worker.rank import build_rank
+
+_ABORT_S = 10.0
+
+
+class LocalRun:
+    """A generation whose `read` runs the engine until there is something to return."""
+
+    def __init__(self, generation: Generation, work: Callable[[], None]) -> None:
+        self.reports = generation.reports
+        self.stop = generation.stop
+        self.close = generation.close
+        self._generation = generation
+        self._work = work
+
+    def read(self) -> list[Delta]:
+        while (deltas := self._generation.take()) is None:
+            self._work()
+        return deltas
+
+
+class LocalEngine:
+    """For one thread at a time."""
+
+    def __init__(self, model: ModelInfo, options: EngineOptions) -> None:
+        size = options.tensor_parallel_size or 1
+        check_parallel_size(model.spec, size, "tensor_parallel_size")
+        (place,) = place_workers(1, options.device, None, [size])
+        configs.check_engine(options, WorkerOptions(), place.on_gpu)
+        budgets = configs.budgets(options, WorkerOptions(), place.on_gpu)
+        config = configs.runner_config(
+            model, options, place, [budgets["colocated"]], group_reserve_bytes(place.devices)
+        )
+        self._followers = Followers(FOLLOWER_MODULE, size - 1)
+        self._runner = _start_ranks(self._followers, Setup(config, place.devices, "127.0.0.1"))
+        self._end_ranks = weakref.finalize(self, _end_ranks, self._followers, self._runner.graphs)
+        self._grammars = Grammars(model)
+        self._calls: deque[Callable[[], None]] = deque()
+        self._woken = threading.Event()
+        self._cluster = Cluster(
+            ClusterConfig(model=model), self._post, time.monotonic, self._calls.append, Observer()
+        )
+        # A colocated worker is never asked to open one.
+        block_bytes = whole_block_bytes(self._runner.model, config)
+        links = Bundles(model.spec, [], block_bytes, 1, lambda _: None)
+        self._worker = assemble_worker(
+            self._runner, links, self._grammars, config, options, budgets, "colocated",
+            self._send, self._woken.set, self._followers,
+        )  # fmt: skip
+        self._worker.join()
+        self._deliver()
+        self.max_model_len = self._runner.max_model_len
+        self.honours_priority = options.scheduling_policy == "priority"
+        self.notices = all_notices(self._runner, self._followers)
+
+    @property
+    def stats(self) -> m.Stats:
+        return self._worker.stats()
+
+    def run(self, prompts: list[Prompt]) -> LocalRun:
+        return LocalRun(self._cluster.dispatcher.submit(prompts), self._work)
+
+    def close(self) -> None:
+        self._grammars.close()
+        self._runner.close()
+        self._end_ranks()
+
+    def _work(self) -> None:
+        self._woken.clear()
+        self._deliver()
+        self._worker.advance()
+        if self._calls:
+            self._deliver()
+        else:
+            self._woken.wait()
+
+    def _deliver(self) -> None:
+        while self._calls:
+            self._calls.popleft()()
+
+    def _post(self, peer: bytes, message: m.Message) -> bool:
+        self._calls.append(partial(self._worker.handle, cast(m.ToWorker, message)))
+        return True
+
+    def _send(self, message: m.Message) -> None:
+        self._calls.append(partial(self._cluster.receive, b"", cast(m.ToProxy, message)))
+
+
+def _start_ranks(followers: Followers, setup: Setup) -> ModelRunner:
+    try:
+        followers.start()
+        with followers.explaining():
+            followers.set_up(setup)
+            runner = build_rank(setup, followers.board)
+            followers.wait_ready(setup)
+    except BaseException:
+        followers.close(_ABORT_S)
+        raise
+    return runner
+
+
+def _end_ranks(followers: Followers, graphs: Graphs | None) -> None:
+    if graphs:
+        graphs.close()  # first: NCCL's abort waits for every graph that holds its communicator
+    followers.close(_ABORT_S)

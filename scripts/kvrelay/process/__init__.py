@@ -1,0 +1,1 @@
+"""What every process shares, and the body of the proxy's."""

@@ -1,0 +1,205 @@
+"""Turns flags into the settings of each part, and refuses those that cannot be honoured."""
+
+import math
+import os
+from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from kvrelay.common.config import (
+    ApiConfig,
+    Budget,
+    ClusterConfig,
+    ConfigError,
+    DType,
+    KvCacheDType,
+    ModelInfo,
+    ModelSpec,
+    Role,
+    RunnerConfig,
+    Shard,
+)
+from kvrelay.common.models.partition import check_parallel_size
+from kvrelay.decode_node.policy import colocated_budget, decode_budget
+from kvrelay.prefill_node.policy import prefill_budget
+from kvrelay.settings.options import EngineOptions, ProxyOptions, WorkerOptions
+from kvrelay.settings.placement import Place
+
+ROLES: tuple[Role, ...] = ("prefill", "decode", "colocated")
+_BUDGET_FLAGS = ("max_num_seqs", "max_num_batched_tokens", "long_prefill_token_threshold")
+_DTYPES: dict[str, DType | None] = {
+    "auto": None,
+    "bfloat16": "bfloat16",
+    "float16": "float16",
+    "half": "float16",
+    "float32": "float32",
+    "float": "float32",
+}
+_KV_CACHE_DTYPES: dict[str, KvCacheDType] = {"auto": "auto", "fp8": "fp8", "fp8_e4m3": "fp8"}
+
+
+def check_engine(engine: EngineOptions, worker: WorkerOptions, on_gpu: bool) -> None:
+    """All that can be refused before a model is downloaded."""
+    if engine.quantization not in (None, "int8"):
+        raise ConfigError(
+            f"--quantization {engine.quantization} is not supported: use int8. "
+            "An FP8 checkpoint needs no flag"
+        )
+    if engine.kv_cache_dtype not in _KV_CACHE_DTYPES:
+        raise ConfigError(
+            f"--kv-cache-dtype {engine.kv_cache_dtype} is not supported: use auto or fp8"
+        )
+    if engine.block_size not in [1 << i for i in range(9)]:
+        raise ConfigError(f"--block-size must be a power of two up to 256, not {engine.block_size}")
+    if not on_gpu and engine.gpu_memory_utilization is not None:
+        raise ConfigError("--gpu-memory-utilization needs a GPU: on a CPU, use --num-blocks")
+    if not on_gpu and worker.max_links is not None:
+        raise ConfigError("--max-links sets aside GPU memory, and these workers are on the CPU")
+    if on_gpu and engine.threads is not None:
+        raise ConfigError("--threads is for workers on the CPU: add --device cpu")
+    _check_finite(step_timeout=worker.step_timeout)
+
+
+def budgets(engine: EngineOptions, worker: WorkerOptions, on_gpu: bool) -> dict[Role, Budget]:
+    """A role's own flag wins over the general one, and that over the role's default."""
+    defaults: dict[Role, Budget] = {
+        "prefill": prefill_budget(on_gpu),
+        "decode": decode_budget(on_gpu),
+        "colocated": colocated_budget(on_gpu),
+    }
+    for role in defaults:
+        for name in _BUDGET_FLAGS:
+            for value in (getattr(engine, name), getattr(worker, f"{role}_{name}", None)):
+                if value is not None:
+                    defaults[role] = replace(defaults[role], **{name: value})
+    return defaults
+
+
+def worker_roles(counts: Mapping[Role, int | None]) -> list[Role]:
+    """A count that is not given is one, unless only colocated workers are asked for."""
+    prefill, decode, colocated = (counts[role] for role in ROLES)
+    default = 0 if colocated and prefill is None and decode is None else 1
+    filled = (default if prefill is None else prefill, default if decode is None else decode)
+    roles = [r for r, n in zip(ROLES, (*filled, colocated or 0), strict=True) for _ in range(n)]
+    if not roles:
+        raise ConfigError("there would be no workers; to start a proxy alone, use `kvrelay proxy`")
+    return roles
+
+
+def given_parallel_size(engine: EngineOptions, worker: WorkerOptions, role: Role) -> int | None:
+    """A role's own flag wins over the general one."""
+    return getattr(worker, f"{role}_tensor_parallel_size", None) or engine.tensor_parallel_size
+
+
+def check_sized_roles(worker: WorkerOptions, roles: Collection[Role]) -> None:
+    """For a cluster that no other worker can join. A worker that changes role keeps its size."""
+    for role in ROLES:
+        if role not in roles and getattr(worker, f"{role}_tensor_parallel_size", None):
+            raise ConfigError(
+                f"--{role}-tensor-parallel-size is for {role} workers, and there are none. "
+                "--tensor-parallel-size is for all"
+            )
+
+
+def check_parallel_sizes(
+    spec: ModelSpec, engine: EngineOptions, worker: WorkerOptions, roles: Iterable[Role]
+) -> None:
+    for role in roles:
+        prefix = f"{role}-" if getattr(worker, f"{role}_tensor_parallel_size", None) else ""
+        size = given_parallel_size(engine, worker, role) or 1
+        check_parallel_size(spec, size, f"--{prefix}tensor-parallel-size")
+
+
+def element_types(spec: ModelSpec, engine: EngineOptions) -> tuple[DType, KvCacheDType]:
+    return _DTYPES[engine.dtype] or spec.checkpoint_dtype, _KV_CACHE_DTYPES[engine.kv_cache_dtype]
+
+
+def runner_config(
+    model: ModelInfo, engine: EngineOptions, place: Place, roles: list[Budget], reserved_bytes: int
+) -> RunnerConfig:
+    """The leader's. Large enough for any of the roles, so that a new role rebuilds nothing."""
+    utilization = engine.gpu_memory_utilization
+    return RunnerConfig(
+        model=model,
+        device=place.device,
+        dtype=_DTYPES[engine.dtype],
+        kernels=engine.kernels,
+        block_size=engine.block_size,
+        num_blocks=engine.num_blocks,
+        max_model_len=engine.max_model_len,
+        max_rows=max(budget.seats for budget in roles),
+        max_step_tokens=max(budget.max_num_batched_tokens for budget in roles),
+        threads=place.threads if engine.threads is None else engine.threads,
+        gpu_memory_utilization=0.9 if utilization is None else utilization,
+        workers_on_device=place.workers_on_device,
+        reserved_bytes=reserved_bytes,
+        enforce_eager=engine.enforce_eager,
+        deterministic=engine.deterministic,
+        compile=engine.compile,
+        shard=Shard(0, len(place.devices)),
+        quantization="int8" if engine.quantization else None,
+        kv_cache_dtype=_KV_CACHE_DTYPES[engine.kv_cache_dtype],
+    )
+
+
+def check_proxy(proxy: ProxyOptions) -> None:
+    if proxy.local_prefill_tokens is not None and proxy.disaggregate != "auto":
+        raise ConfigError("--local-prefill-tokens needs --disaggregate auto")
+    if proxy.rebalance_window is not None and not proxy.rebalance:
+        raise ConfigError("--rebalance-window needs --rebalance")
+    if proxy.api_key is not None and not proxy.api_key.strip():
+        raise ConfigError("--api-key is empty")
+    _check_finite(
+        rebalance_window=proxy.rebalance_window or 0.0,
+        worker_timeout=proxy.worker_timeout,
+        no_worker_timeout=proxy.no_worker_timeout,
+    )
+    _read_template(proxy.chat_template)
+
+
+def cluster_config(
+    model: ModelInfo, proxy: ProxyOptions, expected: dict[Role, int]
+) -> ClusterConfig:
+    config = ClusterConfig(
+        model=model,
+        expected=expected,
+        kv_transport=None if proxy.kv_transport == "auto" else proxy.kv_transport,
+        disaggregate=proxy.disaggregate,
+        routing=proxy.routing,
+        rebalance=proxy.rebalance,
+        max_requests=proxy.max_requests,
+        max_tries=proxy.max_tries,
+        worker_timeout_s=proxy.worker_timeout,
+        no_worker_timeout_s=proxy.no_worker_timeout,
+    )
+    return replace(
+        config,
+        local_prefill_tokens=proxy.local_prefill_tokens or config.local_prefill_tokens,
+        rebalance_window_s=proxy.rebalance_window or config.rebalance_window_s,
+    )
+
+
+def api_config(model: ModelInfo, proxy: ProxyOptions) -> ApiConfig:
+    return ApiConfig(
+        model=model,
+        served_model_names=tuple(proxy.served_model_name or [model.name]),
+        api_key=proxy.api_key,
+        chat_template=_read_template(proxy.chat_template),
+    )
+
+
+def _read_template(given: str | None) -> str | None:
+    if given is None or (not os.path.exists(given) and ("{{" in given or "{%" in given)):
+        return given
+    try:
+        return Path(given).read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        reason = error.strerror if isinstance(error, OSError) else "it is not UTF-8"
+        raise ConfigError(f"--chat-template: cannot read {given!r}: {reason}") from None
+
+
+def _check_finite(**seconds: float) -> None:
+    for name, value in seconds.items():
+        if not math.isfinite(value):
+            raise ConfigError(f"--{name.replace('_', '-')} must be a finite number")

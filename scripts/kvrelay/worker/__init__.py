@@ -1,0 +1,1 @@
+"""The bodies of a worker's processes: its leader and its followers."""

@@ -1,0 +1,80 @@
+"""Plugs a runner, links and both roles into one worker."""
+
+import os
+import socket
+import time
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING
+
+from kvrelay.common.config import Budget, Role, RunnerConfig
+from kvrelay.common.engine.engine import Engine
+from kvrelay.common.engine.grammars import Grammars
+from kvrelay.common.engine.links import Links
+from kvrelay.common.engine.pool import BlockPool
+from kvrelay.common.engine.scheduler import Scheduler
+from kvrelay.common.engine.worker import Handler, Worker
+from kvrelay.common.parallel.followers import Followers
+from kvrelay.common.parallel.lockstep import LockstepRunner
+from kvrelay.common.protocol.messages import Hardware, Identity, Message
+from kvrelay.decode_node.inbound import Inbound
+from kvrelay.prefill_node.outbound import Outbound
+from kvrelay.settings.options import EngineOptions
+
+if TYPE_CHECKING:
+    from kvrelay.common.runner.runner import ModelRunner
+
+
+def assemble_worker(
+    runner: "ModelRunner",
+    links: Links,
+    grammars: Grammars,
+    config: RunnerConfig,
+    options: EngineOptions,
+    budgets: Mapping[Role, Budget],
+    role: Role,
+    send: Callable[[Message], None],
+    wake: Callable[[], None],
+    followers: Followers | None = None,
+) -> Worker:
+    """`runner` is the leader's own, and `followers` are ready."""
+    scheduler = Scheduler(
+        BlockPool(runner.num_blocks),
+        config.block_size,
+        budgets[role],
+        config.max_rows,
+        options.enable_prefix_caching,
+    )
+    steps = LockstepRunner(runner, followers) if followers else runner
+    engine = Engine(scheduler, steps, grammars, options.scheduling_policy == "priority", send, wake)
+    identity = Identity(
+        model=config.model.fingerprint,
+        dtype=runner.dtype,
+        block_size=config.block_size,
+        scheduling_policy=options.scheduling_policy,
+        quantization=config.quantization or "none",
+        kv_cache_dtype=config.kv_cache_dtype,
+        kv_layout=runner.model.kv_layout,
+    )
+    hardware = Hardware(
+        host=socket.gethostname(),
+        pid=os.getpid(),
+        device=config.device,
+        device_id=runner.device_id,
+        kernels=runner.kernels,
+        threads=config.threads,
+        blocks_total=runner.num_blocks,
+        block_bytes=links.block_bytes,
+        max_model_len=runner.max_model_len,
+        notices=tuple(all_notices(runner, followers)),
+        followers=followers.ranks if followers else (),
+    )
+    handlers: list[Handler] = [Outbound(engine, links), Inbound(engine, links)]
+
+    def cpu_s() -> float:
+        return time.process_time() + (followers.cpu_s if followers else 0.0)
+
+    return Worker(engine, links, handlers, budgets, role, identity, hardware, cpu_s)
+
+
+def all_notices(runner: "ModelRunner", followers: Followers | None) -> list[str]:
+    return list(dict.fromkeys([*runner.notices, *(followers.notices if followers else [])]))
