@@ -9,6 +9,8 @@ import torch
 # A shell starts a background job with Ctrl-C ignored, which the tests' servers would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+pytest_plugins = ["support.api.fixtures", "support.served_scenes"]
+
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ.setdefault("TRITON_INTERPRET", "1")  # read when Triton is imported
@@ -26,8 +28,8 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session")
 def tiny_cluster():
     """One prefill and one decode worker on the tiny Llama."""
-    from support.checkpoints import tiny_checkpoint
     from support.cluster import Cluster
+    from support.models.checkpoints import tiny_checkpoint
 
     with Cluster(tiny_checkpoint("llama")) as cluster:
         yield cluster
@@ -36,8 +38,8 @@ def tiny_cluster():
 @pytest.fixture(scope="session")
 def smol_cluster():
     """One prefill and one decode worker on a real model."""
-    from support.checkpoints import SMOLLM
     from support.cluster import Cluster
+    from support.models.checkpoints import SMOLLM
 
     with Cluster(SMOLLM) as cluster:
         yield cluster

@@ -17,29 +17,31 @@ _DETAIL_CHARS = 200
 SELECTIONS = MappingProxyType(
     {
         "attention-tests": (
-            "operations/test_attention.py",
-            "operations/test_attention.py::test_scores_far_below_zero_still_merge",
+            "kernels/gpu/test_attention.py",
+            "kernels/gpu/test_attention.py::test_scores_far_below_zero_still_merge",
         ),
         "kernel-tests": (
-            "operations/test_pointwise.py operations/test_sampling.py "
-            "operations/test_large_pool.py",
-            "operations/test_large_pool.py",
+            "kernels/gpu/test_pointwise.py kernels/gpu/test_sampling.py "
+            "kernels/gpu/test_large_pool.py",
+            "kernels/gpu/test_large_pool.py",
         ),
         "product-tests": (
-            "operations/test_products.py operations/test_fp8.py operations/test_8_bit_models.py",
-            "operations/test_products.py::test_the_reference_widens_a_few_rows_at_a_time",
+            "kernels/gpu/test_products.py kernels/gpu/test_fp8.py "
+            "common/models/test_8_bit_models.py",
+            "kernels/gpu/test_products.py::test_the_reference_widens_a_few_rows_at_a_time",
         ),
         "decoder-tests": (
-            "operations/test_decoder.py operations/test_ranks.py",
-            "operations/test_decoder.py::test_triton_on_a_cpu_needs_the_interpreter",
+            "common/models/test_decoder.py common/models/test_ranks.py",
+            "common/models/test_decoder.py::test_triton_on_a_cpu_needs_the_interpreter",
         ),
         "graph-tests": (
-            "-m gpu runner/test_graphs.py checkpoints/test_weights.py checkpoints/test_ranks.py",
-            "runner/test_graphs.py::test_padding_is_reset_at_every_step",
+            "-m gpu common/runner/test_graphs.py "
+            "common/checkpoint/test_weights.py common/checkpoint/test_ranks.py",
+            "common/runner/test_graphs.py::test_padding_is_reset_at_every_step",
         ),
         "link-tests": (
-            "transfer/test_on_gpu.py",
-            "transfer/test_nccl.py::test_a_new_link_reuses_the_staging_of_a_closed_one",
+            "common/transfer/test_on_gpu.py",
+            "common/transfer/test_nccl.py::test_a_new_link_reuses_the_staging_of_a_closed_one",
         ),
     }
 )

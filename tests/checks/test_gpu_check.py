@@ -12,9 +12,8 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
-from transfer.ends import until
 
-from gpu_check import processes as gpu_processes
+from gpu_check import processes
 from gpu_check.engine import decode_step_bytes, prefill_flops
 from gpu_check.main import run_check
 from gpu_check.processes import StageProcess
@@ -23,6 +22,7 @@ from gpu_check.rig import Rig
 from gpu_check.schedule import GPU_SIZES, STAGES, plan_waves
 from gpu_check.test_stages import SELECTIONS
 from kvrelay.common.models.shapes import SHAPES
+from support.link_ends import until
 
 ROOT = Path(__file__).parents[2]
 # Stands for a stage's process. It tells of one check, and then its stage decides what follows.
@@ -84,7 +84,7 @@ def test_what_cannot_run_is_refused_in_one_line(tmp_path, arguments, message):
 
 @pytest.fixture
 def stand_in(monkeypatch):
-    monkeypatch.setattr(gpu_processes, "STAGE_COMMAND", (sys.executable, "-c", STAND_IN))
+    monkeypatch.setattr(processes, "STAGE_COMMAND", (sys.executable, "-c", STAND_IN))
 
 
 def test_a_crash_or_a_failed_check_fails_its_own_stage_and_no_other(stand_in, tmp_path):

@@ -4,7 +4,7 @@ import asyncio
 
 from kvrelay.checks import host
 from kvrelay.checks.null_cluster import Pace, null_cluster
-from support.checkpoints import SMOLLM
+from support.models.checkpoints import SMOLLM
 
 
 def test_a_null_cluster_streams_every_token_and_reports_its_costs(tmp_path):

@@ -4,7 +4,7 @@ import pytest
 
 from kvrelay.checks.precision import perplexity, sample_text
 from kvrelay.llm import LLM
-from support.checkpoints import SMOLLM
+from support.models.checkpoints import SMOLLM
 
 
 def test_int8_weights_over_an_fp8_cache_change_perplexity_a_little():

@@ -2,9 +2,9 @@ import random
 
 import pytest
 
-from support.checkpoints import TOKENIZER_SIZE, tiny_checkpoint
 from support.cluster import Cluster
 from support.gates import Gates
+from support.models.checkpoints import TOKENIZER_SIZE, tiny_checkpoint
 
 
 @pytest.fixture

@@ -4,8 +4,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from support.checkpoints import fp8_checkpoint, tiny_checkpoint
 from support.cluster import Cluster
+from support.models.checkpoints import fp8_checkpoint, tiny_checkpoint
 
 
 def assert_greedy_matches(cluster, prompt, max_tokens, oracle=None):

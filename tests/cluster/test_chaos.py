@@ -16,9 +16,9 @@ from dataclasses import dataclass, field
 import psutil
 import pytest
 
-from support.checkpoints import TOKENIZER_SIZE, tiny_checkpoint
 from support.cluster import Cluster, Command, until
 from support.gates import Gates
+from support.models.checkpoints import TOKENIZER_SIZE, tiny_checkpoint
 
 FAULTS = ("kill", "freeze", "drain", "role")
 CLIENTS = 16

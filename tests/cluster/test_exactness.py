@@ -10,7 +10,7 @@ from kvrelay.common.protocol.request import Sampling
 from kvrelay.llm.in_process import LocalEngine
 from kvrelay.proxy.backend import Prompt
 from kvrelay.settings.options import EngineOptions
-from support.checkpoints import TOKENIZER_SIZE, tiny_checkpoint
+from support.models.checkpoints import TOKENIZER_SIZE, tiny_checkpoint
 
 SAMPLING = {"max_tokens": 90, "temperature": 0.9, "top_p": 0.9, "frequency_penalty": 0.3}
 _dice = random.Random(0)

@@ -9,9 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from kvrelay.proxy.cluster.dispatcher import TRIES_PER_STRIKE
-from support.checkpoints import tiny_checkpoint
 from support.cluster import Cluster, until
 from support.gates import POISON_SEED
+from support.models.checkpoints import tiny_checkpoint
 
 SIGNALS = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP}
 

@@ -13,8 +13,8 @@ import zmq
 
 from kvrelay.common.protocol import messages as m
 from kvrelay.common.protocol.endpoint import ClusterKeys
-from support.checkpoints import tiny_checkpoint
 from support.cluster import Client, Command, free_port, until
+from support.models.checkpoints import tiny_checkpoint
 
 SECRET = "a secret for these tests"
 

@@ -16,8 +16,8 @@ from kvrelay import cli
 from kvrelay.common.config import ConfigError
 from kvrelay.launch.launcher import next_backoff_s
 from kvrelay.settings import placement
-from support.checkpoints import tiny_checkpoint
 from support.cluster import Cluster, Command, until
+from support.models.checkpoints import tiny_checkpoint
 
 
 def is_gone(process):

@@ -1,0 +1,111 @@
+"""A rank's weights are its part of the whole model's, from files or dummy, in any precision."""
+
+import functools
+import os
+
+import pytest
+import torch
+from msgspec.structs import replace
+
+from kvrelay.common.checkpoint import readers
+from kvrelay.common.checkpoint.resolve import resolve_model
+from kvrelay.common.checkpoint.weights import Weights
+from kvrelay.common.config import ConfigError, Fp8Weights, Shard
+from kvrelay.common.runner.pool_size import weight_bytes
+from kvrelay.kernels.interface import Quantized
+from support.models.checkpoints import fp8_checkpoint, tiny_checkpoint
+from support.models.editing import assert_same, everything, widened
+
+CASES = [
+    ("llama", None),
+    ("llama", "int8"),
+    ("qwen3", "int8"),
+    ("qwen3_moe", None),
+    ("mixtral", "int8"),
+    ("fp8", None),
+    ("dummy", None),
+    ("dummy", "int8"),
+    ("dummy fp8", None),
+]
+
+
+@functools.cache
+def model_for(name: str):
+    if name.startswith("dummy"):
+        model = resolve_model("shape:tiny-moe", dummy=True)
+        fp8 = Fp8Weights((24, 48)) if "fp8" in name else None
+        return replace(model, spec=replace(model.spec, vocab_size=509, qkv_bias=True, fp8=fp8))
+    if name == "fp8":
+        return resolve_model(str(fp8_checkpoint("qwen3_moe", block=(24, 48))[0]))
+    return resolve_model(
+        str(tiny_checkpoint(name, **{"vocab_size": 385} if name == "llama" else {}))
+    )
+
+
+def cut(name: str, whole: torch.Tensor, spec, rank: int, size: int) -> torch.Tensor | None:
+    field = name.rpartition(".")[2]
+    if field in ("embedding", "head"):
+        return torch.nn.functional.pad(whole, (0, 0, 0, -len(whole) % size)).chunk(size)[rank]
+    if field.startswith("qkv"):
+        heads = [spec.num_heads, spec.num_kv_heads, spec.num_kv_heads]
+        parts = whole.split([count * spec.head_dim for count in heads])
+        ways = [min(size, count) for count in heads]
+        return torch.cat([p.chunk(n)[rank * n // size] for p, n in zip(parts, ways, strict=True)])
+    if field.startswith("gate_up"):
+        rows = 1 if whole.dim() == 3 else 0
+        return torch.cat(whole.chunk(2 * size, rows)[rank::size], rows)
+    if field in ("out", "down"):
+        return whole.chunk(size, -1)[rank]
+    return None if rank and field in ("out_bias", "down_bias") else whole
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(("name", "quantization"), CASES)
+def test_a_rank_holds_its_part(name, quantization, device, monkeypatch):
+    model = model_for(name)
+    spec = model.spec
+    whole = widened(everything(Weights(model, torch.float32, quantization=quantization), spec))
+    monkeypatch.setattr(readers, "CHUNK_ELEMENTS", 3000)
+    monkeypatch.setattr(readers, "_SKIP_BYTES", 100)  # the wider rows are read with gaps
+    for rank, size in [(1, 2), (0, 4), (3, 4)]:
+        weights = Weights(model, torch.float32, device, Shard(rank, size), quantization)
+        actual = {key: part.cpu() for key, part in widened(everything(weights, spec)).items()}
+        expected = {key: cut(key, tensor, spec, rank, size) for key, tensor in whole.items()}
+        assert_same(actual, {key: part for key, part in expected.items() if part is not None})
+
+
+@pytest.mark.parametrize(("name", "quantization"), CASES)
+def test_weight_bytes_is_what_a_rank_holds(name, quantization):
+    model = model_for(name)
+    weights = Weights(model, torch.bfloat16, "cpu", Shard(0, 4), quantization)
+    tensors = [
+        tensor
+        for matrix in everything(weights, model.spec).values()
+        for tensor in (
+            (matrix.values, matrix.scales) if isinstance(matrix, Quantized) else (matrix,)
+        )
+    ]
+    expected = weight_bytes(model.spec, "bfloat16", quantization, 4)
+    assert sum(tensor.nbytes for tensor in tensors) == expected
+
+
+def test_a_rank_reads_only_its_part(monkeypatch):
+    model, counts, preadv = model_for("mixtral"), [], os.preadv
+    monkeypatch.setattr(readers, "_SKIP_BYTES", 1)
+    monkeypatch.setattr(os, "preadv", lambda *call: counts.append(preadv(*call)) or counts[-1])
+    everything(Weights(model, torch.float32, shard=Shard(0, 4)), model.spec)
+    assert sum(counts) == weight_bytes(model.spec, "float32", size=4)
+
+
+def test_a_size_that_does_not_divide_is_refused():
+    with pytest.raises(ConfigError, match="Sizes that do: 1, 2, 4"):
+        Weights(model_for("dummy"), torch.float32, shard=Shard(0, 3))
+
+
+def test_dummy_experts_differ_and_fp8_keeps_their_size():
+    plain, narrow = (
+        widened(everything(Weights(model, torch.float32), model.spec))["1.down"]
+        for model in map(model_for, ("dummy", "dummy fp8"))
+    )
+    assert not torch.equal(plain[0], plain[1])
+    assert 0.01 < (narrow - plain).norm() / plain.norm() < 0.2

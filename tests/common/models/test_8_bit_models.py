@@ -1,0 +1,49 @@
+"""Decoders with 8-bit weights, against transformers with the same weights widened."""
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from support.kernels.batches import Entry
+from support.models.checkpoints import fp8_checkpoint, tiny_checkpoint
+from support.models.decoders import FORMS, TEXTS, load, step
+from support.models.ranks import on_ranks
+
+
+@torch.no_grad()
+def widened_logits(folder, int8=False):
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    for name, weight in model.named_parameters():
+        whole = "embed_tokens" in name and not model.config.tie_word_embeddings
+        if int8 and weight.dim() > 1 and not whole and not name.endswith("gate.weight"):
+            scale = weight.abs().amax(-1, keepdim=True) * (1 / 127)
+            weight.copy_((weight / scale).round() * scale)
+    return model(TEXTS[:1, :9]).logits[0]
+
+
+def check(decoder, expected):
+    actual = step(decoder, [Entry(0, 0, len(expected))])
+    torch.testing.assert_close(actual, expected, atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("kernels", FORMS)
+def test_int8_with_a_tied_embedding(kernels):
+    expected = widened_logits(tiny_checkpoint("qwen3"), int8=True)
+    check(load(kernels, "qwen3", quantization="int8"), expected)
+
+
+def test_int8_experts_and_a_dense_layer_on_four_ranks():
+    expected = widened_logits(tiny_checkpoint("qwen3_moe"), int8=True)
+
+    def work(shard, ranks):
+        check(
+            load("reference", "qwen3_moe", None, ranks, shard=shard, quantization="int8"), expected
+        )
+
+    on_ranks(4, work)
+
+
+@pytest.mark.parametrize("kernels", FORMS)
+def test_fp8_experts_with_block_scales(kernels):
+    narrow, twin = fp8_checkpoint("mixtral")
+    check(load(kernels, folder=narrow), widened_logits(twin))

@@ -1,0 +1,230 @@
+"""Links between workers of any sizes, whose ranks are pools in this process."""
+
+import itertools
+import queue
+import random
+import threading
+import time
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from kvrelay.common.config import Shard
+from kvrelay.common.engine.links import LinkClosed, LinkListening, LinkReady, TransferDone
+from kvrelay.common.models.partition import kv_heads
+from kvrelay.common.parallel import messages as pm
+from kvrelay.common.parallel.bundles import Bundles
+from kvrelay.common.parallel.rank_links import RankLinks
+from support.fake_nccl import Fabric, FakeGpu
+from support.link_ends import HOST, NO_DEADLINE_S, Events, until
+from support.models.driving import config_for, described_model
+
+HEADS, HEAD_BYTES, BLOCKS = 6, 32, 8
+MODEL = described_model(32, 32, num_heads=12, num_kv_heads=HEADS, intermediate_size=48)
+
+
+class HeadPool:
+    """A `HeadStore`. On a fake GPU, each count of heads is a kernel of its own."""
+
+    def __init__(self, data, gpu):
+        self.data = data  # [blocks, heads, bytes]
+        self.block_bytes = data[0].numel()
+        self._gpu = gpu
+
+    def gather_blocks(self, blocks, out):
+        self.gather_heads(blocks, range(self.data.shape[1]), out)
+
+    def scatter_blocks(self, blocks, data):
+        self.scatter_heads(blocks, range(self.data.shape[1]), data)
+
+    def gather_heads(self, blocks, heads, out):
+        part = self.data[:, heads.start : heads.stop]
+        self._run(f"gather {len(heads)}", lambda: out.copy_(part[blocks].flatten(1)), blocks, out)
+
+    def scatter_heads(self, blocks, heads, data):
+        part = self.data[:, heads.start : heads.stop]
+        rows = data.view(len(blocks), len(heads), HEAD_BYTES)
+        self._run(f"scatter {len(heads)}", lambda: part.index_put_((blocks,), rows), blocks, data)
+
+    def _run(self, kernel, work, *arguments):
+        self._gpu.launch(kernel, work, *arguments) if self._gpu else work()
+
+
+class Side:
+    """A worker with nothing but pools and links. One thread plays its loop."""
+
+    def __init__(self, size, seed, fabric, timeout_s):
+        self.size, self.events = size, Events()
+        generator = torch.Generator().manual_seed(seed)
+        whole = torch.randint(256, (BLOCKS, HEADS, HEAD_BYTES), generator=generator).byte()
+        self._heads = [kv_heads(HEADS, Shard(rank, size)) for rank in range(size)]
+        self.gpus = [fabric and FakeGpu(fabric) for _ in range(size)]
+        self.pools = [HeadPool(whole[:, h], g) for h, g in zip(self._heads, self.gpus, strict=True)]
+        self._calls = queue.SimpleQueue()
+        self._ranks = []
+        for rank, (pool, gpu) in enumerate(zip(self.pools, self.gpus, strict=True)):
+            config = config_for(MODEL, shard=Shard(rank, size))
+            self._ranks.append(RankLinks(pool, config, HOST, self.strand_event, gpu, timeout_s))
+        lead, orders = self._ranks[0], [rank.obey for rank in self._ranks]
+        self.links = Bundles(MODEL.spec, orders, lead.block_bytes, lead.max_blocks, self.events.put)
+        threading.Thread(target=self._loop, daemon=True).start()
+
+    def __getattr__(self, method):
+        return lambda *arguments: self._calls.put((getattr(self.links, method), arguments))
+
+    def holds(self, whole):
+        pairs = zip(self.pools, self._heads, strict=True)
+        return all(torch.equal(pool.data, whole[:, heads]) for pool, heads in pairs)
+
+    def whole(self):
+        step = max(1, self.size // HEADS)
+        return torch.cat([pool.data for pool in self.pools[::step]], dim=1)
+
+    def shutdown(self):
+        self._calls.put(None)
+        for rank in self._ranks:
+            rank.shutdown()
+
+    def _loop(self):
+        for call, arguments in iter(self._calls.get, None):
+            call(*arguments)
+
+
+@pytest.fixture(params=["gloo", "nccl"])
+def transport(request):
+    return request.param
+
+
+@pytest.fixture
+def make(transport):
+    fabric, sides, seeds = Fabric(), [], itertools.count()
+
+    def make(size, timeout_s=NO_DEADLINE_S):
+        sides.append(Side(size, next(seeds), fabric if transport == "nccl" else None, timeout_s))
+        return sides[-1]
+
+    yield make
+    for side in sides:
+        side.shutdown()
+    fabric.destroy()
+    assert fabric.violations == []
+
+
+def join(sender, receiver, link, transport):
+    receiver.listen(link, transport, sender.size)
+    sender.connect(link, transport, receiver.events.next(link).address, receiver.size)
+    assert sender.events.next(link) == receiver.events.next(link) == LinkReady(link)
+
+
+@pytest.mark.parametrize("sizes", [(1, 1), (2, 1), (2, 3), (2, 12), (12, 3)], ids=str)
+def test_every_rank_gets_its_own_heads_and_nothing_else_changes(make, transport, sizes):
+    sender, receiver = map(make, sizes)
+    assert sender.links.block_bytes == receiver.links.block_bytes == HEADS * HEAD_BYTES
+    join(sender, receiver, 7, transport)
+    dice, source, expected = random.Random(0), sender.whole(), receiver.whole()
+    for number in range(4):
+        taken, given = dice.sample(range(BLOCKS), 3), dice.sample(range(BLOCKS), 3)
+        sender.send(7, number, taken)
+        receiver.receive(7, number, 3, None if number == 2 else given)
+        if number != 2:
+            expected[given] = source[taken]
+    for number in range(4):
+        sender.events.done(7, number)
+        receiver.events.done(7, number)
+    assert receiver.holds(expected) and sender.holds(source)
+
+
+def test_a_rank_that_fails_closes_the_link_at_both_ends_and_the_next_one_works(make, transport):
+    sender, receiver, other = make(2), make(3), make(1)
+    join(sender, receiver, 1, transport)
+    sender.pools[1].gather_heads = lambda *_: 1 / 0
+    sender.send(1, 0, [0])
+    receiver.receive(1, 0, 1, [0])
+    assert "ZeroDivisionError" in sender.events.closed(1)
+    assert "other end closed" in receiver.events.closed(1)
+    join(other, receiver, 2, transport)
+    other.send(2, 0, list(range(BLOCKS)))
+    receiver.receive(2, 0, BLOCKS, list(range(BLOCKS)))
+    receiver.events.done(2, 0)
+    assert receiver.holds(other.whole())
+
+
+@pytest.mark.parametrize("transport", ["nccl"])
+def test_a_rank_stuck_in_a_transfer_meets_the_deadline_and_no_kernel_is_left(make, transport):
+    sender, receiver = make(2), make(3, timeout_s=2.0)
+    join(sender, receiver, 1, transport)
+    sender.gpus[1].frozen = True
+    sender.send(1, 0, [0])
+    receiver.receive(1, 0, 1, [0])
+    assert "did not answer" in receiver.events.closed(1)
+    assert sender.events.closed(1)
+    assert not any(gpu.pending for gpu in sender.gpus + receiver.gpus)
+
+
+@pytest.mark.parametrize("transport", ["nccl"])
+def test_a_strand_that_waits_for_its_turn_does_not_run_out_of_time(make, transport):
+    sender, receiver = make(1), make(6, timeout_s=2.0)
+    make_group = sender.gpus[0].nccl_group
+    sender.gpus[0].nccl_group = lambda *arguments: time.sleep(0.45) or make_group(*arguments)
+    join(sender, receiver, 1, transport)
+
+
+@pytest.mark.parametrize("transport", ["gloo"])
+def test_ends_that_were_told_different_sizes_do_not_open(make, transport):
+    sender, receiver = make(1), make(2)
+    receiver.listen(1, transport, 1)
+    sender.connect(1, transport, receiver.events.next(1).address, 3)
+    assert sender.events.closed(1) == "the other end has 2 strands where 3 are due"
+    receiver.listen(2, transport, 5)
+    assert receiver.events.closed(2) == "no worker of this model has 5 ranks"
+    receiver.listen(1, transport, 1)
+    until(lambda: receiver.events.unread(1))
+    assert receiver.events.closed(1) == "the link was opened twice"
+
+
+@pytest.fixture
+def script():
+    """Three ranks that only note their orders, with strands 0, 1 and 2 to a worker of one."""
+    orders, events = [], []
+    links = Bundles(MODEL.spec, [orders.append] * 3, 1, 4, events.append)
+    return SimpleNamespace(links=links, hear=links.strand_event, orders=orders, events=events)
+
+
+def test_strands_open_in_turn_and_early_transfers_wait_for_the_last(script):
+    script.links.connect(9, "nccl", "a,b,c", 1)
+    script.links.send(9, 0, [5])
+    for strand, address in enumerate("abc"):
+        assert script.orders[strand:] == [
+            pm.OpenStrand(strand, "nccl", (2 * strand, 2 * strand + 2), address)
+        ]
+        assert script.events == []
+        script.hear(LinkReady(strand))
+    assert script.events == [LinkReady(9)]
+    assert script.orders[3:] == [pm.Send(strand, 0, [5]) for strand in range(3)]
+
+
+def test_a_link_reports_only_what_is_true_of_every_strand(script):
+    script.links.listen(9, "gloo", 1)
+    for event, whole in [
+        (lambda strand: LinkListening(strand, "abc"[strand]), LinkListening(9, "a,b,c")),
+        (LinkReady, LinkReady(9)),
+        (lambda strand: TransferDone(strand, 0, [0.1, 0.3, 0.2][strand]), TransferDone(9, 0, 0.3)),
+        (lambda strand: LinkClosed(strand, [None, None, "lost"][strand]), LinkClosed(9, "lost")),
+    ]:  # fmt: skip
+        for strand in (2, 0, 1):
+            assert script.events == []
+            script.hear(event(strand))
+        assert script.events.pop() == whole
+    assert script.orders[-2:] == [pm.CloseStrand(0), pm.CloseStrand(1)]
+
+
+def test_closing_a_link_that_is_opening_opens_no_more_of_it(script):
+    script.links.connect(9, "gloo", "a,b,c", 1)
+    script.links.close(9)
+    script.hear(LinkReady(0))
+    script.links.send(9, 0, [5])
+    script.links.close(9)
+    assert script.orders[1:] == [pm.CloseStrand(0)] and script.events == []
+    script.hear(LinkClosed(0, "the other end closed the link or died"))
+    assert script.events == [LinkClosed(9, None)]

@@ -1,0 +1,324 @@
+"""Captured decode steps: under the strict fake on any machine, and for real on a GPU."""
+
+import random
+
+import pytest
+import torch
+from msgspec.structs import replace
+
+from kvrelay.common.engine.step import PromptScoring
+from kvrelay.common.models.decoder import Decoder
+from kvrelay.common.runner import runner as runner_module
+from kvrelay.common.runner.build import build_runner
+from kvrelay.common.runner.runner import ModelRunner
+from kvrelay.common.runner.staging import Staging
+from kvrelay.common.runner.stream import CudaStream
+from kvrelay.common.runner.warm_up import warm_up
+from kvrelay.decode_node.graphs import DecodeGraphs, graph_sizes
+from support.fake_graphs import CapturableRanks, CaptureError, FakeCuda
+from support.kernels.batches import PADDING, Entry, make_batch
+from support.models import decoders
+from support.models.driving import (
+    GREEDY,
+    Driver,
+    Seq,
+    TableModel,
+    config_for,
+    described_model,
+    fill_pool_with_nan,
+    mask_of,
+    prompt_of,
+    run_plan,
+    tiny_model,
+)
+from support.models.ranks import on_ranks
+
+pytest.importorskip("triton")
+from kvrelay.kernels.gpu import launch
+
+interpreted = pytest.mark.skipif(not launch.INTERPRETED, reason="needs TRITON_INTERPRET=1")
+
+RANDOM = replace(GREEDY, temperature=0.9, top_k=20, top_p=0.9, seed=3)
+FEATURED = replace(RANDOM, repetition_penalty=1.5, frequency_penalty=0.5, logprobs=2)
+LENGTHS = [7, 2, 3, 3, 3, 4, 4, 5, 6]  # of outputs: decode batches of 9, 8, 5, 3, 2 and 1
+
+
+@pytest.fixture
+def cuda(monkeypatch):
+    monkeypatch.setattr(runner_module, "open_stream", CudaStream)
+    fake = FakeCuda(monkeypatch)
+    fake.capture_triton_launches()
+    return fake
+
+
+def small_model():
+    return tiny_model(num_hidden_layers=1, num_key_value_heads=1)
+
+
+def pool_bytes(runner, device="cpu"):
+    blocks = torch.arange(runner.num_blocks, dtype=torch.int32, device=device)
+    data = torch.empty(len(blocks), runner.model.block_bytes, dtype=torch.uint8, device=device)
+    runner.model.gather_blocks(blocks, data)
+    return data.cpu()
+
+
+def shrink_from_nine_to_one(runner, device="cpu"):
+    """Returns the outputs, and the pool as numbers.
+
+    The sequence that runs longest has the pool's first and last blocks, full from the start, and
+    the last row. That is where padding writes if -1 is taken for an index, or is clamped.
+    """
+    fill_pool_with_nan(runner, device)
+    driver = Driver(runner)
+    seqs = [Seq(prompt_of(1 + i % 3, i), [GREEDY, RANDOM][i % 2], row=i - 1) for i in range(1, 9)]
+    seqs.insert(0, Seq(prompt_of(8, 0), RANDOM, 9, blocks=[driver.free.pop(0), driver.free.pop()]))
+    seqs[3].sampling = FEATURED
+    outputs = driver.generate(seqs, LENGTHS)
+    return outputs, pool_bytes(runner, device).view(torch.float32)
+
+
+def assert_same_run(run, expected):
+    assert run[0] == expected[0]
+    torch.testing.assert_close(run[1], expected[1], equal_nan=True, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("max_rows", "sizes"),
+    [(1, [1]), (3, [1, 2, 3]), (8, [1, 2, 4, 8]), (27, [1, 2, 4, 8, 16, 24, 27])],
+)
+def test_the_sizes_cover_every_batch(cuda, max_rows, sizes):
+    graphs = DecodeGraphs(max_rows)
+    assert graphs.sizes == sizes
+    for count in range(1, max_rows + 1):
+        assert graphs.padded(count) == min(size for size in sizes if size >= count)
+
+
+@interpreted
+def test_a_padded_batch_shrinks_from_nine_to_one(cuda, closing):
+    config = config_for(small_model(), max_rows=10, num_blocks=20, max_model_len=16)
+    eager = closing(ModelRunner(Decoder(config, "reference"), config))
+    graphed = closing(ModelRunner(Decoder(config, "triton"), config, DecodeGraphs))
+    assert_same_run(shrink_from_nine_to_one(graphed), shrink_from_nine_to_one(eager))
+    # By size, from 10 down to 1. Sampling is eager while the featured sequence runs.
+    assert [graph.replays for graph in cuda.graphs[0::2]] == [1, 2, 1, 1, 1]
+    assert [graph.replays for graph in cuda.graphs[1::2]] == [0, 1, 1, 1, 1]
+
+
+@interpreted
+def test_a_captured_step_holds_the_experts_and_the_ranks_sums(cuda):
+    family = "mixtral"
+    expected = decoders.oracle(family)[0, 3]
+    entries = [Entry(0, 3, 1), PADDING]
+    tokens = [int(decoders.TEXTS[0, 3]), 0]
+
+    def work(shard, threads):
+        ranks = CapturableRanks(threads, shard.size, cuda)
+        decoder = decoders.load("triton", family, ranks=ranks, shard=shard)
+        decoders.step(decoder, [Entry(0, 0, 3)], keep=[])
+        batch = make_batch([PADDING] * 2, 2, decoders.TABLES, decoders.BLOCK_SIZE)
+        graphs = DecodeGraphs(2)
+        graphs.capture(2, lambda: decoder.forward(batch, None), decoder.logits)
+        live = make_batch(entries, 2, decoders.TABLES, decoders.BLOCK_SIZE, tokens)
+        for name in ("tokens", "positions", "slots", "rows"):
+            getattr(batch, name).copy_(getattr(live, name))
+        ranks.eager.clear()
+        graphs.forward(2)
+        logits = graphs.sample(2)
+        # After the embedding, and twice in each of two layers.
+        assert (ranks.eager, ranks.replayed) == ([], ["sum"] * 5 + ["gather"])
+        return logits[0]
+
+    first, second = on_ranks(2, work)
+    assert torch.equal(first, second)
+    torch.testing.assert_close(first, expected, atol=2e-4, rtol=0)
+
+
+class Counting(TableModel):
+    """Token t is followed by t + 1 if that is allowed, and by the first allowed token if not."""
+
+    def __init__(self):
+        super().__init__(torch.eye(64).roll(1, 1), self._sample)
+        self.batches = []
+
+    def forward(self, batch, keep):
+        self.batches.append(batch)
+        return super().forward(batch, keep)
+
+    def _sample(self, logits, rows, positions, params):
+        return torch.where(rows < 0, -7, logits.argmax(1)).int()  # padding's sample is undefined
+
+
+@pytest.fixture
+def counting(cuda, closing):
+    config = config_for(described_model(64, 64), max_rows=8)
+    return closing(ModelRunner(Counting(), config, DecodeGraphs))
+
+
+def test_padding_is_reset_at_every_step(counting):
+    captured = counting.model.batches[0]
+    driver, seqs = Driver(counting), [Seq([7 * i], row=i) for i in range(8)]
+    driver.generate(seqs, [4, 4, 4, 4, 4, 1, 1, 1])
+    assert captured.rows.tolist() == [0, 1, 2, 3, 4, -1, -1, -1]
+    assert captured.slots.tolist() == [3, 7, 11, 15, 19, -1, -1, -1]
+    assert captured.tokens.tolist() == [3, 10, 17, 24, 31, 0, 0, 0]
+    assert captured.positions.tolist() == [3, 3, 3, 3, 3, 0, 0, 0]
+
+
+def test_replays_and_eager_steps_feed_each_other(counting):
+    driver, early, late = Driver(counting), Seq([1], row=7), Seq([20, 21, 22, 23, 24], row=2)
+    for seqs in [[early], [early], [early, late], [early, late], [early, late], [late], [early]]:
+        driver.step(seqs, chunk=3)
+    driver.drain()
+    assert (early.output, late.output) == ([2, 3, 4, 5, 6, 7], [25, 26, 27])
+
+
+@pytest.mark.parametrize("grammar", ["any", None])
+def test_a_mask_may_depend_on_the_step_before(counting, cuda, grammar):
+    driver = Driver(counting)
+    seqs = [Seq([1], row=3), Seq([30], replace(GREEDY, grammar=grammar)), Seq([9], row=5)]
+    last, outputs = None, []
+    for _ in range(4):
+        plan, _ = driver.plan(seqs)
+        counting.forward(plan)
+        allowed = last.result().tokens[1] + 5 if last else 40
+        last = counting.sample(plan, {1: mask_of([allowed], 64)})
+        outputs.append(last)
+    assert [step.result().tokens for step in outputs] == [
+        [2 + i, 40 + 5 * i, 10 + i] for i in range(4)
+    ]
+    assert sum(graph.replays for graph in cuda.graphs) == 4
+
+
+def test_stale_padding_would_be_noticed(counting, monkeypatch):
+    """A row that sits out a step has its last token overwritten if padding is left as it was."""
+
+    def generate():
+        driver, seqs = Driver(counting), [Seq([10 * i], row=i) for i in range(4)]
+        plans = [driver.plan(running)[0] for running in (seqs, seqs[:3], seqs)]
+        return [run_plan(counting, plan).tokens for plan in plans][-1]
+
+    def put_stale(staging, values, dtype, size, padding):
+        host, device = staging.reserve(size, dtype)
+        host[:] = [*values, *range(len(values), size)]  # as the full batch left it
+        return device
+
+    assert generate() == [3, 13, 23, 32]
+    monkeypatch.setattr(Staging, "put_padded", put_stale)
+    assert generate() == [3, 13, 23, 33]
+
+
+def test_the_reference_kernels_cannot_be_captured(cuda):
+    config = config_for(small_model())
+    with pytest.raises(CaptureError):
+        ModelRunner(Decoder(config, "reference"), config, DecodeGraphs)
+
+
+@interpreted
+def test_a_kernel_cannot_run_for_the_first_time_in_a_capture(cuda):
+    model = Decoder(config_for(small_model()), "triton")
+    model.allocate_pool(1)
+    blocks, data = torch.zeros(1, dtype=torch.int32), torch.empty(1, model.block_bytes).byte()
+    with pytest.raises(CaptureError, match="compiled"), torch.cuda.graph(torch.cuda.CUDAGraph()):
+        model.gather_blocks(blocks, data)
+
+
+def specialisation(kernel, args, kwargs):
+    """All that Triton's cache tells launches apart by."""
+    general = kernel.kwargs.get("do_not_specialize") or ()
+    unaligned = kernel.kwargs.get("do_not_specialize_on_alignment") or ()
+    key = [kernel]
+    for name, value in {**dict(zip(kernel.arg_names, args, strict=False)), **kwargs}.items():
+        if isinstance(value, torch.Tensor):
+            key.append((value.dtype, name in unaligned or value.data_ptr() % 16 == 0))
+        elif name.isupper() or name not in kernel.arg_names or not isinstance(value, int):
+            key.append(value)
+        elif name not in general:
+            key.append((value == 1, value % 16 == 0))
+    return tuple(key)
+
+
+def serve_at_random(runner, steps):
+    rng, driver, running = random.Random(0), Driver(runner, overlap=False), {}
+    for _ in range(steps):
+        for row in rng.sample(range(12), rng.choice([0, 0, 1, 3])):
+            driver.free += running[row].blocks if row in running else []
+            sampling = rng.choice([GREEDY, RANDOM, FEATURED])
+            running[row] = Seq(prompt_of(rng.randint(1, 30), row), sampling, row)
+            running[row].mask = rng.choice([None, mask_of([5, 6], 416)])
+        seqs = rng.sample(list(running.values()), rng.randint(0, len(running)))
+        plan, sampled = driver.plan(seqs, chunk=rng.choice([1, 3, 5]))
+        plan.block_copies = [(0, driver.free[-1 - i]) for i in range(rng.choice([0, 1, 5]))]
+        if plan.rows and rng.random() < 0.3:
+            plan.scorings = [PromptScoring(len(plan.rows) - 1, [5] * plan.counts[-1], 1)]
+        masks = {i: seq.mask for i, seq in enumerate(sampled) if seq.mask}
+        for seq, token in zip(sampled, run_plan(runner, plan, masks).tokens, strict=True):
+            seq.output.append(token)
+
+
+@interpreted
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_serving_needs_no_kernel_that_the_warm_up_did_not_compile(
+    monkeypatch, closing, deterministic
+):
+    compiled = set()
+
+    def note(kernel, grid, *args, **kwargs):
+        compiled.add(specialisation(kernel, args, kwargs))
+
+    monkeypatch.setattr(launch, "launch", note)
+    config = config_for(
+        tiny_model(), max_rows=12, max_step_tokens=64, num_blocks=256, deterministic=deterministic
+    )
+    model = Decoder(config, "triton")
+    sample = model.sample
+    model.sample = lambda *args: sample(*args).zero_()  # no kernel has written the tokens
+    runner = closing(ModelRunner(model, config))
+    warm_up(runner, config, graph_sizes(12), deep=False)
+    warmed = set(compiled)
+    compiled.clear()
+    serve_at_random(runner, 80)
+    assert compiled == warmed
+
+
+def gpu_config(**settings):
+    return config_for(small_model(), device="cuda:0", gpu_memory_utilization=0.2, **settings)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("enforce_eager", [False, True])
+def test_a_gpu_agrees_with_the_cpu_as_a_batch_shrinks(closing, enforce_eager):
+    sizes = {"max_rows": 10, "num_blocks": 20, "max_model_len": 16}
+    gpu = closing(build_runner(gpu_config(enforce_eager=enforce_eager, **sizes), DecodeGraphs))
+    cpu = closing(build_runner(config_for(small_model(), kernels="reference", **sizes)))
+    assert gpu.kernels == "triton" and gpu.device_id != "cpu"
+    assert gpu.graph_sizes == ([] if enforce_eager else [1, 2, 4, 8, 10])
+    assert_same_run(shrink_from_nine_to_one(gpu, "cuda:0"), shrink_from_nine_to_one(cpu))
+
+
+@pytest.mark.gpu
+def test_a_warm_gpu_neither_compiles_nor_synchronises(closing, monkeypatch):
+    from triton import knobs
+
+    runner = closing(build_runner(gpu_config(max_rows=12, num_blocks=256), DecodeGraphs))
+    compiled = []
+    monkeypatch.setattr(
+        knobs.runtime, "jit_post_compile_hook", lambda **call: compiled.append(call)
+    )
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        serve_at_random(runner, 80)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert compiled == []
+
+
+@pytest.mark.gpu
+def test_a_gpus_pool_takes_most_of_its_share(closing):
+    before_bytes = torch.cuda.memory_reserved(0)
+    # Its KV is wide enough for the memory, and not the cap on blocks, to limit the pool.
+    model = described_model(
+        64, 64, num_layers=8, num_heads=8, num_kv_heads=8, head_dim=128, checkpoint_dtype="float16"
+    )
+    closing(build_runner(replace(gpu_config(num_blocks=None), model=model), DecodeGraphs))
+    share_bytes = torch.cuda.mem_get_info(0)[1] // 5
+    assert share_bytes - before_bytes - (2 << 30) < torch.cuda.memory_reserved(0) < share_bytes

@@ -1,0 +1,149 @@
+"""Both attention kernels against the reference, on pools whose unused slots hold NaN."""
+
+import pytest
+import torch
+
+from kvrelay.kernels.reference import attention as reference
+from support.kernels.batches import (
+    DEVICE,
+    DTYPES,
+    PADDING,
+    Entry,
+    make_batch,
+    shuffled_tables,
+    slots_of,
+)
+from support.kernels.gpus import operations
+
+TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 3e-2}
+SHAPES = [  # heads, kv_heads, head_dim, block_size
+    (2, 2, 16, 1),
+    (3, 1, 10, 4),
+    (8, 2, 128, 16),
+    (7, 1, 40, 64),
+    (18, 1, 16, 256),
+]
+
+
+def make_case(entries, num_decodes, shape, dtype):
+    """Queries, a cache and a batch. Table entries past a sequence's end point far outside."""
+    heads, kv_heads, head_dim, block_size = shape
+    generator = torch.Generator().manual_seed(0)
+    lengths = {row: start + count for row, start, count in entries if row >= 0}
+    tables = shuffled_tables(max(lengths) + 1, max(lengths.values()), block_size)
+    cache = torch.full((tables.numel(), 2, kv_heads, block_size, head_dim), torch.nan)
+    for row, length in lengths.items():
+        keys, values = torch.randn((2, length, kv_heads, head_dim), generator=generator)
+        slots = torch.tensor(slots_of(tables, block_size, Entry(row, 0, length)))
+        reference.write_kv(keys, values, cache, slots)
+        tables[row, -(-length // block_size) :] = 2**30
+    batch = make_batch(entries, num_decodes, tables, block_size)
+    queries = 2 * torch.randn((len(batch.tokens), heads, head_dim), generator=generator)
+    return queries.to(DEVICE, dtype), cache.to(DEVICE, dtype), batch
+
+
+def check(ops, queries, cache, batch, window=0):
+    actual = ops.attend(queries, cache, batch, window)
+    expected = reference.attend(queries, cache, batch, window)
+    torch.testing.assert_close(actual, expected, atol=TOLERANCE[queries.dtype], rtol=0)
+    return actual
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_mixed_batch(shape, dtype):
+    decodes = [Entry(2, 0, 1), PADDING, Entry(0, 64, 1)]
+    chunks = [Entry(3, 0, 1), Entry(1, 0, 11), Entry(4, 255, 5)]
+    out = check(operations(), *make_case(decodes + chunks, 3, shape, dtype))
+    assert not out[1].any()
+
+
+@pytest.mark.parametrize(("deterministic", "capability"), [(False, 90), (False, 80), (True, 80)])
+def test_chunks_that_end_around_a_tile_edge(deterministic, capability):
+    entries = [PADDING, Entry(0, 0, 64), Entry(1, 127, 65), Entry(2, 128, 63), Entry(3, 1, 129)]
+    ops = operations(deterministic, capability=capability)
+    check(ops, *make_case(entries, 1, (2, 1, 16, 16), DTYPES[-1]))
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_split_decodes_merge_and_can_run_again(dtype):
+    # The long one has more shares than one pass of the merge takes.
+    entries = [Entry(0, 700, 1), Entry(1, 63, 1), Entry(2, 128, 1)]
+    ops = operations(multiprocessors=132)
+    queries, cache, batch = make_case(entries, 3, (3, 1, 128, 16), dtype)
+    check(ops, queries, cache, batch)
+    check(ops, -queries, cache, batch)
+
+
+def test_decodes_longer_than_the_splits_cover_at_one_tile_each():
+    case = make_case([Entry(0, 2200, 1)], 1, (2, 1, 16, 32), torch.float16)
+    check(operations(multiprocessors=132), *case)
+
+
+def test_scores_far_below_zero_still_merge():
+    queries, cache, batch = make_case([Entry(0, 130, 1)], 1, (2, 1, 16, 16), torch.float16)
+    queries.fill_(-16)
+    cache[:, 0] = 16
+    check(operations(multiprocessors=132), queries, cache, batch)
+
+
+@pytest.mark.parametrize(
+    ("window", "deterministic", "capability"),
+    [(1, False, 90), (37, False, 80), (200, False, 80), (320, False, 90), (64, True, 80)],
+)
+def test_a_window_hides_older_keys(window, deterministic, capability):
+    decodes = [Entry(0, 5, 1), PADDING, Entry(1, window + 63, 1), Entry(2, window + 126, 1)]
+    chunks = [Entry(3, 0, 40), Entry(4, 383, 70)]
+    ops = operations(deterministic, capability=capability, multiprocessors=132)
+    check(ops, *make_case(decodes + chunks, 4, (2, 1, 16, 16), DTYPES[-1]), window)
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_tiles_before_the_window_are_never_read(deterministic):
+    entries = [Entry(0, 420, 1), Entry(1, 420, 9)]
+    queries, cache, batch = make_case(entries, 1, (2, 1, 16, 16), DTYPES[-1])
+    cache[batch.block_tables[:, : 384 // 16]] = torch.nan
+    check(operations(deterministic), queries, cache, batch, window=37)
+
+
+@pytest.mark.usefixtures("dot_treats_rows_alike")
+def test_a_deterministic_window_gives_a_decode_the_bits_of_a_chunk():
+    ops, start = operations(deterministic=True), 140
+    queries, cache, batch = make_case([Entry(0, start, 40)], 0, (2, 1, 16, 16), DTYPES[-1])
+    whole = check(ops, queries, cache, batch, window=30)
+    tokens = [0, 16, 17, 31, 39]  # the window of the third starts a tile
+    decodes = make_batch([Entry(0, start + i, 1) for i in tokens], 5, batch.block_tables.cpu(), 16)
+    assert torch.equal(ops.attend(queries[tokens], cache, decodes, 30), whole[tokens])
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "settings"),
+    [
+        (SHAPES[1], torch.float32, {}),
+        (SHAPES[2], DTYPES[-1], {}),
+        (SHAPES[0], DTYPES[-1], {"has_fp8": False, "deterministic": True}),
+    ],
+    ids=str,
+)
+def test_an_8_bit_cache(shape, dtype, settings):
+    entries = [Entry(0, 130, 1), PADDING, Entry(1, 129, 5)]
+    queries, cache, batch = make_case(entries, 2, shape, dtype)
+    check(
+        operations(multiprocessors=132, **settings), queries, cache.to(torch.float8_e4m3fn), batch
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_full_size_batch_repeats_bit_for_bit(deterministic):
+    """The interpreter runs programs one by one, so only a GPU can show a race in the merge."""
+    decodes = [Entry(row, 1 + 13 * row, 1) for row in range(300)]
+    chunks = [Entry(300, 1000, 3000), Entry(301, 0, 77)]
+    ops = operations(deterministic)
+    for entries, num_decodes in ((decodes + chunks, 300), (decodes[-3:], 3)):
+        rows = [entry._replace(row=row) for row, entry in enumerate(entries)]
+        queries, cache, batch = make_case(rows, num_decodes, (8, 2, 128, 16), torch.bfloat16)
+        first = check(ops, queries, cache, batch)
+        for _ in range(100):
+            ops.attend(-queries, cache, batch)  # leaves other values in the scratch memory
+            assert torch.equal(ops.attend(queries, cache, batch), first)

@@ -1,1 +1,0 @@
-from operations.interpreter import dot_treats_rows_alike, quick_interpreter  # noqa: F401

@@ -1,1 +1,0 @@
-from cluster.conftest import gates, text  # noqa: F401

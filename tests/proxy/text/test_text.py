@@ -1,0 +1,170 @@
+"""The incremental readers give the same result wherever their input is split."""
+
+import itertools
+import json
+import random
+
+import pytest
+from tokenizers import Tokenizer, decoders
+
+from kvrelay.common.checkpoint.resolve import resolve_model
+from kvrelay.common.config import ConfigError
+from kvrelay.proxy.text.detokenizer import Detokenizer, StopStrings
+from kvrelay.proxy.text.reasoning import ReasoningSplitter
+from kvrelay.proxy.text.tokenizer import TextTokenizer
+from kvrelay.proxy.text.tool_calls import CallRules, ToolCallParser
+from kvrelay.proxy.text.vocabulary import Vocabulary
+from support.api.models import sentencepiece_tokenizer
+from support.models.checkpoints import SMOLLM
+
+
+@pytest.fixture(scope="module")
+def smol():
+    return TextTokenizer(resolve_model(SMOLLM))
+
+
+def splits(text: str) -> list[list[str]]:
+    return [list(text), *([text[:at], text[at:]] for at in range(len(text) + 1))]
+
+
+def streamed(vocabulary: Vocabulary, tokens: list[int]) -> list[str]:
+    detokenizer = Detokenizer(vocabulary)
+    return [*map(detokenizer.add, tokens), detokenizer.flush()]
+
+
+def test_byte_level_text_equals_the_tokenizers_for_any_tokens(smol):
+    native: Tokenizer = smol.pretrained.backend_tokenizer
+    tokens = list(range(native.get_vocab_size()))
+    random.Random(0).shuffle(tokens)
+    partial = [token for token in tokens if smol.vocabulary.texts[token] is None]
+    tokens += random.Random(1).choices(partial, k=5000)
+    expected = native.decode(tokens, skip_special_tokens=False)
+    assert "".join(streamed(smol.vocabulary, tokens)) == expected
+    assert smol.vocabulary.decode(tokens) == expected
+
+
+@pytest.mark.parametrize("style", ["strip", "metaspace"])
+def test_sentencepiece_keeps_spaces_and_joins_fallback_bytes(style):
+    native = sentencepiece_tokenizer(style)
+    vocabulary = Vocabulary(native, native.get_vocab_size())
+    text = "hi  théré 세계🙂\n the"
+    tokens = native.encode(text).ids
+    assert vocabulary.decode(tokens) == native.decode(tokens) == text
+    pieces = streamed(vocabulary, tokens[1:])  # a continuation of the prompt "hi"
+    assert "".join(pieces) == text.removeprefix("hi")
+    assert "🙂" in pieces
+
+
+def test_an_unknown_kind_of_decoder_is_refused():
+    native = sentencepiece_tokenizer("strip")
+    native.decoder = decoders.WordPiece()
+    with pytest.raises(ConfigError, match="WordPiece"):
+        Vocabulary(native, native.get_vocab_size())
+
+
+def test_a_long_text_is_refused_from_its_start_alone(smol, monkeypatch):
+    seen, encode = [], smol._encode
+    monkeypatch.setattr(smol, "_encode", lambda t, add: seen.append(len(t)) or encode(t, add))
+    assert smol.encode("some words " * 500_000, add_special=True, limit=8192) is None
+    assert sum(seen) < 200_000
+
+
+def test_a_long_text_of_few_tokens_is_not_refused(smol):
+    text = " internationalization" * 400
+    tokens = smol.pretrained.encode(text)
+    assert smol.encode(text, add_special=True, limit=len(tokens)) == tokens
+    assert smol.encode(text, add_special=True, limit=len(tokens) - 1) is None
+
+
+def test_stop_strings_against_brute_force():
+    draw = random.Random(0)
+
+    def word(longest: int) -> str:
+        return "".join(draw.choices("abc", k=draw.randint(1, longest)))
+
+    for _ in range(3000):
+        stops, pieces = (word(6), word(6)), [word(3) for _ in range(8)]
+        text = "".join(pieces)
+        ends = [(text.find(stop) + len(stop), text.find(stop)) for stop in stops if stop in text]
+        cutter, result = StopStrings(stops, include=False), ""
+        for piece in itertools.takewhile(lambda _: cutter.matched is None, pieces):  # noqa: B023
+            result += cutter.feed(piece)
+        assert result + cutter.flush() == (text[: min(ends)[1]] if ends else text)
+
+
+@pytest.mark.parametrize(
+    ("text", "reasoning", "content"),
+    [
+        ("<think>\nA <b>\n\nc\n</think>\n\nD\n</think>", "A <b>\n\nc", "D\n</think>"),
+        ("\n<think>\n\n</think>\n\nD", "", "D"),
+        ("<think>A\n</thin", "A\n</thin", ""),
+        (" <thing>", "", " <thing>"),
+        ("<thi", "", "<thi"),
+    ],
+)
+def test_reasoning_split_at_every_position(text, reasoning, content):
+    for pieces in splits(text):
+        splitter = ReasoningSplitter(opened=False)
+        parts = [splitter.feed(piece, final=False) for piece in pieces]
+        parts.append(splitter.feed("", final=True))
+        assert ["".join(side) for side in zip(*parts, strict=True)] == [reasoning, content], pieces
+
+
+NESTED = json.dumps({"a": {"b": [1, {"c": '}"\\ </tool_call> 세'}]}, "d": []}, ensure_ascii=False)
+
+
+def tagged(body: str) -> str:
+    return f"<tool_call>\n{body}\n</tool_call>"
+
+
+EMPTY_CALL = tagged('{"name": "f", "arguments": {}}')
+NESTED_CALL = tagged(f'{{"name": "g", "arguments": {NESTED}}}')
+
+CALL_CASES = [
+    ("hermes", EMPTY_CALL, "", [("f", "{}")]),
+    ("hermes", f"{EMPTY_CALL}\n{NESTED_CALL}\n", "", [("f", "{}"), ("g", NESTED)]),
+    ("hermes", f"If a <b, <{EMPTY_CALL}", "If a <b, <", [("f", "{}")]),
+    ("hermes", f"Wait.\n\n{NESTED_CALL} Done. ", "Wait. Done. ", [("g", NESTED)]),
+    ("hermes", tagged('{"arguments": {"a": 1}, "name": "f"}'), "", [("f", '{"a":1}')]),
+    ("hermes", tagged('{"name": "f"}'), "", [("f", "{}")]),
+    ("hermes", tagged('{"name": "f", "arguments": "{\\"a\\": 1}"}'), "", [("f", '{"a": 1}')]),
+    ("hermes", tagged('{"name": "f", "arguments": {"a": 1}'), "", [("f", '{"a": 1}')]),
+    ("hermes", '<tool_call>{"name": "f", "arguments": {"a": [1', "", [("f", '{"a": [1')]),
+    ("hermes", '<tool_call>{"name": "f", "argu', None, []),
+    ("hermes", tagged("no JSON") + tagged("{broken") + tagged('{"name": 1}'), None, []),
+    ("hermes", "Only text <tool \n", None, []),
+    ("llama", f' {{"name": "g", "parameters": {NESTED}}}', "", [("g", NESTED)]),
+    (
+        "llama",
+        '{"name": "f", "parameters": {}}; {"type": "function", "name": "g", "parameters": {}}\n',
+        "",
+        [("f", "{}"), ("g", "{}")],
+    ),
+    ("llama", '{"name": "Ada", "parameters": {}}', None, []),
+    ("llama", '{"age": 3} and {"name": "f", "parameters": {}}', None, []),
+    ("llama", " Text {}", None, []),
+]
+
+
+@pytest.mark.parametrize(("call_format", "text", "content", "calls"), CALL_CASES)
+def test_tool_calls_split_at_every_position(call_format, text, content, calls):
+    """A content of None means that the text must come through unchanged."""
+    for pieces in splits(text):
+        parser = ToolCallParser(CallRules(call_format, frozenset("fg"), parallel=True))
+        parts = [parser.feed(piece, final=False) for piece in pieces]
+        parts.append(parser.feed("", final=True))
+        deltas = [delta for _, some in parts for delta in some]
+        found = [
+            (first.name, "".join(delta.arguments for delta in deltas if delta.index == first.index))
+            for first in deltas
+            if first.id
+        ]
+        assert "".join(text for text, _ in parts) == (text if content is None else content), pieces
+        assert found == calls, pieces
+
+
+def test_arguments_and_plain_json_stream_before_they_end():
+    rules = CallRules("llama", frozenset("f"), parallel=True)
+    _, (delta,) = ToolCallParser(rules).feed('{"name": "f", "parameters": {"a', final=False)
+    assert (delta.name, delta.arguments) == ("f", '{"a')
+    assert ToolCallParser(rules).feed('{"age": 3', final=False) == ('{"age": 3', [])

@@ -1,0 +1,1 @@
+"""Servers in front of a scripted backend, and clients for them."""

@@ -1,0 +1,1 @@
+"""Inputs for kernels, and ways to run and inspect them with no GPU."""

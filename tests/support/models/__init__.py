@@ -1,0 +1,1 @@
+"""Tiny checkpoints, and ways to load and drive them."""

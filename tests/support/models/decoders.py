@@ -1,0 +1,60 @@
+"""Loads tiny decoders, runs steps on them and compares them with transformers."""
+
+import functools
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from kvrelay.common.checkpoint.resolve import resolve_model
+from kvrelay.common.config import RunnerConfig
+from kvrelay.common.models.decoder import Decoder
+from support.kernels.batches import DEVICE, PADDING, Entry, int32, make_batch, shuffled_tables
+from support.models.checkpoints import tiny_checkpoint
+
+BLOCK_SIZE = 4
+TABLES = shuffled_tables(3, 80, BLOCK_SIZE)
+TEXTS = torch.randint(4, 384, (3, 80), generator=torch.Generator().manual_seed(0))
+FORMS = ["reference", "triton"]
+
+
+def load(kernels, family="qwen3", shape=None, ranks=None, folder=None, **settings):
+    model = resolve_model(str(folder or tiny_checkpoint(family, **(shape or {}))))
+    config = RunnerConfig(model=model, device=DEVICE, block_size=BLOCK_SIZE, **settings)
+    decoder = Decoder(config, kernels, ranks)
+    decoder.allocate_pool(TABLES.numel())
+    nan = torch.full((TABLES.numel(), decoder.block_bytes), 0xFF, dtype=torch.uint8, device=DEVICE)
+    decoder.scatter_blocks(TABLES.flatten().to(DEVICE), nan)
+    return decoder
+
+
+def of_entries(by_position, entries):
+    return torch.cat([by_position[row, start : start + count] for row, start, count in entries])
+
+
+def step(decoder, entries, num_decodes=0, keep=None):
+    batch = make_batch(
+        entries, num_decodes, TABLES, BLOCK_SIZE, of_entries(TEXTS, entries).tolist()
+    )
+    return decoder.logits(decoder.forward(batch, None if keep is None else int32(keep))).cpu()
+
+
+@functools.cache
+@torch.no_grad()
+def oracle(family, **shape):
+    model = AutoModelForCausalLM.from_pretrained(tiny_checkpoint(family, **shape))
+    return model(TEXTS).logits
+
+
+def check_against_transformers(decoder, expected, atol):
+    def check(actual, wanted):
+        torch.testing.assert_close(actual, wanted, atol=atol, rtol=0)
+
+    prompts = [Entry(0, 0, 70), Entry(1, 0, 5)]
+    check(step(decoder, prompts), of_entries(expected, prompts))
+    mixed = [Entry(0, 70, 1), Entry(1, 5, 9), Entry(2, 0, 3)]
+    check(step(decoder, mixed, 1, keep=[0, 9]), of_entries(expected, mixed)[[0, 9]])
+    decodes = [Entry(2, 3, 1), Entry(0, 71, 1)]
+    padded = step(decoder, [*decodes, PADDING], 3)
+    check(padded[:2], of_entries(expected, decodes))
+    assert padded.isfinite().all()
+    return padded

@@ -1,0 +1,190 @@
+"""A stand-in for the engine, which turns sequences into plans, and models to run them on."""
+
+import functools
+from dataclasses import dataclass, field
+
+import torch
+
+from kvrelay.common.checkpoint.resolve import resolve_model
+from kvrelay.common.config import ModelInfo, ModelSpec, RunnerConfig
+from kvrelay.common.engine.step import FED_FORWARD, RowSetup, StepPlan
+from kvrelay.common.protocol.request import Logprobs, Sampling
+from kvrelay.kernels.reference.sampling import sample as reference_sample
+from support.models.checkpoints import tiny_checkpoint
+
+BLOCK_SIZE = 4
+GREEDY = Sampling(max_tokens=1000)
+
+
+@functools.cache
+def tiny_model(family: str = "qwen2", **overrides) -> ModelInfo:
+    """The default has a vocabulary that is padded past its tokenizer's."""
+    return resolve_model(str(tiny_checkpoint(family, **overrides)))
+
+
+def config_for(model: ModelInfo, **settings) -> RunnerConfig:
+    defaults = {
+        "block_size": BLOCK_SIZE,
+        "num_blocks": 128,
+        "max_model_len": 256,
+        "max_rows": 16,
+        "max_step_tokens": 256,
+    }
+    return RunnerConfig(model=model, **{**defaults, **settings})
+
+
+def described_model(vocab_size: int, token_limit: int, **shape) -> ModelInfo:
+    """A model with no files."""
+    sizes = {
+        "hidden_size": 32,
+        "intermediate_size": 64,
+        "num_layers": 1,
+        "num_heads": 2,
+        "num_kv_heads": 1,
+        "head_dim": 16,
+        "max_positions": 4096,
+        "checkpoint_dtype": "float32",
+    }
+    spec = ModelSpec(
+        family="llama", vocab_size=vocab_size, rms_eps=1e-5, rope_theta=1e4, **{**sizes, **shape}
+    )
+    return ModelInfo(
+        name="described",
+        spec=spec,
+        weights_dir=None,
+        tokenizer_dir="",
+        token_limit=token_limit,
+        eos_token_ids=(0,),
+        sampling_defaults={},
+        fingerprint="described",
+    )
+
+
+def prompt_of(length: int, seed: int, limit: int = 384) -> list[int]:
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randint(4, limit, (length,), generator=generator).tolist()
+
+
+class TableModel:
+    """The logits after token t are `table[t]`. A block of its pool is one int32."""
+
+    block_bytes = 4
+    kv_layout = "none"
+
+    def __init__(self, table: torch.Tensor, sample=reference_sample) -> None:
+        self.table = table
+        self.sample = sample
+        self.most_logit_rows = 0
+
+    def allocate_pool(self, num_blocks):
+        self.pool = torch.arange(num_blocks, dtype=torch.int32)
+
+    def forward(self, batch, keep):
+        tokens = batch.tokens.clone() if keep is None else batch.tokens.index_select(0, keep)
+        return tokens[:, None]
+
+    def logits(self, hidden):
+        self.most_logit_rows = max(self.most_logit_rows, len(hidden))
+        return self.table.index_select(0, hidden[:, 0])
+
+    def gather_blocks(self, blocks, out):
+        out.view(torch.int32)[:, 0] = self.pool[blocks]
+
+    def scatter_blocks(self, blocks, data):
+        self.pool[blocks] = data.view(torch.int32)[:, 0]
+
+
+@dataclass(eq=False)
+class Seq:
+    prompt: list[int]
+    sampling: Sampling = GREEDY
+    row: int = 0
+    choice: int = 0
+    output: list[int] = field(default_factory=list)
+    blocks: list[int] = field(default_factory=list)
+    computed: int = 0
+    mask: bytes | None = None
+    logprobs: list[Logprobs] = field(default_factory=list)
+    seated: bool = False
+
+
+class Driver:
+    """Keeps two steps in flight, unless told to read each before it plans the next."""
+
+    def __init__(self, runner, overlap: bool = True) -> None:
+        self.runner = runner
+        self.free = list(range(runner.num_blocks))
+        self._depth = 1 if overlap else 0
+        self._in_flight = []
+
+    def plan(self, seqs: list[Seq], chunk: int = 1 << 30) -> tuple[StepPlan, list[Seq]]:
+        """The plan, and the sequences that it samples."""
+        plan, sampled = StepPlan(), []
+        left = {seq: len(seq.prompt) + len(seq.output) - seq.computed for seq in seqs}
+        for seq in sorted(seqs, key=lambda seq: left[seq] > 1):
+            tokens = seq.prompt + seq.output
+            count = max(1, min(chunk, left[seq]))
+            if not seq.seated:
+                seq.seated = True
+                plan.setups.append(
+                    RowSetup(
+                        seq.row, seq.sampling, seq.choice, len(seq.prompt), tokens, [*seq.blocks]
+                    )
+                )
+            while len(seq.blocks) * BLOCK_SIZE < seq.computed + count:
+                seq.blocks.append(self.free.pop(0))
+                plan.table_writes.append((seq.row, len(seq.blocks) - 1, seq.blocks[-1]))
+            if left[seq] <= 1:
+                plan.num_decodes += 1
+            elif count == left[seq]:
+                plan.sampled_chunks.append(len(plan.rows))
+            if count >= left[seq]:
+                sampled.append(seq)
+            plan.rows.append(seq.row)
+            plan.starts.append(seq.computed)
+            plan.counts.append(count)
+            plan.tokens += tokens[seq.computed : seq.computed + count] or [FED_FORWARD]
+            seq.computed += count
+        return plan, sampled
+
+    def step(self, seqs: list[Seq], chunk: int = 1 << 30) -> None:
+        plan, sampled = self.plan(seqs, chunk)
+        self.runner.forward(plan)
+        masks = {i: seq.mask for i, seq in enumerate(sampled) if seq.mask is not None}
+        self._in_flight.append((self.runner.sample(plan, masks), sampled))
+        self.drain(self._depth)
+
+    def drain(self, leave: int = 0) -> None:
+        while len(self._in_flight) > leave:
+            future, sampled = self._in_flight.pop(0)
+            result = future.result()
+            for i, (seq, token) in enumerate(zip(sampled, result.tokens, strict=True)):
+                seq.output.append(token)
+                assert (i in result.logprobs) == (seq.sampling.logprobs is not None)
+                if i in result.logprobs:
+                    seq.logprobs.append(result.logprobs[i])
+
+    def generate(self, seqs: list[Seq], lengths: int | list[int], chunk: int = 1 << 30):
+        """Run each sequence until its output has its length, and return the outputs."""
+        lengths = [lengths] * len(seqs) if isinstance(lengths, int) else lengths
+        ends = {seq: len(seq.prompt) + n - 1 for seq, n in zip(seqs, lengths, strict=True)}
+        while running := [seq for seq in seqs if seq.computed < ends[seq]]:
+            self.step(running, chunk)
+        self.drain()
+        return [seq.output for seq in seqs]
+
+
+def mask_of(allowed, vocab_size: int) -> bytes:
+    return sum(1 << token for token in set(allowed)).to_bytes(-(-vocab_size // 8), "little")
+
+
+def run_plan(runner, plan: StepPlan, masks: dict[int, bytes] | None = None):
+    runner.forward(plan)
+    return runner.sample(plan, masks or {}).result()
+
+
+def fill_pool_with_nan(runner, device: str = "cpu") -> None:
+    """All bits set is NaN in every floating-point type."""
+    blocks = torch.arange(runner.num_blocks, dtype=torch.int32, device=device)
+    data = torch.full((len(blocks), runner.model.block_bytes), 255, dtype=torch.uint8)
+    runner.model.scatter_blocks(blocks, data.to(device))

@@ -1,0 +1,50 @@
+"""A simulated cluster served on loopback."""
+
+import socket
+import threading
+
+import pytest
+import uvicorn
+from fastapi import Request, Response
+
+from kvrelay.proxy.api.auth import RequireApiKey
+from support.scenes import Watched
+
+
+class Served:
+    """A simulation's routes on loopback. Hold `lock` to change the simulation."""
+
+    def __init__(self, sim, key):
+        self.sim, self.lock, self.paths = sim, threading.Lock(), []
+        self.reply = None  # set, it answers every request in the routes' place
+        self._app = RequireApiKey(sim.app, key) if key else sim.app
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
+        config = uvicorn.Config(self._handle, interface="asgi3", lifespan="off", log_config=None)
+        self._server = uvicorn.Server(config)
+        self._thread = threading.Thread(target=self._server.run, args=[[self._listener]])
+        self._thread.start()
+
+    async def _handle(self, scope, receive, send):
+        self.paths.append(Request(scope).url.path)
+        with self.lock:
+            app = self._app if self.reply is None else Response(*self.reply)
+            await app(scope, receive, send)
+
+    def stop(self):
+        self._server.should_exit = self._server.force_exit = True
+        self._thread.join()
+        self._listener.close()
+
+
+@pytest.fixture
+def serve():
+    servers = []
+
+    def start(*roles, key=None, **options):
+        servers.append(Served(Watched(*roles, **options), key))
+        return servers[-1]
+
+    yield start
+    for server in servers:
+        server.stop()
