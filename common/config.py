@@ -150,7 +150,7 @@ class Budget(Struct, frozen=True, kw_only=True):
     prefill_beside_decodes: int = 0  # the most prompt tokens while streams run; 0: no limit
 
     @property
-    def seats(self) -> int:
+    def max_running(self) -> int:
         """Sequences that may run at once: each needs a token of every step's budget."""
         return min(self.max_num_seqs, self.max_num_batched_tokens)
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from kvrelay.common.engine.engine import Engine
 from kvrelay.common.engine.links import LinkClosed, LinkEvent, LinkListening, Links, TransferDone
-from kvrelay.common.engine.sequence import Sequence, State, Watcher
+from kvrelay.common.engine.sequence import Sequence, SequenceHooks, State
 from kvrelay.common.protocol import messages as m
 
 
@@ -24,7 +24,7 @@ class _Transfer:
     held: list[int]
 
 
-class Inbound(Watcher):
+class Inbound(SequenceHooks):
     def __init__(self, engine: Engine, links: Links) -> None:
         self._engine = engine
         self._links = links

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from kvrelay.common.engine.engine import Engine
 from kvrelay.common.engine.links import LinkClosed, LinkEvent, Links, TransferDone
-from kvrelay.common.engine.sequence import Sequence, Watcher
+from kvrelay.common.engine.sequence import Sequence, SequenceHooks
 from kvrelay.common.protocol import messages as m
 
 
@@ -26,7 +26,7 @@ class _Lane:
     closed: bool = False
 
 
-class _Shipment(Watcher):
+class _Shipment(SequenceHooks):
     """One job's KV on its way out."""
 
     def __init__(self, engine: Engine, links: Links, lane: _Lane, have: int) -> None:

@@ -9,7 +9,7 @@ from llguidance import LLMatcher
 
 from kvrelay.common.engine.grammars import Grammars
 from kvrelay.common.engine.scheduler import Scheduler, Step
-from kvrelay.common.engine.sequence import Sequence, State, Watcher
+from kvrelay.common.engine.sequence import Sequence, SequenceHooks, State
 from kvrelay.common.engine.step import Runner, StepResult
 from kvrelay.common.protocol.messages import Failed, Message, Prefilled, Stats, Tokens
 from kvrelay.common.protocol.request import NO_TOKEN, FinishReason, Job, Token
@@ -54,9 +54,9 @@ class Engine:
         return time.monotonic() - self._step_began_s if self.scheduler.in_flight else 0.0
 
     def add(
-        self, job: Job, watcher: Watcher, *, remote: bool = False, prefill_only: bool = False
+        self, job: Job, hooks: SequenceHooks, *, remote: bool = False, prefill_only: bool = False
     ) -> None:
-        sequence = Sequence(job, job.choice, job.priority if self._by_priority else 0, watcher)
+        sequence = Sequence(job, job.choice, job.priority if self._by_priority else 0, hooks)
         if job.id in self.jobs or not job.prompt or sequence.limit > self._runner.max_model_len:
             self.send(Failed(job.id, "the job is empty, repeated or past this worker's context"))
             return
@@ -171,7 +171,7 @@ class Engine:
             self.send(Tokens(out))
         for sequence in chunks:
             if sequence.state is State.RUNNING:
-                sequence.watcher.chunk_done(sequence)
+                sequence.hooks.chunk_done(sequence)
         for sequence in over:
             self._end(sequence)
 
@@ -248,7 +248,7 @@ class Engine:
 
     def _fork(self, source: Sequence) -> None:
         for choice in source.forks:
-            fork = Sequence(source.job, choice, source.rank[0], Watcher())
+            fork = Sequence(source.job, choice, source.sort_key[0], SequenceHooks())
             fork.reported = True
             if source.fork_matcher is not None:
                 fork.matcher = source.fork_matcher.deep_copy()
@@ -272,4 +272,4 @@ class Engine:
         del choices[sequence.choice]
         if not choices:
             del self.jobs[sequence.job.id]
-        sequence.watcher.ended(sequence)
+        sequence.hooks.ended(sequence)

@@ -13,7 +13,7 @@ from kvrelay.common.engine.sequence import Sequence, State
 from kvrelay.common.engine.step import FED_FORWARD, PromptScoring, RowSetup, StepPlan, StepResult
 from kvrelay.common.protocol.keys import extend_keys
 
-_RANK = attrgetter("rank")
+_SORT_KEY = attrgetter("sort_key")
 
 
 @dataclass(slots=True)
@@ -49,7 +49,7 @@ class Scheduler:
 
     def enqueue(self, sequence: Sequence) -> None:
         sequence.state = State.WAITING
-        insort(self.waiting, sequence, key=_RANK)
+        insort(self.waiting, sequence, key=_SORT_KEY)
 
     def share_prompt(self, source: Sequence, fork: Sequence) -> None:
         """Give a fork all of the prompt's KV but the last token's, which it decodes itself."""
@@ -84,7 +84,7 @@ class Scheduler:
     def remove(self, sequence: Sequence) -> None:
         """The one release path, from any state, and safe to repeat."""
         if sequence.state is State.WAITING:
-            del self.waiting[bisect_left(self.waiting, sequence.rank, key=_RANK)]
+            del self.waiting[bisect_left(self.waiting, sequence.sort_key, key=_SORT_KEY)]
         self.running.pop(sequence, None)
         self.receiving.discard(sequence)
         sequence.state = State.ENDED
@@ -140,7 +140,7 @@ class Scheduler:
             if self.in_flight:
                 return None  # they may free blocks, and a victim must have no sample in flight
             if not self._unshare_waiting_forks():
-                self._preempt(max([*self.running, *self.receiving], key=_RANK))
+                self._preempt(max([*self.running, *self.receiving], key=_SORT_KEY))
 
     def _plan_decodes(self, step: Step) -> None:
         plan, size = step.plan, self.block_size
@@ -169,10 +169,14 @@ class Scheduler:
         if step.sequences and self.budget.prefill_beside_decodes:
             budget = min(budget, self.budget.prefill_beside_decodes)
         begun = [s for s in self.running if not s.decoding and s.scheduled < len(s.tokens)]
-        begun.sort(key=_RANK, reverse=True)
+        begun.sort(key=_SORT_KEY, reverse=True)
         admitting = True
         while budget > 0:
-            if admitting and self.waiting and (not begun or self.waiting[0].rank < begun[-1].rank):
+            if (
+                admitting
+                and self.waiting
+                and (not begun or self.waiting[0].sort_key < begun[-1].sort_key)
+            ):
                 sequence = self._admit_first()
                 admitting = sequence is not None
                 if sequence is None or sequence.remote or sequence.decoding:
@@ -226,7 +230,7 @@ class Scheduler:
         """Seat the head of the queue with all its blocks. Nobody passes it, so none starves."""
         sequence = self.waiting[0]
         seated = len(self.running) + len(self.receiving)
-        if seated >= self.budget.seats:
+        if seated >= self.budget.max_running:
             return None
         # A spare block for each seated sequence keeps a newcomer from being preempted at once.
         room = self.pool.available - seated
@@ -258,7 +262,7 @@ class Scheduler:
             self.receiving.add(sequence)
         else:
             self._run(sequence)
-        sequence.watcher.admitted(sequence)
+        sequence.hooks.admitted(sequence)
         return sequence
 
     def _cached_prefix(self, sequence: Sequence) -> list[int]:
@@ -287,7 +291,7 @@ class Scheduler:
         assert not self.in_flight
         self.preemptions += 1
         if sequence.state is State.RECEIVING:
-            sequence.watcher.revoke(sequence)
+            sequence.hooks.revoke(sequence)
             return
         self.remove(sequence)
         sequence.computed = sequence.scheduled = sequence.published = 0

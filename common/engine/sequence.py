@@ -16,7 +16,7 @@ class State(enum.Enum):
     ENDED = enum.auto()
 
 
-class Watcher:
+class SequenceHooks:
     """A role's view of one sequence. With this base class, there is nothing to hand over."""
 
     def admitted(self, sequence: "Sequence") -> None:
@@ -37,16 +37,17 @@ class Sequence:
 
     __slots__ = (
         "admitted_s", "blocks", "cached_tokens", "choice", "computed", "copy_from", "created_s",
-        "decoding", "finished", "fork_matcher", "forks", "job", "keys", "limit", "matcher",
-        "prompt_len", "published", "rank", "remote", "reported", "row", "scheduled", "scores",
-        "state", "stop_at", "stop_ids", "tokens", "unread", "watcher",
+        "decoding", "finished", "fork_matcher", "forks", "hooks", "job", "keys", "limit", "matcher",
+        "prompt_len", "published", "remote", "reported", "row", "scheduled", "scores", "sort_key",
+        "state", "stop_at", "stop_ids", "tokens", "unread",
     )  # fmt: skip
 
-    def __init__(self, job: Job, choice: int, priority: int, watcher: Watcher) -> None:
+    def __init__(self, job: Job, choice: int, priority: int, hooks: SequenceHooks) -> None:
         self.job = job
         self.choice = choice
-        self.rank = (priority, job.arrival, job.id, choice)  # lowest: served first, preempted last
-        self.watcher = watcher
+        # The lowest is served first and preempted last.
+        self.sort_key = (priority, job.arrival, job.id, choice)
+        self.hooks = hooks
         self.state = State.WAITING
         self.remote = False  # its KV is to come from another worker
 

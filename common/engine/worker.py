@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from kvrelay.common.config import Budget, Role
 from kvrelay.common.engine.engine import Engine
 from kvrelay.common.engine.links import LinkClosed, LinkEvent, LinkReady, Links
-from kvrelay.common.engine.sequence import Watcher
+from kvrelay.common.engine.sequence import SequenceHooks
 from kvrelay.common.protocol import messages as m
 
 
@@ -72,7 +72,7 @@ class Worker:
                 if number:
                     self.engine.send(m.Heartbeat(self.stats(), number))
             case m.Serve(job):
-                self.engine.add(job, Watcher())
+                self.engine.add(job, SequenceHooks())
             case m.Cancel(job, choice):
                 self.engine.cancel(job, choice)
             case m.SetRole(role):
@@ -111,7 +111,7 @@ class Worker:
             self.engine.stats,
             running=len(scheduler.running),
             waiting=self.engine.waiting,
-            max_num_seqs=scheduler.budget.seats,
+            max_num_seqs=scheduler.budget.max_running,
             blocks_held=scheduler.pool.held,
             blocks_reserved=len({block for s in scheduler.receiving for block in s.blocks}),
             blocks_cached=scheduler.pool.cached,

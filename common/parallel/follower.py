@@ -15,8 +15,8 @@ import msgspec
 from kvrelay.common.config import ConfigError
 from kvrelay.common.engine.step import Runner, StepPlan, StepResult
 from kvrelay.common.parallel import messages as pm
-from kvrelay.common.parallel.board import Board
 from kvrelay.common.parallel.pipe import Pipe
+from kvrelay.common.parallel.rendezvous import RendezvousStore
 
 
 class Follower:
@@ -25,25 +25,25 @@ class Follower:
     def __init__(self, leader: socket.socket) -> None:
         self._pipe: Pipe[pm.ToFollower] = Pipe(leader, pm.ToFollower)
         self.tell_leader = self._pipe.send
-        self.board = Board(self._pipe.send)
+        self.rendezvous = RendezvousStore(self._pipe.send)
         self._steps: SimpleQueue[pm.Forward | pm.Sample] = SimpleQueue()
-        self._on_strand_order: Callable[[pm.StrandOrder], None] = lambda order: None
+        self._on_rank_link_order: Callable[[pm.RankLinkOrder], None] = lambda order: None
 
     def listen(self) -> None:
         threading.Thread(target=self._read, name="leader", daemon=True).start()
 
     def setup(self) -> pm.Setup:
-        return msgspec.msgpack.decode(self.board.look_up("setup"), type=pm.Setup)
+        return msgspec.msgpack.decode(self.rendezvous.look_up("setup"), type=pm.Setup)
 
     def serve(
         self,
         rank: int,
         ready: pm.Ready,
         runner: Runner,
-        on_strand_order: Callable[[pm.StrandOrder], None],
+        on_rank_link_order: Callable[[pm.RankLinkOrder], None],
     ) -> NoReturn:
-        self._on_strand_order = on_strand_order
-        self.board.publish(f"ready/{rank}", msgspec.msgpack.encode(ready))
+        self._on_rank_link_order = on_rank_link_order
+        self.rendezvous.publish(f"ready/{rank}", msgspec.msgpack.encode(ready))
         plan = StepPlan()
         while True:
             match self._steps.get():
@@ -76,9 +76,9 @@ class Follower:
                     case pm.Ping():
                         self.tell_leader(pm.Pong(time.process_time()))
                     case pm.Entry():
-                        self.board.note(message)
+                        self.rendezvous.note(message)
                     case _:
-                        self._on_strand_order(message)
+                        self._on_rank_link_order(message)
         except Exception as error:
             self.fail(error)
         os._exit(1)  # the leader has gone

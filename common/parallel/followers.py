@@ -20,8 +20,8 @@ from msgspec.structs import replace
 from kvrelay.common.config import ConfigError, Shard
 from kvrelay.common.engine.links import LinkEvent
 from kvrelay.common.parallel import messages as pm
-from kvrelay.common.parallel.board import Board, RankLost
 from kvrelay.common.parallel.pipe import Pipe, frame
+from kvrelay.common.parallel.rendezvous import RankLost, RendezvousStore
 from kvrelay.common.protocol.messages import Rank
 
 PING_S = 0.25
@@ -52,15 +52,15 @@ class _Follower:
 class Followers:
     """Ranks 1 and up, as child processes. There may be none. The loss of one ends them all.
 
-    `on_lost` and `on_strand_event` are called from other threads. `on_lost` is the first to hear.
+    `on_lost` and `on_rank_link_event` are called from other threads, `on_lost` first.
     """
 
     def __init__(self, module: str, count: int) -> None:
         """`python -m module NAME FD` is a follower."""
-        self.board = Board(self.tell_all)
+        self.rendezvous = RendezvousStore(self.tell_all)
         self.silence_s = FIRST_SILENCE_S
         self.on_lost: Callable[[Exception], None] = lambda error: None
-        self.on_strand_event: Callable[[LinkEvent], None] = lambda event: None
+        self.on_rank_link_event: Callable[[LinkEvent], None] = lambda event: None
         self.ranks: tuple[Rank, ...] = ()  # these two are known once they are ready
         self.notices: list[str] = []
         self._module = module
@@ -70,7 +70,7 @@ class Followers:
         self._ended: SimpleQueue[_Follower | Exception] = SimpleQueue()
         self._steps_lock = threading.Lock()
         self._started, self._reaped = threading.Event(), threading.Event()
-        self._keeper = threading.Thread(target=self._keep, name="rank-keeper", daemon=True)
+        self._actor = threading.Thread(target=self._keep, name="rank-keeper", daemon=True)
 
     def __len__(self) -> int:
         return self._count
@@ -82,9 +82,9 @@ class Followers:
     def start(self) -> None:
         """They import what they need, and then wait for `set_up`."""
         if self._count:
-            self._keeper.start()
+            self._actor.start()
             self._started.wait()
-            self.board.check()
+            self.rendezvous.check()
 
     def set_up(self, leaders: pm.Setup) -> None:
         for rank, device in enumerate(leaders.devices[1:], 1):
@@ -94,7 +94,7 @@ class Followers:
 
     def wait_ready(self, leaders: pm.Setup) -> None:
         for follower in self._all:
-            note = self.board.look_up(f"ready/{follower.rank}")
+            note = self.rendezvous.look_up(f"ready/{follower.rank}")
             ready = msgspec.msgpack.decode(note, type=pm.Ready)
             device = leaders.devices[follower.rank]
             self.ranks += (Rank(follower.process.pid, device, ready.device_id),)
@@ -113,20 +113,20 @@ class Followers:
         steps: list[Future[list[int]]] = [Future() for _ in self._all]
         with self._steps_lock:
             for follower, step in zip(self._all, steps, strict=True):
-                if self.board.failure is None:
+                if self.rendezvous.failure is None:
                     follower.steps.append(step)
                 else:
-                    step.set_exception(self.board.failure)
+                    step.set_exception(self.rendezvous.failure)
         self.tell_all(pm.Sample(masks))
         return steps
 
     def explain(self, error: Exception) -> Exception:
         """The loss behind an error of the leader's own, or else that error. It ends the ranks."""
         if not self._count or isinstance(error, ConfigError | RankLost):
-            return self.board.failure or error
-        if self.board.await_failure(_EXPLAIN_S) is None:
+            return self.rendezvous.failure or error
+        if self.rendezvous.await_failure(_EXPLAIN_S) is None:
             self._ended.put(error)  # behind a loss that is still being looked into
-        return self.board.await_failure(2 * _REAP_S) or error
+        return self.rendezvous.await_failure(2 * _REAP_S) or error
 
     @contextmanager
     def explaining(self) -> Iterator[None]:
@@ -143,9 +143,9 @@ class Followers:
         `abort_s` is the time to wait for the collectives to be freed, if this process goes on.
         """
         self._ended.put(RankLost("this worker's other ranks have been stopped"))
-        if self._keeper.is_alive() and self._keeper is not threading.current_thread():
+        if self._actor.is_alive() and self._actor is not threading.current_thread():
             self._reaped.wait(2 * _REAP_S)
-            self._keeper.join(abort_s)
+            self._actor.join(abort_s)
 
     def _keep(self) -> None:
         """The kernel kills a follower when the thread that started it ends, so this one does."""
@@ -214,7 +214,7 @@ class Followers:
 
     def _end_all(self, failure: Exception) -> None:
         with self._steps_lock:
-            self.board.fail(failure)
+            self.rendezvous.fail(failure)
             unfinished = [step for follower in self._all for step in follower.steps]
             for follower in self._all:
                 follower.steps.clear()
@@ -223,7 +223,7 @@ class Followers:
         self._reaped.set()
         for step in unfinished:
             step.set_exception(failure)
-        self.board.on_failure()
+        self.rendezvous.on_failure()
 
     def _kill(self) -> None:
         """It waits, so that a worker that replaces this one finds their devices free."""
@@ -247,12 +247,12 @@ class Followers:
                     case pm.Pong(cpu_s):
                         follower.cpu_s = cpu_s
                     case pm.Entry(key, value):
-                        self.board.publish(key, value)
+                        self.rendezvous.publish(key, value)
                     case pm.Failed():
                         follower.last_words = message
                         break
                     case _:
-                        self.on_strand_event(message)
+                        self.on_rank_link_event(message)
         finally:
             self._ended.put(follower)
             follower.pipe.close()

@@ -5,9 +5,9 @@ from concurrent.futures import Future
 from typing import Any
 
 from kvrelay.common.engine.step import Runner, StepPlan, StepResult
-from kvrelay.common.parallel.board import RankLost
 from kvrelay.common.parallel.followers import Followers
 from kvrelay.common.parallel.messages import Forward
+from kvrelay.common.parallel.rendezvous import RankLost
 
 
 class LockstepRunner:

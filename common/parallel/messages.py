@@ -49,8 +49,8 @@ class Failed(Message, frozen=True):
     is_config: bool
 
 
-class OpenStrand(Message, frozen=True):
-    strand: int
+class OpenRankLink(Message, frozen=True):
+    rank_link: int
     transport: Transport
     heads: tuple[int, int]  # the first, and the one after the last, among the model's
     address: str | None  # None: listen
@@ -59,28 +59,28 @@ class OpenStrand(Message, frozen=True):
 class Renew(Message, frozen=True):
     """A strand that waits for its turn to open gets a new deadline."""
 
-    strand: int
+    rank_link: int
 
 
 class Send(Message, frozen=True):
-    strand: int
+    rank_link: int
     number: int
     blocks: list[int]
 
 
 class Receive(Message, frozen=True):
-    strand: int
+    rank_link: int
     number: int
     count: int
     blocks: list[int] | None
 
 
-class CloseStrand(Message, frozen=True):
-    strand: int
+class CloseRankLink(Message, frozen=True):
+    rank_link: int
 
 
-StrandOrder = OpenStrand | Renew | Send | Receive | CloseStrand
-ToFollower = Entry | Ping | Forward | Sample | StrandOrder
+RankLinkOrder = OpenRankLink | Renew | Send | Receive | CloseRankLink
+ToFollower = Entry | Ping | Forward | Sample | RankLinkOrder
 ToLeader = Entry | Pong | Sampled | Failed | LinkEvent
 
 

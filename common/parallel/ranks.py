@@ -12,7 +12,7 @@ from torch import Tensor
 from torch._C._distributed_c10d import AllgatherOptions, AllreduceOptions, AllToAllOptions
 
 from kvrelay.common.config import RunnerConfig
-from kvrelay.common.parallel.board import Board
+from kvrelay.common.parallel.rendezvous import RendezvousStore
 from kvrelay.common.transfer.channel import ChannelStore
 from kvrelay.common.transfer.nccl import SHARE_GPU_VARIABLE
 
@@ -26,12 +26,12 @@ _CHECK = timedelta(seconds=1)
 
 
 def join_ranks(
-    config: RunnerConfig, devices: tuple[str, ...], board: Board
+    config: RunnerConfig, devices: tuple[str, ...], rendezvous: RendezvousStore
 ) -> "GlooRanks | NcclRanks":
     """Returns once every rank has called it. On a GPU, make that the current device first."""
     if _uses_nccl(devices):
-        return NcclRanks(config, board)
-    return GlooRanks(config, board)
+        return NcclRanks(config, rendezvous)
+    return GlooRanks(config, rendezvous)
 
 
 def group_reserve_bytes(devices: tuple[str, ...]) -> int:
@@ -47,10 +47,10 @@ def _uses_nccl(devices: tuple[str, ...]) -> bool:
 class GlooRanks:
     """Implements `Ranks` through host memory. A call makes the host wait, so no graph holds it."""
 
-    def __init__(self, config: RunnerConfig, board: Board) -> None:
+    def __init__(self, config: RunnerConfig, rendezvous: RendezvousStore) -> None:
         self._size = config.shard.size
-        self._board = board
-        self._store = ChannelStore(board)
+        self._rendezvous = rendezvous
+        self._store = ChannelStore(rendezvous)
         gloo: Any = dist.ProcessGroupGloo  # torch's stubs lack the form that takes options
         options = gloo._Options()
         options._devices = [gloo.create_device(hostname="127.0.0.1", lazy_init=False)]
@@ -75,10 +75,10 @@ class GlooRanks:
     def _wait(self, work: Any) -> None:
         """gloo does not notice a peer that dies with a message half sent."""
         while not work.is_completed():
-            if self._board.failure is not None:
+            if self._rendezvous.failure is not None:
                 # The group's destructor would wait for that message.
                 ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._group))
-                raise self._board.failure
+                raise self._rendezvous.failure
             with suppress(RuntimeError):  # a timeout, or an error that the last wait raises again
                 work.wait(_CHECK)
         work.wait()
@@ -90,10 +90,10 @@ class NcclRanks:
     Only the thread that runs steps uses this communicator, and only the links' issuer theirs.
     """
 
-    def __init__(self, config: RunnerConfig, board: Board) -> None:
+    def __init__(self, config: RunnerConfig, rendezvous: RendezvousStore) -> None:
         self._size = config.shard.size
         self._in_order = config.deterministic
-        self._store = ChannelStore(board)
+        self._store = ChannelStore(rendezvous)
         nccl: Any = dist.ProcessGroupNCCL
         options = nccl.Options()
         # Unlike a link's: a non-blocking communicator launches from threads of NCCL's own, and
@@ -102,8 +102,8 @@ class NcclRanks:
         options._timeout = _NEVER
         self._group = nccl(self._store, config.shard.rank, self._size, options)
         self._group.eager_connect_single_device(torch.device(config.device))
-        board.on_failure = self._group.abort  # a kernel would wait for a dead rank for ever
-        board.check()
+        rendezvous.on_failure = self._group.abort  # a kernel would wait for a dead rank for ever
+        rendezvous.check()
 
     def sum(self, x: Tensor) -> Tensor:
         if self._in_order:  # NCCL's order of addition depends on an element's place in the batch

@@ -41,9 +41,9 @@ def _plans(
     runner: Runner, config: RunnerConfig, decode_sizes: list[int], deep: bool
 ) -> Iterator[StepPlan]:
     budget = config.max_step_tokens
-    seats = min(config.max_rows, budget)
-    worst = _plan(runner, config, _EVERYTHING, seats - 1, budget - seats + 1, deep)
-    worst.scorings = [PromptScoring(seats - 1, [0] * worst.counts[seats - 1], 1)]
+    max_running = min(config.max_rows, budget)
+    worst = _plan(runner, config, _EVERYTHING, max_running - 1, budget - max_running + 1, deep)
+    worst.scorings = [PromptScoring(max_running - 1, [0] * worst.counts[max_running - 1], 1)]
     yield worst
     yield _plan(runner, config, _GREEDY, 0, budget, deep)
     for size in reversed(decode_sizes):
@@ -51,8 +51,8 @@ def _plans(
         yield _plan(runner, config, _RANDOM, size)
     for tokens in sorted({budget, *(1 << i for i in range(budget.bit_length()))}, reverse=True):
         yield _plan(runner, config, _GREEDY, 0, tokens)
-        if tokens > 1 and seats > 1:
-            decodes = min(tokens, seats) // 2
+        if tokens > 1 and max_running > 1:
+            decodes = min(tokens, max_running) // 2
             yield _plan(runner, config, _RANDOM, decodes, tokens - decodes)
     middle_chunk = _plan(runner, config, _GREEDY, 0, min(budget, 3))
     middle_chunk.sampled_chunks = []

@@ -102,14 +102,14 @@ class Link:
         self._pool_lock = threading.Lock()
         self._greeted = self._ready = self._given_up = self._reported = False
         self._mover = threading.Thread(target=self._move, name=f"kv-link-{link}", daemon=True)
-        self._watcher = threading.Thread(target=self._watch, name=f"kv-watch-{link}", daemon=True)
+        self._hooks = threading.Thread(target=self._watch, name=f"kv-watch-{link}", daemon=True)
 
     @property
     def is_open(self) -> bool:
         return not self._reported
 
     def start(self) -> None:
-        self._watcher.start()
+        self._hooks.start()
 
     def enqueue(self, transfer: Transfer) -> None:
         """A peer's announcement decides these values, so bad ones end the link and do not raise."""
@@ -146,9 +146,9 @@ class Link:
 
     def join(self, timeout_s: float) -> bool:
         """Whether all that the link held has been freed."""
-        if self._watcher is not threading.current_thread():
-            self._watcher.join(timeout_s)
-        return not self._watcher.is_alive()
+        if self._hooks is not threading.current_thread():
+            self._hooks.join(timeout_s)
+        return not self._hooks.is_alive()
 
     def _watch(self) -> None:
         try:

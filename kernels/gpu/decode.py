@@ -12,7 +12,7 @@ from torch import Tensor
 from kvrelay.kernels.gpu import launch
 from kvrelay.kernels.gpu.fp8 import as_bytes
 from kvrelay.kernels.gpu.paged import NO_PEAK, attend_keys, attention_constants, window_start
-from kvrelay.kernels.gpu.tiling import Card, decode_tile, dot_width, power_of_two
+from kvrelay.kernels.gpu.tiling import Gpu, decode_tile, dot_width, power_of_two
 from kvrelay.kernels.interface import Batch
 
 _MOST_SPLITS = 32
@@ -141,7 +141,7 @@ def new_counters(device: torch.device) -> Tensor:
         return torch.zeros(_COUNTERS, dtype=torch.int32, device=device)
 
 
-def _plan_splits(pairs: int, card: Card) -> tuple[int, int]:
+def _plan_splits(pairs: int, gpu: Gpu) -> tuple[int, int]:
     """The most shares of a sequence, and the least tiles in a share.
 
     A small batch is cut finely to fill the card. A large one fills it anyway, and splits only its
@@ -149,8 +149,8 @@ def _plan_splits(pairs: int, card: Card) -> tuple[int, int]:
     """
     if pairs > _COUNTERS:
         return 1, 1
-    splits = min(max(8 * card.multiprocessors // pairs, 2), _MOST_SPLITS)
-    return splits, min(8 * pairs // card.multiprocessors + 1, 16)
+    splits = min(max(8 * gpu.multiprocessors // pairs, 2), _MOST_SPLITS)
+    return splits, min(8 * pairs // gpu.multiprocessors + 1, 16)
 
 
 def attend_decodes(
@@ -158,7 +158,7 @@ def attend_decodes(
     cache: Tensor,
     batch: Batch,
     out: Tensor,
-    card: Card,
+    gpu: Gpu,
     counters: Tensor,
     window: int,
 ) -> None:
@@ -169,10 +169,10 @@ def attend_decodes(
     _, heads, head_dim = queries.shape
     kv_heads = cache.shape[2]
     group, pairs = heads // kv_heads, batch.num_decodes * kv_heads
-    splits, least_tiles = _plan_splits(pairs, card)
+    splits, least_tiles = _plan_splits(pairs, gpu)
     merge_rows = power_of_two(group)
     merge_splits = _MERGE_ELEMENTS // (merge_rows * dot_width(head_dim))
-    tile = decode_tile(card, group, head_dim, queries.itemsize)
+    tile = decode_tile(gpu, group, head_dim, queries.itemsize)
     launch.launch(
         _decode_kernel,
         (pairs, splits),
@@ -191,5 +191,5 @@ def attend_decodes(
         MERGE_ROWS=merge_rows,
         # Widening would take the registers of a third program.
         maxnreg=168 if cache.itemsize == 1 and head_dim <= 128 else None,
-        **attention_constants(queries, cache, card, tile, window),
+        **attention_constants(queries, cache, gpu, tile, window),
     )

@@ -6,10 +6,10 @@ from torch.nn import functional
 
 from kvrelay.kernels.gpu import blocks as block_copies
 from kvrelay.kernels.gpu import decode, pointwise, prefill, routing, sampling
+from kvrelay.kernels.gpu.grouped_matmul import GroupedMatmul
 from kvrelay.kernels.gpu.matmul import matmul
-from kvrelay.kernels.gpu.products import Products
 from kvrelay.kernels.gpu.rope import rope_write
-from kvrelay.kernels.gpu.tiling import Card
+from kvrelay.kernels.gpu.tiling import Gpu
 from kvrelay.kernels.interface import Batch, Matrix, Quantized, SamplingRows
 
 
@@ -23,13 +23,13 @@ class TritonOperations:
     capturable = True
 
     def __init__(self, device: torch.device, *, deterministic: bool = False) -> None:
-        self._card = Card.of(device)
+        self._gpu = Gpu.of(device)
         self._deterministic = deterministic
         self._counters = decode.new_counters(device)
-        self._products = Products(self._card, deterministic, self._counters)
+        self._grouped = GroupedMatmul(self._gpu, deterministic, self._counters)
 
     def embed(self, tokens: Tensor, embedding: Matrix, first: int, dtype: torch.dtype) -> Tensor:
-        return pointwise.embed(tokens, embedding, first, dtype, self._card)
+        return pointwise.embed(tokens, embedding, first, dtype, self._gpu)
 
     def embed_norm(
         self, tokens: Tensor, embedding: Tensor, weight: Tensor, eps: float
@@ -43,14 +43,14 @@ class TritonOperations:
 
     def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None) -> Tensor:
         if isinstance(weight, Quantized):
-            return self._products.multiply(x, weight, x.dtype, bias=bias)
+            return self._grouped.multiply(x, weight, x.dtype, bias=bias)
         if self._deterministic:
             return matmul(x, weight, bias, x.dtype)
         return functional.linear(x, weight, bias)
 
     def logits(self, x: Tensor, weight: Matrix) -> Tensor:
         if isinstance(weight, Quantized):
-            return self._products.multiply(x, weight, torch.float32)
+            return self._grouped.multiply(x, weight, torch.float32)
         if self._deterministic:
             return matmul(x, weight, None, torch.float32)
         if x.dtype == torch.float32 or x.is_cpu or len(x) == 0:
@@ -68,16 +68,16 @@ class TritonOperations:
         cache: Tensor,
         batch: Batch,
     ) -> Tensor:
-        return rope_write(qkv, q_norm, k_norm, eps, rope, cache, batch, self._card)
+        return rope_write(qkv, q_norm, k_norm, eps, rope, cache, batch, self._gpu)
 
     def attend(self, queries: Tensor, cache: Tensor, batch: Batch, window: int = 0) -> Tensor:
         out = torch.empty_like(queries)
         if self._deterministic or batch.rows.shape[0] > batch.num_decodes:
             prefill.attend_chunks(
-                queries, cache, batch, out, self._card, self._deterministic, window
+                queries, cache, batch, out, self._gpu, self._deterministic, window
             )
         if not self._deterministic and batch.num_decodes:
-            decode.attend_decodes(queries, cache, batch, out, self._card, self._counters, window)
+            decode.attend_decodes(queries, cache, batch, out, self._gpu, self._counters, window)
         return out
 
     def silu_mul(self, gate_up: Tensor) -> Tensor:
@@ -92,8 +92,8 @@ class TritonOperations:
         self, x: Tensor, chosen: Tensor, shares: Tensor, gate_up: Matrix, down: Matrix
     ) -> Tensor:
         groups = routing.group(chosen, gate_up.shape[0])
-        inner = self._products.multiply(x, gate_up, x.dtype, groups=groups, gated=True)
-        return routing.combine(self._products.multiply(inner, down, x.dtype, groups=groups), shares)
+        inner = self._grouped.multiply(x, gate_up, x.dtype, groups=groups, gated=True)
+        return routing.combine(self._grouped.multiply(inner, down, x.dtype, groups=groups), shares)
 
     def gather_blocks(
         self, pool: Tensor, blocks: Tensor, out: Tensor, heads: range | None = None

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kvrelay.kernels.gpu.fp8 import widen
-from kvrelay.kernels.gpu.tiling import Card, Tile, dot_width
+from kvrelay.kernels.gpu.tiling import Gpu, Tile, dot_width
 
 # The peak of a row that has seen no key. With -inf, a tile outside its window would give NaN.
 NO_PEAK = tl.constexpr(-1e38)
@@ -87,7 +87,7 @@ def attend_keys(
 
 
 def attention_constants(
-    queries: Tensor, cache: Tensor, card: Card, tile: Tile, window: int
+    queries: Tensor, cache: Tensor, gpu: Gpu, tile: Tile, window: int
 ) -> dict[str, int]:
     """queries: [T, heads, head_dim]. cache: [blocks, 2, kv_heads, block_size, head_dim]."""
     _, _, kv_heads, block_size, head_dim = cache.shape
@@ -100,7 +100,7 @@ def attention_constants(
         "ROWS": tile.rows,
         "KEYS": tile.step,
         "WINDOW": window,
-        "HAS_FP8": card.has_fp8 and cache.dtype == torch.float8_e4m3fn,
+        "HAS_FP8": gpu.has_fp8 and cache.dtype == torch.float8_e4m3fn,
         "num_warps": tile.warps,
         "num_stages": tile.stages,
     }

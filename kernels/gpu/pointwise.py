@@ -7,7 +7,7 @@ from torch import Tensor
 
 from kvrelay.kernels.gpu import launch
 from kvrelay.kernels.gpu.fp8 import unpack, widen
-from kvrelay.kernels.gpu.tiling import Card, ceil_div, power_of_two
+from kvrelay.kernels.gpu.tiling import Gpu, ceil_div, power_of_two
 from kvrelay.kernels.interface import Matrix
 
 # The least elements for a program: one 16-byte load for each thread of four warps.
@@ -38,7 +38,7 @@ def _embed_kernel(
     tl.store(out_ptr + token * HIDDEN + columns, x, columns < HIDDEN)
 
 
-def embed(tokens: Tensor, embedding: Matrix, first: int, dtype: torch.dtype, card: Card) -> Tensor:
+def embed(tokens: Tensor, embedding: Matrix, first: int, dtype: torch.dtype, gpu: Gpu) -> Tensor:
     """As `Operations.embed`, which gives the shapes."""
     values, scales, group = unpack(embedding)
     num_rows, hidden = values.shape
@@ -55,7 +55,7 @@ def embed(tokens: Tensor, embedding: Matrix, first: int, dtype: torch.dtype, car
         num_rows,
         HIDDEN=hidden,
         GROUP=group,
-        HAS_FP8=card.has_fp8 and values.dtype == torch.uint8,
+        HAS_FP8=gpu.has_fp8 and values.dtype == torch.uint8,
         COLUMNS=columns,
     )
     return out

@@ -7,7 +7,7 @@ from torch import Tensor
 from kvrelay.kernels.gpu import launch
 from kvrelay.kernels.gpu.fp8 import as_bytes
 from kvrelay.kernels.gpu.paged import NO_PEAK, attend_keys, attention_constants, window_start
-from kvrelay.kernels.gpu.tiling import Card, prefill_tile
+from kvrelay.kernels.gpu.tiling import Gpu, prefill_tile
 from kvrelay.kernels.interface import Batch
 
 
@@ -121,7 +121,7 @@ def attend_chunks(
     cache: Tensor,
     batch: Batch,
     out: Tensor,
-    card: Card,
+    gpu: Gpu,
     deterministic: bool,
     window: int,
 ) -> None:
@@ -135,7 +135,7 @@ def attend_chunks(
     num_tokens, heads, head_dim = queries.shape
     kv_heads, num_entries = cache.shape[2], batch.rows.shape[0]
     first_entry = 0 if deterministic else batch.num_decodes
-    tile = prefill_tile(card, head_dim, queries.itemsize, deterministic, cache.itemsize == 1)
+    tile = prefill_tile(gpu, head_dim, queries.itemsize, deterministic, cache.itemsize == 1)
     rows = (num_tokens - first_entry) * (heads // kv_heads)
     launch.launch(
         _prefill_kernel,
@@ -151,5 +151,5 @@ def attend_chunks(
         first_entry,
         num_entries,
         ONE_LOOP=deterministic,
-        **attention_constants(queries, cache, card, tile, window),
+        **attention_constants(queries, cache, gpu, tile, window),
     )

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from kvrelay.kernels.gpu import launch
 from kvrelay.kernels.gpu.fp8 import as_bytes, narrow
-from kvrelay.kernels.gpu.tiling import Card, ceil_div, power_of_two
+from kvrelay.kernels.gpu.tiling import Gpu, ceil_div, power_of_two
 from kvrelay.kernels.interface import Batch
 
 # Pairs of elements for a program: two 16-byte loads for each thread of four warps.
@@ -91,7 +91,7 @@ def rope_write(
     rope: Tensor,
     cache: Tensor,
     batch: Batch,
-    card: Card,
+    gpu: Gpu,
 ) -> Tensor:
     """As `Operations.rope_write`, which gives the shapes."""
     _, _, kv_heads, block_size, head_dim = cache.shape
@@ -119,7 +119,7 @@ def rope_write(
         BLOCK_SIZE=block_size,
         ROWS=rows,
         COLUMNS=columns,
-        HAS_FP8=card.has_fp8 and cache.dtype == torch.float8_e4m3fn,
+        HAS_FP8=gpu.has_fp8 and cache.dtype == torch.float8_e4m3fn,
         enable_fp_fusion=False,  # so that every row of a tile rounds alike
         maxnreg=128,  # left alone, ptxas spills on sm_80 in order to stay at 64
     )

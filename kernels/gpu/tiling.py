@@ -28,7 +28,7 @@ def dot_width(n: int) -> int:
 
 
 @dataclass(frozen=True, slots=True)
-class Card:
+class Gpu:
     capability: int  # 90 for sm_90
     multiprocessors: int
     shared_bytes: int  # the most that one program may use
@@ -39,12 +39,12 @@ class Card:
         if device.type != "cuda":
             # The interpreter runs one program at a time, so few splits serve it best.
             return cls(capability=90, multiprocessors=1, shared_bytes=227 << 10)
-        card = torch.cuda.get_device_properties(device)
+        gpu = torch.cuda.get_device_properties(device)
         return cls(
-            10 * card.major + card.minor,
-            card.multi_processor_count,
-            card.shared_memory_per_block_optin,  # type: ignore[attr-defined]
-            has_fp8=(card.major, card.minor) >= (8, 9) and not launch.INTERPRETED,
+            10 * gpu.major + gpu.minor,
+            gpu.multi_processor_count,
+            gpu.shared_memory_per_block_optin,  # type: ignore[attr-defined]
+            has_fp8=(gpu.major, gpu.minor) >= (8, 9) and not launch.INTERPRETED,
         )
 
 
@@ -62,41 +62,39 @@ class Tile:
     stages: int
 
 
-def decode_tile(card: Card, group: int, head_dim: int, itemsize: int) -> Tile:
+def decode_tile(gpu: Gpu, group: int, head_dim: int, itemsize: int) -> Tile:
     """Small enough for three programs to share an H100's multiprocessor and hide latency."""
     head_bytes = dot_width(head_dim) * itemsize
     step = 64 if head_bytes <= 256 and itemsize == 2 else 32
     warps = 4 if itemsize == 2 else 8
-    return _attention_tile(card, head_bytes, dot_width(group), step, warps)
+    return _attention_tile(gpu, head_bytes, dot_width(group), step, warps)
 
 
-def prefill_tile(
-    card: Card, head_dim: int, itemsize: int, deterministic: bool, widens: bool
-) -> Tile:
+def prefill_tile(gpu: Gpu, head_dim: int, itemsize: int, deterministic: bool, widens: bool) -> Tile:
     head_bytes = dot_width(head_dim) * itemsize
     # Hopper's tensor cores read shared memory directly, which frees registers for a longer step.
-    step = 128 if card.capability == 90 else 64
+    step = 128 if gpu.capability == 90 else 64
     if itemsize == 4:  # exact float32 products do not use tensor cores
-        return _attention_tile(card, head_bytes, rows=32, step=32, warps=8)
+        return _attention_tile(gpu, head_bytes, rows=32, step=32, warps=8)
     if head_bytes > 256:
-        return _attention_tile(card, head_bytes, rows=64, step=32, warps=4)
+        return _attention_tile(gpu, head_bytes, rows=64, step=32, warps=4)
     if deterministic:  # this tile decodes too, with most of its rows idle
-        return _attention_tile(card, head_bytes, rows=64, step=step // 2, warps=4)
-    if widens and card.capability == 89:  # the conversions of an 8-bit cache would spill
+        return _attention_tile(gpu, head_bytes, rows=64, step=step // 2, warps=4)
+    if widens and gpu.capability == 89:  # the conversions of an 8-bit cache would spill
         step //= 2
-    return _attention_tile(card, head_bytes, rows=128, step=step, warps=8)
+    return _attention_tile(gpu, head_bytes, rows=128, step=step, warps=8)
 
 
-def _attention_tile(card: Card, head_bytes: int, rows: int, step: int, warps: int) -> Tile:
+def _attention_tile(gpu: Gpu, head_bytes: int, rows: int, step: int, warps: int) -> Tile:
     """Load keys two steps ahead if shared memory has the room.
 
     Triton splits the stages between the block ids and the keys that they address, so each step
     ahead takes two stages.
     """
-    buffers = 3 if card.capability >= 90 and rows >= 64 else 2
+    buffers = 3 if gpu.capability >= 90 and rows >= 64 else 2
     weight_bytes = 4 * rows * step if rows < 128 else 0  # where warps may share rows
     needed = (rows + 2 * buffers * step) * head_bytes + weight_bytes + 2048
-    return Tile(rows, step, warps, stages=5 if needed <= card.shared_bytes else 3)
+    return Tile(rows, step, warps, stages=5 if needed <= gpu.shared_bytes else 3)
 
 
 def matmul_tile(itemsize: int) -> Tile:
@@ -106,7 +104,7 @@ def matmul_tile(itemsize: int) -> Tile:
 
 
 @dataclass(frozen=True, slots=True)
-class ProductTile:
+class MatmulTile:
     rows: int  # of tokens
     columns: int  # of the result, which are rows of the weights
     step: int
@@ -116,15 +114,15 @@ class ProductTile:
 
 
 def product_tiles(
-    card: Card, itemsize: int, weight_itemsize: int, group: int, deterministic: bool
-) -> list[ProductTile]:
+    gpu: Gpu, itemsize: int, weight_itemsize: int, group: int, deterministic: bool
+) -> list[MatmulTile]:
     """By rows, ascending. `group` is the inputs that share a scale, or all of them.
 
     The small tiles wait for memory, so they are many and have long steps. Columns are at least
     twice the rows, which keeps the traffic in tokens, from L2, down to that in 8-bit weights.
     With two warps Triton avoids Hopper's own instruction, whose weights it loads 8 bytes at a time.
     """
-    long_step = 128 if card.capability == 90 and weight_itemsize == 1 else 64
+    long_step = 128 if gpu.capability == 90 and weight_itemsize == 1 else 64
     shapes = [(16, 32, 128, 2), (32, 64, 128, 2), (64, 128, long_step, 8), (128, 128, long_step, 8)]
     if itemsize == 4:  # exact float32 products do not use tensor cores
         shapes = [(16, 64, 32, 4), (64, 64, 32, 8)]
@@ -135,5 +133,5 @@ def product_tiles(
             step = 64
         if rows == 64 or not deterministic:
             splits = rows <= 64 and not deterministic
-            tiles.append(ProductTile(rows, columns, step, warps, 2 if itemsize == 4 else 4, splits))
+            tiles.append(MatmulTile(rows, columns, step, warps, 2 if itemsize == 4 else 4, splits))
     return tiles

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from kvrelay.kernels.interface import Batch, Matrix, SamplingRows
-from kvrelay.kernels.reference import attention, pointwise, products, sampling
+from kvrelay.kernels.reference import attention, matmul, pointwise, sampling
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -30,7 +30,7 @@ class ReferenceOperations:
     def embed(self, tokens: Tensor, embedding: Matrix, first: int, dtype: torch.dtype) -> Tensor:
         rows = tokens.clamp(min=0) - first
         nearest = rows.clamp(0, embedding.shape[0] - 1)
-        return products.select(embedding, nearest).to(dtype).where((rows == nearest)[:, None], 0)
+        return matmul.select(embedding, nearest).to(dtype).where((rows == nearest)[:, None], 0)
 
     def embed_norm(
         self, tokens: Tensor, embedding: Tensor, weight: Tensor, eps: float
@@ -46,10 +46,10 @@ class ReferenceOperations:
         return self._add_norm(x, residual, weight, eps)
 
     def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None) -> Tensor:
-        return products.linear(x, weight, bias, x.dtype)
+        return matmul.linear(x, weight, bias, x.dtype)
 
     def logits(self, x: Tensor, weight: Matrix) -> Tensor:
-        return products.linear(x, weight, None, torch.float32)
+        return matmul.linear(x, weight, None, torch.float32)
 
     def rope_write(
         self,
@@ -80,12 +80,12 @@ class ReferenceOperations:
     ) -> tuple[Tensor, Tensor]:
         if marks is not None:
             logits = logits.where(marks[:, None] >= 0, logits[:1])
-        return products.route(logits, per_token, normalise)
+        return matmul.route(logits, per_token, normalise)
 
     def mix_experts(
         self, x: Tensor, chosen: Tensor, shares: Tensor, gate_up: Matrix, down: Matrix
     ) -> Tensor:
-        return products.mix_experts(x, chosen, shares, gate_up, down)
+        return matmul.mix_experts(x, chosen, shares, gate_up, down)
 
     def gather_blocks(
         self, pool: Tensor, blocks: Tensor, out: Tensor, heads: range | None = None

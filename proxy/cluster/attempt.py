@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from kvrelay.common.protocol import messages as m
 from kvrelay.common.protocol.request import Job
-from kvrelay.proxy.cluster.generation import Choice, Question
+from kvrelay.proxy.cluster.generation import Choice, PromptState
 from kvrelay.proxy.cluster.router import Route
 
 
@@ -22,7 +22,7 @@ class Phase(enum.Enum):
 class Task:
     """Choices that can share a prefill: all those with no output yet, or a single one."""
 
-    question: Question
+    prompt_state: PromptState
     choices: list[Choice]
     queued_s: float
     stranded_s: float = 0.0  # with no worker that could take it
@@ -30,9 +30,9 @@ class Task:
     strikes: int = 0  # those of them whose failure it may have caused
 
     def job(self, job_id: int, keys: list[bytes]) -> Job:
-        prompt, (lead, *forks) = self.question.prompt, self.choices
+        prompt, (lead, *forks) = self.prompt_state.prompt, self.choices
         sampling = prompt.sampling
-        if self.question.prefilled:
+        if self.prompt_state.prefilled:
             sampling = replace(sampling, prompt_logprobs=None)
         return Job(
             id=job_id,
@@ -42,7 +42,7 @@ class Task:
             output=list(lead.tokens),
             forks=[fork.number for fork in forks],
             priority=prompt.priority,
-            arrival=self.question.arrival,
+            arrival=self.prompt_state.arrival,
             cache_salt=prompt.cache_salt,
             keys=keys,
         )
@@ -59,7 +59,7 @@ class Attempt:
         self.phase = Phase.PREFILLING if route.link is None else Phase.RESERVING
         self.delivered = False
         self._phase_began_s = now_s
-        self._breakdown = task.question.report.breakdown
+        self._breakdown = task.prompt_state.report.breakdown
         self._sequences = len(task.choices)
         self._context_tokens = len(job.prompt) + len(job.output)
 
@@ -96,11 +96,11 @@ class Attempt:
     def prefilled(self, message: m.Prefilled, now_s: float) -> None:
         if self.phase is not Phase.PREFILLING:
             return
-        question = self.task.question
-        if not question.prefilled:
-            question.prefilled = True
-            question.report.cached_tokens = message.cached_tokens
-            question.report.logprobs = message.prompt_logprobs
+        prompt_state = self.task.prompt_state
+        if not prompt_state.prefilled:
+            prompt_state.prefilled = True
+            prompt_state.report.cached_tokens = message.cached_tokens
+            prompt_state.report.logprobs = message.prompt_logprobs
         self._breakdown.queue_ms += 1000 * message.queue_s
         self._breakdown.prefill_ms += 1000 * message.prefill_s
         self.route.prefiller.prefill_tokens -= self.route.uncached

@@ -16,8 +16,8 @@ class Backlog:
         return len(self._line) + len(self.parked)
 
     def add(self, task: Task) -> None:
-        question = task.question
-        place = (question.prompt.priority, question.arrival, next(self._tickets))
+        prompt_state = task.prompt_state
+        place = (prompt_state.prompt.priority, prompt_state.arrival, next(self._tickets))
         heapq.heappush(self._line, (*place, task))
 
     def first(self) -> Task | None:

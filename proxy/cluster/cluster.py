@@ -12,9 +12,9 @@ from kvrelay.common.protocol import messages as m
 from kvrelay.proxy.cluster.attempt import Phase
 from kvrelay.proxy.cluster.dispatcher import Cause, Dispatcher
 from kvrelay.proxy.cluster.links import Link, LinkTable
-from kvrelay.proxy.cluster.members import Member, Members
 from kvrelay.proxy.cluster.rebalance import Rebalancer
 from kvrelay.proxy.cluster.router import Router
+from kvrelay.proxy.cluster.workers import WorkerHandle, WorkerRegistry
 
 log = logging.getLogger(__name__)
 
@@ -38,9 +38,9 @@ class Observer:
 
     def started(self, description: dict[str, Any]) -> None: ...
 
-    def joined(self, member: Member) -> None: ...
+    def joined(self, member: WorkerHandle) -> None: ...
 
-    def frozen(self, member: Member) -> None: ...
+    def frozen(self, member: WorkerHandle) -> None: ...
 
     def link_failed(self, error: str) -> None: ...
 
@@ -60,7 +60,7 @@ class Cluster:
         self.counters = Counter(dict.fromkeys(COUNTERS, 0))
         # From a random start, so that no id repeats one that an earlier proxy gave a worker.
         ids = itertools.count(secrets.randbits(60))
-        self.members = Members(config.model)
+        self.members = WorkerRegistry(config.model)
         self.links = LinkTable(self.members, config.kv_transport, ids)
         router = Router(config, self.members, self.links)
         self.dispatcher = Dispatcher(config, router, ids, self.counters, clock, defer)
@@ -124,7 +124,7 @@ class Cluster:
             if move := self._rebalancer.observe(prefillers, decoders, elapsed_s):
                 self.set_role(*move)
 
-    def set_role(self, member: Member, role: Role) -> None:
+    def set_role(self, member: WorkerHandle, role: Role) -> None:
         """Its running streams finish where they are. Hand-overs under way start again."""
         if role == member.role:
             return
@@ -162,7 +162,7 @@ class Cluster:
         if objection is not None:
             self.refuse(peer, objection)
             return
-        member = Member(
+        member = WorkerHandle(
             peer, message.id, message.role, message.identity, message.hardware, message.stats,
             self._post, stats_at_s=self._clock(),
         )  # fmt: skip
@@ -177,7 +177,7 @@ class Cluster:
         self.counters["workers_refused"] += 1
         self._post(peer, m.Refused(reason))
 
-    def _on_link_message(self, member: Member, link: Link, message: m.ToProxy) -> None:
+    def _on_link_message(self, member: WorkerHandle, link: Link, message: m.ToProxy) -> None:
         match message:
             case m.Announce(count=count):
                 link.kv_bytes += count * member.hardware.block_bytes
@@ -213,7 +213,7 @@ class Cluster:
         ]
         self.dispatcher.retry(crossing, cause)
 
-    def _remove(self, member: Member, why: str) -> None:
+    def _remove(self, member: WorkerHandle, why: str) -> None:
         self.members.remove(member, self._clock())
         self.links.forget(member)
         self.dispatcher.retry(self.dispatcher.jobs_of(member), Cause.WORKER)

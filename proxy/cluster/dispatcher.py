@@ -13,11 +13,11 @@ from kvrelay.common.protocol.request import NO_TOKEN, Token
 from kvrelay.proxy.backend import Overloaded, Prompt, Rejected, Unavailable
 from kvrelay.proxy.cluster.attempt import Attempt, Phase, Task
 from kvrelay.proxy.cluster.backlog import Backlog
-from kvrelay.proxy.cluster.generation import Choice, Generation, Question
-from kvrelay.proxy.cluster.members import Member
+from kvrelay.proxy.cluster.generation import Choice, Generation, PromptState
 from kvrelay.proxy.cluster.meter import Meter
 from kvrelay.proxy.cluster.probation import CLEARING_TOKENS, is_suspect, may_join
 from kvrelay.proxy.cluster.router import Route, Router
+from kvrelay.proxy.cluster.workers import WorkerHandle
 
 log = logging.getLogger(__name__)
 
@@ -76,10 +76,12 @@ class Dispatcher:
         self.admitted += len(prompts)
         self._counters["requests"] += len(prompts)
         now_s = self._clock()
-        questions = [Question(prompt, next(self._arrivals), now_s) for prompt in prompts]
-        generation = Generation(questions, self._stop, self._closed)
-        for question, choices in itertools.groupby(generation.choices, lambda c: c.question):
-            self._backlog.add(Task(question, list(choices), now_s))
+        prompt_states = [PromptState(prompt, next(self._arrivals), now_s) for prompt in prompts]
+        generation = Generation(prompt_states, self._stop, self._closed)
+        for prompt_state, choices in itertools.groupby(
+            generation.choices, lambda c: c.prompt_state
+        ):
+            self._backlog.add(Task(prompt_state, list(choices), now_s))
         self._dispatch()
         return generation
 
@@ -98,9 +100,9 @@ class Dispatcher:
                     self.meter.second_token(gaps_s[-1])
             elif token.token != NO_TOKEN:
                 firsts += 1
-                if not choice.question.answered:
-                    choice.question.answered = True
-                    self.meter.first_token(now_s - choice.question.arrived_s)
+                if not choice.prompt_state.answered:
+                    choice.prompt_state.answered = True
+                    self.meter.first_token(now_s - choice.prompt_state.arrived_s)
             choice.last_token_s = now_s
             choice.generation.add(choice, token)
             if choice.ended:
@@ -117,11 +119,11 @@ class Dispatcher:
             case m.Granted():
                 attempt.granted(message, self._clock())
             case m.Prefilled():
-                question = attempt.task.question
-                counted = question.prefilled
+                prompt_state = attempt.task.prompt_state
+                counted = prompt_state.prefilled
                 attempt.prefilled(message, self._clock())
-                if question.prefilled and not counted:
-                    self.meter.prefilled(len(question.prompt.tokens), message.cached_tokens)
+                if prompt_state.prefilled and not counted:
+                    self.meter.prefilled(len(prompt_state.prompt.tokens), message.cached_tokens)
             case m.Arrived():
                 attempt.arrived(message, self._clock())
             case m.Revoked():
@@ -129,7 +131,7 @@ class Dispatcher:
             case m.Failed(_, reason):
                 self._fail(attempt.task, Rejected(reason))
 
-    def jobs_of(self, member: Member) -> list[Attempt]:
+    def jobs_of(self, member: WorkerHandle) -> list[Attempt]:
         return [self.attempts[job] for job in member.jobs]
 
     def retry(self, attempts: list[Attempt], cause: Cause) -> None:
@@ -181,7 +183,7 @@ class Dispatcher:
         going = list(attempt.choices.values())
         unbegun = [choice for choice in going if not choice.tokens]
         for group in [*([choice] for choice in going if choice.tokens), unbegun]:
-            self._backlog.add(Task(task.question, group, self._clock(), 0.0, tries, strikes))
+            self._backlog.add(Task(task.prompt_state, group, self._clock(), 0.0, tries, strikes))
 
     def _dispatch_soon(self) -> None:
         if len(self._backlog) > len(self._backlog.parked) and not self._deferred:
@@ -201,7 +203,7 @@ class Dispatcher:
             workers = self._router.fitting(_context(task))
             if is_suspect(task):
                 workers = [w for w in workers if may_join(task, w, self._on_probation)]
-            prompt = task.question.prompt
+            prompt = task.prompt_state.prompt
             decodes = prompt.sampling.max_tokens - len(task.choices[0].tokens) > 1
             routes = self._router.candidates(workers, decodes)
             if roomy := [route for route in routes if route.decoder.has_room]:
@@ -213,7 +215,7 @@ class Dispatcher:
                 self._backlog.parked.append(self._backlog.pop())
 
     def _start(self, task: Task, routes: list[Route]) -> None:
-        prompt = task.question.prompt
+        prompt = task.prompt_state.prompt
         tokens = prompt.tokens + task.choices[0].tokens
         keys = block_keys(tokens, routes[0].decoder.identity.block_size, prompt.cache_salt)
         route = self._router.choose(routes, len(tokens), keys)
@@ -226,7 +228,7 @@ class Dispatcher:
             self._note_fallback(route.fallback, route.decoder)
         attempt.start()
 
-    def _note_fallback(self, fallback: bool, worker: Member) -> None:
+    def _note_fallback(self, fallback: bool, worker: WorkerHandle) -> None:
         if fallback and not self._falling_back:
             log.warning(
                 "no link from a prefill to a decode worker is up: %s workers do both", worker.role
@@ -259,10 +261,10 @@ class Dispatcher:
         task.choices[0].generation.fail(error)
 
     def _closed(self, generation: Generation) -> None:
-        self.admitted -= len(generation.questions)
-        for question in generation.questions:
-            total_s = self._clock() - question.arrived_s
-            self.meter.ended(generation.outcome, total_s, question.report.breakdown)
+        self.admitted -= len(generation.prompt_states)
+        for prompt_state in generation.prompt_states:
+            total_s = self._clock() - prompt_state.arrived_s
+            self.meter.ended(generation.outcome, total_s, prompt_state.report.breakdown)
 
 
 def no_worker(config: ClusterConfig) -> Unavailable:
@@ -270,5 +272,5 @@ def no_worker(config: ClusterConfig) -> Unavailable:
 
 
 def _context(task: Task) -> int:
-    prompt = task.question.prompt
+    prompt = task.prompt_state.prompt
     return len(prompt.tokens) + prompt.sampling.max_tokens

@@ -10,7 +10,7 @@ from kvrelay.proxy.cluster.meter import Outcome
 
 
 @dataclass(eq=False, slots=True)
-class Question:
+class PromptState:
     """One prompt of a request."""
 
     prompt: Prompt
@@ -26,7 +26,7 @@ class Choice:
     """Its tokens are the resume record's output and the reader's backlog in one."""
 
     generation: "Generation"
-    question: Question
+    prompt_state: PromptState
     index: int  # in the request
     number: int  # among the prompt's choices
     tokens: list[int] = field(default_factory=list)
@@ -43,13 +43,17 @@ class Generation:
 
     def __init__(
         self,
-        questions: list[Question],
+        prompt_states: list[PromptState],
         on_stop: Callable[[list[Choice]], None],
         on_close: Callable[["Generation"], None],
     ) -> None:
-        self.questions = questions
-        self.reports = [question.report for question in questions]
-        numbered = [(question, n) for question in questions for n in range(question.prompt.n)]
+        self.prompt_states = prompt_states
+        self.reports = [prompt_state.report for prompt_state in prompt_states]
+        numbered = [
+            (prompt_state, n)
+            for prompt_state in prompt_states
+            for n in range(prompt_state.prompt.n)
+        ]
         self.choices = [Choice(self, q, index, n) for index, (q, n) in enumerate(numbered)]
         self.outcome: Outcome = "completed"  # final once it is closed
         self._on_stop = on_stop
@@ -85,7 +89,7 @@ class Generation:
         deltas = []
         for choice in self._unread:
             logprobs = None
-            if choice.question.prompt.sampling.logprobs is not None:
+            if choice.prompt_state.prompt.sampling.logprobs is not None:
                 logprobs, choice.unread_logprobs = choice.unread_logprobs, []
             deltas.append(
                 Delta(choice.index, choice.tokens[choice.read :], logprobs, choice.finish)

@@ -6,7 +6,7 @@ from typing import Any
 
 from kvrelay.common.config import Transport
 from kvrelay.common.protocol import messages as m
-from kvrelay.proxy.cluster.members import Member, Members
+from kvrelay.proxy.cluster.workers import WorkerHandle, WorkerRegistry
 
 FIRST_BACKOFF_S = 0.5
 LONGEST_BACKOFF_S = 30.0
@@ -15,11 +15,11 @@ LONGEST_BACKOFF_S = 30.0
 @dataclass(eq=False, slots=True)
 class Link:
     id: int
-    sender: Member
-    receiver: Member
+    sender: WorkerHandle
+    receiver: WorkerHandle
     transport: Transport
     connecting: bool = False  # the sender has been given the address
-    ends_up: set[Member] = field(default_factory=set)
+    ends_up: set[WorkerHandle] = field(default_factory=set)
     kv_bytes: int = 0
 
     @property
@@ -43,17 +43,19 @@ class _Backoff:
 
 
 class LinkTable:
-    def __init__(self, members: Members, transport: Transport | None, ids: Iterator[int]) -> None:
+    def __init__(
+        self, members: WorkerRegistry, transport: Transport | None, ids: Iterator[int]
+    ) -> None:
         self.by_id: dict[int, Link] = {}
         self._members = members
         self._transport = transport
         self._ids = ids
-        self._backoffs: dict[tuple[Member, Member], _Backoff] = {}
+        self._backoffs: dict[tuple[WorkerHandle, WorkerHandle], _Backoff] = {}
 
-    def of(self, member: Member) -> list[Link]:
+    def of(self, member: WorkerHandle) -> list[Link]:
         return [link for link in self.by_id.values() if member in (link.sender, link.receiver)]
 
-    def missing(self) -> list[tuple[Member, Member]]:
+    def missing(self) -> list[tuple[WorkerHandle, WorkerHandle]]:
         """The pairs that should have a link up and do not."""
         up = {(link.sender, link.receiver) for link in self.by_id.values() if link.up}
         receivers = self._members.working("decode")
@@ -62,7 +64,7 @@ class LinkTable:
 
     def open_missing(self, now_s: float) -> None:
         opening = [link for link in self.by_id.values() if not link.up]
-        untried: set[Member] = set()
+        untried: set[WorkerHandle] = set()
         for pair in self.missing():
             backoff = self._backoffs.get(pair)
             if backoff is None:
@@ -78,7 +80,7 @@ class LinkTable:
         for member in self._members.all():
             member.warm = member.warm or member not in untried
 
-    def mark_up(self, link: Link, end: Member) -> None:
+    def mark_up(self, link: Link, end: WorkerHandle) -> None:
         link.ends_up.add(end)
         if link.up:
             self._backoffs.pop((link.sender, link.receiver), None)
@@ -94,10 +96,10 @@ class LinkTable:
         link.sender.send(m.CloseLink(link.id))
         link.receiver.send(m.CloseLink(link.id))
 
-    def forget(self, member: Member) -> None:
+    def forget(self, member: WorkerHandle) -> None:
         self._backoffs = {pair: b for pair, b in self._backoffs.items() if member not in pair}
 
-    def _choose_transport(self, sender: Member, receiver: Member) -> Transport:
+    def _choose_transport(self, sender: WorkerHandle, receiver: WorkerHandle) -> Transport:
         ours, theirs = ({rank.device_id for rank in w.hardware.ranks} for w in (sender, receiver))
         separate_gpus = ours.isdisjoint(theirs) and "cpu" not in ours | theirs
         return self._transport or ("nccl" if separate_gpus else "gloo")

@@ -5,7 +5,7 @@ run in small groups, and then one to a worker, so that only the culprit runs out
 """
 
 from kvrelay.proxy.cluster.attempt import Attempt, Task
-from kvrelay.proxy.cluster.members import Member
+from kvrelay.proxy.cluster.workers import WorkerHandle
 
 GROUPED_AT_STRIKES = 2
 GROUP_SIZE = 16
@@ -16,7 +16,7 @@ def is_suspect(task: Task) -> bool:
     return task.strikes >= GROUPED_AT_STRIKES
 
 
-def may_join(task: Task, worker: Member, suspects: set[Attempt]) -> bool:
+def may_join(task: Task, worker: WorkerHandle, suspects: set[Attempt]) -> bool:
     group = [attempt.task for attempt in suspects if attempt.job.id in worker.jobs]
     if any(member.strikes > GROUPED_AT_STRIKES for member in (task, *group)):
         return not group

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from kvrelay.common.config import Role
-from kvrelay.proxy.cluster.members import Member
+from kvrelay.proxy.cluster.workers import WorkerHandle
 
 # A worker moves only if the side that it leaves stays well short of the load that would call
 # it back, so a steady load moves it once.
@@ -27,11 +27,11 @@ class Rebalancer:
     def __init__(self, window_s: float) -> None:
         self._window_s = window_s
         self._window = _Window()
-        self._shape: tuple[list[Member], list[Member]] = ([], [])
+        self._shape: tuple[list[WorkerHandle], list[WorkerHandle]] = ([], [])
 
     def observe(
-        self, prefillers: list[Member], decoders: list[Member], elapsed_s: float
-    ) -> tuple[Member, Role] | None:
+        self, prefillers: list[WorkerHandle], decoders: list[WorkerHandle], elapsed_s: float
+    ) -> tuple[WorkerHandle, Role] | None:
         """Take a sample. After a whole window with one shape, maybe name a move."""
         if (prefillers, decoders) != self._shape:
             self._shape, self._window = (prefillers, decoders), _Window()
@@ -62,12 +62,12 @@ class Rebalancer:
         return None
 
 
-def _fullness(worker: Member) -> float:
+def _fullness(worker: WorkerHandle) -> float:
     """Reservations do not count: they pile up when it is the prefill side that is short."""
     stats = worker.stats
     blocks = (stats.blocks_held - stats.blocks_reserved) / worker.hardware.blocks_total
     return max(stats.running / stats.max_num_seqs, blocks)
 
 
-def _with_one_less(load: float, workers: list[Member]) -> float:
+def _with_one_less(load: float, workers: list[WorkerHandle]) -> float:
     return load * len(workers) / (len(workers) - 1) if len(workers) > 1 else float("inf")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from kvrelay.common.config import ClusterConfig
 from kvrelay.proxy.cluster.links import Link, LinkTable
-from kvrelay.proxy.cluster.members import Member, Members
+from kvrelay.proxy.cluster.workers import WorkerHandle, WorkerRegistry
 
 # Costs are in tokens of queued prefill.
 UNCACHED_COST = 2.0  # a token computed again delays this request, and those behind it as well
@@ -19,25 +19,25 @@ RECENT_HORIZON_TOKENS = 16384
 
 @dataclass(slots=True)
 class Route:
-    prefiller: Member
-    decoder: Member
+    prefiller: WorkerHandle
+    decoder: WorkerHandle
     link: Link | None = None  # None: one worker does both
     uncached: int = 0  # tokens that the prefiller is expected to compute
     fallback: bool = False  # one worker does both only because no link is up
 
 
 class Router:
-    def __init__(self, config: ClusterConfig, members: Members, links: LinkTable) -> None:
+    def __init__(self, config: ClusterConfig, members: WorkerRegistry, links: LinkTable) -> None:
         self._config = config
         self._members = members
         self._links = links
         self._picks = 0
 
-    def fitting(self, context: int) -> list[Member]:
+    def fitting(self, context: int) -> list[WorkerHandle]:
         """The workers that could take a job which grows to this many tokens."""
         return [w for w in self._members.working() if w.hardware.max_model_len >= context]
 
-    def candidates(self, workers: list[Member], decodes: bool) -> list[Route]:
+    def candidates(self, workers: list[WorkerHandle], decodes: bool) -> list[Route]:
         """`decodes` is false if the prefill's own token is the last, so that no KV need move."""
         alone = [Route(worker, worker) for worker in workers if worker.warm]
         routes = [route for route in alone if route.decoder.role == "colocated"]
@@ -79,7 +79,7 @@ class Router:
         return route
 
 
-def _cost(route: Route, uncached: dict[Member, int], length: int) -> float:
+def _cost(route: Route, uncached: dict[WorkerHandle, int], length: int) -> float:
     prefiller, decoder = route.prefiller, route.decoder
     cost = sum(
         UNCACHED_COST * uncached[w] + RECENT_COST * w.recent_tokens for w in (prefiller, decoder)

@@ -136,16 +136,16 @@ def _decode_full(load: Load) -> Verdict | None:
     preemptions = sum(worker.preemptions for worker in workers)
     if load.ungranted < QUEUE and not preemptions:
         return None
-    seats = fmean(worker.seats_taken for worker in workers)
+    slots_used = fmean(worker.seats_taken for worker in workers)
     pool = fmean(worker.pool_taken for worker in workers)
-    evidence = f"Streams took {seats:.0%} of the decode seats and {pool:.0%} of the pool"
+    evidence = f"Streams took {slots_used:.0%} of the decode seats and {pool:.0%} of the pool"
     if load.ungranted >= QUEUE:
         evidence += f"; {load.ungranted:.1f} requests waited for room on average"
     if preemptions:
         evidence += f"; preemptions: {preemptions}"
     remedy = (
         "enlarge its pool with `--gpu-memory-utilization` or `--num-blocks`"
-        if preemptions or pool >= seats
+        if preemptions or pool >= slots_used
         else "raise `--decode-max-num-seqs`"
     )
     return Verdict(

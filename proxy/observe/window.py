@@ -7,7 +7,7 @@ from statistics import fmean
 from kvrelay.common.protocol.messages import Stats
 from kvrelay.proxy.cluster.cluster import Cluster
 from kvrelay.proxy.cluster.links import Link
-from kvrelay.proxy.cluster.members import Member
+from kvrelay.proxy.cluster.workers import WorkerHandle
 from kvrelay.proxy.observe.histogram import quantile_s
 from kvrelay.proxy.observe.report import Latency, LinkReport, Phases, WorkerReport
 from kvrelay.proxy.observe.snapshot import Reading, Snapshot
@@ -65,7 +65,7 @@ class Window:
             ungranted=fmean([snapshot.ungranted for snapshot in self._snapshots]),
         )
 
-    def worker(self, worker: Member) -> WorkerReport:
+    def worker(self, worker: WorkerHandle) -> WorkerReport:
         """A lost worker has no rates."""
         stats, hardware = worker.stats, worker.hardware
         before, elapsed_s = stats, 0.0
@@ -108,10 +108,10 @@ class Window:
             kv_bytes_per_s=self.rate(link.kv_bytes - self.first.link_bytes.get(link.id, 0)),
         )
 
-    def _readings(self, worker: Member) -> list[Reading]:
+    def _readings(self, worker: WorkerHandle) -> list[Reading]:
         return [s.workers[worker.id] for s in self._snapshots if worker.id in s.workers]
 
-    def _worker_load(self, worker: Member, best_step_s: float | None) -> WorkerLoad:
+    def _worker_load(self, worker: WorkerHandle, best_step_s: float | None) -> WorkerLoad:
         beats = [r.stats for r in self._readings(worker) if r.role == worker.role]
         running = fmean([stats.running for stats in beats])
         blocks = fmean([stats.blocks_held - stats.blocks_reserved for stats in beats])

@@ -4,7 +4,7 @@ from typing import NamedTuple, Self
 
 from kvrelay.common.config import ModelSpec
 from kvrelay.common.protocol.messages import Stats
-from kvrelay.proxy.cluster.members import Member
+from kvrelay.proxy.cluster.workers import WorkerHandle
 
 
 class Work(NamedTuple):
@@ -14,7 +14,7 @@ class Work(NamedTuple):
     memory_bytes: int
 
     @classmethod
-    def since(cls, before: Stats, worker: Member, spec: ModelSpec) -> Self:
+    def since(cls, before: Stats, worker: WorkerHandle, spec: ModelSpec) -> Self:
         now = worker.stats
         steps, sampled = now.steps - before.steps, now.tokens_sampled - before.tokens_sampled
         tokens = now.tokens_prefilled - before.tokens_prefilled

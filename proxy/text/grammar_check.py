@@ -86,12 +86,12 @@ class GrammarChecker:
             self.close()
             raise RuntimeError(f"The grammar checker did not start: {answer.fault}")
 
-    def _ask(self, question: tuple[_Task, str] | ModelInfo) -> _Answer | None:
+    def _ask(self, prompt_state: tuple[_Task, str] | ModelInfo) -> _Answer | None:
         """None if the child died of it."""
         child = self._child
         assert child is not None and child.stdin is not None and child.stdout is not None
         with contextlib.suppress(BrokenPipeError):
-            child.stdin.write(msgspec.json.encode(question) + b"\n")
+            child.stdin.write(msgspec.json.encode(prompt_state) + b"\n")
             child.stdin.flush()
         if answer := child.stdout.readline():
             return msgspec.json.decode(answer, type=_Answer)

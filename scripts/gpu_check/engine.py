@@ -15,7 +15,7 @@ from kvrelay.common.checkpoint.resolve import resolve_model
 from kvrelay.common.config import ModelSpec
 from kvrelay.common.models.shapes import SHAPES
 from kvrelay.common.protocol.request import Logprobs, Sampling
-from kvrelay.llm.in_process import LocalEngine
+from kvrelay.llm.in_process import InProcessEngine
 from kvrelay.proxy.backend import Prompt
 from kvrelay.settings.options import EngineOptions
 
@@ -29,16 +29,16 @@ class _Output(NamedTuple):
     logprobs: list[Logprobs]
 
 
-def _start(rig: Rig, shape: str, options: EngineOptions) -> LocalEngine:
+def _start(rig: Rig, shape: str, options: EngineOptions) -> InProcessEngine:
     """Kernels are named, since a fallback to the reference would pass for a slow GPU."""
     if rig.gpus:
         options = replace(options, device="cuda", kernels="triton")
     else:
         options = replace(options, device="cpu", threads=1)
-    return LocalEngine(resolve_model(shape, dummy=True), options)
+    return InProcessEngine(resolve_model(shape, dummy=True), options)
 
 
-def _generate(engine: LocalEngine, prompts: list[Prompt]) -> list[_Output]:
+def _generate(engine: InProcessEngine, prompts: list[Prompt]) -> list[_Output]:
     outputs = [_Output([], []) for _ in prompts]
     with closing(engine.run(prompts)) as run:
         while deltas := run.read():
@@ -142,7 +142,9 @@ def _layer_elements(spec: ModelSpec) -> tuple[int, int]:
     return spec.hidden_size * (queries + 2 * keys), spec.hidden_size * rest
 
 
-def _decode_step(rig: Rig, engine: LocalEngine, streams: int, context: int) -> tuple[float, float]:
+def _decode_step(
+    rig: Rig, engine: InProcessEngine, streams: int, context: int
+) -> tuple[float, float]:
     """The seconds of a step while all streams decode, and the KV tokens that it reads."""
     steps = rig.sizes.stream_steps
     # The first stream decodes for as long as the others take to prefill.
@@ -167,14 +169,14 @@ def _decode_step(rig: Rig, engine: LocalEngine, streams: int, context: int) -> t
     ) / 2
 
 
-def _prefill_s(rig: Rig, engine: LocalEngine) -> float:
+def _prefill_s(rig: Rig, engine: InProcessEngine) -> float:
     prompt = Prompt(rig.prompt(rig.sizes.prefill_tokens), Sampling(max_tokens=1))
     began_s = time.perf_counter()
     _generate(engine, [prompt])
     return time.perf_counter() - began_s
 
 
-def _use_every_feature(rig: Rig, engine: LocalEngine) -> None:
+def _use_every_feature(rig: Rig, engine: InProcessEngine) -> None:
     """Odd lengths, forks, and each way of sampling, to provoke a late compilation."""
     ways = [
         _RANDOM,

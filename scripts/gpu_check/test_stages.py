@@ -26,9 +26,9 @@ SELECTIONS = MappingProxyType(
             "kernels/gpu/test_large_pool.py",
         ),
         "product-tests": (
-            "kernels/gpu/test_products.py kernels/gpu/test_fp8.py "
+            "kernels/gpu/test_grouped_matmul.py kernels/gpu/test_fp8.py "
             "common/models/test_8_bit_models.py",
-            "kernels/gpu/test_products.py::test_the_reference_widens_a_few_rows_at_a_time",
+            "kernels/gpu/test_grouped_matmul.py::test_the_reference_widens_a_few_rows_at_a_time",
         ),
         "decoder-tests": (
             "common/models/test_decoder.py common/models/test_ranks.py",

@@ -9,7 +9,7 @@ from pytest import approx
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from kvrelay.bench.flags import LoadOptions, RunOptions, Workload
-from kvrelay.bench.loads.load import Piece, Turn
+from kvrelay.bench.loads.load import PromptSegment, Turn
 from kvrelay.bench.loads.prompts import PromptStyle, Transcript
 from kvrelay.bench.loads.workloads import build_loads
 from kvrelay.common.config import ConfigError
@@ -57,7 +57,7 @@ def test_a_tokenizer_cuts_text_to_the_exact_length():
     tokenizer = Tokenizer(models.BPE(letters, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     transcript = Transcript(PromptStyle(tokenizer=tokenizer), "salt")
-    assert len(tokenizer.encode(transcript.ask(Turn((Piece("a", 37),), 1))["prompt"])) == 37
+    assert len(tokenizer.encode(transcript.ask(Turn((PromptSegment("a", 37),), 1))["prompt"])) == 37
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import pytest
 
 from kvrelay.common.checkpoint.resolve import resolve_model
 from kvrelay.common.protocol.request import Sampling
-from kvrelay.llm.in_process import LocalEngine
+from kvrelay.llm.in_process import InProcessEngine
 from kvrelay.proxy.backend import Prompt
 from kvrelay.settings.options import EngineOptions
 from support.models.checkpoints import TOKENIZER_SIZE, tiny_checkpoint
@@ -19,7 +19,7 @@ PROMPTS = [[_dice.randrange(4, TOKENIZER_SIZE) for _ in range(n)] for n in (1, 1
 
 def engine(**options):
     model = resolve_model(str(tiny_checkpoint("llama")))
-    return contextlib.closing(LocalEngine(model, EngineOptions(device="cpu", **options)))
+    return contextlib.closing(InProcessEngine(model, EngineOptions(device="cpu", **options)))
 
 
 def answers(local, prompts):

@@ -208,11 +208,11 @@ def test_a_forced_call_streams_from_a_random_model(tiny):
 
 
 def test_a_real_model_answers(smol):
-    question = [
+    prompt_state = [
         {"role": "developer", "content": "Answer briefly."},
         {"role": "user", "content": [{"type": "text", "text": "What is the capital of France?"}]},
     ]
-    chunks = smol.reply(question, temperature=0, max_tokens=12, stream=True)
+    chunks = smol.reply(prompt_state, temperature=0, max_tokens=12, stream=True)
     assert "Paris" in "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
 
 

@@ -13,7 +13,7 @@ from kvrelay.common.checkpoint.resolve import resolve_model
 from kvrelay.common.config import ConfigError
 from kvrelay.launch import remote_worker
 from kvrelay.launch.ray.nodes import spread
-from kvrelay.launch.remote_worker import DistantSpec, settle
+from kvrelay.launch.remote_worker import RemoteWorkerSpec, settle
 from kvrelay.settings import placement
 from kvrelay.settings.options import EngineOptions, WorkerOptions
 from kvrelay.settings.placement import Place
@@ -71,7 +71,7 @@ def spec(tmp_path, monkeypatch):
                 join=f"127.0.0.1:{proxy.getsockname()[1]}",
                 secret=None,
             )
-            distant = DistantSpec.of(worker)
+            distant = RemoteWorkerSpec.of(worker)
         yield distant
 
 

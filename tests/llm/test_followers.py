@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 from kvrelay.common.config import ConfigError
-from kvrelay.common.parallel.board import RankLost
+from kvrelay.common.parallel.rendezvous import RankLost
 from kvrelay.llm import LLM, SamplingParams
 from kvrelay.settings.placement import Place
 from support.models.checkpoints import tiny_checkpoint

@@ -14,8 +14,8 @@ from collections.abc import Callable
 import torch
 
 from kvrelay.common.engine import links as events
-from kvrelay.common.transfer.links import PairLinks
 from kvrelay.common.transfer.nccl import configure_nccl
+from kvrelay.common.transfer.pair_links import PairLinks
 from support.fake_nccl import FakeGpu
 
 HOST = "127.0.0.1"

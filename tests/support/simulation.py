@@ -182,7 +182,7 @@ class Node:
         self.links = FakeLinks(sim.wires, self.runner, self.events)
         self._sim = sim
         budget = Budget(**{"max_num_seqs": 8, "max_num_batched_tokens": 16, **budget})
-        self.scheduler = Scheduler(BlockPool(blocks), BLOCK, budget, budget.seats, caching)
+        self.scheduler = Scheduler(BlockPool(blocks), BLOCK, budget, budget.max_running, caching)
         engine = Engine(
             self.scheduler,
             self.runner,

@@ -20,8 +20,8 @@ from torch import Tensor
 from kvrelay.common.config import Transport
 from kvrelay.common.engine.links import LinkClosed, LinkEvent
 from kvrelay.common.transfer.channel import LinkError
-from kvrelay.common.transfer.links import PairLinks
 from kvrelay.common.transfer.nccl import configure_nccl
+from kvrelay.common.transfer.pair_links import PairLinks
 from kvrelay.doctor.link import Ended, EndFailed, Listening, News
 
 HOST = "127.0.0.1"
@@ -89,8 +89,8 @@ def _exit_with_parent() -> None:
 
 def main() -> None:
     device, transport, *address = sys.argv[1:]
-    watcher = threading.Thread(target=_exit_with_parent, daemon=True)
-    watcher.start()
+    hooks = threading.Thread(target=_exit_with_parent, daemon=True)
+    hooks.start()
     # NCCL writes its own messages to standard output.
     news = os.fdopen(os.dup(sys.stdout.fileno()), "wb", buffering=0)
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
@@ -108,7 +108,7 @@ def main() -> None:
         run_end(links, events, pool, cast(Transport, transport), next(iter(address), None), tell)
     except Exception as error:
         tell(EndFailed(" ".join(str(error).split()) or type(error).__name__))
-    watcher.join()  # leaving now would fail the link for a peer that has not finished
+    hooks.join()  # leaving now would fail the link for a peer that has not finished
 
 
 if __name__ == "__main__":

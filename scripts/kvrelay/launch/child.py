@@ -17,12 +17,12 @@ import msgspec
 from msgspec import Struct
 
 from kvrelay.common.config import Role
-from kvrelay.launch.remote_worker import DistantSpec, settle
+from kvrelay.launch.remote_worker import RemoteWorkerSpec, settle
 from kvrelay.process.imports import import_transformers_alone
 from kvrelay.process.lifecycle import run_then_exit, start_logging
 from kvrelay.process.proxy import ProxySpec, run_proxy
 from kvrelay.proxy.cluster.cluster import Observer
-from kvrelay.proxy.cluster.members import Member
+from kvrelay.proxy.cluster.workers import WorkerHandle
 from kvrelay.worker.leader import WorkerSpec, run_worker
 
 _PR_SET_PDEATHSIG = 1
@@ -65,10 +65,10 @@ class _Reporter(Observer):
         logging.getLogger("kvrelay").setLevel(logging.INFO)  # the summary covers all up to here
         self.tell(Started(description))
 
-    def joined(self, member: Member) -> None:
+    def joined(self, member: WorkerHandle) -> None:
         self.tell(Joined(member.hardware.host, member.hardware.pid, member.role))
 
-    def frozen(self, member: Member) -> None:
+    def frozen(self, member: WorkerHandle) -> None:
         self.tell(Frozen(member.hardware.host, member.hardware.pid))
 
     def link_failed(self, error: str) -> None:
@@ -89,7 +89,7 @@ def main() -> None:
     start_logging(name, logging.WARNING)
     launcher = socket.socket(fileno=int(descriptor))
     orders = launcher.makefile("rb")
-    spec = msgspec.json.decode(orders.readline(), type=ProxySpec | WorkerSpec | DistantSpec)
+    spec = msgspec.json.decode(orders.readline(), type=ProxySpec | WorkerSpec | RemoteWorkerSpec)
     threading.Thread(target=_exit_with_launcher, args=[orders], daemon=True).start()
     reporter = _Reporter(launcher)
 
@@ -99,7 +99,9 @@ def main() -> None:
         if isinstance(spec, ProxySpec):
             run_proxy(spec, reporter)
         else:
-            run_worker(settle(spec) if isinstance(spec, DistantSpec) else spec, log_notices=False)
+            run_worker(
+                settle(spec) if isinstance(spec, RemoteWorkerSpec) else spec, log_notices=False
+            )
 
     run_then_exit(body, lambda error: reporter.tell(Fatal(error)))
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 from kvrelay.common.config import ConfigError, ModelSpec, Quantization, Role
 from kvrelay.common.models.partition import parallel_sizes, rank_spec
-from kvrelay.common.parallel.rank_links import bundle_reserve_bytes
 from kvrelay.common.parallel.ranks import group_reserve_bytes
 from kvrelay.common.runner.pool_size import CONTEXT_BYTES, HEADROOM_BYTES, weight_bytes
+from kvrelay.common.transfer.rank_links import worker_link_reserve_bytes
 from kvrelay.settings import configs
 from kvrelay.settings.options import EngineOptions, WorkerOptions
 from kvrelay.worker.leader import DEFAULT_LINKS
@@ -85,7 +85,7 @@ class Planner:
         quantization: Quantization | None = "int8" if engine.quantization else None
         self._weight_bytes = {n: weight_bytes(spec, dtype, quantization, n) for n in self._sizes}
         self._token_bytes = {n: head_bytes * rank_spec(spec, n).num_kv_heads for n in self._sizes}
-        self._link_bytes = functools.cache(functools.partial(bundle_reserve_bytes, spec))
+        self._link_bytes = functools.cache(functools.partial(worker_link_reserve_bytes, spec))
         self._least_tokens = max(
             engine.max_model_len or 0, (engine.num_blocks or 0) * engine.block_size or LEAST_TOKENS
         )

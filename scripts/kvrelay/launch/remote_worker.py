@@ -16,7 +16,7 @@ from kvrelay.worker.leader import WorkerSpec
 REACH_TIMEOUT_S = 60.0  # the proxy is starting too
 
 
-class DistantSpec(Struct, frozen=True, tag=True):
+class RemoteWorkerSpec(Struct, frozen=True, tag=True):
     worker: WorkerSpec  # the paths in its model mean nothing here
     model: str  # a hub name, or an absolute path
 
@@ -26,7 +26,7 @@ class DistantSpec(Struct, frozen=True, tag=True):
         return cls(worker, os.path.abspath(folder) if os.path.isdir(folder) else worker.model.name)
 
 
-def settle(spec: DistantSpec) -> WorkerSpec:
+def settle(spec: RemoteWorkerSpec) -> WorkerSpec:
     from kvrelay.common.checkpoint.resolve import resolve_model
 
     worker = spec.worker

@@ -13,7 +13,7 @@ from rich.progress import MofNCompleteColumn, Progress, TextColumn
 
 from kvrelay.common.checkpoint.resolve import resolve_model
 from kvrelay.common.config import DEFAULT_MODEL, ConfigError
-from kvrelay.llm.in_process import LocalEngine
+from kvrelay.llm.in_process import InProcessEngine
 from kvrelay.llm.outputs import CompletionOutput, RequestOutput, request_output
 from kvrelay.proxy.api.parsing import convert
 from kvrelay.proxy.api.planner import COMPLETION_MAX_TOKENS, Capacity, Plan, Planner
@@ -54,7 +54,7 @@ class LLM:
             raise ConfigError(f"load_format must be auto, safetensors or dummy, not {load_format}.")
         info = resolve_model(os.fspath(model), dummy=load_format == "dummy")
         self._planner = Planner(info, chat_template)
-        self._engine: LocalEngine | None = LocalEngine(info, options)
+        self._engine: InProcessEngine | None = InProcessEngine(info, options)
         self.max_model_len = self._engine.max_model_len
         self._capacity = Capacity(self.max_model_len, self._engine.honours_priority, shortens=True)
         self._request_ids = itertools.count()

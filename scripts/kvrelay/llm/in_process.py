@@ -11,13 +11,13 @@ from typing import cast
 from kvrelay.common.config import ClusterConfig, ModelInfo
 from kvrelay.common.engine.grammars import Grammars
 from kvrelay.common.models.partition import check_parallel_size
-from kvrelay.common.parallel.bundles import Bundles
 from kvrelay.common.parallel.followers import Followers
 from kvrelay.common.parallel.messages import Setup
-from kvrelay.common.parallel.rank_links import whole_block_bytes
 from kvrelay.common.parallel.ranks import group_reserve_bytes
 from kvrelay.common.protocol import messages as m
 from kvrelay.common.runner.runner import Graphs, ModelRunner
+from kvrelay.common.transfer.rank_links import whole_block_bytes
+from kvrelay.common.transfer.worker_links import WorkerLinks
 from kvrelay.proxy.backend import Delta, Prompt
 from kvrelay.proxy.cluster.cluster import Cluster, Observer
 from kvrelay.proxy.cluster.generation import Generation
@@ -31,7 +31,7 @@ from kvrelay.worker.rank import build_rank
 _ABORT_S = 10.0
 
 
-class LocalRun:
+class InProcessRun:
     """A generation whose `read` runs the engine until there is something to return."""
 
     def __init__(self, generation: Generation, work: Callable[[], None]) -> None:
@@ -47,7 +47,7 @@ class LocalRun:
         return deltas
 
 
-class LocalEngine:
+class InProcessEngine:
     """For one thread at a time."""
 
     def __init__(self, model: ModelInfo, options: EngineOptions) -> None:
@@ -70,7 +70,7 @@ class LocalEngine:
         )
         # A colocated worker is never asked to open one.
         block_bytes = whole_block_bytes(self._runner.model, config)
-        links = Bundles(model.spec, [], block_bytes, 1, lambda _: None)
+        links = WorkerLinks(model.spec, [], block_bytes, 1, lambda _: None)
         self._worker = assemble_worker(
             self._runner, links, self._grammars, config, options, budgets, "colocated",
             self._send, self._woken.set, self._followers,
@@ -85,8 +85,8 @@ class LocalEngine:
     def stats(self) -> m.Stats:
         return self._worker.stats()
 
-    def run(self, prompts: list[Prompt]) -> LocalRun:
-        return LocalRun(self._cluster.dispatcher.submit(prompts), self._work)
+    def run(self, prompts: list[Prompt]) -> InProcessRun:
+        return InProcessRun(self._cluster.dispatcher.submit(prompts), self._work)
 
     def close(self) -> None:
         self._grammars.close()
@@ -119,7 +119,7 @@ def _start_ranks(followers: Followers, setup: Setup) -> ModelRunner:
         followers.start()
         with followers.explaining():
             followers.set_up(setup)
-            runner = build_rank(setup, followers.board)
+            runner = build_rank(setup, followers.rendezvous)
             followers.wait_ready(setup)
     except BaseException:
         followers.close(_ABORT_S)

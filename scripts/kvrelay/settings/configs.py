@@ -128,7 +128,7 @@ def runner_config(
         block_size=engine.block_size,
         num_blocks=engine.num_blocks,
         max_model_len=engine.max_model_len,
-        max_rows=max(budget.seats for budget in roles),
+        max_rows=max(budget.max_running for budget in roles),
         max_step_tokens=max(budget.max_num_batched_tokens for budget in roles),
         threads=place.threads if engine.threads is None else engine.threads,
         gpu_memory_utilization=0.9 if utilization is None else utilization,

@@ -20,11 +20,11 @@ _PR_SET_PDEATHSIG = 1
 
 
 def _follow(follower: Follower) -> None:
-    from kvrelay.common.parallel.rank_links import RankLinks
+    from kvrelay.common.transfer.rank_links import RankLinks
     from kvrelay.worker.rank import build_rank
 
     setup = follower.setup()
-    runner = build_rank(setup, follower.board)
+    runner = build_rank(setup, follower.rendezvous)
     links = RankLinks(runner.model, setup.config, setup.link_host, follower.tell_leader)
     gc.freeze()
     ready = Ready(runner.device_id, runner.notices)

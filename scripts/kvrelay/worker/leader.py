@@ -16,9 +16,9 @@ from msgspec import Struct
 from kvrelay.common.config import ConfigError, ModelInfo, Role, RunnerConfig
 from kvrelay.common.engine.links import LinkEvent
 from kvrelay.common.models.partition import parallel_sizes
-from kvrelay.common.parallel.board import RankLost
 from kvrelay.common.parallel.followers import Followers
-from kvrelay.common.parallel.messages import Setup, StrandOrder
+from kvrelay.common.parallel.messages import RankLinkOrder, Setup
+from kvrelay.common.parallel.rendezvous import RankLost
 from kvrelay.common.protocol.endpoint import ClusterKeys, Endpoint
 from kvrelay.process.imports import import_torch
 from kvrelay.settings import configs
@@ -105,9 +105,9 @@ def _lead(
 ) -> None:
     from kvrelay.common.engine.grammars import Grammars
     from kvrelay.common.engine.loop import WorkerLoop
-    from kvrelay.common.parallel.bundles import Bundles
-    from kvrelay.common.parallel.rank_links import RankLinks
     from kvrelay.common.transfer.nccl import configure_nccl
+    from kvrelay.common.transfer.rank_links import RankLinks
+    from kvrelay.common.transfer.worker_links import WorkerLinks
     from kvrelay.worker.assembly import all_notices, assemble_worker
     from kvrelay.worker.rank import build_rank
 
@@ -121,7 +121,7 @@ def _lead(
     )
     setup = Setup(config, spec.place.devices, host)
     followers.set_up(setup)
-    runner = build(config) if build else build_rank(setup, followers.board)
+    runner = build(config) if build else build_rank(setup, followers.rendezvous)
     grammars = Grammars(spec.model)
     grammars.vocabulary()
     followers.wait_ready(setup)
@@ -131,20 +131,22 @@ def _lead(
     keys = None if spec.secret is None else ClusterKeys.derive(spec.secret)
     loop = WorkerLoop(endpoint, keys, spec.worker.step_timeout)
 
-    def on_strand_event(event: LinkEvent) -> None:
-        loop.call_soon(lambda: links.strand_event(event))
+    def on_rank_link_event(event: LinkEvent) -> None:
+        loop.call_soon(lambda: links.rank_link_event(event))
 
-    own = RankLinks(runner.model, config, host, on_strand_event)
-    ranks: list[Callable[[StrandOrder], None]] = [own.obey]
+    own = RankLinks(runner.model, config, host, on_rank_link_event)
+    ranks: list[Callable[[RankLinkOrder], None]] = [own.obey]
     ranks += [partial(followers.tell, rank) for rank in range(1, config.shard.size)]
-    links = Bundles(spec.model.spec, ranks, own.block_bytes, own.max_blocks, loop.post_link_event)
+    links = WorkerLinks(
+        spec.model.spec, ranks, own.block_bytes, own.max_blocks, loop.post_link_event
+    )
     worker = assemble_worker(
         runner, links, grammars, config, spec.engine, budgets, spec.role,
         loop.send, loop.wake, followers,
     )  # fmt: skip
-    followers.on_strand_event = on_strand_event
+    followers.on_rank_link_event = on_rank_link_event
     followers.on_lost = _exit_now
-    followers.board.check()
+    followers.rendezvous.check()
     loop.on_welcome = partial(setattr, followers, "silence_s")
     gc.freeze()  # a full collection over torch's objects would stall every stream
     signal.signal(signal.SIGTERM, lambda *_: loop.drain())
@@ -155,8 +157,8 @@ def _lead(
 
 def reserved_bytes(spec: WorkerSpec) -> int:
     """The GPU memory that each rank leaves for its strands and for its collectives."""
-    from kvrelay.common.parallel.rank_links import bundle_reserve_bytes
     from kvrelay.common.parallel.ranks import group_reserve_bytes
+    from kvrelay.common.transfer.rank_links import worker_link_reserve_bytes
 
     if not spec.place.on_gpu:
         return 0
@@ -164,7 +166,7 @@ def reserved_bytes(spec: WorkerSpec) -> int:
     named = {configs.given_parallel_size(spec.engine, spec.worker, r) for r in get_args(Role)}
     peer_sizes = {1, size, *spec.peer_sizes, *(n for n in parallel_sizes(model) if n in named)}
     links = spec.worker.max_links or max(DEFAULT_LINKS, spec.peers)
-    link_bytes = bundle_reserve_bytes(model, size, peer_sizes)
+    link_bytes = worker_link_reserve_bytes(model, size, peer_sizes)
     return links * link_bytes + group_reserve_bytes(spec.place.devices)
 
 

@@ -1,15 +1,15 @@
 """Builds one rank's runner, in the same way on a leader and on its followers."""
 
-from kvrelay.common.parallel.board import Board
 from kvrelay.common.parallel.messages import Setup
 from kvrelay.common.parallel.ranks import join_ranks
+from kvrelay.common.parallel.rendezvous import RendezvousStore
 from kvrelay.common.runner.build import build_runner, select_device
 from kvrelay.common.runner.runner import ModelRunner
 from kvrelay.common.transfer.nccl import configure_nccl
 from kvrelay.decode_node.graphs import DecodeGraphs
 
 
-def build_rank(setup: Setup, board: Board) -> ModelRunner:
+def build_rank(setup: Setup, rendezvous: RendezvousStore) -> ModelRunner:
     """Returns when all of the worker's ranks have loaded."""
     config, ranks = setup.config, None
     if config.shard.size > 1:
@@ -17,8 +17,8 @@ def build_rank(setup: Setup, board: Board) -> ModelRunner:
             configure_nccl(setup.link_host)
         select_device(config.device)
         # Nothing interrupts NCCL's set-up, so none enters it while another can fail to get there.
-        board.publish(f"device/{config.shard.rank}", b"")
+        rendezvous.publish(f"device/{config.shard.rank}", b"")
         for rank in range(config.shard.size):
-            board.look_up(f"device/{rank}")
-        ranks = join_ranks(config, setup.devices, board)
+            rendezvous.look_up(f"device/{rank}")
+        ranks = join_ranks(config, setup.devices, rendezvous)
     return build_runner(config, DecodeGraphs, ranks)

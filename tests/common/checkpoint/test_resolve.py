@@ -295,6 +295,6 @@ def test_built_in_shapes_resolve_only_as_dummies():
 def test_a_worker_does_not_import_transformers():
     code = (
         "import sys, kvrelay.common.checkpoint.weights, kvrelay.common.models.rope,"
-        "kvrelay.common.transfer.links; sys.exit('transformers' in sys.modules)"
+        "kvrelay.common.transfer.pair_links; sys.exit('transformers' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

@@ -11,7 +11,7 @@ from kvrelay.common.checkpoint.resolve import resolve_model
 from kvrelay.common.config import ConfigError, RunnerConfig
 from kvrelay.common.models.decoder import Decoder
 from kvrelay.kernels.gpu import launch
-from kvrelay.kernels.reference import products
+from kvrelay.kernels.reference import matmul
 from support.kernels.batches import DEVICE, DTYPES, PADDING, Entry, make_batch
 from support.models.checkpoints import FAMILIES
 from support.models.decoders import (
@@ -61,7 +61,7 @@ def test_kv_written_with_nothing_kept_serves_another_decoder(kernels):
 
 def test_padding_reads_no_more_experts():
     decoder = load("reference", "qwen3_moe")
-    with mock.patch.object(products, "mix_experts", wraps=products.mix_experts) as mix:
+    with mock.patch.object(matmul, "mix_experts", wraps=matmul.mix_experts) as mix:
         step(decoder, [Entry(0, 0, 1), PADDING], 2)
     chosen = [call.args[1] for call in mix.call_args_list]
     assert chosen and all(torch.equal(real, padding) for real, padding in chosen)

@@ -15,10 +15,10 @@ import pytest
 from cluster.parallel_sizes import living
 from kvrelay.common.config import ConfigError
 from kvrelay.common.engine.step import StepPlan
-from kvrelay.common.parallel.board import RankLost
 from kvrelay.common.parallel.followers import Followers
 from kvrelay.common.parallel.lockstep import LockstepRunner
 from kvrelay.common.parallel.messages import Setup
+from kvrelay.common.parallel.rendezvous import RankLost
 from support.cluster import until
 from support.models.driving import config_for, described_model
 from support.puppet import CRASH, DISAGREE, Echo

@@ -11,9 +11,9 @@ from msgspec.structs import replace
 
 from kvrelay.common.config import ConfigError, Shard
 from kvrelay.common.parallel import ranks as ranks_module
-from kvrelay.common.parallel.board import Board, RankLost
 from kvrelay.common.parallel.messages import Setup
 from kvrelay.common.parallel.ranks import GlooRanks, NcclRanks, group_reserve_bytes, join_ranks
+from kvrelay.common.parallel.rendezvous import RankLost, RendezvousStore
 from kvrelay.common.runner import build
 from kvrelay.common.runner.pool_size import PoolSize
 from kvrelay.decode_node.graphs import DecodeGraphs
@@ -26,7 +26,7 @@ MODEL = described_model(64, 64, num_heads=4, num_kv_heads=2)
 
 
 def over_gloo(size, work):
-    boards = [Board(lambda entry: [b.note(entry) for b in boards]) for _ in range(size)]
+    boards = [RendezvousStore(lambda entry: [b.note(entry) for b in boards]) for _ in range(size)]
     joined = []  # a group that is freed hangs up on the others
 
     def run(rank):
@@ -44,7 +44,7 @@ def test_a_sum_is_in_rank_order_whatever_the_batch(dtype):
     parts = torch.randn(4, 33, 50, generator=generator).mul(4).exp().to(dtype)
     expected = functools.reduce(torch.add, parts.float()).to(dtype)
 
-    def work(rank, ranks, board):
+    def work(rank, ranks, rendezvous):
         assert torch.equal(ranks.gather(parts[rank]), parts)
         return [ranks.sum(parts[rank, :rows].clone()) for rows in (33, 1, 0)]
 
@@ -54,9 +54,9 @@ def test_a_sum_is_in_rank_order_whatever_the_batch(dtype):
 
 
 def test_a_wait_for_a_rank_that_never_comes_ends_with_the_worker():
-    def work(rank, ranks, board):
+    def work(rank, ranks, rendezvous):
         if rank == 0:
-            board.fail(RankLost("rank 1 was silent"))
+            rendezvous.fail(RankLost("rank 1 was silent"))
             with pytest.raises(RankLost, match="silent"):
                 ranks.sum(torch.ones(3))
 
@@ -65,10 +65,10 @@ def test_a_wait_for_a_rank_that_never_comes_ends_with_the_worker():
 
 def test_no_rank_starts_to_connect_before_all_have_their_device(monkeypatch):
     monkeypatch.setattr(rank_module, "join_ranks", lambda *_: pytest.fail("NCCL would hang here"))
-    board = Board(lambda entry: board.fail(ConfigError("There is no cuda:1")))
+    rendezvous = RendezvousStore(lambda entry: rendezvous.fail(ConfigError("There is no cuda:1")))
     setup = Setup(config_for(MODEL, shard=Shard(0, 2)), ("cpu", "cpu"), "127.0.0.1")
     with pytest.raises(ConfigError, match="no cuda:1"):
-        rank_module.build_rank(setup, board)
+        rank_module.build_rank(setup, rendezvous)
 
 
 def test_the_ranks_take_the_smallest_pool():
@@ -91,7 +91,7 @@ def test_ranks_that_share_a_gpu_say_so_and_capture_nothing(monkeypatch):
     pool = lambda config, *_: PoolSize(30 - config.shard.rank, 64)  # noqa: E731
     monkeypatch.setattr(build, "size_gpu_pool", pool)
 
-    def work(rank, ranks, board):
+    def work(rank, ranks, rendezvous):
         config = config_for(MODEL, shard=Shard(rank, 2), kernels="reference", max_model_len=64)
         with closing(build.build_runner(config, DecodeGraphs, ranks)) as runner:
             return runner
@@ -132,18 +132,20 @@ def nccl(monkeypatch):
 @pytest.mark.parametrize(("deterministic", "total"), [(False, 1.0), (True, 0.0)])
 def test_nccl_chooses_the_order_of_a_sum_unless_it_is_deterministic(nccl, deterministic, total):
     config = config_for(MODEL, shard=Shard(0, 3), deterministic=deterministic)
-    board = Board(print)
-    assert NcclRanks(config, board).sum(torch.full((2, 4), 2.0**24)).tolist() == [[total] * 4] * 2
-    board.on_failure()
+    rendezvous = RendezvousStore(print)
+    assert (
+        NcclRanks(config, rendezvous).sum(torch.full((2, 4), 2.0**24)).tolist() == [[total] * 4] * 2
+    )
+    rendezvous.on_failure()
     nccl.return_value.abort.assert_called_once()
 
 
 def test_nccl_is_for_ranks_on_different_gpus(nccl, monkeypatch):
-    monkeypatch.setattr(ranks_module, "GlooRanks", lambda config, board: GlooRanks)
+    monkeypatch.setattr(ranks_module, "GlooRanks", lambda config, rendezvous: GlooRanks)
     config = replace(config_for(MODEL), device="cuda:0")
 
     def uses_nccl(*devices):
-        chosen = isinstance(join_ranks(config, devices, Board(print)), NcclRanks)
+        chosen = isinstance(join_ranks(config, devices, RendezvousStore(print)), NcclRanks)
         assert chosen == (group_reserve_bytes(devices) > 0)
         return chosen
 

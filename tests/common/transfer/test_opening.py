@@ -9,7 +9,7 @@ import pytest
 
 from kvrelay.common.engine.links import LinkReady
 from kvrelay.common.transfer.channel import Channel
-from kvrelay.common.transfer.links import link_reserve_bytes
+from kvrelay.common.transfer.pair_links import link_reserve_bytes
 from kvrelay.common.transfer.staging import STAGING_BYTES, blocks_per_transfer
 from support.link_ends import HOST, join, ship, until
 

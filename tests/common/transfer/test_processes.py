@@ -33,7 +33,7 @@ def freeze(remote) -> None:
 
 
 @pytest.fixture
-def strand(monkeypatch):
+def rank_link(monkeypatch):
     """Starts a large transfer, and freezes the remote end once its bytes are on their way."""
     post = GlooWire.post
 
@@ -68,7 +68,7 @@ def strand(monkeypatch):
     return start
 
 
-def test_a_peer_frozen_in_mid_transfer_and_then_killed(make_end, make_remote, strand, capfd):
+def test_a_peer_frozen_in_mid_transfer_and_then_killed(make_end, make_remote, rank_link, capfd):
     remote, local, third = make_remote(**LARGE), make_end(**LARGE), make_end(**LARGE)
     join(local, third, 0)
     join(remote, local, 1)
@@ -77,7 +77,7 @@ def test_a_peer_frozen_in_mid_transfer_and_then_killed(make_end, make_remote, st
     before, contents = held(), local.checksums()
 
     for link, local_sends in ((2, False), (3, True)):
-        strand(local, remote, link, local_sends)
+        rank_link(local, remote, link, local_sends)
         ship(local, third, 0, link - 1, [6], [link])
         local.close(link)
         assert local.events.closed(link) is None
@@ -85,7 +85,7 @@ def test_a_peer_frozen_in_mid_transfer_and_then_killed(make_end, make_remote, st
         remote.process.send_signal(signal.SIGCONT)
         assert remote.events.closed(link)
 
-    strand(local, remote, 4, local_sends=False)
+    rank_link(local, remote, 4, local_sends=False)
     remote.process.kill()
     assert local.events.closed(4)
     assert "closed the link or died" in local.events.closed(1)  # the idle link hears of it too
@@ -96,10 +96,12 @@ def test_a_peer_frozen_in_mid_transfer_and_then_killed(make_end, make_remote, st
     assert capfd.readouterr() == ("", "")
 
 
-def test_deadlines_end_an_opening_and_a_transfer_with_a_frozen_peer(make_end, make_remote, strand):
+def test_deadlines_end_an_opening_and_a_transfer_with_a_frozen_peer(
+    make_end, make_remote, rank_link
+):
     remote, local = make_remote(**LARGE), make_end(**LARGE, timeout_s=1.5)
     address = remote.listen(2, "gloo")
-    strand(local, remote, 1, local_sends=False)
+    rank_link(local, remote, 1, local_sends=False)
     local.connect(2, "gloo", address)
     local.connect(3, "gloo", address)
     local.close(3)

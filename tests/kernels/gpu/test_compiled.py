@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from support.kernels.compiler_report import SHAPES, launches_of
-from support.kernels.launches import CARDS
+from support.kernels.launches import GPUS
 
 ON_TENSOR_CORES = {"prefill", "decode", "matmul", "product"}
 STREAMING = {"norm", "rope_write", "silu_mul", "copy_blocks", "reduce_chunks", "embed", "combine"}
@@ -21,8 +21,8 @@ def kernels():
     # Triton chooses between its interpreter and its compiler when it is imported.
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
 
-    def report(cards):
-        command = [sys.executable, "-m", "support.kernels.compiler_report", *cards.split()]
+    def report(gpus):
+        command = [sys.executable, "-m", "support.kernels.compiler_report", *gpus.split()]
         tests = Path(__file__).parents[2]
         result = subprocess.run(command, cwd=tests, env=env, capture_output=True, text=True)
         assert result.returncode == 0, result.stderr
@@ -33,10 +33,10 @@ def kernels():
 
 
 @pytest.mark.parametrize(
-    ("card", "left_out"), [("H100", set()), ("A100", {"embed", "route", "group", "combine"})]
+    ("gpu", "left_out"), [("H100", set()), ("A100", {"embed", "route", "group", "combine"})]
 )
-def test_every_kernel_compiles(kernels, card, left_out):
-    names = {kernel["kernel"] for kernel in kernels if kernel["card"] == card}
+def test_every_kernel_compiles(kernels, gpu, left_out):
+    names = {kernel["kernel"] for kernel in kernels if kernel["gpu"] == gpu}
     assert names | left_out == ON_TENSOR_CORES | STREAMING | {"choose", "route", "group"}
 
 
@@ -46,22 +46,22 @@ def test_nothing_spills(kernels):
 
 def test_shared_memory_fits(kernels):
     for kernel in kernels:
-        assert kernel["shared_bytes"] <= CARDS[kernel["card"]].shared_bytes, kernel
+        assert kernel["shared_bytes"] <= GPUS[kernel["gpu"]].shared_bytes, kernel
 
 
 def test_an_l40s_runs_the_tiles_of_an_a100_and_has_room_for_them(kernels):
     for shape in SHAPES:
-        keys = [[launch.key() for launch in launches_of(shape, card)] for card in ("A100", "L40S")]
+        keys = [[launch.key() for launch in launches_of(shape, gpu)] for gpu in ("A100", "L40S")]
         assert keys[0] == keys[1]
-    most = max(kernel["shared_bytes"] for kernel in kernels if kernel["card"] == "A100")
-    assert most <= CARDS["L40S"].shared_bytes
+    most = max(kernel["shared_bytes"] for kernel in kernels if kernel["gpu"] == "A100")
+    assert most <= GPUS["L40S"].shared_bytes
 
 
 def test_products_use_tensor_cores_fed_by_asynchronous_16_byte_loads(kernels):
     for kernel in kernels:
         if kernel["kernel"] in ON_TENSOR_CORES:
             # Hopper's own instruction is for tiles of 64 rows or more.
-            wide = kernel["card"] == "H100" and kernel["rows"] not in (16, 32)
+            wide = kernel["gpu"] == "H100" and kernel["rows"] not in (16, 32)
             assert kernel["tensor_cores"] == ["wgmma.mma_async" if wide else "mma.sync"], kernel
             assert kernel["wide_async_loads"], kernel
             # Triton copies 8 bytes at a time for 8-bit values in attention, and for 8-bit weights
@@ -86,7 +86,7 @@ def test_streaming_kernels_load_16_bytes_at_a_time(kernels):
 
 def test_three_decode_programs_share_a_multiprocessor_of_an_h100(kernels):
     for kernel in kernels:
-        if (kernel["card"], kernel["kernel"]) == ("H100", "decode"):
+        if (kernel["gpu"], kernel["kernel"]) == ("H100", "decode"):
             assert 3 * (kernel["shared_bytes"] + 1024) <= 228 << 10, kernel
             assert 3 * 32 * kernel["warps"] * kernel["registers"] <= 1 << 16, kernel
 
@@ -95,7 +95,7 @@ def test_fp8_is_converted_by_one_instruction_where_there_is_one(kernels):
     """Going to e4m3 through float16 would round twice."""
     for kernel in kernels:
         expected = []
-        if "torch.uint8" in kernel["types"] and CARDS[kernel["card"]].has_fp8:
+        if "torch.uint8" in kernel["types"] and GPUS[kernel["gpu"]].has_fp8:
             writes = kernel["kernel"] == "rope_write"
             expected = ["cvt.rn.satfinite.e4m3x2.f32" if writes else "cvt.rn.f16x2.e4m3x2"]
         assert kernel["fp8_conversions"] == expected, kernel

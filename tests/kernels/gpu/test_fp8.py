@@ -14,7 +14,7 @@ from support.models.decoders import FORMS, TEXTS, check_against_transformers, lo
 E4M3 = torch.float8_e4m3fn
 CODES = torch.arange(256, dtype=torch.uint8).view(E4M3)
 # A GPU that has the instructions tests the arithmetic as well.
-CARDS = [{}] if DEVICE == "cpu" else [{}, {"has_fp8": False}]
+GPUS = [{}] if DEVICE == "cpu" else [{}, {"has_fp8": False}]
 
 
 def one_token_each(count):
@@ -32,8 +32,8 @@ def written(ops, keys, values, cosine=1.0):
     return cache.cpu().transpose(0, 1).flatten(1)
 
 
-@pytest.mark.parametrize("card", CARDS, ids=str)
-def test_every_code_tie_and_neighbour_of_a_tie_is_encoded_as_torch_does(card):
+@pytest.mark.parametrize("gpu", GPUS, ids=str)
+def test_every_code_tie_and_neighbour_of_a_tie_is_encoded_as_torch_does(gpu):
     exact = CODES[:127].float()
     ties = (exact[:-1] + exact[1:]) / 2
     extremes = torch.tensor([1e-45, 1e-20, 449, 464, 465, 480, 3e38, torch.inf, torch.nan])
@@ -44,7 +44,7 @@ def test_every_code_tie_and_neighbour_of_a_tie_is_encoded_as_torch_does(card):
     expected = values.clamp(-FP8_MAX, FP8_MAX).to(E4M3)
     number = ~values.isnan()  # the sign of a NaN is not kept
     assert len(expected.view(torch.uint8)[number].unique()) == 254
-    for ops in (operations(**card), ReferenceOperations()):
+    for ops in (operations(**gpu), ReferenceOperations()):
         actual = written(ops, torch.zeros_like(values), values)[1]
         assert torch.equal(actual.view(torch.uint8)[number], expected.view(torch.uint8)[number])
         assert torch.equal(actual.float().isnan(), ~number)
@@ -58,13 +58,13 @@ def test_a_key_is_rounded_once():
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("card", CARDS, ids=str)
-def test_every_code_is_decoded_as_torch_does(card, dtype):
+@pytest.mark.parametrize("gpu", GPUS, ids=str)
+def test_every_code_is_decoded_as_torch_does(gpu, dtype):
     """Attention over one key returns its value."""
     values = CODES.view(2, 1, 1, 128)
     cache = torch.stack((torch.zeros_like(values), values), 1).to(DEVICE)
     queries = torch.zeros((2, 1, 128), dtype=dtype, device=DEVICE)
-    actual = operations(**card).attend(queries, cache, one_token_each(2)).flatten().cpu()
+    actual = operations(**gpu).attend(queries, cache, one_token_each(2)).flatten().cpu()
     torch.testing.assert_close(actual, CODES.to(dtype), atol=0, rtol=0, equal_nan=True)
 
 

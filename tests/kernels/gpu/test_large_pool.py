@@ -55,4 +55,4 @@ def test_the_last_expert_behaves_like_the_first():
         counts = torch.zeros(experts, dtype=torch.int32)
         counts[expert] = 1
         groups = Groups(1, counts, torch.zeros((experts, 1), dtype=torch.int32))
-        assert (ops._products.multiply(x, weight, x.dtype, groups=groups) == 128 * value).all()
+        assert (ops._grouped.multiply(x, weight, x.dtype, groups=groups) == 128 * value).all()

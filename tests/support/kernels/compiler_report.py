@@ -20,7 +20,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 
 from kvrelay.common.config import Fp8Weights
-from support.kernels.launches import CARDS, Launch, meta_decoder, recorded, run_copies, run_step
+from support.kernels.launches import GPUS, Launch, meta_decoder, recorded, run_copies, run_step
 
 SHAPES = ("qwen3-0.6b", "qwen3-8b", "llama-3.1-8b")
 INT8, FP8_CACHE = {"quantization": "int8"}, {"kv_cache_dtype": "fp8"}
@@ -87,29 +87,29 @@ def describe(compiled: Any) -> dict[str, Any]:
     }
 
 
-def launches_of(shape: str, card: str, **settings: Any) -> list[Launch]:
+def launches_of(shape: str, gpu: str, **settings: Any) -> list[Launch]:
     with recorded() as launches:
         for deterministic in (False, True):
-            decoder = meta_decoder(shape, card, deterministic=deterministic, **settings)
+            decoder = meta_decoder(shape, gpu, deterministic=deterministic, **settings)
             run_step(decoder, decodes=2, chunks=[5])
             run_copies(decoder, 2)
     return launches
 
 
-def usual_set(card: str) -> Iterator[tuple[str, Launch]]:
-    if card != "L40S":  # it differs from an A100 only where there is FP8
-        yield from ((shape, launch) for shape in SHAPES for launch in launches_of(shape, card))
+def usual_set(gpu: str) -> Iterator[tuple[str, Launch]]:
+    if gpu != "L40S":  # it differs from an A100 only where there is FP8
+        yield from ((shape, launch) for shape in SHAPES for launch in launches_of(shape, gpu))
     for shape, settings, wanted in SAMPLES:
-        launches = launches_of(shape, card, **settings) if card in wanted else []
-        for name, constants in wanted.get(card, {}).items():
+        launches = launches_of(shape, gpu, **settings) if gpu in wanted else []
+        for name, constants in wanted.get(gpu, {}).items():
             named = [launch for launch in launches if launch.name == name]
             yield shape, next(one for one in named if constants.items() <= one.kwargs.items())
 
 
-def wide_set(card: str) -> Iterator[tuple[str, Launch]]:
+def wide_set(gpu: str) -> Iterator[tuple[str, Launch]]:
     kinds = {}
     for shape, settings in WIDE:
-        for launch in launches_of(shape, card, **settings):
+        for launch in launches_of(shape, gpu, **settings):
             kinds.setdefault(_kind(launch), (shape, launch))
     yield from kinds.values()
 
@@ -129,23 +129,23 @@ def _kind(launch: Launch) -> str:
     return f"{launch.name} {[getattr(arg, 'dtype', None) for arg in launch.args]} {constants}"
 
 
-def report(card: str, wide: bool = False) -> list[dict[str, Any]]:
+def report(gpu: str, wide: bool = False) -> list[dict[str, Any]]:
     distinct = {}
-    for shape, launch in wide_set(card) if wide else usual_set(card):
+    for shape, launch in wide_set(gpu) if wide else usual_set(gpu):
         distinct.setdefault(launch.key(), (shape, launch))
     return [
         {
-            "card": card,
+            "gpu": gpu,
             "shape": shape,
             "kernel": launch.name,
             "rows": launch.kwargs.get("ROWS"),
             "types": sorted({str(arg.dtype) for arg in launch.args if hasattr(arg, "dtype")}),
-            **describe(compile_launch(launch, CARDS[card].capability)),
+            **describe(compile_launch(launch, GPUS[gpu].capability)),
         }
         for shape, launch in distinct.values()
     ]
 
 
 if __name__ == "__main__":
-    cards, wide = [name for name in sys.argv[1:] if name != "--wide"], "--wide" in sys.argv
-    print(json.dumps([row for card in cards for row in report(card, wide)], indent=1))
+    gpus, wide = [name for name in sys.argv[1:] if name != "--wide"], "--wide" in sys.argv
+    print(json.dumps([row for gpu in gpus for row in report(gpu, wide)], indent=1))

@@ -5,14 +5,14 @@ from unittest import mock
 import torch
 
 from kvrelay.kernels.gpu.operations import TritonOperations
-from kvrelay.kernels.gpu.tiling import Card
+from kvrelay.kernels.gpu.tiling import Gpu
 from support.kernels.batches import DEVICE
 
 
-def operations(deterministic=False, **card):
-    """`card` overrides what the device says of itself."""
+def operations(deterministic=False, **gpu):
+    """`gpu` overrides what the device says of itself."""
     device = torch.device(DEVICE)
-    real = Card.of(device)
-    fields = {name: getattr(real, name) for name in Card.__slots__} | card
-    with mock.patch.object(Card, "of", return_value=Card(**fields)):
+    real = Gpu.of(device)
+    fields = {name: getattr(real, name) for name in Gpu.__slots__} | gpu
+    with mock.patch.object(Gpu, "of", return_value=Gpu(**fields)):
         return TritonOperations(device, deterministic=deterministic)

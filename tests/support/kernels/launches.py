@@ -16,13 +16,13 @@ from kvrelay.common.checkpoint.resolve import resolve_model
 from kvrelay.common.config import RunnerConfig, Shard
 from kvrelay.common.models.decoder import Decoder
 from kvrelay.kernels.gpu import launch
-from kvrelay.kernels.gpu.tiling import Card
+from kvrelay.kernels.gpu.tiling import Gpu
 from support.kernels.batches import Entry, Filters, make_batch, make_rows
 
-CARDS = {
-    "H100": Card(90, 132, 227 << 10, has_fp8=True),
-    "A100": Card(80, 108, 163 << 10),
-    "L40S": Card(89, 142, 99 << 10, has_fp8=True),
+GPUS = {
+    "H100": Gpu(90, 132, 227 << 10, has_fp8=True),
+    "A100": Gpu(80, 108, 163 << 10),
+    "L40S": Gpu(89, 142, 99 << 10, has_fp8=True),
 }
 LAYERS = 2
 
@@ -77,7 +77,7 @@ class MetaRanks(NamedTuple):
         return x.new_empty((self.size, *x.shape))
 
 
-def meta_decoder(shape: str, card: str = "H100", spec=None, size=1, **settings: Any) -> Decoder:
+def meta_decoder(shape: str, gpu: str = "H100", spec=None, size=1, **settings: Any) -> Decoder:
     """A built-in shape, cut to LAYERS layers, on a device that holds no data."""
     model = resolve_model(f"shape:{shape}", dummy=True)
     model = replace(model, spec=replace(model.spec, num_layers=LAYERS, **(spec or {})))
@@ -85,7 +85,7 @@ def meta_decoder(shape: str, card: str = "H100", spec=None, size=1, **settings: 
         model=model, device="meta", max_model_len=64, shard=Shard(size - 1, size), **settings
     )
     with (
-        mock.patch.object(Card, "of", return_value=CARDS[card]),
+        mock.patch.object(Gpu, "of", return_value=GPUS[gpu]),
         mock.patch.object(launch, "INTERPRETED", False),
     ):
         decoder = Decoder(config, "triton", MetaRanks(size) if size > 1 else None)

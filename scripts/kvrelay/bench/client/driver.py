@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from kvrelay.bench.client.requests import RequestFailed
 from kvrelay.bench.client.stream import Answer
 from kvrelay.bench.client.target import Target
-from kvrelay.bench.loads.load import Background, Conversation, Load, Piece, Turn
+from kvrelay.bench.loads.load import Background, Conversation, Load, PromptSegment, Turn
 from kvrelay.bench.loads.prompts import Transcript
 from kvrelay.bench.results import Record
 
@@ -138,7 +138,9 @@ class Driver:
         if self._target.context_tokens is not None:  # half, to leave room for a template
             output_tokens = min(output_tokens, self._target.context_tokens // 2)
         for number in itertools.count():
-            turn = Turn((Piece(f"chat {chat}.{number}", background.input_tokens),), output_tokens)
+            turn = Turn(
+                (PromptSegment(f"chat {chat}.{number}", background.input_tokens),), output_tokens
+            )
             body = self._body(Transcript(self._target.style, self._salt), turn)
             record = Record(
                 group="background",

@@ -12,7 +12,7 @@ from tokenizers import Tokenizer
 from kvrelay.bench.client.requests import Client, RequestFailed
 from kvrelay.bench.client.stream import Answer
 from kvrelay.bench.flags import RunOptions
-from kvrelay.bench.loads.load import Load, Piece, Turn
+from kvrelay.bench.loads.load import Load, PromptSegment, Turn
 from kvrelay.bench.loads.prompts import PromptStyle, Transcript
 from kvrelay.bench.results import Record
 from kvrelay.common.config import ConfigError
@@ -159,7 +159,9 @@ async def _accepts(target: Target) -> bool:
 
 
 async def _try(target: Target, tokens: int = 4) -> Record:
-    prompt = Transcript(target.style, secrets.token_hex(8)).ask(Turn((Piece("probe", tokens),), 2))
+    prompt = Transcript(target.style, secrets.token_hex(8)).ask(
+        Turn((PromptSegment("probe", tokens),), 2)
+    )
     if target.style.ids is not None:
         prompt["prompt"][-1] = target.style.ids[-1]
     answer, record = Answer(), Record(asked_input_tokens=tokens, asked_output_tokens=2)

@@ -11,7 +11,7 @@ MAX_TOKENS = 1 << 24  # in a prompt or an answer: far past any context, and with
 
 
 @dataclass(frozen=True, slots=True)
-class Piece:
+class PromptSegment:
     """Random tokens. Within a run, pieces with one key begin with the same tokens."""
 
     key: str
@@ -20,7 +20,7 @@ class Piece:
 
 @dataclass(frozen=True, slots=True)
 class Turn:
-    pieces: tuple[Piece, ...]
+    pieces: tuple[PromptSegment, ...]
     output_tokens: int
 
     @property
@@ -108,10 +108,12 @@ def synthetic_conversations(
     lengths, arrivals = random.Random(f"lengths {seed}"), random.Random(f"arrivals {seed}")
     conversations, start_s = [], 0.0
     for number in range(count):
-        shared = (Piece(f"prefix {number % prefixes}", prefix_tokens),) if prefix_tokens else ()
+        shared = (
+            (PromptSegment(f"prefix {number % prefixes}", prefix_tokens),) if prefix_tokens else ()
+        )
         script = []
         for turn in range(turns):
-            own = Piece(f"request {number}.{turn}", inputs.draw(lengths))
+            own = PromptSegment(f"request {number}.{turn}", inputs.draw(lengths))
             script.append(Turn((own,) if turn else (*shared, own), outputs.draw(lengths)))
         conversations.append(Conversation(start_s, tuple(script)))
         start_s += arrivals.expovariate(1.0) / rate

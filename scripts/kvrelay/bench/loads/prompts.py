@@ -8,7 +8,7 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from kvrelay.bench.client.stream import Answer
-from kvrelay.bench.loads.load import Piece, Turn
+from kvrelay.bench.loads.load import PromptSegment, Turn
 from kvrelay.common.config import ConfigError
 
 # Each is one token in the common tokenizers. They are of one length, so that they cost the same
@@ -82,17 +82,17 @@ class Transcript:
             self._texts.append("".join(answer.texts))
         else:
             # A server that does not tell its ids gets others in their place.
-            filler = Piece(f"answer to {self._ids[-8:]}", tokens)
+            filler = PromptSegment(f"answer to {self._ids[-8:]}", tokens)
             self._ids += answer.token_ids or self._random_ids(filler)
 
-    def _chance(self, piece: Piece) -> random.Random:
+    def _chance(self, piece: PromptSegment) -> random.Random:
         return random.Random(f"{self._salt} {piece.key}")
 
-    def _random_ids(self, piece: Piece) -> list[int]:
+    def _random_ids(self, piece: PromptSegment) -> list[int]:
         assert self._style.ids is not None
         return self._chance(piece).choices(self._style.ids, k=piece.tokens)
 
-    def _random_text(self, piece: Piece) -> str:
+    def _random_text(self, piece: PromptSegment) -> str:
         count = max(1, round(piece.tokens / self._style.tokens_per_word))
         text = " " + " ".join(self._chance(piece).choices(WORDS, k=count))
         if self._style.tokenizer is None:

@@ -11,7 +11,7 @@ from kvrelay.bench.loads.load import (
     Conversation,
     Lengths,
     Load,
-    Piece,
+    PromptSegment,
     Turn,
     synthetic_conversations,
 )
@@ -164,8 +164,8 @@ def _scaled_turn(row: TraceRow, number: int, options: LoadOptions) -> Turn:
     for blocks, hash_id in enumerate(row.hash_ids, 1):
         end = min(total, round(blocks * HASH_BLOCK_TOKENS * scale))
         if end > placed:
-            pieces.append(Piece(f"block {hash_id}", end - placed))
+            pieces.append(PromptSegment(f"block {hash_id}", end - placed))
             placed = end
     if placed < total:
-        pieces.append(Piece(f"request {number}", total - placed))
+        pieces.append(PromptSegment(f"request {number}", total - placed))
     return Turn(tuple(pieces), output_tokens)

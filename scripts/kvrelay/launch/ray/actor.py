@@ -18,7 +18,7 @@ class Report(NamedTuple):
     ending: Ending | None
 
 
-class Keeper:
+class WorkerActor:
     """The worker ends with this process, and Ray ends this process with the driver."""
 
     def locate(self) -> tuple[str, str]:

@@ -17,7 +17,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from kvrelay.common.config import ConfigError
 from kvrelay.launch.child import Fatal
-from kvrelay.launch.ray.actor import Keeper
+from kvrelay.launch.ray.actor import WorkerActor
 from kvrelay.launch.supervised import Ending
 
 PLACE_TIMEOUT_S = 60.0
@@ -39,10 +39,10 @@ class Berth:
     address: str
     doubted: bool = False  # the node did not answer
 
-    def new_keeper(self) -> Any:
+    def new_actor(self) -> Any:
         on_gpu = self.resource == "GPU"
         needs = {"num_gpus": self.amount * on_gpu, "num_cpus": self.amount * (not on_gpu)}
-        actor: Any = ray.remote(Keeper)
+        actor: Any = ray.remote(WorkerActor)
         return actor.options(**needs, **self._where()).remote()
 
     def _where(self) -> dict[str, Any]:
@@ -84,10 +84,10 @@ class RemoteChild:
 
     def _run(self) -> None:
         with self._relay:
-            keeper = self._berth.new_keeper()
+            actor = self._berth.new_actor()
             self._berth.doubted = True
             try:
-                self._ending = self._keep(keeper)
+                self._ending = self._keep(actor)
                 self._berth.doubted = False
             except ConfigError as error:
                 self._ending = Ending(False, "did not start")
@@ -96,22 +96,22 @@ class RemoteChild:
                 self._berth.doubted = not isinstance(error, ActorDiedError)
                 self._ending = Ending(False, f"lost its actor or its node, {self._berth.address}")
             finally:
-                ray.kill(keeper)
+                ray.kill(actor)
 
-    def _keep(self, keeper: Any) -> Ending:
-        self._launch(keeper)
+    def _keep(self, actor: Any) -> Ending:
+        self._launch(actor)
         try:
-            return self._follow(keeper)
+            return self._follow(actor)
         except _Killed:  # its successor should find the memory free
-            ending: Ending = ray.get(keeper.stop.remote(), timeout=STOP_TIMEOUT_S)
+            ending: Ending = ray.get(actor.stop.remote(), timeout=STOP_TIMEOUT_S)
             return ending
 
-    def _launch(self, keeper: Any) -> None:
+    def _launch(self, actor: Any) -> None:
         berth = self._berth
         try:
-            berth.node, berth.address = self._await(keeper.locate.remote(), PLACE_TIMEOUT_S)
+            berth.node, berth.address = self._await(actor.locate.remote(), PLACE_TIMEOUT_S)
             name = f"{self._name} on {berth.address}"
-            self.identity = self._await(keeper.start.remote(name, self._orders))
+            self.identity = self._await(actor.start.remote(name, self._orders))
         except TimeoutError:
             berth.node = None
             raise ConfigError(
@@ -121,10 +121,10 @@ class RemoteChild:
         except RayError as error:
             raise ConfigError(explain(error, berth.address)) from None
 
-    def _follow(self, keeper: Any) -> Ending:
+    def _follow(self, actor: Any) -> Ending:
         unfinished = unread = b""
         while True:
-            output, news, ending = self._await(keeper.poll.remote())
+            output, news, ending = self._await(actor.poll.remote())
             # Whole lines, so that those of two workers do not mix.
             lines, newline, unfinished = (unfinished + output).rpartition(b"\n")
             if ending and unfinished:

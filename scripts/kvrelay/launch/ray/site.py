@@ -15,7 +15,7 @@ from kvrelay.common.config import ConfigError
 from kvrelay.common.protocol.endpoint import Endpoint
 from kvrelay.launch.ray.nodes import spread
 from kvrelay.launch.ray.remote import PLACE_TIMEOUT_S, Berth, RemoteChild, explain, free_by_node
-from kvrelay.launch.remote_worker import DistantSpec
+from kvrelay.launch.remote_worker import RemoteWorkerSpec
 from kvrelay.launch.supervised import Child
 from kvrelay.settings.options import EngineOptions
 from kvrelay.settings.placement import Place
@@ -63,17 +63,17 @@ class RayCluster:
         if not self._room:
             raise ConfigError("--gpus all: other jobs hold every GPU of the Ray cluster")
         berths = [Berth("GPU", n, node, self._addresses[node]) for node, n in self._room.items()]
-        keepers = [berth.new_keeper() for berth in berths]
-        answers = [keeper.gpu_memory_bytes.remote() for keeper in keepers]
+        actors = [berth.new_actor() for berth in berths]
+        answers = [actor.gpu_memory_bytes.remote() for actor in actors]
         sizes_bytes = []
-        for berth, keeper, answer in zip(berths, keepers, answers, strict=True):
+        for berth, actor, answer in zip(berths, actors, answers, strict=True):
             try:
                 found = ray.get(answer, timeout=PLACE_TIMEOUT_S)
             except GetTimeoutError:
                 raise ConfigError(f"node {berth.address} did not report its GPUs") from None
             except RayError as error:
                 raise ConfigError(explain(error, berth.address)) from None
-            ray.kill(keeper)
+            ray.kill(actor)
             if len(found) < berth.amount:
                 raise ConfigError(
                     f"on node {berth.address}: Ray has {berth.amount} free GPU, and torch sees "
@@ -94,7 +94,7 @@ class RayCluster:
         return self._place(sizes, self._settled_room(needs))
 
     def start_worker(self, index: int, spec: WorkerSpec) -> Child:
-        orders = msgspec.json.encode(DistantSpec.of(spec))
+        orders = msgspec.json.encode(RemoteWorkerSpec.of(spec))
         child = RemoteChild(f"worker-{index}", orders, self._berths[index])
         child.start()
         return child

@@ -8,21 +8,21 @@ from kvrelay.common.config import ModelSpec, RunnerConfig, Shard
 from kvrelay.common.engine.links import LinkEvent, LinkListening
 from kvrelay.common.models.partition import kv_heads
 from kvrelay.common.parallel import messages as pm
-from kvrelay.common.parallel.strands import heads_by_strand, possible_heads
 from kvrelay.common.runner.interface import BlockStore, HeadStore
 from kvrelay.common.transfer.device import Device
-from kvrelay.common.transfer.links import PairLinks, link_reserve_bytes
+from kvrelay.common.transfer.pair_links import PairLinks, link_reserve_bytes
+from kvrelay.common.transfer.plan import heads_by_rank_link, possible_heads
 from kvrelay.common.transfer.staging import blocks_per_transfer
 
 
-def bundle_reserve_bytes(spec: ModelSpec, size: int, peer_sizes: Iterable[int]) -> int:
+def worker_link_reserve_bytes(spec: ModelSpec, size: int, peer_sizes: Iterable[int]) -> int:
     """The most device memory that a link with any of those peers takes on one rank."""
     heads = spec.num_kv_heads
     return max(
         sum(link_reserve_bytes(1, len(carried) / heads) for carried in layout)
         for peer_size in peer_sizes
         for rank in range(size)
-        for layout in heads_by_strand(heads, Shard(rank, size), peer_size)
+        for layout in heads_by_rank_link(heads, Shard(rank, size), peer_size)
     )
 
 
@@ -63,22 +63,22 @@ class RankLinks:
             parts=self._parts.values(),
         )
 
-    def obey(self, order: pm.StrandOrder) -> None:
+    def obey(self, order: pm.RankLinkOrder) -> None:
         match order:
-            case pm.OpenStrand(strand, transport, heads, address):
+            case pm.OpenRankLink(rank_link, transport, heads, address):
                 part = self._parts[range(*heads)]
                 if address is not None:
-                    self._links.connect(strand, transport, address, part=part)
-                elif address := self._links.listen(strand, transport, part=part):
-                    self._on_event(LinkListening(strand, address))
-            case pm.Renew(strand):
-                self._links.renew(strand)
-            case pm.Send(strand, number, blocks):
-                self._links.send(strand, number, blocks)
-            case pm.Receive(strand, number, count, places):
-                self._links.receive(strand, number, count, places)
-            case pm.CloseStrand(strand):
-                self._links.close(strand)
+                    self._links.connect(rank_link, transport, address, part=part)
+                elif address := self._links.listen(rank_link, transport, part=part):
+                    self._on_event(LinkListening(rank_link, address))
+            case pm.Renew(rank_link):
+                self._links.renew(rank_link)
+            case pm.Send(rank_link, number, blocks):
+                self._links.send(rank_link, number, blocks)
+            case pm.Receive(rank_link, number, count, places):
+                self._links.receive(rank_link, number, count, places)
+            case pm.CloseRankLink(rank_link):
+                self._links.close(rank_link)
 
     def shutdown(self) -> None:
         self._links.shutdown()

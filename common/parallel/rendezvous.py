@@ -10,7 +10,7 @@ class RankLost(RuntimeError):
     """The worker cannot go on. The message is for the user."""
 
 
-class Board:
+class RendezvousStore:
     """One rank's copy. A wait has no deadline: it ends when the worker does."""
 
     def __init__(self, share: Callable[[Entry], None]) -> None:

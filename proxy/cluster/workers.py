@@ -18,7 +18,7 @@ _GAUGES = ("running", "waiting", "blocks_held", "blocks_reserved", "blocks_cache
 
 
 @dataclass(eq=False, slots=True)
-class Member:
+class WorkerHandle:
     peer: bytes  # its connection
     id: str
     role: Role
@@ -76,9 +76,12 @@ class Member:
     @property
     def has_room(self) -> bool:
         """It gets enough to refill a seat at once. The rest wait at the proxy, bound to nobody."""
-        seats = self.stats.max_num_seqs
-        spare_seats = max(LEAST_SPARE_SEATS, seats // 4)
-        return self.sequences < seats + spare_seats and self.context_tokens < 2 * self.pool_tokens
+        max_running = self.stats.max_num_seqs
+        spare_seats = max(LEAST_SPARE_SEATS, max_running // 4)
+        return (
+            self.sequences < max_running + spare_seats
+            and self.context_tokens < 2 * self.pool_tokens
+        )
 
     @property
     def pool_tokens(self) -> int:
@@ -108,18 +111,18 @@ class Member:
         }
 
 
-class Members:
+class WorkerRegistry:
     def __init__(self, model: ModelInfo) -> None:
-        self.by_peer: dict[bytes, Member] = {}
+        self.by_peer: dict[bytes, WorkerHandle] = {}
         self.max_model_len = model.spec.max_positions
         self.identity: m.Identity | None = None  # it outlasts the workers, as requests do
         self._model = model
-        self._lost: deque[Member] = deque(maxlen=LOST_SHOWN)
+        self._lost: deque[WorkerHandle] = deque(maxlen=LOST_SHOWN)
 
-    def all(self) -> list[Member]:
+    def all(self) -> list[WorkerHandle]:
         return list(self.by_peer.values())
 
-    def working(self, role: Role | None = None) -> list[Member]:
+    def working(self, role: Role | None = None) -> list[WorkerHandle]:
         return [w for w in self.by_peer.values() if w.takes_work and role in (None, w.role)]
 
     def objection(self, identity: m.Identity) -> str | None:
@@ -134,12 +137,12 @@ class Members:
                 return f"{name} differs: the worker has {theirs[name]}, the cluster {ours[name]}"
         return None
 
-    def add(self, member: Member) -> None:
+    def add(self, member: WorkerHandle) -> None:
         self.by_peer[member.peer] = member
         self.identity = member.identity
         self._measure_context()
 
-    def remove(self, member: Member, now_s: float) -> None:
+    def remove(self, member: WorkerHandle, now_s: float) -> None:
         del self.by_peer[member.peer]
         member.unreachable = True
         member.cache = set()
@@ -149,7 +152,7 @@ class Members:
             self._lost.append(member)
         self._measure_context()
 
-    def recently_lost(self, now_s: float) -> list[Member]:
+    def recently_lost(self, now_s: float) -> list[WorkerHandle]:
         return [w for w in self._lost if now_s - (w.lost_at_s or 0.0) < LOST_SHOWN_S]
 
     def _measure_context(self) -> None:

@@ -13,7 +13,7 @@ from kvrelay.kernels.gpu import launch
 from kvrelay.kernels.gpu.fp8 import unpack, widen
 from kvrelay.kernels.gpu.matmul import aligned, banded_tile
 from kvrelay.kernels.gpu.routing import Groups
-from kvrelay.kernels.gpu.tiling import Card, ProductTile, ceil_div, power_of_two, product_tiles
+from kvrelay.kernels.gpu.tiling import Gpu, MatmulTile, ceil_div, power_of_two, product_tiles
 from kvrelay.kernels.interface import Matrix
 
 _MOST_SPLITS = 16
@@ -187,17 +187,17 @@ def _add_shares(partials, mask, splits, ROWS: tl.constexpr, COLUMNS: tl.constexp
     return total
 
 
-class Products:
+class GroupedMatmul:
     """Chooses a tile for each product. With `deterministic` there is one, and no sum is split.
 
     counters: int32 zeros, which launches on one stream can share.
     """
 
-    def __init__(self, card: Card, deterministic: bool, counters: Tensor) -> None:
-        self._card = card
+    def __init__(self, gpu: Gpu, deterministic: bool, counters: Tensor) -> None:
+        self._gpu = gpu
         self._deterministic = deterministic
         self._counters = counters
-        self._tiles: dict[object, list[ProductTile]] = {}  # by all else that a kernel is made for
+        self._tiles: dict[object, list[MatmulTile]] = {}  # by all else that a kernel is made for
 
     def multiply(
         self,
@@ -223,9 +223,9 @@ class Products:
         if num_rows == 0:
             return out
         x = aligned(x)
-        waits = self._card.capability == 90 and scales is not None and not launch.INTERPRETED
+        waits = self._gpu.capability == 90 and scales is not None and not launch.INTERPRETED
 
-        def start(tile: ProductTile, programs: int, splits: int) -> None:
+        def start(tile: MatmulTile, programs: int, splits: int) -> None:
             partials = programs * splits * tile.rows * tile.columns if splits > 1 else 1
             launch.launch(
                 _product_kernel,
@@ -247,7 +247,7 @@ class Products:
                 EXPERT_LANES=power_of_two(experts),
                 PER_TOKEN=per_token,
                 GATED=gated,
-                HAS_FP8=self._card.has_fp8 and values.dtype == torch.uint8,
+                HAS_FP8=self._gpu.has_fp8 and values.dtype == torch.uint8,
                 WAITS=waits and tile.warps >= 4,
                 ROWS=tile.rows,
                 COLUMNS=tile.columns,
@@ -261,7 +261,7 @@ class Products:
         kind = (values.shape, values.dtype, group, x.dtype, dtype, bias is None, per_token, gated)
         if kind not in self._tiles:
             self._tiles[kind] = product_tiles(
-                self._card, x.itemsize, values.itemsize, group, self._deterministic
+                self._gpu, x.itemsize, values.itemsize, group, self._deterministic
             )
             # An empty grid compiles and loads a kernel, so no later count of rows has to.
             for tile in self._tiles[kind]:
@@ -272,8 +272,8 @@ class Products:
         return out
 
     def _choose(
-        self, tiles: list[ProductTile], num_rows: int, experts: int, per_token: int, out_width: int
-    ) -> tuple[ProductTile, int]:
+        self, tiles: list[MatmulTile], num_rows: int, experts: int, per_token: int, out_width: int
+    ) -> tuple[MatmulTile, int]:
         """The least tile that holds a matrix's rows, and its programs under the worst routing."""
         # Routing is uneven, so an expert gets room for twice the mean.
         rows = min(num_rows // per_token, 2 * num_rows // experts)
@@ -281,7 +281,7 @@ class Products:
         for tile in tiles:
             row_tiles = (num_rows + min(experts, num_rows) * (tile.rows - 1)) // tile.rows
             programs = row_tiles * ceil_div(out_width, tile.columns)
-            if chosen is None or tile.splits or programs >= self._card.multiprocessors:
+            if chosen is None or tile.splits or programs >= self._gpu.multiprocessors:
                 chosen = tile, programs
             if tile.rows >= rows:
                 break
@@ -290,5 +290,5 @@ class Products:
 
     def _splits(self, warps: int, steps: int) -> int:
         """Shares of the inputs, none empty, that give each multiprocessor eight warps or more."""
-        wanted = min(ceil_div(8 * self._card.multiprocessors, warps), _MOST_SPLITS)
+        wanted = min(ceil_div(8 * self._gpu.multiprocessors, warps), _MOST_SPLITS)
         return ceil_div(steps, ceil_div(steps, wanted))

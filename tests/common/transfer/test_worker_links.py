@@ -14,8 +14,8 @@ from kvrelay.common.config import Shard
 from kvrelay.common.engine.links import LinkClosed, LinkListening, LinkReady, TransferDone
 from kvrelay.common.models.partition import kv_heads
 from kvrelay.common.parallel import messages as pm
-from kvrelay.common.parallel.bundles import Bundles
-from kvrelay.common.parallel.rank_links import RankLinks
+from kvrelay.common.transfer.rank_links import RankLinks
+from kvrelay.common.transfer.worker_links import WorkerLinks
 from support.fake_nccl import Fabric, FakeGpu
 from support.link_ends import HOST, NO_DEADLINE_S, Events, until
 from support.models.driving import config_for, described_model
@@ -65,9 +65,11 @@ class Side:
         self._ranks = []
         for rank, (pool, gpu) in enumerate(zip(self.pools, self.gpus, strict=True)):
             config = config_for(MODEL, shard=Shard(rank, size))
-            self._ranks.append(RankLinks(pool, config, HOST, self.strand_event, gpu, timeout_s))
+            self._ranks.append(RankLinks(pool, config, HOST, self.rank_link_event, gpu, timeout_s))
         lead, orders = self._ranks[0], [rank.obey for rank in self._ranks]
-        self.links = Bundles(MODEL.spec, orders, lead.block_bytes, lead.max_blocks, self.events.put)
+        self.links = WorkerLinks(
+            MODEL.spec, orders, lead.block_bytes, lead.max_blocks, self.events.put
+        )
         threading.Thread(target=self._loop, daemon=True).start()
 
     def __getattr__(self, method):
@@ -163,7 +165,7 @@ def test_a_rank_stuck_in_a_transfer_meets_the_deadline_and_no_kernel_is_left(mak
 
 
 @pytest.mark.parametrize("transport", ["nccl"])
-def test_a_strand_that_waits_for_its_turn_does_not_run_out_of_time(make, transport):
+def test_a_rank_link_that_waits_for_its_turn_does_not_run_out_of_time(make, transport):
     sender, receiver = make(1), make(6, timeout_s=2.0)
     make_group = sender.gpus[0].nccl_group
     sender.gpus[0].nccl_group = lambda *arguments: time.sleep(0.45) or make_group(*arguments)
@@ -187,36 +189,36 @@ def test_ends_that_were_told_different_sizes_do_not_open(make, transport):
 def script():
     """Three ranks that only note their orders, with strands 0, 1 and 2 to a worker of one."""
     orders, events = [], []
-    links = Bundles(MODEL.spec, [orders.append] * 3, 1, 4, events.append)
-    return SimpleNamespace(links=links, hear=links.strand_event, orders=orders, events=events)
+    links = WorkerLinks(MODEL.spec, [orders.append] * 3, 1, 4, events.append)
+    return SimpleNamespace(links=links, hear=links.rank_link_event, orders=orders, events=events)
 
 
-def test_strands_open_in_turn_and_early_transfers_wait_for_the_last(script):
+def test_rank_links_open_in_turn_and_early_transfers_wait_for_the_last(script):
     script.links.connect(9, "nccl", "a,b,c", 1)
     script.links.send(9, 0, [5])
-    for strand, address in enumerate("abc"):
-        assert script.orders[strand:] == [
-            pm.OpenStrand(strand, "nccl", (2 * strand, 2 * strand + 2), address)
+    for rank_link, address in enumerate("abc"):
+        assert script.orders[rank_link:] == [
+            pm.OpenRankLink(rank_link, "nccl", (2 * rank_link, 2 * rank_link + 2), address)
         ]
         assert script.events == []
-        script.hear(LinkReady(strand))
+        script.hear(LinkReady(rank_link))
     assert script.events == [LinkReady(9)]
-    assert script.orders[3:] == [pm.Send(strand, 0, [5]) for strand in range(3)]
+    assert script.orders[3:] == [pm.Send(rank_link, 0, [5]) for rank_link in range(3)]
 
 
-def test_a_link_reports_only_what_is_true_of_every_strand(script):
+def test_a_link_reports_only_what_is_true_of_every_rank_link(script):
     script.links.listen(9, "gloo", 1)
     for event, whole in [
-        (lambda strand: LinkListening(strand, "abc"[strand]), LinkListening(9, "a,b,c")),
+        (lambda i: LinkListening(i, "abc"[i]), LinkListening(9, "a,b,c")),
         (LinkReady, LinkReady(9)),
-        (lambda strand: TransferDone(strand, 0, [0.1, 0.3, 0.2][strand]), TransferDone(9, 0, 0.3)),
-        (lambda strand: LinkClosed(strand, [None, None, "lost"][strand]), LinkClosed(9, "lost")),
+        (lambda i: TransferDone(i, 0, [0.1, 0.3, 0.2][i]), TransferDone(9, 0, 0.3)),
+        (lambda i: LinkClosed(i, [None, None, "lost"][i]), LinkClosed(9, "lost")),
     ]:  # fmt: skip
-        for strand in (2, 0, 1):
+        for rank_link in (2, 0, 1):
             assert script.events == []
-            script.hear(event(strand))
+            script.hear(event(rank_link))
         assert script.events.pop() == whole
-    assert script.orders[-2:] == [pm.CloseStrand(0), pm.CloseStrand(1)]
+    assert script.orders[-2:] == [pm.CloseRankLink(0), pm.CloseRankLink(1)]
 
 
 def test_closing_a_link_that_is_opening_opens_no_more_of_it(script):
@@ -225,6 +227,6 @@ def test_closing_a_link_that_is_opening_opens_no_more_of_it(script):
     script.hear(LinkReady(0))
     script.links.send(9, 0, [5])
     script.links.close(9)
-    assert script.orders[1:] == [pm.CloseStrand(0)] and script.events == []
+    assert script.orders[1:] == [pm.CloseRankLink(0)] and script.events == []
     script.hear(LinkClosed(0, "the other end closed the link or died"))
     assert script.events == [LinkClosed(9, None)]

@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from kvrelay.kernels.interface import Quantized
-from kvrelay.kernels.reference import products
+from kvrelay.kernels.reference import matmul as reference_matmul
 from kvrelay.kernels.reference.operations import ReferenceOperations
 from support.kernels.batches import DEVICE, DTYPES, int32
 from support.kernels.gpus import operations
@@ -65,9 +65,11 @@ def test_the_reference_widens_a_few_rows_at_a_time(monkeypatch):
     x, bias = randn(3, 24, dtype=torch.float32), randn(10, dtype=torch.float32)
     weight = matrix(10, 24, dtype=E4M3, group=8)
     whole = weight.values.float() * weight.scales.repeat_interleave(8, 1)
-    select, widened = products.select, []
-    monkeypatch.setattr(products, "_WEIGHTS_AT_ONCE", 4 * 24)
-    monkeypatch.setattr(products, "select", lambda *a: widened.append(select(*a)) or widened[-1])
+    select, widened = reference_matmul.select, []
+    monkeypatch.setattr(reference_matmul, "_WEIGHTS_AT_ONCE", 4 * 24)
+    monkeypatch.setattr(
+        reference_matmul, "select", lambda *a: widened.append(select(*a)) or widened[-1]
+    )
     check(REFERENCE.linear(x, weight, bias), x @ whole.T + bias)
     assert [len(rows) for rows in widened] == [4, 4, 2]
 

@@ -8,7 +8,7 @@ from kvrelay.common.models.partition import kv_heads, parallel_sizes
 
 
 @dataclass(frozen=True, slots=True)
-class Strand:
+class RankLink:
     """The part of a link that goes from one rank to one rank."""
 
     sender: int
@@ -16,7 +16,9 @@ class Strand:
     heads: range  # among all of the model's KV heads
 
 
-def plan_strands(heads: int, sender_size: int, receiver_size: int, link: int = 0) -> list[Strand]:
+def plan_rank_links(
+    heads: int, sender_size: int, receiver_size: int, link: int = 0
+) -> list[RankLink]:
     """Every receiver gets each of its heads once, straight from a rank that holds it.
 
     Senders that hold copies of a head take turns, from receiver to receiver and from link to link.
@@ -25,23 +27,23 @@ def plan_strands(heads: int, sender_size: int, receiver_size: int, link: int = 0
     for sender in range(sender_size):
         for head in kv_heads(heads, Shard(sender, sender_size)):
             holders[head].append(sender)
-    strands = []
+    rank_links = []
     for receiver in range(receiver_size):
         wanted = kv_heads(heads, Shard(receiver, receiver_size))
         for senders, run in groupby(wanted, holders.__getitem__):
             first, *rest = run
             sender = senders[(link + receiver) % len(senders)]
-            strands.append(Strand(sender, receiver, range(first, first + 1 + len(rest))))
-    return strands
+            rank_links.append(RankLink(sender, receiver, range(first, first + 1 + len(rest))))
+    return rank_links
 
 
-def heads_by_strand(heads: int, shard: Shard, peer_size: int) -> list[list[range]]:
+def heads_by_rank_link(heads: int, shard: Shard, peer_size: int) -> list[list[range]]:
     """What one rank's strands of a link may carry: a list for each way that the link can lie."""
-    inward = plan_strands(heads, peer_size, shard.size)
-    layouts = [[strand.heads for strand in inward if strand.receiver == shard.rank]]
+    inward = plan_rank_links(heads, peer_size, shard.size)
+    layouts = [[rank_link.heads for rank_link in inward if rank_link.receiver == shard.rank]]
     for turn in range(max(1, shard.size // heads)):
-        outward = plan_strands(heads, shard.size, peer_size, turn)
-        layouts.append([strand.heads for strand in outward if strand.sender == shard.rank])
+        outward = plan_rank_links(heads, shard.size, peer_size, turn)
+        layouts.append([rank_link.heads for rank_link in outward if rank_link.sender == shard.rank])
     return layouts
 
 
@@ -50,6 +52,6 @@ def possible_heads(spec: ModelSpec, shard: Shard) -> set[range]:
     return {
         heads
         for peer_size in parallel_sizes(spec)
-        for layout in heads_by_strand(spec.num_kv_heads, shard, peer_size)
+        for layout in heads_by_rank_link(spec.num_kv_heads, shard, peer_size)
         for heads in layout
     }

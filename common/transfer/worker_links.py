@@ -1,0 +1,184 @@
+"""A worker's links as the engine sees them: each is a bundle of strands between ranks."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from kvrelay.common.config import ModelSpec, Transport
+from kvrelay.common.engine.links import (
+    LinkClosed,
+    LinkEvent,
+    LinkListening,
+    LinkReady,
+    TransferDone,
+)
+from kvrelay.common.models.partition import parallel_sizes
+from kvrelay.common.parallel import messages as pm
+from kvrelay.common.transfer.plan import plan_rank_links
+
+_SEPARATOR = ","
+
+
+@dataclass(eq=False, slots=True)
+class _End:
+    """This worker's end of one strand."""
+
+    id: int
+    order: Callable[[pm.RankLinkOrder], None]  # reaches the rank that has it
+    heads: tuple[int, int]
+    address: str | None = None
+    opened: bool = False
+    ready: bool = False
+    closed: bool = False
+
+
+@dataclass(eq=False, slots=True)
+class _WorkerLink:
+    link: int
+    transport: Transport
+    sends: bool
+    ends: list[_End]
+    early: list[Callable[[], None]] | None = field(default_factory=list)  # None once it is ready
+    busy_s: dict[int, list[float]] = field(default_factory=dict)  # by transfer, of strands done
+    closing: bool = False
+    error: str | None = None
+
+
+class WorkerLinks:
+    """Implements `Links`, for one thread, which also gives it the strands' events.
+
+    A link's strands open one at a time, in the order of the plan. NCCL's set-up holds a process's
+    issuing thread until its peer does the same, so two at once could wait for each other.
+    """
+
+    def __init__(
+        self,
+        spec: ModelSpec,
+        ranks: Sequence[Callable[[pm.RankLinkOrder], None]],
+        block_bytes: int,
+        max_blocks: int,
+        on_event: Callable[[LinkEvent], None],
+    ) -> None:
+        """`ranks` take orders without waiting. `block_bytes` is of the whole model."""
+        self.block_bytes = block_bytes
+        self.max_blocks = max_blocks
+        self._spec = spec
+        self._ranks = ranks
+        self._on_event = on_event
+        self._rank_link_ids = itertools.count()
+        self._worker_links: dict[int, _WorkerLink] = {}
+        self._ends: dict[int, tuple[_WorkerLink, _End]] = {}  # by strand, until its last event
+
+    def listen(self, link: int, transport: Transport, peer_size: int = 1) -> None:
+        if worker_link := self._make(link, transport, peer_size, sends=False):
+            for end in worker_link.ends:
+                self._open(worker_link, end)
+
+    def connect(self, link: int, transport: Transport, address: str, peer_size: int = 1) -> None:
+        if worker_link := self._make(link, transport, peer_size, sends=True):
+            addresses = address.split(_SEPARATOR)
+            if len(addresses) != len(worker_link.ends):
+                counts = f"{len(addresses)} strands where {len(worker_link.ends)} are due"
+                self._close(worker_link, f"the other end has {counts}")
+                return
+            for end, own in zip(worker_link.ends, addresses, strict=True):
+                end.address = own
+            self._open(worker_link, worker_link.ends[0])
+
+    def send(self, link: int, number: int, blocks: list[int]) -> None:
+        blocks = list(blocks)
+        self._transfer(link, lambda rank_link: pm.Send(rank_link, number, blocks))
+
+    def receive(self, link: int, number: int, count: int, blocks: list[int] | None) -> None:
+        blocks = None if blocks is None else list(blocks)
+        self._transfer(link, lambda rank_link: pm.Receive(rank_link, number, count, blocks))
+
+    def close(self, link: int) -> None:
+        if worker_link := self._worker_links.get(link):
+            worker_link.error = None
+            self._close(worker_link, None)
+
+    def rank_link_event(self, event: LinkEvent) -> None:
+        if event.link not in self._ends:
+            return  # the address of a strand that failed at once
+        worker_link, end = self._ends[event.link]
+        match event:
+            case LinkClosed(error=error):
+                del self._ends[end.id]
+                end.closed = True
+                self._close(worker_link, error)
+            case TransferDone(number=number, busy_s=busy_s):
+                done = worker_link.busy_s.setdefault(number, [])
+                done.append(busy_s)
+                if len(done) == len(worker_link.ends):
+                    del worker_link.busy_s[number]
+                    self._on_event(TransferDone(worker_link.link, number, max(done)))
+            case LinkListening(address=address) if not worker_link.closing:
+                end.address = address
+                addresses = [other.address for other in worker_link.ends if other.address]
+                if len(addresses) == len(worker_link.ends):
+                    self._on_event(LinkListening(worker_link.link, _SEPARATOR.join(addresses)))
+            case LinkReady() if not worker_link.closing:
+                end.ready = True
+                self._go_on_opening(worker_link)
+
+    def _make(
+        self, link: int, transport: Transport, peer_size: int, sends: bool
+    ) -> _WorkerLink | None:
+        if link in self._worker_links:
+            self._close(self._worker_links[link], "the link was opened twice")
+            return None
+        if peer_size not in parallel_sizes(self._spec):
+            self._on_event(LinkClosed(link, f"no worker of this model has {peer_size} ranks"))
+            return None
+        size = len(self._ranks)
+        sizes = (size, peer_size) if sends else (peer_size, size)
+        ends = [
+            _End(
+                next(self._rank_link_ids),
+                self._ranks[rank_link.sender if sends else rank_link.receiver],
+                (rank_link.heads.start, rank_link.heads.stop),
+            )
+            for rank_link in plan_rank_links(self._spec.num_kv_heads, *sizes, link)
+        ]
+        worker_link = self._worker_links[link] = _WorkerLink(link, transport, sends, ends)
+        return worker_link
+
+    def _open(self, worker_link: _WorkerLink, end: _End) -> None:
+        end.opened = True
+        self._ends[end.id] = (worker_link, end)
+        end.order(pm.OpenRankLink(end.id, worker_link.transport, end.heads, end.address))
+
+    def _go_on_opening(self, worker_link: _WorkerLink) -> None:
+        waiting = [end for end in worker_link.ends if not end.ready]
+        if not waiting:
+            early, worker_link.early = worker_link.early or [], None
+            self._on_event(LinkReady(worker_link.link))
+            for transfer in early:
+                transfer()
+        elif worker_link.sends:
+            self._open(worker_link, waiting[0])
+        else:
+            for end in waiting:  # a deadline measures silence, not the wait for a turn
+                end.order(pm.Renew(end.id))
+
+    def _transfer(self, link: int, order_for: Callable[[int], pm.RankLinkOrder]) -> None:
+        worker_link = self._worker_links.get(link)
+        if worker_link is None or worker_link.closing:
+            return
+        if worker_link.early is not None:
+            worker_link.early.append(lambda: self._transfer(link, order_for))
+            return
+        for end in worker_link.ends:
+            end.order(order_for(end.id))
+
+    def _close(self, worker_link: _WorkerLink, error: str | None) -> None:
+        """The first reason stands. The link's last event waits for that of every strand."""
+        living = [end for end in worker_link.ends if end.opened and not end.closed]
+        if not worker_link.closing:
+            worker_link.closing, worker_link.error = True, error
+            for end in living:
+                end.order(pm.CloseRankLink(end.id))
+        if not living:
+            del self._worker_links[worker_link.link]
+            self._on_event(LinkClosed(worker_link.link, worker_link.error))
