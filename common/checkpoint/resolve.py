@@ -1,37 +1,32 @@
-"""Finds and checks a checkpoint. Only this module needs transformers, and workers skip it."""
+"""Finds and checks a checkpoint. This needs transformers, so workers skip it."""
 
 import hashlib
-import math
-import shutil
-import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from pathlib import Path
-from typing import Any
 
 import msgspec
 import transformers
 from msgspec.structs import replace
 
 from kvrelay.common.checkpoint import files, fp8_config, layout
+from kvrelay.common.checkpoint.blame import blame
+from kvrelay.common.checkpoint.generation import (
+    GENERATION_FILE,
+    eos_ids,
+    read_generation_config,
+    sampling_defaults,
+)
 from kvrelay.common.checkpoint.sources import CONFIG_FILE, Source, find_source
-from kvrelay.common.checkpoint.stand_in_tokenizer import write_stand_in
-from kvrelay.common.config import ConfigError, ModelInfo, ModelSpec, cache_dir
+from kvrelay.common.checkpoint.tokenizer import (
+    TOKENIZER_FILE,
+    find_tokenizer,
+    inspect_tokenizer,
+    stand_in_dir,
+)
+from kvrelay.common.config import ConfigError, ModelInfo, ModelSpec
 from kvrelay.common.models import families
 from kvrelay.common.models.rope_config import refuse_repeated_rope
 from kvrelay.common.models.shapes import SHAPE_PREFIX, SHAPES
 
-_GENERATION_FILE = "generation_config.json"
 _MODELOPT_FILE = "hf_quant_config.json"
-_TOKENIZER_FILE = "tokenizer.json"
-_OLD_VOCABULARY_FILES = ("tokenizer.model", "vocab.json", "merges.txt")
-_TOKENIZER_SETTINGS_FILES = (
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-)
-_SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "max_new_tokens")
 
 
 def resolve_model(name: str, *, dummy: bool = False) -> ModelInfo:
@@ -54,7 +49,7 @@ def _resolve_shape(name: str, dummy: bool) -> ModelInfo:
         name=name,
         spec=spec,
         weights_dir=None,
-        tokenizer_dir=str(_stand_in_dir(spec)),
+        tokenizer_dir=str(stand_in_dir(spec)),
         token_limit=spec.vocab_size,
         eos_token_ids=(spec.vocab_size - 1,),
         sampling_defaults={},
@@ -72,28 +67,25 @@ def _resolve_checkpoint(name: str, dummy: bool) -> ModelInfo:
         raise ConfigError(
             f"ModelOpt's quantization ({_MODELOPT_FILE}) is not implemented. {fp8_config.ADVICE}"
         )
-    with _blame(f"transformers cannot read {CONFIG_FILE}"):
+    with blame(f"transformers cannot read {CONFIG_FILE}"):
         filled = transformers.AutoConfig.from_pretrained(source.folder, trust_remote_code=False)
     spec = families.build_spec(family, {**config, **filled.to_dict()})
 
-    source.fetch([_GENERATION_FILE])
-    generation = {}
-    if _GENERATION_FILE in source.files:
-        generation = files.read_json(source.folder / _GENERATION_FILE)
-    sampling_defaults = _sampling_defaults(generation)
+    generation = read_generation_config(source)
+    defaults = sampling_defaults(generation)
 
-    tokenizer_dir = _find_tokenizer(source)
+    tokenizer_dir = find_tokenizer(source)
     if tokenizer_dir is not None:
-        token_limit, tokenizer_eos = _inspect_tokenizer(tokenizer_dir, spec)
-        eos_token_ids = _eos_ids(generation, _GENERATION_FILE, spec) or (
-            _eos_ids(config, CONFIG_FILE, spec) + tokenizer_eos
+        token_limit, tokenizer_eos = inspect_tokenizer(tokenizer_dir, spec)
+        eos_token_ids = eos_ids(generation, GENERATION_FILE, spec) or (
+            eos_ids(config, CONFIG_FILE, spec) + tokenizer_eos
         )
     elif dummy:
         # The config's EOS ids belong to a tokenizer that is not there.
-        tokenizer_dir = _stand_in_dir(spec)
+        tokenizer_dir = stand_in_dir(spec)
         token_limit, eos_token_ids = spec.vocab_size, (spec.vocab_size - 1,)
     else:
-        raise _lacking(source, f"it has no tokenizer ({_TOKENIZER_FILE}).")
+        raise _lacking(source, f"it has no tokenizer ({TOKENIZER_FILE}).")
 
     tensors: list[files.StoredTensor] = []
     if not dummy:
@@ -105,7 +97,7 @@ def _resolve_checkpoint(name: str, dummy: bool) -> ModelInfo:
         tokenizer_dir=str(tokenizer_dir),
         token_limit=token_limit,
         eos_token_ids=tuple(dict.fromkeys(eos_token_ids)),
-        sampling_defaults=sampling_defaults,
+        sampling_defaults=defaults,
         fingerprint=_fingerprint(spec, tensors),
     )
 
@@ -153,117 +145,7 @@ def _fingerprint(spec: ModelSpec, tensors: list[files.StoredTensor]) -> str:
     return digest.hexdigest()[:32]
 
 
-def _find_tokenizer(source: Source) -> Path | None:
-    """A folder with a tokenizer.json, or None if the checkpoint has no tokenizer in any form."""
-    modern = _TOKENIZER_FILE in source.files
-    vocabulary = (_TOKENIZER_FILE,) if modern else _OLD_VOCABULARY_FILES
-    if source.files.isdisjoint(vocabulary):
-        return None
-    names = [name for name in (*vocabulary, *_TOKENIZER_SETTINGS_FILES) if name in source.files]
-    source.fetch(names)
-    source.fetch(name for name in source.files if name.startswith("additional_chat_templates/"))
-    for name in names:
-        # transformers' own errors do not say which file is broken. The large one is spared.
-        if name.endswith(".json") and name != _TOKENIZER_FILE:
-            files.read_json(source.folder / name)
-    if modern:
-        return source.folder
-    digest = hashlib.sha256(transformers.__version__.encode())
-    with _blame("cannot read its tokenizer"):
-        for name in (CONFIG_FILE, *names):
-            digest.update(hashlib.sha256((source.folder / name).read_bytes()).digest())
-    return _cached_tokenizer(
-        f"converted-{digest.hexdigest()[:32]}",
-        lambda folder: _load_tokenizer(source.folder).save_pretrained(folder),
-    )
-
-
-def _stand_in_dir(spec: ModelSpec) -> Path:
-    return _cached_tokenizer(
-        f"stand-in-{spec.vocab_size}", lambda folder: write_stand_in(folder, spec.vocab_size)
-    )
-
-
-def _cached_tokenizer(key: str, write: Callable[[Path], object]) -> Path:
-    """Written aside and renamed, so that processes which start together never see half of it."""
-    folder = cache_dir().absolute() / "tokenizers" / key
-    try:
-        if (folder / _TOKENIZER_FILE).exists():
-            return folder
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-            draft = Path(scratch) / key
-            draft.mkdir()
-            write(draft)
-            if not (draft / _TOKENIZER_FILE).exists():
-                raise ConfigError(f"its tokenizer cannot be converted to a {_TOKENIZER_FILE}.")
-            if folder.exists() and not (folder / _TOKENIZER_FILE).exists():
-                shutil.rmtree(folder)
-            try:
-                draft.rename(folder)
-            except OSError:
-                if not (folder / _TOKENIZER_FILE).exists():  # or another process was first
-                    raise
-    except OSError as error:
-        raise ConfigError(
-            f"cannot write a tokenizer to {folder}: {error.strerror}. "
-            "Set XDG_CACHE_HOME to a folder that can be written."
-        ) from error
-    return folder
-
-
-def _load_tokenizer(folder: Path) -> Any:
-    with _blame("transformers cannot load its tokenizer"):
-        return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-
-
-def _inspect_tokenizer(folder: Path, spec: ModelSpec) -> tuple[int, tuple[int, ...]]:
-    """The first id past the tokenizer's, and its EOS id if it has one."""
-    try:
-        tokenizer = _load_tokenizer(folder)
-    except ConfigError:
-        files.read_json(folder / _TOKENIZER_FILE)  # names the file, if that is the cause
-        raise
-    # Some tokenizers have a few added ids that the model lacks, such as one for padding.
-    token_limit = min(max(tokenizer.get_vocab().values(), default=0) + 1, spec.vocab_size)
-    if tokenizer.vocab_size > spec.vocab_size:
-        raise ConfigError(
-            f"its tokenizer has {tokenizer.vocab_size} tokens, "
-            f"but {CONFIG_FILE} has a vocab_size of {spec.vocab_size}."
-        )
-    eos = tokenizer.eos_token_id
-    return token_limit, (eos,) if eos is not None and eos < token_limit else ()
-
-
-def _eos_ids(settings: dict[str, Any], file: str, spec: ModelSpec) -> tuple[int, ...]:
-    value = settings.get("eos_token_id")
-    ids = [] if value is None else value if isinstance(value, list) else [value]
-    if not all(type(token) is int and 0 <= token < spec.vocab_size for token in ids):
-        raise ConfigError(
-            f"{file}: eos_token_id must be token ids below {spec.vocab_size}, not {value!r}."
-        )
-    return tuple(ids)
-
-
-def _sampling_defaults(generation: dict[str, Any]) -> dict[str, float]:
-    defaults = {key: generation[key] for key in _SAMPLING_KEYS if generation.get(key) is not None}
-    for key, value in defaults.items():
-        if type(value) not in (int, float) or not math.isfinite(value):
-            raise ConfigError(f"{_GENERATION_FILE}: {key} must be a number, not {value!r}.")
-    return defaults
-
-
 def _lacking(source: Source, what: str) -> ConfigError:
     if source.why_offline:
         return ConfigError(f"{what} Only the hub's local cache was read: {source.why_offline}")
     return ConfigError(f"{what} `--load-format dummy` runs without.")
-
-
-@contextmanager
-def _blame(what: str) -> Iterator[None]:
-    """transformers and tokenizers report a bad file with any kind of exception."""
-    try:
-        yield
-    except Exception as error:
-        detail = " ".join(str(error).split())
-        raise ConfigError(f"{what} ({type(error).__name__}: {detail})") from error

@@ -1,0 +1,107 @@
+"""Finds a checkpoint's tokenizer, and converts it if it has no tokenizer.json."""
+
+import hashlib
+import shutil
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from kvrelay.common.checkpoint import files
+from kvrelay.common.checkpoint.blame import blame
+from kvrelay.common.checkpoint.sources import CONFIG_FILE, Source
+from kvrelay.common.checkpoint.stand_in_tokenizer import write_stand_in
+from kvrelay.common.config import ConfigError, ModelSpec, cache_dir
+
+TOKENIZER_FILE = "tokenizer.json"
+_OLD_VOCABULARY_FILES = ("tokenizer.model", "vocab.json", "merges.txt")
+_TOKENIZER_SETTINGS_FILES = (
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+)
+
+
+def find_tokenizer(source: Source) -> Path | None:
+    """A folder with a tokenizer.json, or None if the checkpoint has no tokenizer in any form."""
+    modern = TOKENIZER_FILE in source.files
+    vocabulary = (TOKENIZER_FILE,) if modern else _OLD_VOCABULARY_FILES
+    if source.files.isdisjoint(vocabulary):
+        return None
+    names = [name for name in (*vocabulary, *_TOKENIZER_SETTINGS_FILES) if name in source.files]
+    source.fetch(names)
+    source.fetch(name for name in source.files if name.startswith("additional_chat_templates/"))
+    for name in names:
+        # transformers' own errors do not say which file is broken. The large one is spared.
+        if name.endswith(".json") and name != TOKENIZER_FILE:
+            files.read_json(source.folder / name)
+    if modern:
+        return source.folder
+    digest = hashlib.sha256(transformers.__version__.encode())
+    with blame("cannot read its tokenizer"):
+        for name in (CONFIG_FILE, *names):
+            digest.update(hashlib.sha256((source.folder / name).read_bytes()).digest())
+    return _cached_tokenizer(
+        f"converted-{digest.hexdigest()[:32]}",
+        lambda folder: _load_tokenizer(source.folder).save_pretrained(folder),
+    )
+
+
+def stand_in_dir(spec: ModelSpec) -> Path:
+    return _cached_tokenizer(
+        f"stand-in-{spec.vocab_size}", lambda folder: write_stand_in(folder, spec.vocab_size)
+    )
+
+
+def _cached_tokenizer(key: str, write: Callable[[Path], object]) -> Path:
+    """Written aside and renamed, so that processes which start together never see half of it."""
+    folder = cache_dir().absolute() / "tokenizers" / key
+    try:
+        if (folder / TOKENIZER_FILE).exists():
+            return folder
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+            draft = Path(scratch) / key
+            draft.mkdir()
+            write(draft)
+            if not (draft / TOKENIZER_FILE).exists():
+                raise ConfigError(f"its tokenizer cannot be converted to a {TOKENIZER_FILE}.")
+            if folder.exists() and not (folder / TOKENIZER_FILE).exists():
+                shutil.rmtree(folder)
+            try:
+                draft.rename(folder)
+            except OSError:
+                if not (folder / TOKENIZER_FILE).exists():  # or another process was first
+                    raise
+    except OSError as error:
+        raise ConfigError(
+            f"cannot write a tokenizer to {folder}: {error.strerror}. "
+            "Set XDG_CACHE_HOME to a folder that can be written."
+        ) from error
+    return folder
+
+
+def _load_tokenizer(folder: Path) -> Any:
+    with blame("transformers cannot load its tokenizer"):
+        return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+
+
+def inspect_tokenizer(folder: Path, spec: ModelSpec) -> tuple[int, tuple[int, ...]]:
+    """The first id past the tokenizer's, and its EOS id if it has one."""
+    try:
+        tokenizer = _load_tokenizer(folder)
+    except ConfigError:
+        files.read_json(folder / TOKENIZER_FILE)  # names the file, if that is the cause
+        raise
+    # Some tokenizers have a few added ids that the model lacks, such as one for padding.
+    token_limit = min(max(tokenizer.get_vocab().values(), default=0) + 1, spec.vocab_size)
+    if tokenizer.vocab_size > spec.vocab_size:
+        raise ConfigError(
+            f"its tokenizer has {tokenizer.vocab_size} tokens, "
+            f"but {CONFIG_FILE} has a vocab_size of {spec.vocab_size}."
+        )
+    eos = tokenizer.eos_token_id
+    return token_limit, (eos,) if eos is not None and eos < token_limit else ()
