@@ -27,7 +27,7 @@ class Follower:
         self.tell_leader = self._pipe.send
         self.rendezvous = RendezvousStore(self._pipe.send)
         self._steps: SimpleQueue[pm.Forward | pm.Sample] = SimpleQueue()
-        self._on_rank_link_order: Callable[[pm.RankLinkOrder], None] = lambda order: None
+        self._on_rank_link_order: Callable[[pm.RankLinkCommand], None] = lambda order: None
 
     def listen(self) -> None:
         threading.Thread(target=self._read, name="leader", daemon=True).start()
@@ -40,7 +40,7 @@ class Follower:
         rank: int,
         ready: pm.Ready,
         runner: Runner,
-        on_rank_link_order: Callable[[pm.RankLinkOrder], None],
+        on_rank_link_order: Callable[[pm.RankLinkCommand], None],
     ) -> NoReturn:
         self._on_rank_link_order = on_rank_link_order
         self.rendezvous.publish(f"ready/{rank}", msgspec.msgpack.encode(ready))

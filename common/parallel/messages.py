@@ -79,8 +79,8 @@ class CloseRankLink(Message, frozen=True):
     rank_link: int
 
 
-RankLinkOrder = OpenRankLink | Renew | Send | Receive | CloseRankLink
-ToFollower = Entry | Ping | Forward | Sample | RankLinkOrder
+RankLinkCommand = OpenRankLink | Renew | Send | Receive | CloseRankLink
+ToFollower = Entry | Ping | Forward | Sample | RankLinkCommand
 ToLeader = Entry | Pong | Sampled | Failed | LinkEvent
 
 

@@ -12,7 +12,7 @@ CopyRound = tuple[Tensor, Tensor]  # sources and destinations, each [N] int32
 
 
 class BlockCopier:
-    """Gathers and scatters in rounds, with the outcome of making the copies one by one."""
+    """Copies in batched rounds, with the same result as copying the blocks one by one, in order."""
 
     def __init__(self, store: BlockStore, device: torch.device) -> None:
         self._store = store

@@ -17,7 +17,7 @@ CANDIDATE_STEP = 32
 
 
 def candidates_for(alternatives: int) -> int:
-    """How many tokens to select for a row.
+    """The k of `topk` for a row that asks for that many top log-probabilities.
 
     Which of several tied tokens `topk` gives depends on its k, so k follows from the row's own
     request and not from its neighbours'. Rounding it up lets nearly all rows share one call.
@@ -26,7 +26,7 @@ def candidates_for(alternatives: int) -> int:
 
 
 @dataclass(slots=True)
-class Ranking:
+class PendingLogprobs:
     """Rows of log-probabilities on their way to the host."""
 
     chosen: Array  # [N, 1]
@@ -47,15 +47,15 @@ class Ranking:
         ]
 
 
-def rank(
+def fetch_logprobs(
     logprobs: Tensor, targets: Tensor, candidates: int, token_limit: int, staging: Staging
-) -> Ranking:
+) -> PendingLogprobs:
     """logprobs: [N, vocab] float32. targets: [N] int64."""
     chosen = staging.fetch(logprobs.gather(1, targets[:, None]))
     if not candidates:
-        return Ranking(chosen, None)
+        return PendingLogprobs(chosen, None)
     values, ids = logprobs[:, :token_limit].topk(min(candidates, token_limit), sorted=False)
-    return Ranking(chosen, (staging.fetch(values), staging.fetch(ids)))
+    return PendingLogprobs(chosen, (staging.fetch(values), staging.fetch(ids)))
 
 
 class SampleLogprobs:
@@ -66,49 +66,49 @@ class SampleLogprobs:
         self._alternatives: list[int] = alternatives.tolist()
         self._indices = staging.put(samples, torch.int32)
         self._logprobs: Tensor | None = None
-        self._ranking: Ranking | None = None
+        self._pending: PendingLogprobs | None = None
 
     def normalise(self, logits: Tensor) -> None:
         """logits: [K, vocab], before anything has changed them."""
         # Unlike `logsumexp`, this reduces each row in one order whatever the number of rows.
         self._logprobs = logits.index_select(0, self._indices).log_softmax(1)
 
-    def rank(self, tokens: Tensor, token_limit: int, staging: Staging) -> None:
+    def fetch(self, tokens: Tensor, token_limit: int, staging: Staging) -> None:
         """tokens: [K] int32, as sampled."""
         assert self._logprobs is not None
         targets = tokens.index_select(0, self._indices).long()
         candidates = candidates_for(self._alternatives[0])
-        self._ranking = rank(self._logprobs, targets, candidates, token_limit, staging)
+        self._pending = fetch_logprobs(self._logprobs, targets, candidates, token_limit, staging)
         self._logprobs = None
 
     def read(self) -> dict[int, Logprobs]:
-        assert self._ranking is not None
-        return dict(zip(self._samples, self._ranking.read(self._alternatives), strict=True))
+        assert self._pending is not None
+        return dict(zip(self._samples, self._pending.read(self._alternatives), strict=True))
 
 
 class Scoring:
-    """One chunk's prompt scoring. Its states start at `first` among those the model keeps."""
+    """One chunk's prompt log-probabilities. Its first hidden state is row `first` of those kept."""
 
     def __init__(self, request: PromptScoring, first: int, staging: Staging) -> None:
         self._first = first
         self._alternatives = request.alternatives
         self._targets = staging.put(request.targets, torch.int64)
-        self._rankings: list[Ranking] = []
+        self._pending: list[PendingLogprobs] = []
 
-    def rank(self, model: Model, hidden: Tensor, token_limit: int, staging: Staging) -> None:
+    def fetch(self, model: Model, hidden: Tensor, token_limit: int, staging: Staging) -> None:
         """hidden: [kept, hidden]."""
         candidates = candidates_for(self._alternatives)
         states = hidden[self._first : self._first + len(self._targets)]
         for start in range(0, len(states), SCORING_SLICE_TOKENS):
             part = slice(start, start + SCORING_SLICE_TOKENS)
             logprobs = model.logits(states[part]).log_softmax(1)
-            self._rankings.append(
-                rank(logprobs, self._targets[part], candidates, token_limit, staging)
+            self._pending.append(
+                fetch_logprobs(logprobs, self._targets[part], candidates, token_limit, staging)
             )
 
     def read(self) -> list[Logprobs]:
         return [
             logprobs
-            for ranking in self._rankings
-            for logprobs in ranking.read([self._alternatives] * len(ranking.chosen))
+            for pending in self._pending
+            for logprobs in pending.read([self._alternatives] * len(pending.chosen))
         ]

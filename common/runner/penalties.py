@@ -13,14 +13,14 @@ from kvrelay.common.runner.staging import Array, Staging, Upload
 from kvrelay.common.runner.step_inputs import Samples
 
 LOGIT_LIMIT = 1e30  # stays finite in float32 when divided by the lowest temperature
-SLICE_TOKENS = 1 << 22  # rows times the longest of them; bounds the temporary tensors
+SLICE_TOKENS = 1 << 22  # a slice's rows times its longest row; bounds the temporary tensors
 
 
 @dataclass(slots=True)
 class PenaltySlice:
     """N penalised samples."""
 
-    places: Tensor  # [5, N, 1] int64: sample, row, position, prompt length, index in the batch
+    coordinates: Tensor  # [5, N, 1] int64: sample, row, position, prompt length, index in the batch
     strengths: Tensor  # [3, N, 1] float32: repetition, frequency, presence
     longest: int
     counts_output: bool  # whether any of them has a frequency or presence penalty
@@ -29,8 +29,8 @@ class PenaltySlice:
 class Penalties:
     """The only state is each penalised row's tokens, by position.
 
-    Counts are taken afresh at each step, so a resumed sequence cannot differ from one that ran
-    on. Only the logits of tokens that occur are read and written.
+    Counts are taken afresh at each step, so a resumed sequence cannot differ from one that was
+    never interrupted. Only the logits of tokens that occur are read and written.
     """
 
     def __init__(self, config: RunnerConfig, max_model_len: int) -> None:
@@ -42,7 +42,7 @@ class Penalties:
         self._positions = torch.arange(max_model_len, device=device)
 
     def set_up(self, setup: RowSetup, staging: Staging) -> Upload:
-        """Returns the copy, within the device, that rebuilds the row's tokens."""
+        """Set up a row. Returns the device-side copy that rebuilds its token history."""
         row, sampling = setup.row, setup.sampling
         repetition = max(sampling.repetition_penalty, 1 / PARAMETER_LIMIT)
         strengths = (repetition, sampling.frequency_penalty, sampling.presence_penalty)
@@ -65,8 +65,8 @@ class Penalties:
         ]
 
     def apply(self, logits: Tensor, tokens: Tensor, part: PenaltySlice) -> None:
-        """logits: [K, vocab], changed in place. tokens: [T] int32, the batch's, as resolved."""
-        samples, rows, positions, prompt_lens, indices = part.places
+        """logits: [K, vocab], changed in place. tokens: [T] int32, the batch's input ids."""
+        samples, rows, positions, prompt_lens, indices = part.coordinates
         repetition, frequency, presence = part.strengths
         self._history[rows, positions] = tokens[indices]
         at = self._positions[: part.longest]
@@ -85,10 +85,16 @@ class Penalties:
 
     def _pack_slice(self, chosen: Array, samples: Samples, staging: Staging) -> PenaltySlice:
         rows, positions = samples.host_rows[chosen], samples.host_positions[chosen]
-        places = (chosen, rows, positions, self._prompt_lens[rows], samples.host_indices[chosen])
+        coordinates = (
+            chosen,
+            rows,
+            positions,
+            self._prompt_lens[rows],
+            samples.host_indices[chosen],
+        )
         strengths = self._strengths[:, rows]
         return PenaltySlice(
-            places=staging.put(np.concatenate(places), torch.int64).view(5, -1, 1),
+            coordinates=staging.put(np.concatenate(coordinates), torch.int64).view(5, -1, 1),
             strengths=staging.put(strengths.ravel(), torch.float32).view(3, -1, 1),
             longest=int(positions.max()) + 1,
             counts_output=bool(strengths[1:].any()),

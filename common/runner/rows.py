@@ -29,7 +29,7 @@ def noise_key(seed: int, choice: int) -> int:
 
 @dataclass(slots=True)
 class Patch:
-    """Words of the state that a step changes before it runs."""
+    """The int32 words of `RowState` that a step changes before it runs."""
 
     indices: Tensor  # [N] int64
     values: Tensor  # [N] int32
@@ -38,8 +38,8 @@ class Patch:
 class RowState:
     """One int32 array on the device, so that a single scatter applies a step's changes.
 
-    The host changes a mirror of it first. Slots are looked up there, and a word that is written
-    twice in a step goes up with its final value both times.
+    The host changes its own copy first, and looks KV slots up in that copy. A word that is written
+    twice in a step is uploaded with its final value both times.
     """
 
     def __init__(self, config: RunnerConfig, max_model_len: int) -> None:
@@ -86,7 +86,7 @@ class RowState:
             self._changed.append(words)
 
     def slots(self, rows: Array, positions: Array) -> Array:
-        """Where in the pool each (row, position) lies."""
+        """The slot mapping: the KV cache slot of each (row, position)."""
         indices, offsets = np.divmod(positions, self._block_size)
         slots: Array = self._mirror_tables[rows, indices] * self._block_size + offsets
         return slots

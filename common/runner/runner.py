@@ -16,7 +16,7 @@ from kvrelay.common.runner.interface import Model
 from kvrelay.common.runner.logprobs import CANDIDATE_STEP, SampleLogprobs, Scoring
 from kvrelay.common.runner.pool_size import PoolSize, size_host_pool
 from kvrelay.common.runner.rows import Patch, RowState
-from kvrelay.common.runner.sampler import Extras, Masks, Sampler
+from kvrelay.common.runner.sampler import GrammarMasks, LogitsProcessing, Sampler
 from kvrelay.common.runner.staging import Array, Staging, Upload, aligned, send
 from kvrelay.common.runner.step_inputs import Samples, StepInputs, pack_decodes, pack_mixed
 from kvrelay.common.runner.stream import ThreadedCudaStream, open_stream
@@ -53,21 +53,21 @@ GraphsFactory = Callable[[int], Graphs]  # takes the number of rows
 
 @dataclass(slots=True)
 class _Step:
-    """A plan as packed by the engine's thread, and what the stream has made of it so far."""
+    """A plan as packed by the engine's thread, and its results on the device so far."""
 
     staging: Staging
     upload: Upload
     patch: Patch | None
     copies: list[CopyRound]
     inputs: StepInputs | None  # None if the plan has no entry
-    extras: Extras | None
+    processing: LogitsProcessing | None
     graphs: Graphs | None  # None if the step runs eagerly
-    hidden: Tensor | None = None  # of the samples; None if there is none
+    hidden: Tensor | None = None  # the samples' hidden states; None if nothing is sampled
     logits: Tensor | None = None
 
 
 class ModelRunner:
-    """The engine's `Runner`. It allocates the model's pool, and captures graphs if given a way.
+    """The engine's `Runner`. It allocates the KV pool and, with `graphs`, captures CUDA graphs.
 
     Without `pool`, the pool is sized as for a CPU. `host_waits` says that a step on a GPU makes
     the host wait for other ranks. The other keywords only describe the runner.
@@ -150,12 +150,12 @@ class ModelRunner:
             graphs = self.graphs
             size = graphs.padded(plan.num_decodes) if graphs else plan.num_decodes
             inputs = pack_decodes(plan, size, self._rows, staging)
-        # A row that is set up twice keeps the later tenant, since these copies run in order.
+        # A row that is set up twice keeps the later sequence, since these copies run in order.
         histories = [copy for setup in plan.setups for copy in self._sampler.set_up(setup, staging)]
-        extras = self._sampler.pack(inputs.samples, staging) if inputs else None
+        processing = self._sampler.pack(inputs.samples, staging) if inputs else None
         patch = self._rows.pack_changes(staging)
         copies = self._copier.pack(plan.block_copies, staging)
-        return _Step(staging, staging.seal() + histories, patch, copies, inputs, extras, graphs)
+        return _Step(staging, staging.seal() + histories, patch, copies, inputs, processing, graphs)
 
     def _run_model(self, step: _Step) -> _Step:
         send(step.upload)
@@ -170,19 +170,19 @@ class ModelRunner:
         else:
             hidden = self._hidden_states(inputs)
         for scoring in inputs.scorings:
-            scoring.rank(self.model, hidden, self._token_limit, step.staging)
+            scoring.fetch(self.model, hidden, self._token_limit, step.staging)
         if len(inputs.samples.host_rows):
             step.hidden = hidden if inputs.picks is None else hidden.index_select(0, inputs.picks)
-            if step.extras:
-                # Now rather than in `sample`, which a grammar holds back for the last step's token.
+            if step.processing:
+                # Done here because, with a grammar, `sample` waits for the previous step's token.
                 step.logits = self.model.logits(step.hidden)
-                self._sampler.adjust(step.logits, inputs.batch.tokens, step.extras)
+                self._sampler.adjust(step.logits, inputs.batch.tokens, step.processing)
         return step
 
     def _run_sampler(
-        self, started: Future[_Step], masks: Masks | None, upload: Upload
+        self, started: Future[_Step], masks: GrammarMasks | None, upload: Upload
     ) -> Callable[[], StepResult]:
-        """Returns what reads the step's result once the device has finished."""
+        """Returns a function that reads the step's result once the device has finished."""
         step = started.result()
         inputs, logits = step.inputs, step.logits
         if inputs is None or step.hidden is None:
@@ -196,9 +196,9 @@ class ModelRunner:
                 send(upload)
                 self._sampler.mask(logits, masks)
             tokens = self._choose(logits, inputs.samples)
-        groups = step.extras.logprobs if step.extras else []
+        groups = step.processing.logprobs if step.processing else []
         for group in groups:
-            group.rank(tokens, self._token_limit, step.staging)
+            group.fetch(tokens, self._token_limit, step.staging)
         fetched = step.staging.fetch(tokens)[: len(inputs.samples.host_rows)]
         return partial(_read, fetched, groups, inputs.scorings)
 
@@ -219,7 +219,7 @@ class ModelRunner:
     def _capture(self, size: int) -> Callable[[], None]:
         """Capture a batch that is all padding, so that warming it up writes no block.
 
-        It goes through `Stream.finish`, since the staging is reused once the device has read it.
+        It goes through `RunnerStream.finish`, so that the staging is not reused too early.
         """
         assert self.graphs is not None
         staging = self._stagings[0]
@@ -245,18 +245,18 @@ def _read(
 
 
 def _raise(error: Exception) -> NoReturn:
-    """Work that carries a failure in packing to the step's future, behind the steps before it."""
+    """Queued in place of a step whose packing failed, so that its future fails in step order."""
     raise error
 
 
 def _make_stagings(config: RunnerConfig) -> list[Staging]:
-    """One for each step in flight, with room for the most that the step budget allows."""
+    """A Staging for each step in flight, sized for the largest step that the budget allows."""
     rows, tokens = config.max_rows, config.max_step_tokens
     mask_bytes = -(-config.model.token_limit // 8)
     input_bytes = aligned(32 * tokens + (256 + mask_bytes) * rows + _SETUP_BYTES)
     result_bytes = (tokens + rows) * (12 * CANDIDATE_STEP + 32)
-    inbox = torch.empty(input_bytes, dtype=torch.uint8, device=config.device)
-    return [Staging(inbox, result_bytes), Staging(inbox, result_bytes)]
+    device_buffer = torch.empty(input_bytes, dtype=torch.uint8, device=config.device)
+    return [Staging(device_buffer, result_bytes), Staging(device_buffer, result_bytes)]
 
 
 def _device_id(device: torch.device) -> str:

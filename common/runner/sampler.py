@@ -1,4 +1,4 @@
-"""All that a request can ask of sampling beyond temperature, top-k, top-p and min-p."""
+"""Logits processors: logit bias, penalties, `min_tokens`, grammar masks and log-probabilities."""
 
 from dataclasses import dataclass
 
@@ -16,14 +16,14 @@ from kvrelay.common.runner.step_inputs import Samples
 
 # Far below any other logit, yet finite: where a grammar allows nothing but a stop token, that
 # token is sampled in spite of `min_tokens`, rather than one that breaks the grammar.
-_HELD_BACK = -100 * LOGIT_LIMIT
+_BANNED_STOP_LOGIT = -100 * LOGIT_LIMIT
 
 _TokenValues = tuple[Array, Array]  # ids, and a float32 for each
 
 
 @dataclass(slots=True)
-class _Cells:
-    """N distinct logits, with a value for each."""
+class _SparseValues:
+    """N distinct (sample, token) positions in the logits, with a value for each."""
 
     samples: Tensor  # [N] int64
     ids: Tensor  # [N] int64
@@ -31,23 +31,23 @@ class _Cells:
 
 
 @dataclass(slots=True)
-class Extras:
-    """What one step does to its logits before the masks, in order."""
+class LogitsProcessing:
+    """What one step does to its logits before the grammar masks, in the order of the fields."""
 
     logprobs: list[SampleLogprobs]
-    biases: _Cells | None
+    biases: _SparseValues | None
     penalties: list[PenaltySlice]
-    bans: _Cells | None
+    bans: _SparseValues | None
 
 
 @dataclass(slots=True)
-class Masks:
+class GrammarMasks:
     samples: Tensor  # [N] int64
     allowed: Tensor  # [N, bytes] uint8, a bit for each token
 
 
 class Sampler:
-    """Keeps what each row has asked for. Rows that ask for nothing are never looked at."""
+    """Holds each row's logits processors. A row that has none is skipped."""
 
     def __init__(self, config: RunnerConfig, max_model_len: int) -> None:
         rows = config.max_rows
@@ -58,19 +58,21 @@ class Sampler:
         self._biased = np.zeros(rows, bool)
         self._stops_from = np.zeros(rows, np.int64)  # the first position whose sample may stop
         self._alternatives = np.full(rows, -1)  # -1: no log-probabilities
-        self._plain_from = np.zeros(rows, np.int64)  # the first position that needs no extras
+        self._plain_from = np.zeros(rows, np.int64)  # the first position that needs no processing
         self._never = max_model_len
         self._bits = torch.tensor([1 << i for i in range(8)], dtype=torch.uint8).to(config.device)
 
     def set_up(self, setup: RowSetup, staging: Staging) -> Upload:
-        """Returns copies to make once the step's upload has arrived."""
+        """Set up a row. Returns the device-side copies to make after the step's upload."""
         row, sampling = setup.row, setup.sampling
         copies = self._penalties.set_up(setup, staging)
         biases = {
             token: min(max(bias, -PARAMETER_LIMIT), PARAMETER_LIMIT)
             for token, bias in sampling.logit_bias.items()
         }
-        bans = dict.fromkeys(sampling.stop_token_ids if sampling.min_tokens else (), _HELD_BACK)
+        bans = dict.fromkeys(
+            sampling.stop_token_ids if sampling.min_tokens else (), _BANNED_STOP_LOGIT
+        )
         self._biases[row], self._bans[row] = _token_values(biases), _token_values(bans)
         self._biased[row] = bool(biases)
         self._stops_from[row] = setup.prompt_len + sampling.min_tokens - 1 if bans else 0
@@ -84,8 +86,8 @@ class Sampler:
         self._plain_from[row] = self._never if always else self._stops_from[row]
         return copies
 
-    def pack(self, samples: Samples, staging: Staging) -> Extras | None:
-        """None if the logits go to `Model.sample` as they are."""
+    def pack(self, samples: Samples, staging: Staging) -> LogitsProcessing | None:
+        """Stage the step's processing. Returns None if the logits are to be sampled unchanged."""
         rows, positions = samples.host_rows, samples.host_positions
         if not (positions < self._plain_from[rows]).any():
             return None
@@ -93,34 +95,34 @@ class Sampler:
         reported = np.flatnonzero(alternatives >= 0)
         candidates = np.array([candidates_for(count) for count in alternatives[reported].tolist()])
         groups = [reported[candidates == count] for count in set(candidates.tolist())]
-        return Extras(
+        return LogitsProcessing(
             logprobs=[SampleLogprobs(group, alternatives[group], staging) for group in groups],
-            biases=_pack_cells(self._biases, self._biased[rows], rows, staging),
+            biases=_pack_sparse(self._biases, self._biased[rows], rows, staging),
             penalties=self._penalties.pack(samples, staging),
-            bans=_pack_cells(self._bans, positions < self._stops_from[rows], rows, staging),
+            bans=_pack_sparse(self._bans, positions < self._stops_from[rows], rows, staging),
         )
 
-    def adjust(self, logits: Tensor, tokens: Tensor, extras: Extras) -> None:
-        """logits: [K, vocab], changed in place. tokens: [T] int32, the batch's, as resolved."""
-        for group in extras.logprobs:
+    def adjust(self, logits: Tensor, tokens: Tensor, processing: LogitsProcessing) -> None:
+        """logits: [K, vocab], changed in place. tokens: [T] int32, the batch's input ids."""
+        for group in processing.logprobs:
             group.normalise(logits)
-        if cells := extras.biases:
-            logits[cells.samples, cells.ids] += cells.values
-        for part in extras.penalties:
+        if sparse := processing.biases:
+            logits[sparse.samples, sparse.ids] += sparse.values
+        for part in processing.penalties:
             self._penalties.apply(logits, tokens, part)
-        if cells := extras.bans:
-            logits[cells.samples, cells.ids] = cells.values
+        if sparse := processing.bans:
+            logits[sparse.samples, sparse.ids] = sparse.values
 
-    def pack_masks(self, masks: dict[int, bytes], staging: Staging) -> Masks | None:
+    def pack_masks(self, masks: dict[int, bytes], staging: Staging) -> GrammarMasks | None:
         if not masks:
             return None
         width = -(-self._token_limit // 8)
         host, allowed = staging.reserve(len(masks) * width, torch.uint8)
         for line, mask in zip(host.reshape(-1, width), masks.values(), strict=True):
             line[:] = np.frombuffer(mask, np.uint8, width)
-        return Masks(staging.put(list(masks), torch.int64), allowed.view(-1, width))
+        return GrammarMasks(staging.put(list(masks), torch.int64), allowed.view(-1, width))
 
-    def mask(self, logits: Tensor, masks: Masks) -> None:
+    def mask(self, logits: Tensor, masks: GrammarMasks) -> None:
         """logits: [K, vocab], changed in place."""
         limit = self._token_limit
         banned = ((masks.allowed[:, :, None] & self._bits) == 0).flatten(1)
@@ -133,15 +135,15 @@ def _token_values(values: dict[int, float]) -> _TokenValues:
     return np.fromiter(values, np.int64), np.fromiter(values.values(), np.float32)
 
 
-def _pack_cells(
+def _pack_sparse(
     by_row: dict[int, _TokenValues], applies: Array, rows: Array, staging: Staging
-) -> _Cells | None:
+) -> _SparseValues | None:
     """applies: [K] bool, and rows: [K], both by sample."""
     samples = np.flatnonzero(applies)
     if not len(samples):
         return None
     ids, values = zip(*(by_row[row] for row in rows[samples].tolist()), strict=True)
-    return _Cells(
+    return _SparseValues(
         samples=staging.put(np.repeat(samples, [len(part) for part in ids]), torch.int64),
         ids=staging.put(np.concatenate(ids), torch.int64),
         values=staging.put(np.concatenate(values), torch.float32),

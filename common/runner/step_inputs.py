@@ -22,7 +22,7 @@ class Samples:
     destinations: Tensor  # int64, into the rows' last tokens
     host_rows: Array
     host_positions: Array
-    host_indices: Array  # of the batch's token that each sample follows
+    host_indices: Array  # for each sample, the index in the batch of the token that it follows
 
 
 @dataclass(slots=True)
@@ -36,7 +36,7 @@ class StepInputs:
 
 
 def pack_decodes(plan: StepPlan, size: int, state: RowState, staging: Staging) -> StepInputs:
-    """A plan of decodes alone, padded to `size` entries. Every slice's place depends on `size`."""
+    """Pack a decode-only plan, padded to `size` entries. Addresses depend on `size` alone."""
     rows, positions = np.array(plan.rows, np.int64), np.array(plan.starts, np.int64)
     indices = np.arange(size + 1)
     batch = Batch(
@@ -58,7 +58,7 @@ def pack_decodes(plan: StepPlan, size: int, state: RowState, staging: Staging) -
 
 
 def pack_mixed(plan: StepPlan, state: RowState, staging: Staging) -> StepInputs:
-    """Any plan with an entry, unpadded."""
+    """Pack any plan that has at least one entry, without padding."""
     rows, counts = np.array(plan.rows), np.array(plan.counts)
     offsets = np.concatenate(([0], np.cumsum(counts)))
     positions = np.arange(offsets[-1]) + np.repeat(np.array(plan.starts) - offsets[:-1], counts)

@@ -9,19 +9,19 @@ import torch
 T = TypeVar("T")
 
 
-class Stream(Protocol):
+class RunnerStream(Protocol):
     def start(self, work: Callable[[], T]) -> Future[T]:
-        """Issue `work`'s operations. Work given later finds the future done."""
+        """Issue `work`'s operations. The future is done before any later work starts."""
 
     def finish(self, work: Callable[[], Callable[[], T]]) -> Future[T]:
         """Issue `work`'s operations and, once the device has run them, call what it returned."""
 
     def close(self) -> None:
-        """Wait for all that was given."""
+        """Wait for all submitted work."""
 
 
 class HostStream:
-    """One thread plays the device. It goes from a step to the next without sleeping."""
+    """On a CPU, one thread acts as the device, and runs queued steps back to back."""
 
     def __init__(self) -> None:
         # OpenMP and MKL keep their thread counts for each calling thread.
@@ -42,7 +42,7 @@ class CudaStream:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        # A thread that never chose a device would open a context on the first card.
+        # A thread that never chose a device would open a context on GPU 0.
         self._thread = ThreadPoolExecutor(1, "runner", lambda: torch.cuda.set_device(device))
 
     def start(self, work: Callable[[], T]) -> Future[T]:
@@ -73,7 +73,7 @@ class CudaStream:
 
 
 class ThreadedCudaStream(HostStream):
-    """For steps that make the host wait half-way, which the caller's thread must not."""
+    """Runs steps that block the host half-way on its own thread, so that the caller never waits."""
 
     def __init__(self, device: torch.device) -> None:
         self._thread = ThreadPoolExecutor(1, "runner", lambda: torch.cuda.set_device(device))
@@ -89,7 +89,7 @@ class ThreadedCudaStream(HostStream):
         return self._thread.submit(run_and_read)
 
 
-def open_stream(device: torch.device) -> Stream:
+def open_stream(device: torch.device) -> RunnerStream:
     return CudaStream(device) if device.type == "cuda" else HostStream()
 
 

@@ -1,4 +1,4 @@
-"""Made-up steps that take every path once, so that no request pays for a first use."""
+"""Dummy steps that run every code path once, so that no request pays for compiling or loading."""
 
 from collections.abc import Iterator
 
@@ -23,7 +23,7 @@ _EVERYTHING = Sampling(
 
 
 def run_one_step(runner: Runner, config: RunnerConfig) -> None:
-    """All that a CPU needs: it starts the threads, and shows that the model runs."""
+    """The whole warm-up on a CPU: one step starts the threads and shows that the model runs."""
     _run(runner, config, _plan(runner, config, _GREEDY, decodes=1))
 
 
@@ -57,8 +57,8 @@ def _plans(
     middle_chunk = _plan(runner, config, _GREEDY, 0, min(budget, 3))
     middle_chunk.sampled_chunks = []
     yield middle_chunk
-    # These also load the gather and scatter that links use. Triton tells 1 and multiples of 16
-    # from other counts, unless a kernel says otherwise.
+    # These also load the gather and scatter kernels that KV links use. Triton compiles separate
+    # variants for 1, for multiples of 16 and for other counts, unless a kernel opts out.
     for count in (1, 2, 16):
         yield StepPlan(block_copies=[(0, block % runner.num_blocks) for block in range(count)])
 
@@ -71,7 +71,7 @@ def _plan(
     chunk_tokens: int = 0,
     deep: bool = False,
 ) -> StepPlan:
-    """Chunks are as long as the context allows. Rows share blocks, since no result is used."""
+    """A dummy plan whose chunks are as long as the context allows. Rows may use the same blocks."""
     context = runner.max_model_len
     counts = [1] * decodes + [
         min(context, chunk_tokens - done) for done in range(0, chunk_tokens, context)

@@ -15,13 +15,14 @@ from kvrelay.common.transfer.link import Link, Transfer, Wire
 from kvrelay.common.transfer.nccl import COMMUNICATOR_BYTES, Issuer, NcclWire
 from kvrelay.common.transfer.staging import STAGING_BYTES, Staging, blocks_per_transfer
 
+LINK_TIMEOUT_S = 30.0
 _LINGER_S = 0.5  # for links that were closed while opening, and would rather finish that
 _SHUTDOWN_S = 3.0
 
 
-def link_reserve_bytes(links: int, share: float = 1.0) -> int:
-    """Device memory to leave free for that many open links, each with that share of the heads."""
-    return links * (int(STAGING_BYTES * share) + COMMUNICATOR_BYTES)
+def link_reserve_bytes(head_fraction: float = 1.0) -> int:
+    """Device memory to leave free for an open link that carries that fraction of the KV heads."""
+    return int(STAGING_BYTES * head_fraction) + COMMUNICATOR_BYTES
 
 
 class PairLinks:
@@ -40,7 +41,7 @@ class PairLinks:
         device: str | Device,
         host: str,
         on_event: Callable[[LinkEvent], None],
-        timeout_s: float = 30.0,
+        timeout_s: float = LINK_TIMEOUT_S,
         *,
         max_blocks: int | None = None,
         parts: Iterable[BlockStore] = (),

@@ -9,7 +9,7 @@ from kvrelay.common.models.partition import kv_heads, parallel_sizes
 
 @dataclass(frozen=True, slots=True)
 class RankLink:
-    """The part of a link that goes from one rank to one rank."""
+    """The part of a worker link that goes from one sending rank to one receiving rank."""
 
     sender: int
     receiver: int
@@ -21,7 +21,7 @@ def plan_rank_links(
 ) -> list[RankLink]:
     """Every receiver gets each of its heads once, straight from a rank that holds it.
 
-    Senders that hold copies of a head take turns, from receiver to receiver and from link to link.
+    Ranks that hold replicas of a head take turns, from receiver to receiver and from link to link.
     """
     holders: list[list[int]] = [[] for _ in range(heads)]
     for sender in range(sender_size):
@@ -38,7 +38,10 @@ def plan_rank_links(
 
 
 def heads_by_rank_link(heads: int, shard: Shard, peer_size: int) -> list[list[range]]:
-    """What one rank's strands of a link may carry: a list for each way that the link can lie."""
+    """The heads on each of one rank's rank links, for each plan that a link with a peer can have.
+
+    The first plan receives. The others send, one for each turn among the replicas of a head.
+    """
     inward = plan_rank_links(heads, peer_size, shard.size)
     layouts = [[rank_link.heads for rank_link in inward if rank_link.receiver == shard.rank]]
     for turn in range(max(1, shard.size // heads)):
@@ -48,7 +51,7 @@ def heads_by_rank_link(heads: int, shard: Shard, peer_size: int) -> list[list[ra
 
 
 def possible_heads(spec: ModelSpec, shard: Shard) -> set[range]:
-    """Each run of heads that a strand of this rank can carry, whatever the peer."""
+    """Every range of KV heads that a rank link of this rank can carry, whatever the peer."""
     return {
         heads
         for peer_size in parallel_sizes(spec)

@@ -1,4 +1,4 @@
-"""One rank's ends of its worker's strands, each a pair link that carries some of its KV heads."""
+"""One rank's ends of its worker's rank links: pair links that each carry some of its KV heads."""
 
 from collections.abc import Callable, Iterable
 
@@ -10,16 +10,16 @@ from kvrelay.common.models.partition import kv_heads
 from kvrelay.common.parallel import messages as pm
 from kvrelay.common.runner.interface import BlockStore, HeadStore
 from kvrelay.common.transfer.device import Device
-from kvrelay.common.transfer.pair_links import PairLinks, link_reserve_bytes
+from kvrelay.common.transfer.pair_links import LINK_TIMEOUT_S, PairLinks, link_reserve_bytes
 from kvrelay.common.transfer.plan import heads_by_rank_link, possible_heads
 from kvrelay.common.transfer.staging import blocks_per_transfer
 
 
 def worker_link_reserve_bytes(spec: ModelSpec, size: int, peer_sizes: Iterable[int]) -> int:
-    """The most device memory that a link with any of those peers takes on one rank."""
+    """The most device memory that a worker link with any of those peers takes on one rank."""
     heads = spec.num_kv_heads
     return max(
-        sum(link_reserve_bytes(1, len(carried) / heads) for carried in layout)
+        sum(link_reserve_bytes(len(carried) / heads) for carried in layout)
         for peer_size in peer_sizes
         for rank in range(size)
         for layout in heads_by_rank_link(heads, Shard(rank, size), peer_size)
@@ -27,13 +27,13 @@ def worker_link_reserve_bytes(spec: ModelSpec, size: int, peer_sizes: Iterable[i
 
 
 def whole_block_bytes(store: BlockStore, config: RunnerConfig) -> int:
-    """With each of the model's KV heads once, and so equal on workers of any size."""
+    """A block's size with every KV head once, which is the same at any tensor-parallel size."""
     heads = config.model.spec.num_kv_heads
     return store.block_bytes * heads // len(kv_heads(heads, config.shard))
 
 
 class RankLinks:
-    """Orders come from one thread. Events go out from any, and name strands as their links."""
+    """Takes commands from one thread. Events come from any thread, with a rank link's id."""
 
     def __init__(
         self,
@@ -42,7 +42,7 @@ class RankLinks:
         host: str,
         on_event: Callable[[LinkEvent], None],
         device: Device | None = None,
-        timeout_s: float = 30.0,
+        timeout_s: float = LINK_TIMEOUT_S,
     ) -> None:
         spec = config.model.spec
         own = kv_heads(spec.num_kv_heads, config.shard)
@@ -50,7 +50,7 @@ class RankLinks:
         self.max_blocks = blocks_per_transfer(self.block_bytes)
         self._on_event = on_event
         self._parts: dict[range, BlockStore] = {
-            heads: store if heads == own else _Heads(store, own, heads)
+            heads: store if heads == own else _HeadSubset(store, own, heads)
             for heads in possible_heads(spec, config.shard)
         }
         self._links = PairLinks(
@@ -63,8 +63,8 @@ class RankLinks:
             parts=self._parts.values(),
         )
 
-    def obey(self, order: pm.RankLinkOrder) -> None:
-        match order:
+    def execute(self, command: pm.RankLinkCommand) -> None:
+        match command:
             case pm.OpenRankLink(rank_link, transport, heads, address):
                 part = self._parts[range(*heads)]
                 if address is not None:
@@ -75,8 +75,8 @@ class RankLinks:
                 self._links.renew(rank_link)
             case pm.Send(rank_link, number, blocks):
                 self._links.send(rank_link, number, blocks)
-            case pm.Receive(rank_link, number, count, places):
-                self._links.receive(rank_link, number, count, places)
+            case pm.Receive(rank_link, number, count, destinations):
+                self._links.receive(rank_link, number, count, destinations)
             case pm.CloseRankLink(rank_link):
                 self._links.close(rank_link)
 
@@ -84,11 +84,11 @@ class RankLinks:
         self._links.shutdown()
 
 
-class _Heads:
+class _HeadSubset:
     """Some of a pool's heads, as a `BlockStore`."""
 
     def __init__(self, store: HeadStore, own: range, heads: range) -> None:
-        """Both ranges count among the model's heads."""
+        """`own` (this rank's heads) and `heads` both index the whole model's KV heads."""
         self.block_bytes = store.block_bytes // len(own) * len(heads)
         self._store = store
         self._heads = range(heads.start - own.start, heads.stop - own.start)

@@ -24,7 +24,7 @@ class _End:
     """This worker's end of one strand."""
 
     id: int
-    order: Callable[[pm.RankLinkOrder], None]  # reaches the rank that has it
+    order: Callable[[pm.RankLinkCommand], None]  # reaches the rank that has it
     heads: tuple[int, int]
     address: str | None = None
     opened: bool = False
@@ -54,7 +54,7 @@ class WorkerLinks:
     def __init__(
         self,
         spec: ModelSpec,
-        ranks: Sequence[Callable[[pm.RankLinkOrder], None]],
+        ranks: Sequence[Callable[[pm.RankLinkCommand], None]],
         block_bytes: int,
         max_blocks: int,
         on_event: Callable[[LinkEvent], None],
@@ -162,7 +162,7 @@ class WorkerLinks:
             for end in waiting:  # a deadline measures silence, not the wait for a turn
                 end.order(pm.Renew(end.id))
 
-    def _transfer(self, link: int, order_for: Callable[[int], pm.RankLinkOrder]) -> None:
+    def _transfer(self, link: int, order_for: Callable[[int], pm.RankLinkCommand]) -> None:
         worker_link = self._worker_links.get(link)
         if worker_link is None or worker_link.closing:
             return

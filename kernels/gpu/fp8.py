@@ -1,7 +1,7 @@
 """Conversions to and from float8 e4m3, which the kernels hold as uint8.
 
-Before sm_89 Triton refuses the type itself, and its interpreter rounds it wrongly. There, with
-HAS_FP8 off, integer arithmetic gives the same bits.
+Triton refuses the e4m3 type before sm_89, and its interpreter rounds it wrongly. In both cases
+HAS_FP8 is off, and integer arithmetic gives the same bits.
 """
 
 import torch
@@ -15,12 +15,12 @@ _MAX = tl.constexpr(FP8_MAX)
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
-    """A tensor as the kernels take it: unchanged, unless it is in e4m3."""
+    """View an e4m3 tensor as uint8. Any other tensor is returned unchanged."""
     return tensor.view(torch.uint8) if tensor.dtype == torch.float8_e4m3fn else tensor
 
 
 def unpack(matrix: Matrix) -> tuple[Tensor, Tensor | None, int]:
-    """The values as the kernels take them, any scales, and the inputs that share a scale."""
+    """A weight's values as the kernels take them, its scales if any, and their group size."""
     if isinstance(matrix, Tensor):
         return matrix, None, matrix.shape[-1]
     return as_bytes(matrix.values), matrix.scales, matrix.group
@@ -28,13 +28,13 @@ def unpack(matrix: Matrix) -> tuple[Tensor, Tensor | None, int]:
 
 @triton.jit
 def widen(stored, dtype: tl.constexpr, HAS_FP8: tl.constexpr):
-    """From e4m3 codes, int8 or `dtype` itself, to `dtype`. No value is rounded.
+    """Upcast e4m3 codes, int8 or `dtype` itself to `dtype`. No value is rounded.
 
     Plain casts from int8, and from e4m3 to bfloat16, compile to instructions that barely keep up
     with memory.
     """
     if stored.dtype == tl.int8:
-        # Beside 1.5 * 2 ** 23, a float32 counts in ones.
+        # Near 1.5 * 2 ** 23 consecutive float32 values differ by 1, so adding to the bits converts.
         stored = (stored.to(tl.int32) + 0x4B400000).to(tl.float32, bitcast=True) - 12582912.0
     elif stored.dtype == tl.uint8:
         stored = _to_float16(stored, HAS_FP8)
@@ -48,7 +48,7 @@ def _to_float16(codes, HAS_FP8: tl.constexpr):
     if HAS_FP8:
         wide = codes.to(tl.float8e4nv, bitcast=True).to(tl.float16)
     else:
-        # With its fields in float16's places, a code is 256 times too small, if subnormal too.
+        # Shifted into float16's bit fields, every code, even a subnormal, is 256 times too small.
         bits = (codes.to(tl.int8, bitcast=True).to(tl.int16) << 7) & ~0x4000
         small = bits.to(tl.float16, bitcast=True)
         # The NaN code has become 1.875, the one value that overflows here, and inf * 0 is NaN.
@@ -58,7 +58,7 @@ def _to_float16(codes, HAS_FP8: tl.constexpr):
 
 @triton.jit
 def narrow(x, dtype: tl.constexpr, HAS_FP8: tl.constexpr):
-    """From float32 to `dtype`, where uint8 means e4m3 as `FP8_MAX` describes it."""
+    """Downcast float32 to `dtype`, where uint8 means e4m3 as `FP8_MAX` describes it."""
     if dtype != tl.uint8:
         stored = x.to(dtype)
     elif HAS_FP8:
@@ -71,7 +71,7 @@ def narrow(x, dtype: tl.constexpr, HAS_FP8: tl.constexpr):
         size = tl.minimum(tl.abs(x), _MAX)
         bits = size.to(tl.int32, bitcast=True)
         normal = ((bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20) - (120 << 3)
-        # Beside 2 ** 14, a float32 counts in e4m3's least steps, so the addition does the rounding.
+        # Near 2 ** 14 float32's spacing is e4m3's smallest subnormal, so the addition rounds.
         subnormal = (size + 16384.0).to(tl.int32, bitcast=True) & 0xF
         code = tl.where(x != x, 0x7F, tl.where(size < 2.0**-6, subnormal, normal))
         stored = (code | ((x.to(tl.int32, bitcast=True) >> 24) & 0x80)).to(tl.uint8)

@@ -1,7 +1,7 @@
-"""The matrix products that cuBLAS has no form for: with 8-bit weights, and with experts.
+"""The matmuls that cuBLAS does not offer: with 8-bit weights, and grouped by MoE expert.
 
 A tile is computed transposed, as weights times tokens. Tensor cores take their left operand from
-registers, where 8-bit weights are widened, and take a right one as narrow as a small batch.
+registers, where 8-bit weights are upcast, and accept a right operand as narrow as a small batch.
 """
 
 import torch
@@ -16,7 +16,7 @@ from kvrelay.kernels.gpu.routing import Groups
 from kvrelay.kernels.gpu.tiling import Gpu, MatmulTile, ceil_div, power_of_two, product_tiles
 from kvrelay.kernels.interface import Matrix
 
-_MOST_SPLITS = 16
+_MAX_SPLITS = 16
 
 
 @triton.jit(do_not_specialize=["num_rows"])
@@ -26,12 +26,12 @@ def _product_kernel(
     scales_ptr,  # None for weights in the type of x
     bias_ptr,
     out_ptr,
-    partials_ptr,  # [tiles, splits, ROWS, COLUMNS]: the sum over one share of the inputs
-    counters_ptr,  # [tiles]: shares finished; 0 between launches
+    partials_ptr,  # [tiles, splits, ROWS, COLUMNS]: each split's partial sum (split-K)
+    counters_ptr,  # [tiles]: splits finished; 0 between launches
     counts_ptr,  # None, or as in `Groups`
-    members_ptr,
+    assignments_ptr,
     num_rows,  # of the result
-    OUT: tl.constexpr,  # rows of a matrix
+    OUT: tl.constexpr,  # rows of one weight matrix
     IN: tl.constexpr,
     GROUP: tl.constexpr,
     EXPERTS: tl.constexpr,
@@ -39,7 +39,7 @@ def _product_kernel(
     PER_TOKEN: tl.constexpr,
     GATED: tl.constexpr,
     HAS_FP8: tl.constexpr,
-    WAITS: tl.constexpr,
+    WAIT_FOR_DOT: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
@@ -54,34 +54,34 @@ def _product_kernel(
             return
     row_tile, column_tile = banded_tile(tile, (count + ROWS - 1) // ROWS, COLUMN_TILES)
     rows = row_tile * ROWS + tl.arange(0, ROWS)
-    real = rows < count
+    valid = rows < count
     if counts_ptr is not None:
-        rows = tl.load(members_ptr + expert * (num_rows // PER_TOKEN) + rows, real, other=0)
+        rows = tl.load(assignments_ptr + expert * (num_rows // PER_TOKEN) + rows, valid, other=0)
     columns = column_tile * COLUMNS + tl.arange(0, COLUMNS)
     in_matrix = columns < OUT
     x_rows = rows
-    if GATED:  # each gate comes beside its up, so that one tile holds both
+    if GATED:  # interleave the gate and up columns, so that one tile holds both of a pair
         x_rows = rows // PER_TOKEN
         columns = columns // 2 + columns % 2 * (OUT // 2)
     weight_rows = columns.to(tl.int64) + expert * OUT
 
-    out = _sum_share(
-        x_ptr + x_rows.to(tl.int64) * IN, real, weight_ptr, scales_ptr, weight_rows, in_matrix,
-        IN, GROUP, HAS_FP8, WAITS, ROWS, COLUMNS, STEP,
+    out = _partial_sum(
+        x_ptr + x_rows.to(tl.int64) * IN, valid, weight_ptr, scales_ptr, weight_rows, in_matrix,
+        IN, GROUP, HAS_FP8, WAIT_FOR_DOT, ROWS, COLUMNS, STEP,
     )  # fmt: skip
     if SPLIT:  # noqa: SIM102 (only this condition is compiled in)
         if tl.num_programs(1) > 1:
             splits = tl.num_programs(1)
             partials_ptr += tl.program_id(0) * splits * (ROWS * COLUMNS)
             partials = partials_ptr + tl.arange(0, ROWS)[:, None] * COLUMNS + tl.arange(0, COLUMNS)
-            tl.store(partials + tl.program_id(1) * (ROWS * COLUMNS), out, real[:, None])
+            tl.store(partials + tl.program_id(1) * (ROWS * COLUMNS), out, valid[:, None])
             # One thread runs the atomic. The barrier puts every thread's stores before its release.
             tl.debug_barrier()
             counter = counters_ptr + tl.program_id(0)
             if tl.atomic_add(counter, 1, sem="acq_rel", scope="gpu") != splits - 1:
                 return
             tl.store(counter, 0)
-            out = _add_shares(partials, real[:, None], splits, ROWS, COLUMNS)
+            out = _add_partials(partials, valid[:, None], splits, ROWS, COLUMNS)
 
     if bias_ptr is not None:
         out += tl.load(bias_ptr + columns, in_matrix, other=0.0).to(tl.float32)[None, :]
@@ -89,9 +89,9 @@ def _product_kernel(
     if GATED:
         gate, up = tl.split(tl.reshape(out, (ROWS, COLUMNS // 2, 2)))
         out = gate / (1.0 + tl.exp(-gate)) * up
-    places = column_tile * (COLUMNS // FOLD) + tl.arange(0, COLUMNS // FOLD)[None, :]
-    out_ptrs = out_ptr + rows.to(tl.int64)[:, None] * (OUT // FOLD) + places
-    tl.store(out_ptrs, out, real[:, None] & (places < OUT // FOLD))
+    out_columns = column_tile * (COLUMNS // FOLD) + tl.arange(0, COLUMNS // FOLD)[None, :]
+    out_ptrs = out_ptr + rows.to(tl.int64)[:, None] * (OUT // FOLD) + out_columns
+    tl.store(out_ptrs, out, valid[:, None] & (out_columns < OUT // FOLD))
 
 
 @triton.jit
@@ -104,7 +104,7 @@ def _find_expert(
 ):
     """This program's expert, its count of rows, and which of its tiles this is.
 
-    The grid suits the worst routing. Programs that are left over get a count of 0.
+    The grid is sized for the worst-case routing. Programs that are left over get a count of 0.
     """
     experts = tl.arange(0, LANES)
     counts = tl.load(counts_ptr + experts, experts < EXPERTS, other=0)
@@ -116,9 +116,9 @@ def _find_expert(
 
 
 @triton.jit
-def _sum_share(
-    x_ptrs,  # [ROWS]: the start of each
-    real,  # [ROWS]
+def _partial_sum(
+    x_ptrs,  # [ROWS]: the start of each row of x
+    valid,  # [ROWS]
     weight_ptr,
     scales_ptr,
     weight_rows,  # [COLUMNS] int64
@@ -126,19 +126,19 @@ def _sum_share(
     IN: tl.constexpr,
     GROUP: tl.constexpr,
     HAS_FP8: tl.constexpr,
-    WAITS: tl.constexpr,
+    WAIT_FOR_DOT: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
 ):
-    """[ROWS, COLUMNS] float32 over this program's share of the inputs.
+    """The partial sum over this program's split of the input dimension: [ROWS, COLUMNS] float32.
 
-    A step stays within one group, so scales multiply sums and no weight is rounded.
+    A step stays within one quantization group, so scales multiply sums and no weight is rounded.
     """
     GROUPS: tl.constexpr = IN // GROUP
     GROUP_STEPS: tl.constexpr = (GROUP + STEP - 1) // STEP
-    share = (GROUPS * GROUP_STEPS + tl.num_programs(1) - 1) // tl.num_programs(1)
-    start = tl.program_id(1) * share
+    split_steps = (GROUPS * GROUP_STEPS + tl.num_programs(1) - 1) // tl.num_programs(1)
+    start = tl.program_id(1) * split_steps
     inputs = tl.arange(0, STEP)
     x_ptrs = x_ptrs[None, :] + inputs[:, None]
     weight_ptrs = weight_ptr + weight_rows[:, None] * IN + inputs[None, :]
@@ -146,8 +146,8 @@ def _sum_share(
         scale_ptrs = scales_ptr + weight_rows * GROUPS
         scale = tl.load(scale_ptrs + start // GROUP_STEPS, in_matrix, other=0.0)
     out = tl.full((COLUMNS, ROWS), 0.0, tl.float32)
-    for step in range(start, tl.minimum(start + share, GROUPS * GROUP_STEPS)):
-        x_mask, weight_mask = real[None, :], in_matrix[:, None]
+    for step in range(start, tl.minimum(start + split_steps, GROUPS * GROUP_STEPS)):
+        x_mask, weight_mask = valid[None, :], in_matrix[:, None]
         first = step * STEP
         if GROUP % STEP != 0:
             first = step // GROUP_STEPS * GROUP + step % GROUP_STEPS * STEP
@@ -157,14 +157,14 @@ def _sum_share(
         weight = widen(tl.load(weight_ptrs + first, weight_mask, other=0), x.dtype, HAS_FP8)
         if GROUPS == 1:
             out = tl.dot(weight, x, out, input_precision="ieee")
-            if WAITS:
-                # Hopper's instruction reads widened weights from registers while it runs, and
-                # ptxas before 13.3 hands those to the next step. Any use of the sum ends it first.
+            if WAIT_FOR_DOT:
+                # Hopper's wgmma reads the upcast weights from registers asynchronously, and ptxas
+                # before 13.3 reuses them in the next step. Reading the sum waits for the wgmma.
                 out = tl.inline_asm_elementwise(
                     "mov.b32 $0, $1;", "=f,f", [out], tl.float32, is_pure=False, pack=1
                 )
         else:
-            # Triton loads only the operands ahead of their step, so the scales are fetched here.
+            # Triton prefetches only the dot's operands, so the scales are prefetched here.
             next_group = tl.minimum((step + 1) // GROUP_STEPS, GROUPS - 1)
             next_scale = tl.load(scale_ptrs + next_group, in_matrix, other=0.0)
             out += tl.dot(weight, x, input_precision="ieee") * scale[:, None]
@@ -175,29 +175,29 @@ def _sum_share(
 
 
 @triton.jit
-def _add_shares(partials, mask, splits, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
-    """In an order that does not depend on who came last, with several loads in flight."""
+def _add_partials(partials, mask, splits, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    """Add the partial sums in one order whichever finished last, with several loads in flight."""
     AT_ONCE: tl.constexpr = 4 if ROWS == 16 else 2
     total = tl.full((ROWS, COLUMNS), 0.0, tl.float32)
     for first in range(0, splits, AT_ONCE):
         for i in tl.static_range(AT_ONCE):
-            share = partials + (first + i) * (ROWS * COLUMNS)
-            # ".cg" reads from L2, where other multiprocessors' stores are.
-            total += tl.load(share, mask & (first + i < splits), 0.0, cache_modifier=".cg")
+            partial = partials + (first + i) * (ROWS * COLUMNS)
+            # ".cg" reads from L2, where other SMs' stores are.
+            total += tl.load(partial, mask & (first + i < splits), 0.0, cache_modifier=".cg")
     return total
 
 
 class GroupedMatmul:
-    """Chooses a tile for each product. With `deterministic` there is one, and no sum is split.
+    """Chooses a tile for each matmul. With `deterministic` there is one, and no sum is split.
 
-    counters: int32 zeros, which launches on one stream can share.
+    counters: int32 zeros, which launches on one stream can reuse.
     """
 
     def __init__(self, gpu: Gpu, deterministic: bool, counters: Tensor) -> None:
         self._gpu = gpu
         self._deterministic = deterministic
         self._counters = counters
-        self._tiles: dict[object, list[MatmulTile]] = {}  # by all else that a kernel is made for
+        self._tiles: dict[object, list[MatmulTile]] = {}  # by the kernel's other constants
 
     def multiply(
         self,
@@ -212,8 +212,8 @@ class GroupedMatmul:
         """x: [T, in]. weight: [out, in]. bias: [out]. Returns [T, out] in `dtype`.
 
         With `groups`, weight is [experts, out, in], and x and the result have a row for each
-        choice of each token. If also `gated`, x has one for each token, and the result is
-        silu(gate) * up: [choices, out / 2].
+        assignment of a token to an expert. If also `gated`, x has a row for each token, and the
+        result is silu(gate) * up: [assignments, out / 2].
         """
         values, scales, group = unpack(weight)
         out_width, in_width = values.shape[-2:]
@@ -223,7 +223,7 @@ class GroupedMatmul:
         if num_rows == 0:
             return out
         x = aligned(x)
-        waits = self._gpu.capability == 90 and scales is not None and not launch.INTERPRETED
+        wait_for_dot = self._gpu.capability == 90 and scales is not None and not launch.INTERPRETED
 
         def start(tile: MatmulTile, programs: int, splits: int) -> None:
             partials = programs * splits * tile.rows * tile.columns if splits > 1 else 1
@@ -238,7 +238,7 @@ class GroupedMatmul:
                 x.new_empty(partials, dtype=torch.float32),
                 self._counters,
                 groups and groups.counts,
-                groups and groups.members,
+                groups and groups.assignments,
                 num_rows,
                 OUT=out_width,
                 IN=in_width,
@@ -248,14 +248,14 @@ class GroupedMatmul:
                 PER_TOKEN=per_token,
                 GATED=gated,
                 HAS_FP8=self._gpu.has_fp8 and values.dtype == torch.uint8,
-                WAITS=waits and tile.warps >= 4,
+                WAIT_FOR_DOT=wait_for_dot and tile.warps >= 4,
                 ROWS=tile.rows,
                 COLUMNS=tile.columns,
                 STEP=tile.step,
                 SPLIT=tile.splits,
                 num_warps=tile.warps,
                 num_stages=tile.stages,
-                enable_fp_fusion=not self._deterministic,  # so that every row rounds alike
+                enable_fp_fusion=not self._deterministic,  # so that all rows round the same way
             )
 
         kind = (values.shape, values.dtype, group, x.dtype, dtype, bias is None, per_token, gated)
@@ -263,7 +263,7 @@ class GroupedMatmul:
             self._tiles[kind] = product_tiles(
                 self._gpu, x.itemsize, values.itemsize, group, self._deterministic
             )
-            # An empty grid compiles and loads a kernel, so no later count of rows has to.
+            # An empty grid compiles and loads a kernel, so that no later batch size compiles one.
             for tile in self._tiles[kind]:
                 start(tile, 0, 1)
         tile, programs = self._choose(self._tiles[kind], num_rows, experts, per_token, out_width)
@@ -274,7 +274,7 @@ class GroupedMatmul:
     def _choose(
         self, tiles: list[MatmulTile], num_rows: int, experts: int, per_token: int, out_width: int
     ) -> tuple[MatmulTile, int]:
-        """The least tile that holds a matrix's rows, and its programs under the worst routing."""
+        """The smallest tile that holds one expert's rows, and its worst-case number of programs."""
         # Routing is uneven, so an expert gets room for twice the mean.
         rows = min(num_rows // per_token, 2 * num_rows // experts)
         chosen = None
@@ -289,6 +289,6 @@ class GroupedMatmul:
         return chosen
 
     def _splits(self, warps: int, steps: int) -> int:
-        """Shares of the inputs, none empty, that give each multiprocessor eight warps or more."""
-        wanted = min(ceil_div(8 * self._gpu.multiprocessors, warps), _MOST_SPLITS)
+        """How many splits of the input dimension, none empty, give each SM eight warps or more."""
+        wanted = min(ceil_div(8 * self._gpu.multiprocessors, warps), _MAX_SPLITS)
         return ceil_div(steps, ceil_div(steps, wanted))

@@ -8,7 +8,7 @@ import triton
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
-# The interpreter keeps the running program's index in a global, and links launch from threads.
+# The interpreter keeps the running program's index in a global, and KV links launch from threads.
 _INTERPRETER_LOCK = threading.Lock()
 
 

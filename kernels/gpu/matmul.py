@@ -1,4 +1,4 @@
-"""A matrix product in which a row's result does not depend on the other rows.
+"""A batch-invariant matmul: a row's result does not depend on the other rows.
 
 cuBLAS picks its tiles, and whether to split the sum, by the number of rows. Here one tile and one
 order of summation serve every batch.
@@ -64,7 +64,7 @@ def _matmul_kernel(
 
 
 def aligned(x: Tensor) -> Tensor:
-    """x, or a copy if it would need another kernel."""
+    """Copy x if it is strided or not 16-byte aligned, which would need another kernel."""
     if x.is_contiguous() and x.storage_offset() * x.itemsize % 16 == 0:
         return x
     return x.clone(memory_format=torch.contiguous_format)

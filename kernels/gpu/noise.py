@@ -6,7 +6,7 @@ import triton.language as tl
 
 @triton.jit
 def position_key(noise_key, position):
-    """The uint64 from which all noise at one position of one sequence follows."""
+    """The uint64 that seeds all noise at one position of one sequence."""
     k = noise_key.to(tl.uint64) + position.to(tl.uint64) * 0x9E3779B97F4A7C15
     k = (k ^ (k >> 30)) * 0xBF58476D1CE4E5B9
     k = (k ^ (k >> 27)) * 0x94D049BB133111EB

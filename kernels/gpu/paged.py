@@ -1,4 +1,4 @@
-"""The walk over a sequence's paged keys that both attention kernels share."""
+"""The loop over a sequence's paged KV, used by both the prefill and the decode kernel."""
 
 import torch
 import triton
@@ -8,8 +8,8 @@ from torch import Tensor
 from kvrelay.kernels.gpu.fp8 import widen
 from kvrelay.kernels.gpu.tiling import Gpu, Tile, dot_width
 
-# The peak of a row that has seen no key. With -inf, a tile outside its window would give NaN.
-NO_PEAK = tl.constexpr(-1e38)
+# A row's running maximum before any key. With -inf, a tile outside the window would give NaN.
+INITIAL_MAX = tl.constexpr(-1e38)
 
 
 @triton.jit
@@ -26,7 +26,7 @@ def attend_keys(
     queries,  # [rows, DIMS]
     positions,  # [rows]: the last key that each row may see
     weighted,  # [rows, DIMS]: the sum of weight * value so far
-    peak,  # [rows]: the largest score so far, in units of log 2; a weight is 2 ** (score - peak)
+    row_max,  # [rows]: the largest base-2 score so far; a weight is 2 ** (score - row_max)
     total,  # [rows]: the sum of weights so far
     head_ptr,  # this KV head's keys in block 0
     table_ptr,
@@ -41,17 +41,17 @@ def attend_keys(
     HAS_FP8: tl.constexpr,
     MASKED: tl.constexpr,  # False promises whole tiles that every row sees
 ):
-    """Fold keys start:stop into a running softmax.
+    """Fold keys start:stop into an online softmax.
 
     `start` is a multiple of KEYS. A tile that a row cannot see leaves that row's state unchanged
-    bit for bit, so its result does not depend on how far its neighbours reach, back or forth.
+    bit for bit, so a row's result does not depend on which keys the other rows see.
     """
     VALUES: tl.constexpr = KV_HEADS * BLOCK_SIZE * HEAD_DIM
     SCALE: tl.constexpr = 1.4426950408889634 * HEAD_DIM**-0.5
     dims = tl.arange(0, DIMS)[None, :]
     steps = tl.arange(0, KEYS)
     for first in range(start, stop, KEYS):
-        # What varies by key is the same in every tile, which keeps it out of the loop.
+        # The per-key offsets are the same in every tile, so the compiler hoists them.
         block_ptrs = table_ptr + first // BLOCK_SIZE + steps // BLOCK_SIZE
         if MASKED:
             written = steps < stop - first
@@ -75,15 +75,15 @@ def attend_keys(
             if WINDOW:
                 visible &= steps[None, :] > (positions - first - WINDOW)[:, None]
             scores = tl.where(visible, scores, float("-inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1) * SCALE)
-        weights = tl.exp2(scores * SCALE - new_peak[:, None])
-        decay = tl.exp2(peak - new_peak)
+        new_max = tl.maximum(row_max, tl.max(scores, 1) * SCALE)
+        weights = tl.exp2(scores * SCALE - new_max[:, None])
+        decay = tl.exp2(row_max - new_max)
         total = total * decay + tl.sum(weights, 1)
         weighted = tl.dot(
             weights.to(values.dtype), values, weighted * decay[:, None], input_precision="ieee"
         )
-        peak = new_peak
-    return weighted, peak, total
+        row_max = new_max
+    return weighted, row_max, total
 
 
 def attention_constants(

@@ -1,4 +1,4 @@
-"""Causal attention for entries of any length, over whatever prefix the pool holds."""
+"""Causal attention for prefill chunks of any length, over the prefix in the paged KV cache."""
 
 import triton
 import triton.language as tl
@@ -6,7 +6,7 @@ from torch import Tensor
 
 from kvrelay.kernels.gpu import launch
 from kvrelay.kernels.gpu.fp8 import as_bytes
-from kvrelay.kernels.gpu.paged import NO_PEAK, attend_keys, attention_constants, window_start
+from kvrelay.kernels.gpu.paged import INITIAL_MAX, attend_keys, attention_constants, window_start
 from kvrelay.kernels.gpu.tiling import Gpu, prefill_tile
 from kvrelay.kernels.interface import Batch
 
@@ -87,28 +87,28 @@ def _prefill_kernel(
     head_ptr = cache_ptr + kv_head * (BLOCK_SIZE * HEAD_DIM)
 
     weighted = tl.full((ROWS, DIMS), 0.0, tl.float32)
-    peak = tl.full((ROWS,), NO_PEAK, tl.float32)
+    row_max = tl.full((ROWS,), INITIAL_MAX, tl.float32)
     total = tl.full((ROWS,), 0.0, tl.float32)
-    earliest = tl.minimum(prefix + first_row // GROUP, stop - 1)  # of the rows' positions
+    earliest = tl.minimum(prefix + first_row // GROUP, stop - 1)  # the first row's position
     done = window_start(earliest, WINDOW, KEYS)
     if not ONE_LOOP:
         diagonal = (earliest + 1) // KEYS * KEYS
         if WINDOW:
             in_all_windows = tl.minimum(window_start(stop + KEYS - 2, WINDOW, KEYS), diagonal)
-            weighted, peak, total = attend_keys(
-                queries, positions, weighted, peak, total, head_ptr, table_ptr,
+            weighted, row_max, total = attend_keys(
+                queries, positions, weighted, row_max, total, head_ptr, table_ptr,
                 done, in_all_windows,
                 KV_HEADS, HEAD_DIM, BLOCK_SIZE, DIMS, KEYS // 2, WINDOW, HAS_FP8, MASKED=True,
             )  # fmt: skip
             done = in_all_windows
-        weighted, peak, total = attend_keys(
-            queries, positions, weighted, peak, total, head_ptr, table_ptr, done, diagonal,
+        weighted, row_max, total = attend_keys(
+            queries, positions, weighted, row_max, total, head_ptr, table_ptr, done, diagonal,
             KV_HEADS, HEAD_DIM, BLOCK_SIZE, DIMS, KEYS, WINDOW, HAS_FP8, MASKED=False,
         )  # fmt: skip
         done = diagonal
     # Along the diagonal a shorter step wastes less, and leaves registers for the masks.
-    weighted, peak, total = attend_keys(
-        queries, positions, weighted, peak, total, head_ptr, table_ptr, done, stop,
+    weighted, row_max, total = attend_keys(
+        queries, positions, weighted, row_max, total, head_ptr, table_ptr, done, stop,
         KV_HEADS, HEAD_DIM, BLOCK_SIZE, DIMS, KEYS if ONE_LOOP else KEYS // 2,
         WINDOW, HAS_FP8, MASKED=True,
     )  # fmt: skip
@@ -127,8 +127,8 @@ def attend_chunks(
 ) -> None:
     """Attend for the entries after the decodes, or for all of them in deterministic mode.
 
-    There one loop of one compiled kernel walks every token's keys in the same tiles, counted
-    from position 0, whether the token is decoded or is anywhere in a chunk.
+    In that mode one loop of one compiled kernel reads every token's keys in the same tiles,
+    counted from position 0, whether the token is decoded or is anywhere in a chunk.
 
     queries, out: [T, heads, head_dim]. cache: [blocks, 2, kv_heads, block_size, head_dim].
     """

@@ -120,7 +120,7 @@ def rope_write(
         ROWS=rows,
         COLUMNS=columns,
         HAS_FP8=gpu.has_fp8 and cache.dtype == torch.float8_e4m3fn,
-        enable_fp_fusion=False,  # so that every row of a tile rounds alike
-        maxnreg=128,  # left alone, ptxas spills on sm_80 in order to stay at 64
+        enable_fp_fusion=False,  # so that all rows of a tile round the same way
+        maxnreg=128,  # without this, ptxas spills on sm_80 to stay at 64 registers
     )
     return queries

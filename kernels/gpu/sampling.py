@@ -1,7 +1,8 @@
 """Sampling in two launches, with no sort.
 
-The first spreads each row over many programs, which reduce a chunk each. The second has one
-program a row. For a greedy or unfiltered row it only takes the best of the chunks' winners.
+It uses the Gumbel-max trick: the winner is the token with the largest x + noise, where x is
+logit / temperature. The first launch finds the winner of each chunk of a row. The second has one
+program a row, which for a greedy or unfiltered row only takes the best of those winners.
 
 Top-p's threshold is never computed. The noise is fixed, so the winner among a set of tokens is
 also the winner of any subset that holds it. If the tokens above the winner weigh less than top_p,
@@ -55,7 +56,7 @@ def _reduce_chunks_kernel(
     temperature_ptr,
     top_k_ptr,
     keys_ptr,
-    peaks_ptr,  # [K, CHUNKS * _CHUNK_GROUPS]: each group's largest x
+    group_max_ptr,  # [K, CHUNKS * _CHUNK_GROUPS]: each group's largest x
     summaries_ptr,  # [K, 3, CHUNKS]: the best x + noise, the largest x, and sum(exp(x - largest))
     winners_ptr,  # [K, CHUNKS]: the token with that best x + noise
     stride,
@@ -75,14 +76,14 @@ def _reduce_chunks_kernel(
         scores = sanitised(logits)
     else:
         scores = sanitised(tl.div_rn(logits, temperature))
-        peaks = tl.max(scores, 1)
-        tl.store(peaks_ptr + sample * (CHUNKS * _CHUNK_GROUPS) + groups, peaks)
+        group_max = tl.max(scores, 1)
+        tl.store(group_max_ptr + sample * (CHUNKS * _CHUNK_GROUPS) + groups, group_max)
         top_k = tl.load(top_k_ptr + row)
         # With top-k, only the few tokens that it keeps need a weight and noise.
         if (top_k <= 0) | (top_k >= vocab):
-            peak = tl.maximum(tl.max(peaks, 0), -LARGEST)
-            tl.store(summary_ptr + CHUNKS, peak)
-            tl.store(summary_ptr + 2 * CHUNKS, tl.sum(tl.exp(scores - peak)))
+            chunk_max = tl.maximum(tl.max(group_max, 0), -LARGEST)
+            tl.store(summary_ptr + CHUNKS, chunk_max)
+            tl.store(summary_ptr + 2 * CHUNKS, tl.sum(tl.exp(scores - chunk_max)))
             key = position_key(tl.load(keys_ptr + row), tl.load(positions_ptr + sample))
             scores += gumbel_noise(key, tokens)
     best = tl.max(scores)
@@ -101,7 +102,7 @@ def _choose_kernel(
     temperature_ptr,
     top_k_ptr,
     keys_ptr,
-    peaks_ptr,
+    group_max_ptr,
     summaries_ptr,
     winners_ptr,
     stride,
@@ -132,35 +133,37 @@ def _choose_kernel(
     if filtered & (temperature >= _LEAST_TEMPERATURE) & (best >= -LARGEST):
         row = (logits_ptr + sample * stride, vocab, temperature, shortlist_ptr + sample * GROUPS)
         groups = tl.arange(0, GROUPS)
-        peaks = tl.load(peaks_ptr + sample * GROUPS + groups, groups * GROUP < vocab, float("-inf"))
-        peak = tl.max(peaks, 0)
+        group_max = tl.load(
+            group_max_ptr + sample * GROUPS + groups, groups * GROUP < vocab, float("-inf")
+        )
+        row_max = tl.max(group_max, 0)
         if has_top_k:
-            floor, mass = kth_largest(row, peaks, peak, top_k)
+            floor, mass = kth_largest(row, group_max, row_max, top_k)
             x = tl.full((), float("-inf"), tl.float32)  # the chunks' winners had no noise
         else:
             floor = tl.full((), -LARGEST, tl.float32)
-            chunk_peaks = tl.load(summary_ptrs + CHUNKS, written, other=-LARGEST)
+            chunk_max = tl.load(summary_ptrs + CHUNKS, written, other=-LARGEST)
             chunk_masses = tl.load(summary_ptrs + 2 * CHUNKS, written, other=0.0)
-            mass = tl.sum(chunk_masses * tl.exp(chunk_peaks - peak), 0)
+            mass = tl.sum(chunk_masses * tl.exp(chunk_max - row_max), 0)
             x = load_x(row, token, token >= 0)
-        floor = tl.maximum(floor, peak + tl.log(tl.minimum(min_p, 1.0)))
+        floor = tl.maximum(floor, row_max + tl.log(tl.minimum(min_p, 1.0)))
         key = position_key(tl.load(keys_ptr + index), tl.load(positions_ptr + sample))
-        token = _redraw_until_kept(row, peaks, peak, key, token, x, floor, top_p, mass)
+        token = _redraw_until_kept(row, group_max, row_max, key, token, x, floor, top_p, mass)
     tl.store(out_ptr + sample, token)
 
 
 @triton.jit
-def _redraw_until_kept(row, peaks, peak, key, token, x, floor, top_p, mass):
-    """It ends because each rejection lifts `floor` to a larger x, and the largest is kept."""
+def _redraw_until_kept(row, group_max, row_max, key, token, x, floor, top_p, mass):
+    """Draw until top-p keeps the token. Each rejection raises `floor`; the largest x is kept."""
     pending = tl.full((), 1, tl.int1)
     while pending:
         if x < floor:
-            token = draw(row, peaks, floor, key)
+            token = draw(row, group_max, floor, key)
             x = load_x(row, token, token >= 0)
-        pending = (top_p < 1) & (x < peak)
+        pending = (top_p < 1) & (x < row_max)
         if pending:
-            listed = make_shortlist(row, peaks > x)
-            above = survey(row, listed, peak, x, STRICT=True)
+            listed = make_shortlist(row, group_max > x)
+            above = survey(row, listed, row_max, x, STRICT=True)
             pending = above[1] >= top_p * mass
             floor = above[2]
     return token
@@ -200,8 +203,8 @@ def sample(logits: Tensor, rows: Tensor, positions: Tensor, params: SamplingRows
         out,
         CHUNKS=width,
         num_warps=8,
-        maxnreg=255,  # left alone, ptxas may spill in order to stay at 128
-        # A product fused into a sum across lanes can round differently in each lane, and threads
+        maxnreg=255,  # without this, ptxas may spill to stay at 128 registers
+        # A multiply fused into a sum across lanes can round differently in each lane, and threads
         # that disagreed on a branch would miss each other at a barrier.
         enable_fp_fusion=False,
     )

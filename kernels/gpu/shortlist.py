@@ -1,8 +1,8 @@
-"""Passes by one program over those parts of a row of logits that can still matter.
+"""Top-k and top-p passes that read only the parts of a row of logits above a threshold.
 
-A row is cut into groups of GROUP tokens, and `peaks` holds each group's largest x, which is
-logit / temperature. A group whose peak is below a threshold has no token that reaches it, so a
-pass reads only a shortlist of groups: for top-k, about k of them.
+A row is cut into groups of GROUP tokens, and `group_max` holds each group's largest x, which is
+logit / temperature. A group whose maximum is below a threshold has no token that reaches it, so
+a pass reads only a shortlist of groups: for top-k, about k of them.
 
 `row` is the tuple (logits_ptr, vocab, temperature, shortlist_ptr).
 """
@@ -13,7 +13,7 @@ import triton.language as tl
 from kvrelay.kernels.gpu.noise import gumbel_noise
 
 GROUP = tl.constexpr(128)
-LARGEST = tl.constexpr(3.4028234663852886e38)  # of float32
+LARGEST = tl.constexpr(3.4028234663852886e38)  # the largest finite float32
 _GROUPS_AT_ONCE = tl.constexpr(32)
 
 
@@ -51,10 +51,10 @@ def _load_listed(row, first, listed):
 
 
 @triton.jit
-def survey(row, listed, peak, pivot, STRICT: tl.constexpr):
-    """Count the listed tokens from `pivot` up, and sum their exp(x - peak).
+def survey(row, listed, row_max, pivot, STRICT: tl.constexpr):
+    """Count the listed tokens from `pivot` up, and sum their exp(x - row_max).
 
-    Also returns the least x among them, and the largest x among the others.
+    Also returns the smallest x among them, and the largest x among the others.
     """
     count = tl.full((_GROUPS_AT_ONCE, GROUP), 0, tl.int32)
     mass = tl.full((_GROUPS_AT_ONCE, GROUP), 0.0, tl.float32)
@@ -64,16 +64,16 @@ def survey(row, listed, peak, pivot, STRICT: tl.constexpr):
         x = _load_listed(row, first, listed)[1]
         above = x > pivot if STRICT else x >= pivot
         count += above.to(tl.int32)
-        mass += tl.where(above, tl.exp(x - peak), 0.0)
+        mass += tl.where(above, tl.exp(x - row_max), 0.0)
         least = tl.where(above, tl.minimum(least, x), least)
         next_below = tl.where(above, next_below, tl.maximum(next_below, x))
     return tl.sum(count), tl.sum(mass), tl.min(least), tl.max(next_below)
 
 
 @triton.jit
-def draw(row, peaks, floor, key):
+def draw(row, group_max, floor, key):
     """The first token with the largest x + noise among those whose x is at least `floor`."""
-    listed = make_shortlist(row, peaks >= floor)
+    listed = make_shortlist(row, group_max >= floor)
     best = tl.full((_GROUPS_AT_ONCE, GROUP), float("-inf"), tl.float32)
     best_tokens = tl.full((_GROUPS_AT_ONCE, GROUP), 0, tl.int32)
     for first in range(0, listed, _GROUPS_AT_ONCE):
@@ -93,36 +93,36 @@ def _between(low, high):
 
 
 @triton.jit
-def _kth_peak(peaks, peak, k):
-    """The k-th largest peak, which at least k tokens reach; -LARGEST if there are too few."""
-    finite = peaks >= -LARGEST
+def _kth_group_max(group_max, row_max, k):
+    """The k-th largest group maximum, which k or more tokens reach; -LARGEST if too few exist."""
+    finite = group_max >= -LARGEST
     count = tl.sum(finite.to(tl.int32), 0)
-    low = tl.where(count >= k, tl.min(tl.where(finite, peaks, peak), 0), -LARGEST)
-    high = peak
+    low = tl.where(count >= k, tl.min(tl.where(finite, group_max, row_max), 0), -LARGEST)
+    high = row_max
     while (count > k) & (low < high):
-        above = peaks >= _between(low, high)
+        above = group_max >= _between(low, high)
         count_above = tl.sum(above.to(tl.int32), 0)
         if count_above >= k:
-            low = tl.min(tl.where(above, peaks, peak), 0)
+            low = tl.min(tl.where(above, group_max, row_max), 0)
             count = count_above
         else:
-            high = tl.max(tl.where(above, low, peaks), 0)
+            high = tl.max(tl.where(above, low, group_max), 0)
     return low
 
 
 @triton.jit
-def kth_largest(row, peaks, peak, k):
-    """Top-k's threshold, and the sum of exp(x - peak) over the tokens that it keeps.
+def kth_largest(row, group_max, row_max, k):
+    """Top-k's threshold, and the sum of exp(x - row_max) over the tokens that it keeps.
 
     Both ends of the bisection move to values that occur, so ties end it too.
     """
-    bound = _kth_peak(peaks, peak, k)
-    listed = make_shortlist(row, peaks >= bound)
-    count, mass, low, _ = survey(row, listed, peak, bound, STRICT=False)
-    high = peak
+    bound = _kth_group_max(group_max, row_max, k)
+    listed = make_shortlist(row, group_max >= bound)
+    count, mass, low, _ = survey(row, listed, row_max, bound, STRICT=False)
+    high = row_max
     while (count > k) & (low < high):
         count_above, mass_above, least, next_below = survey(
-            row, listed, peak, _between(low, high), STRICT=False
+            row, listed, row_max, _between(low, high), STRICT=False
         )
         if count_above >= k:
             low = least

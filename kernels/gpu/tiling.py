@@ -1,8 +1,8 @@
-"""Tile sizes, which depend on the card and the model.
+"""Tile sizes, which depend on the GPU and the model.
 
 A tile that changed with the batch would compile in the middle of serving, and would change the
-order of sums that deterministic mode keeps fixed. Only `product_tiles` offers a choice, all of
-which is compiled at once.
+order of sums that deterministic mode keeps fixed. Only `product_tiles` offers several tiles, and
+all of them are compiled on first use.
 """
 
 from dataclasses import dataclass
@@ -18,12 +18,12 @@ def ceil_div(a: int, b: int) -> int:
 
 
 def power_of_two(n: int) -> int:
-    """The least power of two that is at least n."""
+    """The smallest power of two that is at least n."""
     return 1 << (n - 1).bit_length()
 
 
 def dot_width(n: int) -> int:
-    """The least side of a tile that holds n and that tensor cores take."""
+    """The smallest side of a tile that holds n and that tensor cores take."""
     return max(16, power_of_two(n))
 
 
@@ -31,7 +31,7 @@ def dot_width(n: int) -> int:
 class Gpu:
     capability: int  # 90 for sm_90
     multiprocessors: int
-    shared_bytes: int  # the most that one program may use
+    shared_bytes: int  # the shared memory that one program may use
     has_fp8: bool = False  # instructions convert to and from e4m3
 
     @classmethod
@@ -52,7 +52,7 @@ class Gpu:
 class Tile:
     """For attention, rows are query heads of tokens, and a step is a run of keys.
 
-    For a matrix product, a program computes a square of the result, and a step is a run of
+    For a matmul, a program computes a square of the result, and a step is a run of
     the summed dimension.
     """
 
@@ -63,7 +63,7 @@ class Tile:
 
 
 def decode_tile(gpu: Gpu, group: int, head_dim: int, itemsize: int) -> Tile:
-    """Small enough for three programs to share an H100's multiprocessor and hide latency."""
+    """A tile small enough that three programs fit on one SM of an H100, which hides latency."""
     head_bytes = dot_width(head_dim) * itemsize
     step = 64 if head_bytes <= 256 and itemsize == 2 else 32
     warps = 4 if itemsize == 2 else 8
@@ -74,7 +74,7 @@ def prefill_tile(gpu: Gpu, head_dim: int, itemsize: int, deterministic: bool, wi
     head_bytes = dot_width(head_dim) * itemsize
     # Hopper's tensor cores read shared memory directly, which frees registers for a longer step.
     step = 128 if gpu.capability == 90 else 64
-    if itemsize == 4:  # exact float32 products do not use tensor cores
+    if itemsize == 4:  # exact float32 matmuls do not use tensor cores
         return _attention_tile(gpu, head_bytes, rows=32, step=32, warps=8)
     if head_bytes > 256:
         return _attention_tile(gpu, head_bytes, rows=64, step=32, warps=4)
@@ -105,26 +105,27 @@ def matmul_tile(itemsize: int) -> Tile:
 
 @dataclass(frozen=True, slots=True)
 class MatmulTile:
-    rows: int  # of tokens
-    columns: int  # of the result, which are rows of the weights
+    rows: int  # tokens
+    columns: int  # the result's columns, which are the weight's rows
     step: int
     warps: int
     stages: int
-    splits: bool  # several programs may share the summed dimension
+    splits: bool  # whether the summed dimension may be split among programs (split-K)
 
 
 def product_tiles(
     gpu: Gpu, itemsize: int, weight_itemsize: int, group: int, deterministic: bool
 ) -> list[MatmulTile]:
-    """By rows, ascending. `group` is the inputs that share a scale, or all of them.
+    """The grouped matmul's tiles, fewest rows first. `group` is the number of inputs per scale.
 
-    The small tiles wait for memory, so they are many and have long steps. Columns are at least
-    twice the rows, which keeps the traffic in tokens, from L2, down to that in 8-bit weights.
-    With two warps Triton avoids Hopper's own instruction, whose weights it loads 8 bytes at a time.
+    Small tiles are memory-bound, so they make many programs and have long steps. Their columns are
+    at least twice their rows, so that they read no more activation bytes (from L2) than 8-bit
+    weight bytes. With two warps Triton avoids Hopper's wgmma, for which it would load weights
+    8 bytes at a time.
     """
     long_step = 128 if gpu.capability == 90 and weight_itemsize == 1 else 64
     shapes = [(16, 32, 128, 2), (32, 64, 128, 2), (64, 128, long_step, 8), (128, 128, long_step, 8)]
-    if itemsize == 4:  # exact float32 products do not use tensor cores
+    if itemsize == 4:  # exact float32 matmuls do not use tensor cores
         shapes = [(16, 64, 32, 4), (64, 64, 32, 8)]
     tiles = []
     for rows, columns, longest, warps in shapes:

@@ -28,7 +28,7 @@ def _follow(follower: Follower) -> None:
     links = RankLinks(runner.model, setup.config, setup.link_host, follower.tell_leader)
     gc.freeze()
     ready = Ready(runner.device_id, runner.notices)
-    follower.serve(setup.config.shard.rank, ready, runner, links.obey)
+    follower.serve(setup.config.shard.rank, ready, runner, links.execute)
 
 
 def main() -> None:

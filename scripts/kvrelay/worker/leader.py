@@ -17,7 +17,7 @@ from kvrelay.common.config import ConfigError, ModelInfo, Role, RunnerConfig
 from kvrelay.common.engine.links import LinkEvent
 from kvrelay.common.models.partition import parallel_sizes
 from kvrelay.common.parallel.followers import Followers
-from kvrelay.common.parallel.messages import RankLinkOrder, Setup
+from kvrelay.common.parallel.messages import RankLinkCommand, Setup
 from kvrelay.common.parallel.rendezvous import RankLost
 from kvrelay.common.protocol.endpoint import ClusterKeys, Endpoint
 from kvrelay.process.imports import import_torch
@@ -135,7 +135,7 @@ def _lead(
         loop.call_soon(lambda: links.rank_link_event(event))
 
     own = RankLinks(runner.model, config, host, on_rank_link_event)
-    ranks: list[Callable[[RankLinkOrder], None]] = [own.obey]
+    ranks: list[Callable[[RankLinkCommand], None]] = [own.execute]
     ranks += [partial(followers.tell, rank) for rank in range(1, config.shard.size)]
     links = WorkerLinks(
         spec.model.spec, ranks, own.block_bytes, own.max_blocks, loop.post_link_event

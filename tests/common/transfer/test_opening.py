@@ -175,5 +175,4 @@ def test_the_largest_transfer_fits(make_end):
 
 @pytest.mark.parametrize("block_bytes", [8, 737_280, 2 << 20, STAGING_BYTES + 8])
 def test_the_reserve_covers_the_staging(block_bytes):
-    assert 0 < blocks_per_transfer(block_bytes) * block_bytes < link_reserve_bytes(1)
-    assert link_reserve_bytes(3) == 3 * link_reserve_bytes(1)
+    assert 0 < blocks_per_transfer(block_bytes) * block_bytes < link_reserve_bytes()

@@ -52,8 +52,8 @@ def test_copies_of_a_head_take_turns_from_link_to_link():
 
 
 def test_the_reserve_counts_a_communicator_for_each_rank_link_of_a_rank():
-    spec, one = spec_with(8), link_reserve_bytes(1)
+    spec, one = spec_with(8), link_reserve_bytes()
     assert worker_link_reserve_bytes(spec, 1, [1]) == one
     assert worker_link_reserve_bytes(spec, 1, [1, 4]) == one + 3 * COMMUNICATOR_BYTES
-    assert worker_link_reserve_bytes(spec, 4, [1, 4]) == link_reserve_bytes(1, 1 / 4)
-    assert worker_link_reserve_bytes(spec, 1, [24]) == 24 * link_reserve_bytes(1, 1 / 8)
+    assert worker_link_reserve_bytes(spec, 4, [1, 4]) == link_reserve_bytes(1 / 4)
+    assert worker_link_reserve_bytes(spec, 1, [24]) == 24 * link_reserve_bytes(1 / 8)

@@ -66,7 +66,7 @@ class Side:
         for rank, (pool, gpu) in enumerate(zip(self.pools, self.gpus, strict=True)):
             config = config_for(MODEL, shard=Shard(rank, size))
             self._ranks.append(RankLinks(pool, config, HOST, self.rank_link_event, gpu, timeout_s))
-        lead, orders = self._ranks[0], [rank.obey for rank in self._ranks]
+        lead, orders = self._ranks[0], [rank.execute for rank in self._ranks]
         self.links = WorkerLinks(
             MODEL.spec, orders, lead.block_bytes, lead.max_blocks, self.events.put
         )
