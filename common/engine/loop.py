@@ -14,6 +14,7 @@ from kvrelay.common.config import ConfigError
 from kvrelay.common.engine.links import LinkEvent
 from kvrelay.common.engine.worker import Worker
 from kvrelay.common.protocol import messages as m
+from kvrelay.common.protocol.codec import Codec, Malformed
 from kvrelay.common.protocol.endpoint import MAX_FRAME_BYTES, ClusterKeys, Endpoint
 
 log = logging.getLogger(__name__)
@@ -41,7 +42,7 @@ class WorkerLoop:
         self._endpoint = endpoint
         self._keys = keys
         self._step_timeout_s = step_timeout_s
-        self._codec = m.Codec()
+        self._codec = Codec()
         self._context = zmq.Context()
         self._link_events: queue.SimpleQueue[LinkEvent | Callable[[], None]] = queue.SimpleQueue()
         self._alarm, self._bell = socket.socketpair()
@@ -108,9 +109,13 @@ class WorkerLoop:
                 message = self._codec.for_worker(self._socket.recv(zmq.NOBLOCK))
             except zmq.Again:
                 break
-            except m.Malformed:
+            except Malformed as error:
                 worker.engine.stats.malformed_messages += 1
-                continue
+                if not self._welcomed:
+                    raise ConfigError(f"cannot join {self._endpoint.url}: {error}") from None
+                # A request may depend on the message. Joining again makes the proxy retry it.
+                log.warning("refused a message from the proxy: %s", error)
+                return False
             self._silent_beats = 0
             match message:
                 case m.Welcome(silence_s):

@@ -1,14 +1,9 @@
 """The control messages. All go through the proxy, so each worker sees one ordered stream."""
 
-import msgspec
 from msgspec import Struct
 
 from kvrelay.common.config import Role, SchedulingPolicy, Transport
 from kvrelay.common.protocol.request import Count, Index, Job, Logprobs, Token
-
-# Every frame starts with this byte. That, and the form of `Refused`, never change, so that any
-# two releases can tell each other that they differ.
-PROTOCOL_VERSION = 1
 
 
 class Message(Struct, tag=True):
@@ -19,11 +14,17 @@ class Identity(Struct, frozen=True, kw_only=True):
     """What all workers of a cluster must agree on. A refusal names the first field that differs."""
 
     model: str  # the checkpoint's fingerprint
+    token_limit: Count
+    eos_token_ids: tuple[int, ...]  # sorted
+    # Every setting that changes the logits is here, except the tensor-parallel size.
+    kernels: str
+    deterministic: bool  # always true on the C core, which is exact without the flag
+    compile: bool
     dtype: str
+    quantization: str
+    kv_cache_dtype: str
     block_size: Count
     scheduling_policy: SchedulingPolicy
-    quantization: str = "none"
-    kv_cache_dtype: str = "auto"
     kv_layout: str  # last, as it follows from others
 
 
@@ -40,7 +41,7 @@ class Hardware(Struct, frozen=True, kw_only=True):
     pid: int
     device: str
     device_id: str  # "cpu", or a GPU's UUID
-    kernels: str
+    processor: str  # the GPU's model, or the CPU's architecture and vector instructions
     threads: int
     blocks_total: Count
     block_bytes: int  # with each of the model's KV heads once, however the ranks hold them
@@ -96,6 +97,8 @@ class Welcome(Message):
 
 
 class Refused(Message):
+    """Every release reads this message, so its fields must never change."""
+
     reason: str
 
 
@@ -173,7 +176,7 @@ class Serve(Message):
 
 
 class Reserve(Message):
-    """Set aside a seat and blocks for a job whose KV will arrive over a link."""
+    """Set aside a running slot and blocks for a job whose KV will arrive over a link."""
 
     job: Job
 
@@ -256,43 +259,3 @@ ToProxy = (
     Hello | Heartbeat | Draining | CacheChanges | Listening | LinkUp | LinkDown
     | Granted | Revoked | Prefilled | Announce | Handover | Arrived | Tokens | Failed
 )  # fmt: skip
-
-
-class Malformed(Exception):
-    """A frame that is no message."""
-
-
-class OtherVersion(Malformed):
-    """A frame from a peer that speaks another version of the protocol."""
-
-
-class Codec:
-    """Turns messages into frames and back."""
-
-    def __init__(self) -> None:
-        self._encoder = msgspec.msgpack.Encoder()
-        self._to_worker = msgspec.msgpack.Decoder(ToWorker)
-        self._to_proxy = msgspec.msgpack.Decoder(ToProxy)
-
-    def encode(self, message: Message) -> bytes:
-        return bytes([PROTOCOL_VERSION]) + self._encoder.encode(message)
-
-    def for_worker(self, frame: bytes) -> ToWorker:
-        """Any version is read: a proxy of another one sends nothing but `Refused`."""
-        try:
-            message: ToWorker = self._to_worker.decode(memoryview(frame)[1:])
-        except (msgspec.DecodeError, ValueError, RecursionError) as error:
-            raise Malformed(str(error)) from None
-        return message
-
-    def for_proxy(self, frame: bytes) -> ToProxy:
-        if frame and frame[0] != PROTOCOL_VERSION:
-            raise OtherVersion(
-                f"protocol differs: the worker speaks version {frame[0]}, "
-                f"the proxy version {PROTOCOL_VERSION}"
-            )
-        try:
-            message: ToProxy = self._to_proxy.decode(memoryview(frame)[1:])
-        except (msgspec.DecodeError, ValueError, RecursionError) as error:
-            raise Malformed(str(error)) from None
-        return message

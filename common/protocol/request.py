@@ -11,7 +11,7 @@ FinishReason = Literal["stop", "length"]
 NO_TOKEN = -1  # stands for the token when `max_tokens` is 0
 
 
-class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class Sampling(Struct, frozen=True, kw_only=True):
     """How to choose tokens and when to stop, validated and with every default filled in."""
 
     max_tokens: Index

@@ -106,6 +106,15 @@ class Cluster:
             member.send(m.Rejoin())
             self._remove(member, "it sent a message that made no sense")
 
+    def reject_frame(self, peer: bytes, reason: str) -> None:
+        """Dropping a frame would leave a join or a request waiting for ever."""
+        if peer in self.members.by_peer:
+            log.warning("refused a worker's message: %r", reason)
+            self.expel(peer)
+        else:
+            self.counters["malformed_messages"] += 1
+            self.refuse(peer, reason)
+
     def tick(self, elapsed_s: float) -> None:
         """Call this several times a second, with the time in which the proxy was listening."""
         for member in self.members.all():
@@ -162,6 +171,12 @@ class Cluster:
         if objection is not None:
             self.refuse(peer, objection)
             return
+        difference = self.members.rounding_difference(message.hardware)
+        if difference is not None and message.identity.deterministic:
+            log.warning(
+                "worker %s rounds differently, so an answer can depend on which workers serve "
+                "it: %s", message.id, difference,
+            )  # fmt: skip
         member = WorkerHandle(
             peer, message.id, message.role, message.identity, message.hardware, message.stats,
             self._post, stats_at_s=self._clock(),

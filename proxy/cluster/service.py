@@ -14,6 +14,7 @@ from zmq.auth.thread import ThreadAuthenticator
 
 from kvrelay.common.config import ClusterConfig, ConfigError
 from kvrelay.common.protocol import messages as m
+from kvrelay.common.protocol.codec import Codec, Malformed
 from kvrelay.common.protocol.endpoint import MAX_FRAME_BYTES, ClusterKeys, Endpoint
 from kvrelay.proxy.backend import Overloaded, Prompt
 from kvrelay.proxy.cluster.cluster import Cluster, Observer
@@ -41,7 +42,7 @@ class ClusterService:
     def __init__(
         self, config: ClusterConfig, endpoint: Endpoint, secret: str | None, observer: Observer
     ) -> None:
-        self._codec = m.Codec()
+        self._codec = Codec()
         self._context = zmq.Context()
         self._authenticator: ThreadAuthenticator | None = None
         router = self._context.socket(zmq.ROUTER)
@@ -125,12 +126,10 @@ class ClusterService:
             peer, *frames = await self._socket.recv_multipart()
             try:
                 if len(frames) != 1:
-                    raise m.Malformed("a message is one frame")
+                    raise Malformed("a message is one frame")
                 message = self._codec.for_proxy(frames[0])
-            except m.Malformed as error:
-                self.cluster.counters["malformed_messages"] += 1
-                if isinstance(error, m.OtherVersion) and peer not in self.cluster.members.by_peer:
-                    self.cluster.refuse(peer, str(error))
+            except Malformed as error:
+                self.cluster.reject_frame(peer, str(error))
             else:
                 try:
                     self.cluster.receive(peer, message)

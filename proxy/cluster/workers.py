@@ -100,6 +100,7 @@ class WorkerHandle:
             "id": self.id,
             "role": self.role,
             "state": self.state,
+            "kernels": self.identity.kernels,
             "dtype": self.identity.dtype,
             "block_size": self.identity.block_size,
             "quantization": self.identity.quantization,
@@ -126,15 +127,24 @@ class WorkerRegistry:
         return [w for w in self.by_peer.values() if w.takes_work and role in (None, w.role)]
 
     def objection(self, identity: m.Identity) -> str | None:
-        """Why a worker may not join. The first one settles all but the model."""
+        """Why a worker may not join. The first worker settles what the checkpoint does not."""
         if identity.model != self._model.fingerprint:
             return f"model differs: the cluster serves {self._model.name}"
-        if self.identity is None:
-            return None
-        ours, theirs = asdict(self.identity), asdict(identity)
+        ours, theirs = asdict(self.identity or identity), asdict(identity)
+        ours["token_limit"] = self._model.token_limit
+        ours["eos_token_ids"] = tuple(sorted(self._model.eos_token_ids))
         for name in ours:
             if ours[name] != theirs[name]:
                 return f"{name} differs: the worker has {theirs[name]}, the cluster {ours[name]}"
+        return None
+
+    def rounding_difference(self, hardware: m.Hardware) -> str | None:
+        """What makes a new worker round differently from a present one. It may still join."""
+        for worker in self.by_peer.values():
+            for name in ("processor", "parallel_size"):
+                ours, theirs = getattr(worker.hardware, name), getattr(hardware, name)
+                if ours != theirs:
+                    return f"its {name} is {theirs}, and that of worker {worker.id} is {ours}"
         return None
 
     def add(self, member: WorkerHandle) -> None:

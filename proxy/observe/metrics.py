@@ -163,9 +163,9 @@ class _ClusterCollector(Collector):
                     if name not in families:
                         families[name] = kind(f"kvrelay_worker_{name}", text, labels=_WORKER_LABELS)
                     families[name].add_metric(labels, value)
+            kernels = worker.identity.kernels
             info.add_metric(
-                labels,
-                {"host": hardware.host, "device": hardware.device, "kernels": hardware.kernels},
+                labels, {"host": hardware.host, "device": hardware.device, "kernels": kernels}
             )
         yield info
         yield from families.values()

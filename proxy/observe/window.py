@@ -82,7 +82,7 @@ class Window:
             host=hardware.host,
             device=hardware.device,
             devices=[rank.device for rank in hardware.ranks],
-            kernels=hardware.kernels,
+            kernels=worker.identity.kernels,
             notices=hardware.notices,
             running=stats.running,
             waiting=stats.waiting,

@@ -12,6 +12,7 @@ import pytest
 import zmq
 
 from kvrelay.common.protocol import messages as m
+from kvrelay.common.protocol.codec import Codec
 from kvrelay.common.protocol.endpoint import ClusterKeys
 from support.cluster import Client, Command, free_port, until
 from support.models.checkpoints import tiny_checkpoint
@@ -59,7 +60,7 @@ def _parts():
     with contextlib.ExitStack() as stack:
         parts = Parts(stack)
         early = parts.start_worker("decode")
-        parts.start_worker("prefill")
+        parts.start_worker("prefill", "--deterministic")  # which changes nothing on the C core
         until(lambda: "joining" in early.output, "a worker to wait for its proxy")
         parts.start_proxy()
         yield parts
@@ -91,6 +92,9 @@ def test_workers_that_differ_are_refused_by_name(parts):
     other_model = ["worker", tiny_checkpoint("qwen2"), "--role", "decode", "--device", "cpu"]
     refused = {
         "model differs": parts.start(*other_model, "--join", parts.address),
+        "kernels differs: the worker has reference, the cluster cpu": parts.start_worker(
+            "decode", "--kernels", "reference"
+        ),
         "dtype differs": parts.start_worker("decode", "--dtype", "float16"),
         "block_size differs": parts.start_worker("decode", "--block-size", 32),
         "secret differs": parts.start_worker("decode", secret="not the cluster's secret"),
@@ -104,8 +108,8 @@ def test_workers_that_differ_are_refused_by_name(parts):
 def test_another_protocol_version_is_refused_by_name(parts):
     with parts.dealer() as dealer:
         dealer.connect(f"tcp://{parts.address}")
-        dealer.send(bytes([m.PROTOCOL_VERSION + 1]) + b"a greeting in a later form")
-        assert m.Codec().for_worker(dealer.recv()).reason.startswith("protocol differs")
+        dealer.send(b"\x03a greeting in a later form")
+        assert Codec().for_worker(dealer.recv()).reason.startswith("protocol differs")
 
 
 def test_the_proxys_public_key_alone_admits_nobody(parts):
@@ -118,14 +122,16 @@ def test_the_proxys_public_key_alone_admits_nobody(parts):
     assert event == zmq.Event.HANDSHAKE_FAILED_AUTH
 
 
-def test_malformed_messages_are_dropped_and_counted(parts, text):
-    version, codec = bytes([m.PROTOCOL_VERSION]), m.Codec()
+def test_malformed_messages_are_refused_and_counted(parts, text):
+    codec = Codec()
+    version = codec.encode(m.Draining())[:9]
     junk = [[b""], [version], [version + b"\xc1"], [codec.encode(m.Dismiss())], [version, b"more"]]
     before = parts.describe()["counters"]["malformed_messages"]
     with parts.dealer() as dealer:
         dealer.connect(f"tcp://{parts.address}")
         for frames in junk:
             dealer.send_multipart(frames)
+            assert isinstance(codec.for_worker(dealer.recv()), m.Refused)
         dealer.send(codec.encode(m.Draining()))
         assert codec.for_worker(dealer.recv()) == m.Rejoin()
     assert parts.describe()["counters"]["malformed_messages"] - before == len(junk)

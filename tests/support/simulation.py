@@ -18,6 +18,7 @@ from kvrelay.common.engine.scheduler import Scheduler
 from kvrelay.common.engine.step import FED_FORWARD, StepResult
 from kvrelay.common.engine.worker import Worker
 from kvrelay.common.protocol import messages as m
+from kvrelay.common.protocol.codec import Codec
 from kvrelay.common.protocol.request import Logprobs, Sampling
 from kvrelay.decode_node.inbound import Inbound
 from kvrelay.prefill_node.outbound import Outbound
@@ -199,10 +200,12 @@ class Node:
             role,
             m.Identity(
                 **{"model": "fake", "dtype": "float32", "block_size": BLOCK, "kv_layout": "fake"}
+                | {"token_limit": VOCAB, "eos_token_ids": (), "kernels": "fake", "compile": False}
+                | {"deterministic": True, "quantization": "none", "kv_cache_dtype": "auto"}
                 | {"scheduling_policy": policy, **(identity or {})}
             ),
             m.Hardware(
-                host="here", pid=0, device="cpu", device_id=gpu, kernels="fake", threads=1,
+                host="here", pid=0, device="cpu", device_id=gpu, processor="fake", threads=1,
                 blocks_total=blocks, block_bytes=100, max_model_len=blocks * BLOCK,
             ),
         )  # fmt: skip
@@ -305,7 +308,7 @@ class Simulation:
     def __init__(self, *roles, seed=0, poison=None, node=None, **config):
         self.random = random.Random(seed)
         self.poison = poison  # the sampling seed that crashes a worker
-        self.codec = m.Codec()
+        self.codec = Codec()
         self.now_s = 0.0
         self.wires, self.nodes, self.requests = {}, [], []
         self._deferred = deque()

@@ -1,6 +1,7 @@
 """Plugs a runner, links and both roles into one worker."""
 
 import os
+import platform
 import socket
 import time
 from collections.abc import Callable, Mapping
@@ -48,11 +49,16 @@ def assemble_worker(
     engine = Engine(scheduler, steps, grammars, options.scheduling_policy == "priority", send, wake)
     identity = Identity(
         model=config.model.fingerprint,
+        token_limit=config.model.token_limit,
+        eos_token_ids=tuple(sorted(config.model.eos_token_ids)),
+        kernels=runner.kernels,
+        deterministic=config.deterministic or runner.kernels == "cpu",
+        compile=config.compile,
         dtype=runner.dtype,
-        block_size=config.block_size,
-        scheduling_policy=options.scheduling_policy,
         quantization=config.quantization or "none",
         kv_cache_dtype=config.kv_cache_dtype,
+        block_size=config.block_size,
+        scheduling_policy=options.scheduling_policy,
         kv_layout=runner.model.kv_layout,
     )
     hardware = Hardware(
@@ -60,7 +66,7 @@ def assemble_worker(
         pid=os.getpid(),
         device=config.device,
         device_id=runner.device_id,
-        kernels=runner.kernels,
+        processor=_processor(config.device),
         threads=config.threads,
         blocks_total=runner.num_blocks,
         block_bytes=links.block_bytes,
@@ -78,3 +84,11 @@ def assemble_worker(
 
 def all_notices(runner: "ModelRunner", followers: Followers | None) -> list[str]:
     return list(dict.fromkeys([*runner.notices, *(followers.notices if followers else [])]))
+
+
+def _processor(device: str) -> str:
+    import torch  # building the runner has imported it
+
+    if device == "cpu":
+        return f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
+    return torch.cuda.get_device_name(device)

@@ -1,8 +1,10 @@
 """Workers that die, freeze, join, leave and change role, against fakes."""
 
 import pytest
+from msgspec.structs import replace
 
 from kvrelay.common.protocol import messages as m
+from kvrelay.common.protocol.codec import Codec, Malformed
 from kvrelay.common.protocol.request import Token
 from kvrelay.proxy.backend import Overloaded, Unavailable
 from kvrelay.proxy.cluster.attempt import Phase
@@ -159,6 +161,7 @@ def test_draining_workers_finish_what_they_have(seed):
     [
         *({"model": "x"}, {"dtype": "x"}, {"block_size": 8}, {"kv_layout": "x"}),
         *({"quantization": "int8"}, {"kv_cache_dtype": "fp8", "kv_layout": "x"}),
+        *({"kernels": "x", "kv_layout": "x"}, {"deterministic": False}, {"compile": True}),
     ],
     ids=lambda field: next(iter(field)),
 )
@@ -168,6 +171,32 @@ def test_a_worker_that_differs_is_refused_by_name(field):
     sim.run()
     assert stranger.refusal.startswith(f"{next(iter(field))} differs")
     assert len(sim.cluster.members.all()) == 1
+
+
+@pytest.mark.parametrize("field", [{"token_limit": 3}, {"eos_token_ids": (3,)}], ids=str)
+def test_even_the_first_worker_must_read_the_checkpoint_as_the_proxy_does(field):
+    sim = Simulation()
+    stranger = sim.add("colocated", identity=field)
+    sim.run()
+    ((name, value),) = field.items()
+    assert stranger.refusal.startswith(f"{name} differs: the worker has {value}, the cluster ")
+
+
+@pytest.mark.parametrize(
+    ("hardware", "warning"),
+    [
+        ({}, None),
+        ({"processor": "other"}, "its processor is other"),
+        ({"followers": (m.Rank(1, "cpu", "cpu"),)}, "its parallel_size is 2"),
+    ],
+)
+def test_a_worker_that_only_rounds_differently_joins_with_a_warning(hardware, warning, caplog):
+    sim = Simulation("colocated")
+    outbox = sim.add("colocated").outbox
+    outbox[0].hardware = replace(outbox[0].hardware, **hardware)
+    sim.run()
+    assert len(sim.cluster.members.working()) == 2
+    assert warning in caplog.text if warning else not caplog.text
 
 
 def test_workers_bring_their_caches_to_a_restarted_proxy():
@@ -298,15 +327,16 @@ def test_an_empty_cluster_still_refuses_another_dtype():
     ids=lambda message: type(message).__name__,
 )
 def test_a_number_out_of_range_makes_a_message_malformed(message):
-    codec = m.Codec()
-    with pytest.raises(m.Malformed):
+    codec = Codec()
+    with pytest.raises(Malformed):
         codec.for_proxy(codec.encode(message))
 
 
-def test_an_expelled_worker_costs_no_request():
+def test_a_worker_that_sends_a_malformed_message_costs_no_request():
     sim = Simulation("prefill", "decode")
     request = sim.submit(sim.text(30), 30)
-    sim.cluster.expel(reach(sim, Phase.DECODING)["decode"].peer)
+    sim.cluster.reject_frame(reach(sim, Phase.DECODING)["decode"].peer, "it lacks a field")
     sim.assert_clean()
     request.assert_same()
     assert len(sim.cluster.members.working()) == 2
+    assert sim.cluster.counters["failovers"] == 1
