@@ -29,10 +29,6 @@ def next_backoff_s(last_s: float, served_s: float) -> float:
     return min(max(2 * last_s, FIRST_BACKOFF_S), LONGEST_BACKOFF_S)
 
 
-def start_here(index: int, spec: WorkerSpec) -> Child:
-    return LocalChild(f"worker-{index}", msgspec.json.encode(spec))
-
-
 @dataclass(eq=False)
 class _Slot:
     name: str
@@ -50,7 +46,7 @@ class Launcher:
         proxy: ProxySpec,
         workers: list[WorkerSpec],
         announce: Callable[[dict[str, Any]], None],
-        start_worker: Callable[[int, WorkerSpec], Child] = start_here,
+        start_worker: Callable[[int, WorkerSpec], Child],
     ) -> None:
         self._slots = [_Slot(f"worker-{i}", spec) for i, spec in enumerate(workers)]
         self._slots.append(_Slot("proxy", proxy))

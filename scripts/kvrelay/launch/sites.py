@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Protocol
 
+import msgspec
+
 from kvrelay.common.config import ConfigError
 from kvrelay.common.protocol.endpoint import Endpoint
-from kvrelay.launch.launcher import start_here
 from kvrelay.launch.ray.connection import connected
-from kvrelay.launch.supervised import Child
+from kvrelay.launch.supervised import Child, LocalChild
 from kvrelay.settings import placement
 from kvrelay.settings.options import EngineOptions, WorkerOptions
 from kvrelay.settings.placement import Place
@@ -66,7 +67,7 @@ class ThisHost:
         return placement.place_workers(len(sizes), self._device, self._gpus, sizes)
 
     def start_worker(self, index: int, spec: WorkerSpec) -> Child:
-        return start_here(index, spec)
+        return LocalChild(f"worker-{index}", msgspec.json.encode(spec))
 
 
 def on_ray(

@@ -70,14 +70,6 @@ def exit_on_sigterm() -> None:
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
 
 
-def build_real_runner(config: RunnerConfig) -> "ModelRunner":
-    """That of a worker with one rank."""
-    from kvrelay.common.runner.build import build_runner
-    from kvrelay.decode_node.graphs import DecodeGraphs
-
-    return build_runner(config, DecodeGraphs)
-
-
 def run_worker(
     spec: WorkerSpec,
     log_notices: bool,
