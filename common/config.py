@@ -117,6 +117,22 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
     fingerprint: str  # equal for one checkpoint wherever it is stored and whatever it is called
 
 
+Disaggregate = Literal["always", "auto"]
+RoutingPolicy = Literal["cache", "round-robin"]
+
+# The defaults that a flag shares with the settings below.
+DEFAULT_BLOCK_SIZE = 16
+DEFAULT_GPU_MEMORY_UTILIZATION = 0.9
+DEFAULT_DISAGGREGATE: Disaggregate = "always"
+DEFAULT_LOCAL_PREFILL_TOKENS = 128
+DEFAULT_ROUTING: RoutingPolicy = "cache"
+DEFAULT_REBALANCE_WINDOW_S = 10.0
+DEFAULT_MAX_REQUESTS = 4096
+DEFAULT_MAX_TRIES = 5
+DEFAULT_WORKER_TIMEOUT_S = 8.0
+DEFAULT_NO_WORKER_TIMEOUT_S = 60.0
+
+
 class RunnerConfig(Struct, frozen=True, kw_only=True):
     """What a worker's device side is built from. Nothing here changes with the role."""
 
@@ -124,13 +140,13 @@ class RunnerConfig(Struct, frozen=True, kw_only=True):
     device: str = "cpu"  # or "cuda:N"
     dtype: DType | None = None  # None: the checkpoint's
     kernels: Kernels = "auto"
-    block_size: int = 16
+    block_size: int = DEFAULT_BLOCK_SIZE
     num_blocks: int | None = None  # None: sized from memory
     max_model_len: int | None = None  # None: the model's, or what the pool holds if that is less
     max_rows: int = 256  # sequences on the device at once
     max_step_tokens: int = 2048
     threads: int = 1
-    gpu_memory_utilization: float = 0.9
+    gpu_memory_utilization: float = DEFAULT_GPU_MEMORY_UTILIZATION
     workers_on_device: int = 1  # they split the device's memory evenly
     reserved_bytes: int = 0  # device memory that the pool leaves for links
     enforce_eager: bool = False
@@ -170,12 +186,13 @@ class ClusterConfig(Struct, frozen=True, kw_only=True):
     model: ModelInfo
     expected: dict[Role, int] = {}  # workers to wait for at start-up; at least one in any case
     kv_transport: Transport | None = None  # None: NCCL between different GPUs, else gloo
-    disaggregate: Literal["always", "auto"] = "always"
-    local_prefill_tokens: int = 128  # under "auto", the most that a decode worker takes on
-    routing: Literal["cache", "round-robin"] = "cache"
+    disaggregate: Disaggregate = DEFAULT_DISAGGREGATE
+    # Under "auto", the most uncached prompt tokens that a decode worker prefills itself.
+    local_prefill_tokens: int = DEFAULT_LOCAL_PREFILL_TOKENS
+    routing: RoutingPolicy = DEFAULT_ROUTING
     rebalance: bool = False
-    rebalance_window_s: float = 10.0
-    max_requests: int = 4096  # prompts admitted and not yet delivered
-    max_tries: int = 5
-    worker_timeout_s: float = 8.0
-    no_worker_timeout_s: float = 60.0
+    rebalance_window_s: float = DEFAULT_REBALANCE_WINDOW_S
+    max_requests: int = DEFAULT_MAX_REQUESTS  # prompts admitted and not yet delivered
+    max_tries: int = DEFAULT_MAX_TRIES
+    worker_timeout_s: float = DEFAULT_WORKER_TIMEOUT_S
+    no_worker_timeout_s: float = DEFAULT_NO_WORKER_TIMEOUT_S

@@ -7,6 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from kvrelay.bench import sweep
+from kvrelay.bench.flags import DEFAULT_SWEEP_STEPS
 from kvrelay.bench.measures import THROUGHPUT
 from kvrelay.bench.output import ResultFile
 from kvrelay.bench.ranking import compare_verdict, conclude, ranked
@@ -90,7 +91,7 @@ def test_the_sweep_closes_in_on_the_capacity(capacity):
         runs.append(run_with(0.9 if rate <= capacity else 0.89, offered_rate=rate, requests=[]))
         rate = sweep.next_rate(runs)
     assert capacity / 1.1 <= sweep.highest_rate(runs) <= capacity
-    assert len(runs) <= sweep.DEFAULT_STEPS
+    assert len(runs) <= DEFAULT_SWEEP_STEPS
 
 
 def test_the_sweep_gives_up_when_requests_miss_on_an_idle_server():

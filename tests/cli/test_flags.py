@@ -113,6 +113,7 @@ def test_the_flags_that_gpus_all_prints_repeat_its_choice(run, given, found):
         ("serve --tensor-parallel-size 4", 2, "size of 4 needs that many"),
         ("serve --tensor-parallel-size 2 --gpus 0,1", 4, "2 GPUs for the 4 ranks of 2 workers"),
         ("serve --gpus all", 0, "torch sees none"),
+        ("serve --gpus all --gpu-memory-utilization 0", 8, "must be above 0"),
         ("serve --gpus all --device cpu", 2, "contradicts"),
         ("worker --role decode --gpus all", 3, "^--gpus all: a parallel size of 3 does not divide"),
         ("worker --role decode --gpus all --tensor-parallel-size 2", 4, "contradicts"),

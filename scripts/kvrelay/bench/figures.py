@@ -7,6 +7,7 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import NDArray
 
+from kvrelay.bench.flags import TARGET_PERCENT
 from kvrelay.bench.results import (
     BreakdownFigures,
     Figures,
@@ -19,7 +20,6 @@ from kvrelay.bench.results import (
 
 Samples = NDArray[np.float64]
 
-TARGET_PERCENT = 90
 PHASES = ("queue", "decode_wait", "prefill", "transfer", "transfer_exposed", "decode")
 
 

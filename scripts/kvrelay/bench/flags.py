@@ -12,6 +12,16 @@ DateOrder = Literal["day-first", "month-first"]
 TimeUnit = Literal["ms", "s", "days"]
 Route = Literal["completions", "chat"]
 
+DEFAULT_INPUT_LEN = "256"
+DEFAULT_OUTPUT_LEN = "64"
+DEFAULT_NUM_PROMPTS = 32
+DEFAULT_NUM_PREFIXES = 1
+DEFAULT_TURNS = 1
+DEFAULT_TEMPERATURE = 0.0
+DEFAULT_SEED = 0
+DEFAULT_SWEEP_STEPS = 8
+TARGET_PERCENT = 90  # of the requests, which must meet the limits for a rate to pass
+
 
 class Workload(StrEnum):
     SOLO = "solo"
@@ -35,11 +45,16 @@ class LoadOptions(Struct, frozen=True, kw_only=True):
 
     workload: Annotated[list[Workload] | None, _flag("Load", "A named load.")] = None
     input_len: Annotated[
-        str | None, _flag("Load", "Prompt tokens, such as 512 or 100-1024. Default: 256.")
+        str | None,
+        _flag("Load", f"Prompt tokens, such as 512 or 100-1024. Default: {DEFAULT_INPUT_LEN}."),
     ] = None
-    output_len: Annotated[str | None, _flag("Load", "Answer tokens, likewise. Default: 64.")] = None
+    output_len: Annotated[
+        str | None,
+        _flag("Load", f"Answer tokens, as a number or a range. Default: {DEFAULT_OUTPUT_LEN}."),
+    ] = None
     num_prompts: Annotated[
-        int | None, _flag("Load", "Conversations. Default: 32, or a whole trace.", least=1)
+        int | None,
+        _flag("Load", f"Conversations. Default: {DEFAULT_NUM_PROMPTS}, or a whole trace.", least=1),
     ] = None
     request_rate: Annotated[
         float | None, _flag("Load", "Poisson arrivals a second. Default: all at once.")
@@ -51,16 +66,22 @@ class LoadOptions(Struct, frozen=True, kw_only=True):
         int | None, _flag("Load", "Tokens of a shared prefix before each prompt.", least=1)
     ] = None
     num_prefixes: Annotated[
-        int | None, _flag("Load", "Different shared prefixes. Default: 1.", least=1)
+        int | None,
+        _flag("Load", f"Different shared prefixes. Default: {DEFAULT_NUM_PREFIXES}.", least=1),
     ] = None
     turns: Annotated[
-        int | None, _flag("Load", "Requests in a conversation. Default: 1.", least=1)
+        int | None, _flag("Load", f"Requests in a conversation. Default: {DEFAULT_TURNS}.", least=1)
     ] = None
     think_time: Annotated[
         float | None, _flag("Load", "Seconds between an answer and the next turn.", least=0)
     ] = None
-    temperature: Annotated[float | None, _flag("Load", "Default: 0.", least=0)] = None
-    seed: Annotated[int | None, _flag("Load", "Of lengths and arrivals. Default: 0.")] = None
+    temperature: Annotated[
+        float | None, _flag("Load", f"Default: {DEFAULT_TEMPERATURE:g}.", least=0)
+    ] = None
+    seed: Annotated[
+        int | None,
+        _flag("Load", f"Seeds the lengths and the arrival times. Default: {DEFAULT_SEED}."),
+    ] = None
 
     trace: Annotated[
         Path | None, _flag("Trace", "Replay a trace in Azure's or Mooncake's format.")
@@ -91,10 +112,16 @@ class RunOptions(Struct, frozen=True, kw_only=True):
     tpot_limit_ms: Annotated[float, _flag("Limits", "On a request's mean gap.")] = 100.0
     gap_limit_ms: Annotated[float | None, _flag("Limits", "On a request's longest gap.")] = None
     sweep: Annotated[
-        bool, _flag("Limits", "Find the highest rate at which 90% meet the limits.", "--sweep")
+        bool,
+        _flag(
+            "Limits",
+            f"Find the highest rate at which {TARGET_PERCENT}% meet the limits.",
+            "--sweep",
+        ),
     ] = False
     sweep_steps: Annotated[
-        int | None, _flag("Limits", "The most rates to try. Default: 8.", least=1)
+        int | None,
+        _flag("Limits", f"The most rates to try. Default: {DEFAULT_SWEEP_STEPS}.", least=1),
     ] = None
 
     output: Annotated[Path | None, _flag("Results", "Write them to this JSON file.")] = None

@@ -2,7 +2,7 @@
 
 import math
 
-from kvrelay.bench.figures import TARGET_PERCENT
+from kvrelay.bench.flags import TARGET_PERCENT
 from kvrelay.bench.results import Run, Series
 from kvrelay.bench.sweep import highest_rate, lowest_failing_rate, misses_when_alone, passed
 

@@ -18,6 +18,7 @@ import psutil
 
 from kvrelay.bench.client.requests import Address, Client, RequestFailed
 from kvrelay.common.config import ConfigError
+from kvrelay.settings.options import API_KEY_VARIABLE
 
 POLL_S = 0.1
 STOP_WAIT_S = 15.0
@@ -55,7 +56,7 @@ def _start(arguments: list[str], address: Address, log: IO[bytes]) -> subprocess
         stdin=subprocess.DEVNULL,
         stdout=log,
         stderr=subprocess.STDOUT,
-        env={**os.environ, "KVRELAY_API_KEY": address.api_key or ""},
+        env={**os.environ, API_KEY_VARIABLE: address.api_key or ""},
         process_group=0,  # Ctrl-C must not end the server under the requests in flight
         preexec_fn=end_with_us,
     )

@@ -20,7 +20,7 @@ from kvrelay.bench.client.driver import Driver
 from kvrelay.bench.client.requests import Address, Client
 from kvrelay.bench.client.target import Target, find_target
 from kvrelay.bench.figures import stats, summarize
-from kvrelay.bench.flags import LoadOptions, RunOptions
+from kvrelay.bench.flags import DEFAULT_SWEEP_STEPS, LoadOptions, RunOptions
 from kvrelay.bench.hardware import describe_host
 from kvrelay.bench.loads.load import Load
 from kvrelay.bench.loads.prompts import load_tokenizer
@@ -87,7 +87,7 @@ class Session:
         """One run, or with --sweep as many as the search takes. No salt: fresh prompts."""
         salt = salt or secrets.token_hex(8)
         runs = [await self._run(target, load, label, salt)]
-        steps = (self._options.sweep_steps or sweep.DEFAULT_STEPS) if self._options.sweep else 1
+        steps = (self._options.sweep_steps or DEFAULT_SWEEP_STEPS) if self._options.sweep else 1
         while len(runs) < steps and (rate := sweep.next_rate(runs)) is not None:
             runs.append(await self._run(target, load.at_rate(rate), label, f"{salt} {len(runs)}"))
 

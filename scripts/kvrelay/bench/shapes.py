@@ -9,6 +9,9 @@ from msgspec import Struct
 from kvrelay.bench.flags import flag_name
 from kvrelay.common.config import ConfigError
 
+CPU_CHUNK_SIZES = "32,128,512"
+GPU_CHUNK_SIZES = "512,2048,8192"
+
 
 @dataclass(frozen=True)
 class ParallelSizes:
@@ -75,7 +78,7 @@ def choose_shapes(
     open_ended = [shape for shape in shapes if shape.colocated and not shape.chunk_tokens]
     if chunk_sizes is not None and not open_ended:
         raise ConfigError("--chunk-sizes needs a colocated shape with no chunk size of its own")
-    usual_sizes = "512,2048,8192" if gpus else "32,128,512"
+    usual_sizes = GPU_CHUNK_SIZES if gpus else CPU_CHUNK_SIZES
     chunks = _sizes(usual_sizes if chunk_sizes is None else chunk_sizes)
     chosen = []
     for shape in shapes:
@@ -85,12 +88,13 @@ def choose_shapes(
 
 
 def _usual(workers: int | None, gpus: int, sizes: ParallelSizes) -> list[Shape]:
-    splits = [Shape(p, (workers or 2) - p) for p in range(1, workers or 2)]
+    total = workers or 2
+    splits = [Shape(p, total - p) for p in range(1, total)]
     if workers is None:
         every = (Shape(p, d) for p in range(1, gpus) for d in range(1, gpus))
         splits = [shape for shape in every if shape.ranks(sizes) == gpus] or splits
     # On a CPU one worker can use every core, and may or may not beat several that split them.
-    counts = [max(1, gpus // sizes.colocated)] if gpus else [1, workers or 2]
+    counts = [max(1, gpus // sizes.colocated)] if gpus else [1, total]
     return [*(Shape(colocated=count) for count in counts), *splits]
 
 

@@ -2,10 +2,10 @@
 
 import math
 
-from kvrelay.bench.figures import TARGET_PERCENT, limit_factor
+from kvrelay.bench.figures import limit_factor
+from kvrelay.bench.flags import TARGET_PERCENT
 from kvrelay.bench.results import Run
 
-DEFAULT_STEPS = 8
 PRECISION = 1.1  # the search ends when a rate that failed is within this of one that passed
 
 

@@ -17,12 +17,11 @@ import typer
 
 from kvrelay.bench.report.terminal import Terminal, number
 from kvrelay.checks.null_cluster import NullCluster, Pace, null_cluster
-from kvrelay.common.config import DEFAULT_MODEL, ConfigError, ModelInfo
+from kvrelay.common.config import DEFAULT_BLOCK_SIZE, DEFAULT_MODEL, ConfigError, ModelInfo
 from kvrelay.process.lifecycle import print_error
 from kvrelay.settings.options import EngineOptions
 
 CONTEXT = 32768
-BLOCK = 16
 FLAT_OUT_S = 1.0  # short enough for the streams not to run out of tokens
 # Slow enough for the proxy and the client to keep up, so that each token is an event of its own.
 STEP_S_PER_STREAM = 0.00012
@@ -113,7 +112,7 @@ def _engine(streams: int, blocks: int) -> EngineOptions:
 
 async def measure(model: ModelInfo, streams: int, seconds: float) -> list[Row]:
     long_context, samples = 16384, max(3, round(5 * seconds))
-    blocks = max(CONTEXT, streams * (long_context + 4096)) // BLOCK
+    blocks = max(CONTEXT, streams * (long_context + 4096)) // DEFAULT_BLOCK_SIZE
     step_s = max(0.005, streams * STEP_S_PER_STREAM)
     async with null_cluster(model, _engine(streams, blocks), Pace(step_s)) as cluster:
         names = ("prefill", "decode")

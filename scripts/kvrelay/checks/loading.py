@@ -23,7 +23,7 @@ from kvrelay.common.models.partition import check_parallel_size
 from kvrelay.common.runner.pool_size import weight_bytes
 from kvrelay.kernels.cpu.build import load_core
 from kvrelay.process.lifecycle import print_error
-from kvrelay.settings.options import LoadFormat
+from kvrelay.settings.options import DEFAULT_LOAD_FORMAT, LoadFormat
 
 _CONTEXT = 2048
 
@@ -82,7 +82,7 @@ def main(
         Literal["core", "torch", "cuda"],
         typer.Option(help="The C core's; the GPU's into host memory; the GPU's on a GPU."),
     ] = "core",
-    load_format: LoadFormat = "auto",
+    load_format: LoadFormat = DEFAULT_LOAD_FORMAT,
 ) -> None:
     from kvrelay.common.checkpoint.resolve import resolve_model
 

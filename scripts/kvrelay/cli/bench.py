@@ -8,14 +8,17 @@ from typer import Argument, Exit, Option
 
 from kvrelay.bench.flags import LoadOptions, RunOptions
 from kvrelay.common.config import ConfigError
+from kvrelay.settings.options import API_KEY_VARIABLE, DEFAULT_URL
+
+_ROUNDS, _ROUNDS_AGAINST = 1, 3
 
 
 def bench(
     *,
-    url: Annotated[str, Option(help="An OpenAI-compatible server.")] = "http://127.0.0.1:8000",
+    url: Annotated[str, Option(help="An OpenAI-compatible server.")] = DEFAULT_URL,
     model: Annotated[str | None, Option(help="Default: the first in /v1/models.")] = None,
     api_key: Annotated[
-        str | None, Option(help="Sent to --url alone, and never saved.", envvar="KVRELAY_API_KEY")
+        str | None, Option(help="Sent to --url alone, and never saved.", envvar=API_KEY_VARIABLE)
     ] = None,
     against: Annotated[
         str | None, Option(help="A second server: runs alternate, and ratios are printed.")
@@ -23,7 +26,11 @@ def bench(
     against_model: Annotated[str | None, Option(help="As --model, for --against.")] = None,
     against_api_key: Annotated[str | None, Option(help="As --api-key, for --against.")] = None,
     repeat: Annotated[
-        int | None, Option(min=1, help="Rounds of every load. Default: 1, or 3 with --against.")
+        int | None,
+        Option(
+            min=1,
+            help=f"Rounds of every load. Default: {_ROUNDS}, or {_ROUNDS_AGAINST} with --against.",
+        ),
     ] = None,
     load: LoadOptions,
     options: RunOptions,
@@ -40,7 +47,7 @@ def bench(
         raise ConfigError("--against-model and --against-api-key need --against")
     if options.sweep and repeat is not None:
         raise ConfigError("--repeat does not apply to --sweep")
-    rounds = repeat or (1 if against is None or options.sweep else 3)
+    rounds = repeat or (_ROUNDS if against is None or options.sweep else _ROUNDS_AGAINST)
     labels = [address.url for address in addresses]
     if len(set(labels)) < len(labels):
         labels[1] += " (again)"

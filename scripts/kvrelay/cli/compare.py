@@ -1,16 +1,30 @@
 """`kvrelay compare`: one load on colocated and disaggregated shapes of the same hardware."""
 
 import secrets
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated
 
 from msgspec import Struct
 from typer import Argument, Exit, Option
 
 from kvrelay.bench.flags import LoadOptions, RunOptions
-from kvrelay.bench.shapes import ParallelSizes, Shape, choose_shapes, given_flags
-from kvrelay.common.config import DEFAULT_MODEL, ConfigError
+from kvrelay.bench.shapes import (
+    CPU_CHUNK_SIZES,
+    GPU_CHUNK_SIZES,
+    ParallelSizes,
+    Shape,
+    choose_shapes,
+    given_flags,
+)
+from kvrelay.common.config import DEFAULT_DISAGGREGATE, DEFAULT_MODEL, ConfigError, Disaggregate
 from kvrelay.settings import configs
-from kvrelay.settings.options import EngineOptions, LoadFormat, WorkerOptions
+from kvrelay.settings.options import (
+    DEFAULT_KV_TRANSPORT,
+    DEFAULT_LOAD_FORMAT,
+    EngineOptions,
+    KvTransportName,
+    LoadFormat,
+    WorkerOptions,
+)
 from kvrelay.settings.placement import count_gpus, place_workers
 
 if TYPE_CHECKING:
@@ -21,11 +35,11 @@ class SplitOptions(Struct, frozen=True, kw_only=True):
     """Flags of `kvrelay serve` that only a disaggregated shape has a use for."""
 
     kv_transport: Annotated[
-        Literal["auto", "nccl", "gloo"], Option(help="As for serve.", rich_help_panel="Cluster")
-    ] = "auto"
+        KvTransportName, Option(help="As for serve.", rich_help_panel="Cluster")
+    ] = DEFAULT_KV_TRANSPORT
     disaggregate: Annotated[
-        Literal["always", "auto"], Option(help="As for serve.", rich_help_panel="Cluster")
-    ] = "always"
+        Disaggregate, Option(help="As for serve.", rich_help_panel="Cluster")
+    ] = DEFAULT_DISAGGREGATE
 
 
 def compare(
@@ -39,13 +53,15 @@ def compare(
     ] = None,
     chunk_sizes: Annotated[
         str | None,
-        Option(help="For colocated shapes. Default: 32,128,512; on GPUs 512,2048,8192."),
+        Option(
+            help=f"For colocated shapes. Default: {CPU_CHUNK_SIZES}; on GPUs {GPU_CHUNK_SIZES}."
+        ),
     ] = None,
     gpus: Annotated[str | None, Option(help="Such as 0,1. Default: all.")] = None,
     start_timeout: Annotated[
         int, Option(min=1, help="Seconds that a shape may take to start.")
     ] = 1800,
-    load_format: LoadFormat = "auto",
+    load_format: LoadFormat = DEFAULT_LOAD_FORMAT,
     load: LoadOptions,
     options: RunOptions,
     engine: EngineOptions,
@@ -60,11 +76,8 @@ def compare(
     if len(session.loads) > 1:
         raise ConfigError("compare takes one --workload")
     devices = _find_gpus(engine.device, gpus)
-    size = engine.tensor_parallel_size or 1
     sizes = ParallelSizes(
-        prefill=worker_options.prefill_tensor_parallel_size or size,
-        decode=worker_options.decode_tensor_parallel_size or size,
-        colocated=size,
+        **{role: configs.parallel_size(engine, worker_options, role) for role in configs.ROLES}
     )
     shapes = choose_shapes(shape or [], chunk_sizes, workers, len(devices), sizes)
     configs.check_engine(engine, worker_options, on_gpu=bool(devices))

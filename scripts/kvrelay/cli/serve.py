@@ -24,6 +24,7 @@ from kvrelay.proxy.cluster.cluster import Observer
 from kvrelay.settings import configs
 from kvrelay.settings.options import (
     DEFAULT_CLUSTER_ADDRESS,
+    DEFAULT_LOAD_FORMAT,
     ClusterSecret,
     EngineOptions,
     LoadFormat,
@@ -58,7 +59,7 @@ def serve(
     ray_address: Annotated[
         str | None, Option(help="Its head's HOST:PORT. Default: RAY_ADDRESS, or the one here.")
     ] = None,
-    load_format: LoadFormat = "auto",
+    load_format: LoadFormat = DEFAULT_LOAD_FORMAT,
     cluster_secret: ClusterSecret = None,
     proxy_options: ProxyOptions,
     engine: EngineOptions,
@@ -82,7 +83,7 @@ def serve(
         configs.check_engine(engine, worker_options, site.on_gpu)
         if proxy_options.kv_transport == "nccl" and not site.on_gpu:
             raise ConfigError("--kv-transport nccl needs GPUs, and these workers are on the CPU")
-        sizes = [configs.given_parallel_size(engine, worker_options, r) or 1 for r in roles]
+        sizes = [configs.parallel_size(engine, worker_options, role) for role in roles]
         places = [] if gpus == "all" else site.place(sizes)
         info = _resolve(model, load_format, _size_check(engine, worker_options))
         if gpus == "all":
@@ -130,7 +131,7 @@ def proxy(
     prefill: Awaited = 0,
     decode: Awaited = 0,
     colocated: Awaited = 0,
-    load_format: LoadFormat = "auto",
+    load_format: LoadFormat = DEFAULT_LOAD_FORMAT,
     cluster_secret: ClusterSecret = None,
     options: ProxyOptions,
 ) -> None:
@@ -171,7 +172,7 @@ def worker(
     workers_on_device: Annotated[
         int, Option(min=1, help="Take one in this many parts of the GPU, or of the cores.")
     ] = 1,
-    load_format: LoadFormat = "auto",
+    load_format: LoadFormat = DEFAULT_LOAD_FORMAT,
     cluster_secret: ClusterSecret = None,
     engine: EngineOptions,
     options: WorkerOptions,
@@ -181,13 +182,12 @@ def worker(
     exit_on_sigterm()
     link_host(options, Endpoint.parse(join, cluster_secret), cluster_secret)
     import_transformers_alone()
-    size = configs.given_parallel_size(engine, options, role)
-    all_gpus = 1
+    size, all_gpus = configs.parallel_size(engine, options, role), 1
     if gpus == "all":
-        found = count_all_gpus(engine.device, size)
-        all_gpus = found if size is None else 1
-        size, gpus = found, None
-    (place,) = place_workers(1, engine.device, gpus, [size or 1])
+        given = configs.given_parallel_size(engine, options, role)
+        size, gpus = count_all_gpus(engine.device, given), None
+        all_gpus = size if given is None else 1
+    (place,) = place_workers(1, engine.device, gpus, [size])
     threads = max(1, place.threads // workers_on_device)
     configs.check_engine(engine, options, place.on_gpu)
     info = _resolve(model, load_format, _size_check(engine, options, all_gpus))
@@ -214,7 +214,7 @@ def _size_check(
         check_parallel_size(spec, all_gpus, "--gpus all: a parallel size of")
         configs.check_parallel_sizes(spec, engine, options, configs.ROLES)
 
-    given = (configs.given_parallel_size(engine, options, role) or 1 for role in configs.ROLES)
+    given = (configs.parallel_size(engine, options, role) for role in configs.ROLES)
     return check if max(all_gpus, *given) > 1 else None
 
 

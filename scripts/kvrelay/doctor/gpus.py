@@ -10,10 +10,10 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from kvrelay.common.config import DEFAULT_GPU_MEMORY_UTILIZATION
 from kvrelay.doctor.finding import Finding
 
 _LEAST_CAPABILITY = (8, 0)  # for bfloat16, and for Triton's support
-_LEAST_FREE_SHARE = 0.9  # the default of --gpu-memory-utilization
 _PAIRS_LISTED = 6
 
 
@@ -91,7 +91,7 @@ def check_free_memory(indices: list[int]) -> Iterator[Finding]:
             )
             continue
         detail = f"{free_bytes / 2**30:.1f} of {total_bytes / 2**30:.1f} GiB free"
-        if free_bytes < _LEAST_FREE_SHARE * total_bytes:
+        if free_bytes < DEFAULT_GPU_MEMORY_UTILIZATION * total_bytes:
             fix = "Stop what else uses it, or lower `--gpu-memory-utilization`."
             yield Finding("warning", subject, detail, fix)
         else:

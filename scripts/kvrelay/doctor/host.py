@@ -11,11 +11,12 @@ from pathlib import Path
 import psutil
 from packaging.requirements import Requirement
 
+from kvrelay.common.config import DEFAULT_MAX_REQUESTS
 from kvrelay.doctor.finding import Finding
 from kvrelay.settings.placement import count_cores
 
 _NAMED_LIBRARIES = ("torch", "triton", "transformers", "pyzmq", "llguidance")
-_WANTED_FILES = 8192  # a socket for each of the 4,096 requests admitted by default, and to spare
+_WANTED_FILES = 2 * DEFAULT_MAX_REQUESTS  # a socket for each request, and as many to spare
 _WANTED_SHARED_BYTES = 1 << 30
 _SHARED_MEMORY = "/dev/shm"
 

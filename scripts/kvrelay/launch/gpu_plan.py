@@ -12,7 +12,6 @@ from kvrelay.common.runner.pool_size import CONTEXT_BYTES, HEADROOM_BYTES, weigh
 from kvrelay.common.transfer.rank_links import worker_link_reserve_bytes
 from kvrelay.settings import configs
 from kvrelay.settings.options import EngineOptions, WorkerOptions
-from kvrelay.worker.leader import DEFAULT_LINKS
 
 STEP_BYTES = 1 << 30  # for activations and graphs, which a worker measures only once it runs
 # A useful pool holds this many tokens, and is this share of its rank's memory.
@@ -76,7 +75,7 @@ class Planner:
         self._engine, self._worker, self._counts = engine, worker, counts
         self._roles = list(dict.fromkeys(configs.worker_roles(counts)))
         configs.check_parallel_sizes(spec, engine, worker, self._roles)
-        self._utilization = engine.gpu_memory_utilization or 0.9
+        self._utilization = configs.gpu_memory_utilization(engine)
         self._memory_bytes = memory_bytes
         dtype, cache = configs.element_types(spec, engine)
         element_bytes = 1 if cache == "fp8" else 4 if dtype == "float32" else 2
@@ -165,7 +164,7 @@ class Planner:
         return int(smallest * self._utilization) // (2 if plan.shared else 1)
 
     def _pool_tokens(self, plan: Plan, group: Group) -> int:
-        links = self._worker.max_links or max(DEFAULT_LINKS, len(plan.sizes) - 1)
+        links = configs.max_links(self._worker, len(plan.sizes) - 1)
         reserved_bytes = links * self._link_bytes(group.size, frozenset([1, *plan.sizes]))
         reserved_bytes += group_reserve_bytes(tuple(f"cuda:{i}" for i in range(group.size)))
         other_bytes = CONTEXT_BYTES + HEADROOM_BYTES + STEP_BYTES + reserved_bytes

@@ -5,7 +5,7 @@ import itertools
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Literal, Self, TypeVar, get_args, get_type_hints
+from typing import Any, Self, TypeVar, get_args, get_type_hints
 
 import msgspec
 from rich.console import Console
@@ -21,7 +21,7 @@ from kvrelay.proxy.api.requests import ChatRequest, CompletionRequest, SamplingF
 from kvrelay.proxy.api.requests import StructuredOutputs as StructuredOutputsParams
 from kvrelay.proxy.text.choices import ChoiceReader, Transcript
 from kvrelay.proxy.text.invalid import InvalidRequest
-from kvrelay.settings.options import EngineOptions
+from kvrelay.settings.options import DEFAULT_LOAD_FORMAT, EngineOptions, LoadFormatName
 
 __all__ = ["LLM", "CompletionOutput", "RequestOutput", "SamplingParams", "StructuredOutputsParams"]
 
@@ -45,12 +45,12 @@ class LLM:
         model: str | os.PathLike[str] = DEFAULT_MODEL,
         *,
         chat_template: str | None = None,
-        load_format: Literal["auto", "safetensors", "dummy"] = "auto",
+        load_format: LoadFormatName = DEFAULT_LOAD_FORMAT,
         **engine_options: Any,
     ) -> None:
         """`engine_options` are the engine's flags in snake case. Raises ConfigError."""
         options = _engine_options(engine_options)
-        if load_format not in ("auto", "safetensors", "dummy"):
+        if load_format not in get_args(LoadFormatName):
             raise ConfigError(f"load_format must be auto, safetensors or dummy, not {load_format}.")
         info = resolve_model(os.fspath(model), dummy=load_format == "dummy")
         self._planner = Planner(info, chat_template)

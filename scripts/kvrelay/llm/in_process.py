@@ -51,7 +51,7 @@ class InProcessEngine:
     """For one thread at a time."""
 
     def __init__(self, model: ModelInfo, options: EngineOptions) -> None:
-        size = options.tensor_parallel_size or 1
+        size = configs.parallel_size(options, WorkerOptions(), "colocated")
         check_parallel_size(model.spec, size, "tensor_parallel_size")
         (place,) = place_workers(1, options.device, None, [size])
         configs.check_engine(options, WorkerOptions(), place.on_gpu)

@@ -8,6 +8,9 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from kvrelay.common.config import (
+    DEFAULT_GPU_MEMORY_UTILIZATION,
+    DEFAULT_LOCAL_PREFILL_TOKENS,
+    DEFAULT_REBALANCE_WINDOW_S,
     ApiConfig,
     Budget,
     ClusterConfig,
@@ -23,7 +26,13 @@ from kvrelay.common.config import (
 from kvrelay.common.models.partition import check_parallel_size
 from kvrelay.decode_node.policy import colocated_budget, decode_budget
 from kvrelay.prefill_node.policy import prefill_budget
-from kvrelay.settings.options import EngineOptions, ProxyOptions, WorkerOptions
+from kvrelay.settings.options import (
+    DEFAULT_LINKS,
+    DEFAULT_PARALLEL_SIZE,
+    EngineOptions,
+    ProxyOptions,
+    WorkerOptions,
+)
 from kvrelay.settings.placement import Place
 
 ROLES: tuple[Role, ...] = ("prefill", "decode", "colocated")
@@ -54,6 +63,8 @@ def check_engine(engine: EngineOptions, worker: WorkerOptions, on_gpu: bool) -> 
         raise ConfigError(f"--block-size must be a power of two up to 256, not {engine.block_size}")
     if not on_gpu and engine.gpu_memory_utilization is not None:
         raise ConfigError("--gpu-memory-utilization needs a GPU: on a CPU, use --num-blocks")
+    if not 0 < gpu_memory_utilization(engine) <= 1:
+        raise ConfigError("--gpu-memory-utilization must be above 0 and at most 1.")
     if not on_gpu and worker.max_links is not None:
         raise ConfigError("--max-links sets aside GPU memory, and these workers are on the CPU")
     if on_gpu and engine.threads is not None:
@@ -92,6 +103,20 @@ def given_parallel_size(engine: EngineOptions, worker: WorkerOptions, role: Role
     return getattr(worker, f"{role}_tensor_parallel_size", None) or engine.tensor_parallel_size
 
 
+def parallel_size(engine: EngineOptions, worker: WorkerOptions, role: Role) -> int:
+    return given_parallel_size(engine, worker, role) or DEFAULT_PARALLEL_SIZE
+
+
+def gpu_memory_utilization(engine: EngineOptions) -> float:
+    given = engine.gpu_memory_utilization
+    return DEFAULT_GPU_MEMORY_UTILIZATION if given is None else given
+
+
+def max_links(worker: WorkerOptions, peers: int) -> int:
+    """The KV links that a worker with this many known peers leaves GPU memory for."""
+    return worker.max_links or max(DEFAULT_LINKS, peers)
+
+
 def check_sized_roles(worker: WorkerOptions, roles: Collection[Role]) -> None:
     """For a cluster that no other worker can join. A worker that changes role keeps its size."""
     for role in ROLES:
@@ -107,7 +132,7 @@ def check_parallel_sizes(
 ) -> None:
     for role in roles:
         prefix = f"{role}-" if getattr(worker, f"{role}_tensor_parallel_size", None) else ""
-        size = given_parallel_size(engine, worker, role) or 1
+        size = parallel_size(engine, worker, role)
         check_parallel_size(spec, size, f"--{prefix}tensor-parallel-size")
 
 
@@ -119,7 +144,6 @@ def runner_config(
     model: ModelInfo, engine: EngineOptions, place: Place, roles: list[Budget], reserved_bytes: int
 ) -> RunnerConfig:
     """The leader's. Large enough for any of the roles, so that a new role rebuilds nothing."""
-    utilization = engine.gpu_memory_utilization
     return RunnerConfig(
         model=model,
         device=place.device,
@@ -131,7 +155,7 @@ def runner_config(
         max_rows=max(budget.max_running for budget in roles),
         max_step_tokens=max(budget.max_num_batched_tokens for budget in roles),
         threads=place.threads if engine.threads is None else engine.threads,
-        gpu_memory_utilization=0.9 if utilization is None else utilization,
+        gpu_memory_utilization=gpu_memory_utilization(engine),
         workers_on_device=place.workers_on_device,
         reserved_bytes=reserved_bytes,
         enforce_eager=engine.enforce_eager,
@@ -161,7 +185,7 @@ def check_proxy(proxy: ProxyOptions) -> None:
 def cluster_config(
     model: ModelInfo, proxy: ProxyOptions, expected: dict[Role, int]
 ) -> ClusterConfig:
-    config = ClusterConfig(
+    return ClusterConfig(
         model=model,
         expected=expected,
         kv_transport=None if proxy.kv_transport == "auto" else proxy.kv_transport,
@@ -172,11 +196,8 @@ def cluster_config(
         max_tries=proxy.max_tries,
         worker_timeout_s=proxy.worker_timeout,
         no_worker_timeout_s=proxy.no_worker_timeout,
-    )
-    return replace(
-        config,
-        local_prefill_tokens=proxy.local_prefill_tokens or config.local_prefill_tokens,
-        rebalance_window_s=proxy.rebalance_window or config.rebalance_window_s,
+        local_prefill_tokens=proxy.local_prefill_tokens or DEFAULT_LOCAL_PREFILL_TOKENS,
+        rebalance_window_s=proxy.rebalance_window or DEFAULT_REBALANCE_WINDOW_S,
     )
 
 

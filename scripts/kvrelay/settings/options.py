@@ -6,9 +6,35 @@ from msgspec import Struct
 from typer import Option
 from typer.models import OptionInfo
 
-from kvrelay.common.config import Kernels, SchedulingPolicy
+from kvrelay.common.config import (
+    DEFAULT_BLOCK_SIZE,
+    DEFAULT_DISAGGREGATE,
+    DEFAULT_GPU_MEMORY_UTILIZATION,
+    DEFAULT_LOCAL_PREFILL_TOKENS,
+    DEFAULT_MAX_REQUESTS,
+    DEFAULT_MAX_TRIES,
+    DEFAULT_NO_WORKER_TIMEOUT_S,
+    DEFAULT_REBALANCE_WINDOW_S,
+    DEFAULT_ROUTING,
+    DEFAULT_WORKER_TIMEOUT_S,
+    Disaggregate,
+    Kernels,
+    RoutingPolicy,
+    SchedulingPolicy,
+)
 
-DEFAULT_CLUSTER_ADDRESS = "127.0.0.1:8100"
+LoadFormatName = Literal["auto", "safetensors", "dummy"]
+KvTransportName = Literal["auto", "nccl", "gloo"]
+
+DEFAULT_HOST = "127.0.0.1"
+DEFAULT_PORT = 8000
+DEFAULT_URL = f"http://{DEFAULT_HOST}:{DEFAULT_PORT}"
+DEFAULT_CLUSTER_ADDRESS = f"{DEFAULT_HOST}:8100"
+DEFAULT_LOAD_FORMAT: LoadFormatName = "auto"
+DEFAULT_KV_TRANSPORT: KvTransportName = "auto"
+DEFAULT_PARALLEL_SIZE = 1
+DEFAULT_LINKS = 4
+API_KEY_VARIABLE = "KVRELAY_API_KEY"
 
 
 def _flag(panel: str, text: str, *names: str, **limits: Any) -> OptionInfo:
@@ -21,7 +47,7 @@ def _count(panel: str, text: str, least: int = 1) -> OptionInfo:
 
 
 LoadFormat = Annotated[
-    Literal["auto", "safetensors", "dummy"],
+    LoadFormatName,
     _flag("Model", "dummy: seeded random weights, from a config alone."),
 ]
 ClusterSecret = Annotated[
@@ -64,16 +90,26 @@ class EngineOptions(Struct, frozen=True, kw_only=True):
         int | None, _count("Model", "Default: the model's, or what the pool holds.", 2)
     ] = None
     tensor_parallel_size: Annotated[
-        int | None, _count("Model", "Ranks in each worker, one on each GPU. Default: 1.")
+        int | None,
+        _count(
+            "Model", f"Ranks in each worker, one on each GPU. Default: {DEFAULT_PARALLEL_SIZE}."
+        ),
     ] = None
     quantization: Annotated[
         str | None, _flag("Model", "int8: weights in 8 bits, made at load.")
     ] = None
 
-    block_size: Annotated[int, _flag("KV pool", "Tokens; a power of two up to 256.")] = 16
+    block_size: Annotated[int, _flag("KV pool", "Tokens; a power of two up to 256.")] = (
+        DEFAULT_BLOCK_SIZE
+    )
     num_blocks: Annotated[int | None, _count("KV pool", "Default: sized from memory.")] = None
     gpu_memory_utilization: Annotated[
-        float | None, _flag("KV pool", "The share of a GPU that its workers take. Default: 0.9.")
+        float | None,
+        _flag(
+            "KV pool",
+            "The fraction of a GPU's memory that its workers take. "
+            f"Default: {DEFAULT_GPU_MEMORY_UTILIZATION}.",
+        ),
     ] = None
     enable_prefix_caching: Annotated[bool, _flag("KV pool", "Reuse computed prefixes.")] = True
     kv_cache_dtype: Annotated[str, _flag("KV pool", "auto, or fp8 for 8 bits an element.")] = "auto"
@@ -106,7 +142,11 @@ class WorkerOptions(Struct, frozen=True, kw_only=True):
     ] = None
     max_links: Annotated[
         int | None,
-        _count("Cluster", "Links to leave GPU memory for. Default: 4, or the peers at start."),
+        _count(
+            "Cluster",
+            f"KV links to leave GPU memory for. Default: {DEFAULT_LINKS}, "
+            "or one for each other worker at start-up if that is more.",
+        ),
     ] = None
     step_timeout: Annotated[
         float, _flag("Cluster", "Seconds after which a step counts as hung.", min=0.1)
@@ -114,10 +154,10 @@ class WorkerOptions(Struct, frozen=True, kw_only=True):
 
 
 class ProxyOptions(Struct, frozen=True, kw_only=True):
-    host: Annotated[str, _flag("HTTP", "The address to serve on.")] = "127.0.0.1"
-    port: Annotated[int, _flag("HTTP", "0 picks a free one.", min=0, max=65535)] = 8000
+    host: Annotated[str, _flag("HTTP", "The address to serve on.")] = DEFAULT_HOST
+    port: Annotated[int, _flag("HTTP", "0 picks a free one.", min=0, max=65535)] = DEFAULT_PORT
     api_key: Annotated[
-        str | None, _flag("HTTP", "Require this bearer token.", envvar="KVRELAY_API_KEY")
+        str | None, _flag("HTTP", "Require this bearer token.", envvar=API_KEY_VARIABLE)
     ] = None
     served_model_name: Annotated[
         list[str] | None, _flag("HTTP", "The model's name in the API. May be repeated.")
@@ -127,33 +167,44 @@ class ProxyOptions(Struct, frozen=True, kw_only=True):
     ] = None
     max_requests: Annotated[
         int, _flag("HTTP", "Open requests past which new ones get 429.", min=1)
-    ] = 4096
+    ] = DEFAULT_MAX_REQUESTS
 
     kv_transport: Annotated[
-        Literal["auto", "nccl", "gloo"], _flag("Cluster", "auto: NCCL between GPUs, else gloo.")
-    ] = "auto"
+        KvTransportName, _flag("Cluster", "auto: NCCL between GPUs, else gloo.")
+    ] = DEFAULT_KV_TRANSPORT
     disaggregate: Annotated[
-        Literal["always", "auto"],
+        Disaggregate,
         _flag("Cluster", "auto: a decode worker prefills for itself when little is uncached."),
-    ] = "always"
+    ] = DEFAULT_DISAGGREGATE
     local_prefill_tokens: Annotated[
-        int | None, _count("Cluster", "How little that is. Default: 128.")
+        int | None,
+        _count(
+            "Cluster",
+            "With --disaggregate auto, the most uncached tokens that a decode worker "
+            f"prefills itself. Default: {DEFAULT_LOCAL_PREFILL_TOKENS}.",
+        ),
     ] = None
-    routing: Annotated[
-        Literal["cache", "round-robin"], _flag("Cluster", "cache: by cached prefix and load.")
-    ] = "cache"
+    routing: Annotated[RoutingPolicy, _flag("Cluster", "cache: by cached prefix and load.")] = (
+        DEFAULT_ROUTING
+    )
     rebalance: Annotated[
         bool, _flag("Cluster", "Change workers' roles to follow the load.", "--rebalance")
     ] = False
     rebalance_window: Annotated[
-        float | None, _flag("Cluster", "Seconds of load behind each change. Default: 10.", min=1)
+        float | None,
+        _flag(
+            "Cluster",
+            "With --rebalance, the seconds of load that each decision looks at. "
+            f"Default: {DEFAULT_REBALANCE_WINDOW_S:g}.",
+            min=1,
+        ),
     ] = None
     worker_timeout: Annotated[
         float, _flag("Cluster", "Seconds of silence after which a worker is given up.", min=1)
-    ] = 8.0
+    ] = DEFAULT_WORKER_TIMEOUT_S
     no_worker_timeout: Annotated[
         float, _flag("Cluster", "Seconds that a request waits when there is no worker.", min=0)
-    ] = 60.0
+    ] = DEFAULT_NO_WORKER_TIMEOUT_S
     max_tries: Annotated[
         int, _flag("Cluster", "Workers that may die in a row under one request.", min=1)
-    ] = 5
+    ] = DEFAULT_MAX_TRIES

@@ -30,7 +30,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-DEFAULT_LINKS = 4
 FOLLOWER_MODULE = "kvrelay.worker.follower"
 # A starting leader reports a lost rank at its next collective, unless it is stuck or still loading.
 _START_UP_GRACE_S = 15.0
@@ -157,7 +156,7 @@ def reserved_bytes(spec: WorkerSpec) -> int:
     model, size = spec.model.spec, len(spec.place.devices)
     named = {configs.given_parallel_size(spec.engine, spec.worker, r) for r in get_args(Role)}
     peer_sizes = {1, size, *spec.peer_sizes, *(n for n in parallel_sizes(model) if n in named)}
-    links = spec.worker.max_links or max(DEFAULT_LINKS, spec.peers)
+    links = configs.max_links(spec.worker, spec.peers)
     link_bytes = worker_link_reserve_bytes(model, size, peer_sizes)
     return links * link_bytes + group_reserve_bytes(spec.place.devices)
 

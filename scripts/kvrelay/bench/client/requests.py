@@ -12,6 +12,7 @@ import msgspec
 from kvrelay.bench.client.stream import Answer, BadStream, error_text
 from kvrelay.bench.report.terminal import printable
 from kvrelay.common.config import ConfigError
+from kvrelay.settings.options import DEFAULT_URL
 
 CONNECT_TIMEOUT_S = 20.0
 _ERROR_CHARS = 300
@@ -38,7 +39,7 @@ class Address:
         except ValueError:
             valid = False
         if not valid:
-            raise ConfigError(f"{flag} takes an address such as http://127.0.0.1:8000")
+            raise ConfigError(f"{flag} takes an address such as {DEFAULT_URL}")
         if parts.username or parts.password or parts.query:
             raise ConfigError(
                 f"{flag} is saved with the results, so it may hold no password or query: "

@@ -5,6 +5,7 @@ import random
 import re
 from dataclasses import dataclass, replace
 
+from kvrelay.bench.flags import DEFAULT_NUM_PREFIXES, DEFAULT_TURNS
 from kvrelay.common.config import ConfigError
 
 MAX_TOKENS = 1 << 24  # in a prompt or an answer: far past any context, and within memory
@@ -56,7 +57,7 @@ class Load:
     rate: float | None = None  # conversations a second; None: all are due at once
     max_concurrency: int | None = None
     think_s: float = 0.0
-    temperature: float = 0.0
+    temperature: float
     background: Background | None = None
 
     @property
@@ -100,9 +101,9 @@ def synthetic_conversations(
     *,
     seed: int,
     rate: float = math.inf,
-    turns: int = 1,
+    turns: int = DEFAULT_TURNS,
     prefix_tokens: int = 0,
-    prefixes: int = 1,
+    prefixes: int = DEFAULT_NUM_PREFIXES,
 ) -> tuple[Conversation, ...]:
     """Poisson arrivals. Lengths have their own generator, so that the rate does not move them."""
     lengths, arrivals = random.Random(f"lengths {seed}"), random.Random(f"arrivals {seed}")

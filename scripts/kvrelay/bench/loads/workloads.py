@@ -4,7 +4,19 @@ import math
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from kvrelay.bench.flags import LoadOptions, RunOptions, Workload, flag_name
+from kvrelay.bench.flags import (
+    DEFAULT_INPUT_LEN,
+    DEFAULT_NUM_PREFIXES,
+    DEFAULT_NUM_PROMPTS,
+    DEFAULT_OUTPUT_LEN,
+    DEFAULT_SEED,
+    DEFAULT_TEMPERATURE,
+    DEFAULT_TURNS,
+    LoadOptions,
+    RunOptions,
+    Workload,
+    flag_name,
+)
 from kvrelay.bench.loads.load import (
     MAX_TOKENS,
     Background,
@@ -29,7 +41,7 @@ class _Named:
     input_len: str
     output_len: str
     max_concurrency: int | None = None
-    temperature: float = 0.0
+    temperature: float = DEFAULT_TEMPERATURE
     background: Background | None = None
 
 
@@ -89,28 +101,36 @@ def _lengths(options: LoadOptions, input_len: str, output_len: str) -> tuple[Len
     )
 
 
+def _seed(options: LoadOptions) -> int:
+    return DEFAULT_SEED if options.seed is None else options.seed
+
+
+def _temperature(options: LoadOptions, default: float = DEFAULT_TEMPERATURE) -> float:
+    return default if options.temperature is None else options.temperature
+
+
 def _named(workload: Workload, options: LoadOptions) -> Load:
     named = _definition(workload)
     inputs, outputs = _lengths(options, named.input_len, named.output_len)
     count = options.num_prompts or named.count
     return Load(
         name=f"{workload}: {count} × ({inputs} in, {outputs} out)",
-        conversations=synthetic_conversations(count, inputs, outputs, seed=options.seed or 0),
+        conversations=synthetic_conversations(count, inputs, outputs, seed=_seed(options)),
         max_concurrency=named.max_concurrency,
-        temperature=named.temperature if options.temperature is None else options.temperature,
+        temperature=_temperature(options, named.temperature),
         background=named.background,
     )
 
 
 def _synthetic(options: LoadOptions, default_rate: float) -> Load:
-    turns, count = options.turns or 1, options.num_prompts or 32
+    turns, count = options.turns or DEFAULT_TURNS, options.num_prompts or DEFAULT_NUM_PROMPTS
     if options.num_prefixes is not None and options.prefix_len is None:
         raise ConfigError("--num-prefixes needs --prefix-len")
     if options.think_time is not None and turns == 1:
         raise ConfigError("--think-time needs --turns of 2 or more")
     if (options.prefix_len or 0) > MAX_TOKENS:
         raise ConfigError(f"--prefix-len may be at most {MAX_TOKENS}")
-    inputs, outputs = _lengths(options, "256", "64")
+    inputs, outputs = _lengths(options, DEFAULT_INPUT_LEN, DEFAULT_OUTPUT_LEN)
     rate = options.request_rate or default_rate
     name = f"{count} × ({inputs} in, {outputs} out)"
     name += f" × {turns} turns" if turns > 1 else ""
@@ -122,16 +142,16 @@ def _synthetic(options: LoadOptions, default_rate: float) -> Load:
             count,
             inputs,
             outputs,
-            seed=options.seed or 0,
+            seed=_seed(options),
             rate=rate,
             turns=turns,
             prefix_tokens=options.prefix_len or 0,
-            prefixes=options.num_prefixes or 1,
+            prefixes=options.num_prefixes or DEFAULT_NUM_PREFIXES,
         ),
         rate=rate if math.isfinite(rate) else None,
         max_concurrency=options.max_concurrency,
         think_s=options.think_time or 0.0,
-        temperature=options.temperature or 0.0,
+        temperature=_temperature(options),
     )
 
 
@@ -149,7 +169,7 @@ def _replay(options: LoadOptions) -> Load:
         conversations=conversations,
         rate=(len(rows) - 1) / span_s if span_s else None,
         max_concurrency=options.max_concurrency,
-        temperature=options.temperature or 0.0,
+        temperature=_temperature(options),
     )
 
 

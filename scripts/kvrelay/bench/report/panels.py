@@ -9,7 +9,8 @@ from matplotlib.colors import LinearSegmentedColormap, LogNorm
 from matplotlib.figure import FigureBase
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
-from kvrelay.bench.figures import TARGET_PERCENT, Samples, gaps_ms
+from kvrelay.bench.figures import Samples, gaps_ms
+from kvrelay.bench.flags import TARGET_PERCENT
 from kvrelay.bench.report.terminal import number, printable
 from kvrelay.bench.results import Run, Series
 
