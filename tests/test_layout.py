@@ -39,7 +39,7 @@ def test_nothing_uses_pickle():
 
 
 def test_the_control_plane_and_the_command_line_load_no_torch():
-    modules = "cli assembly common.engine.loop proxy.cluster.service"
+    modules = "cli worker.assembly common.engine.loop proxy.cluster.service"
     program = "".join(f"import kvrelay.{name}\n" for name in modules.split())
     check = "import sys; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-P", "-c", program + check]).returncode == 0

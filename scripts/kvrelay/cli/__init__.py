@@ -9,14 +9,21 @@ from typing import Any, get_type_hints
 import msgspec
 import typer
 
-from kvrelay.cli.bench import bench, report
-from kvrelay.cli.chat import chat
-from kvrelay.cli.compare import compare
-from kvrelay.cli.doctor import doctor
-from kvrelay.cli.serve import proxy, serve, worker
-from kvrelay.cli.status import status
+from kvrelay.cli import bench, chat, compare, doctor, serve, status
 from kvrelay.common.config import ConfigError
 from kvrelay.process.lifecycle import print_error
+
+_COMMANDS = (
+    serve.serve,
+    serve.proxy,
+    serve.worker,
+    chat.chat,
+    status.status,
+    bench.bench,
+    compare.compare,
+    bench.report,
+    doctor.doctor,
+)
 
 
 def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
@@ -55,7 +62,7 @@ def build_app() -> typer.Typer:
         no_args_is_help=True,
         pretty_exceptions_enable=False,
     )
-    for command in (serve, proxy, worker, chat, status, bench, compare, report, doctor):
+    for command in _COMMANDS:
         app.command()(with_flag_groups(command))
     return app
 
