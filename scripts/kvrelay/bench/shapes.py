@@ -30,10 +30,6 @@ class Shape:
     colocated: int = 0
     chunk_tokens: int | None = None  # the budget of a step, in the workers that prefill
 
-    @property
-    def workers(self) -> int:
-        return self.prefill + self.decode + self.colocated
-
     def ranks(self, sizes: ParallelSizes) -> int:
         split = self.prefill * sizes.prefill + self.decode * sizes.decode
         return split + self.colocated * sizes.colocated
