@@ -1,20 +1,22 @@
 """`kvrelay status`, against simulated clusters and a real one."""
 
 import json
+import os
 import socket
 
 import pytest
 from msgspec.structs import replace
 from typer.testing import CliRunner
 
-from kvrelay.cli import build_app
+from kvrelay.cli import build_app, connection
 from kvrelay.cli import status as command
 from kvrelay.common.config import ConfigError
 from support.cluster import until
 
 
-def status(url, *flags, columns=80):
-    env = {"COLUMNS": str(columns), "KVRELAY_API_KEY": None, "NO_PROXY": "*"}
+def status(url, *flags, columns=80, **variables):
+    env = {name: None for name in os.environ if name.lower().endswith("_proxy")}
+    env |= {"COLUMNS": str(columns), "KVRELAY_API_KEY": None, **variables}
     arguments = ["status", "--url", url, *flags]
     return CliRunner().invoke(build_app(), arguments, env=env, catch_exceptions=False).output
 
@@ -89,6 +91,30 @@ def test_another_kind_of_server_is_named(serve, reply):
     served.reply = reply
     with pytest.raises(ConfigError, match="not a kvrelay server"):
         status(served.url)
+
+
+@pytest.mark.parametrize("variable", ["HTTP_PROXY", "http_proxy", "ALL_PROXY"])
+def test_the_environments_http_proxy_is_used_unless_the_host_is_excepted(serve, variable):
+    served, http_proxy = serve("colocated"), serve()
+    http_proxy.reply = ("", 502)
+    proxied = {variable: http_proxy.url.removeprefix("http://")}
+    with pytest.raises(ConfigError, match="answered 502"):
+        status(served.url, **proxied)
+    assert "Idle" in status(served.url, **proxied, NO_PROXY="localhost,127.0.0.1")
+
+
+def test_a_login_in_netrc_does_not_displace_the_key(serve, tmp_path):
+    (tmp_path / "netrc").write_text("default login user password other\n")
+    served = serve("colocated", key="sesame")
+    assert "Idle" in status(served.url, "--api-key", "sesame", NETRC=str(tmp_path / "netrc"))
+
+
+def test_a_silent_server_times_out_and_its_password_is_not_shown(monkeypatch):
+    monkeypatch.setattr(connection, "TIMEOUT_S", 0.05)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        host = f"127.0.0.1:{silent.getsockname()[1]}"
+        with pytest.raises(ConfigError, match=f"^cannot reach http://{host}: timed out$"):
+            status(f"user:password@{host}", "--api-key", "sesame")
 
 
 def test_bad_input_names_its_cause():

@@ -9,7 +9,7 @@ import statistics
 import time
 from typing import Annotated, Any
 
-import httpx
+import aiohttp
 import psutil
 import torch
 import typer
@@ -22,18 +22,29 @@ from kvrelay.settings.placement import count_cores
 
 PROMPT_TOKENS, OUTPUT_TOKENS = 32, 96
 START_TIMEOUT_S = 600.0
+_CLUSTER_TIMEOUT_S = 5.0
 
 
 def _ids(count: int) -> list[int]:
     return random.choices(range(10, 1000), k=count)
 
 
-async def _complete(address: Address, prompt: list[int] | list[list[int]], tokens: int) -> Any:
+async def _request(address: Address, method: str, path: str, body: object = None) -> Any:
+    """There is no time limit: a request that fills both KV pools can take minutes."""
+    async with aiohttp.request(
+        method,
+        address.url + path,
+        json=body,
+        headers={"Authorization": f"Bearer {address.api_key}"},
+        timeout=aiohttp.ClientTimeout(),
+        raise_for_status=True,
+    ) as response:
+        return await response.json()
+
+
+async def _complete(address: Address, prompt: list[int] | list[list[int]], tokens: int) -> None:
     body = {"prompt": prompt, "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
-    headers = {"Authorization": f"Bearer {address.api_key}"}
-    async with httpx.AsyncClient(headers=headers, timeout=None, trust_env=False) as client:
-        response = await client.post(f"{address.url}/v1/completions", json=body)
-    return response.raise_for_status().json()
+    await _request(address, "POST", "/v1/completions", body)
 
 
 async def _start_and_memory(model: str) -> list[tuple[str, float]]:
@@ -41,9 +52,8 @@ async def _start_and_memory(model: str) -> list[tuple[str, float]]:
     async with serving([model, "--device=cpu"], START_TIMEOUT_S) as address:
         ready_s = time.perf_counter() - began_s
         ready_gb = _resident_gb()
-        headers = {"Authorization": f"Bearer {address.api_key}"}
-        async with httpx.AsyncClient(headers=headers, trust_env=False) as client:
-            worker = (await client.get(f"{address.url}/cluster")).json()["workers"][0]
+        async with asyncio.timeout(_CLUSTER_TIMEOUT_S):
+            worker = (await _request(address, "GET", "/cluster"))["workers"][0]
         prompts = 1 + worker["blocks_total"] * worker["block_size"] // 256
         await _complete(address, [_ids(256) for _ in range(prompts)], 2)
         return [

@@ -1,18 +1,23 @@
 """`kvrelay chat`: a conversation with a running server, in the terminal."""
 
+import asyncio
 import contextlib
 import json
 import re
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from kvrelay.settings.options import DEFAULT_URL, ServerApiKey, ServerUrl
+
 if TYPE_CHECKING:
-    import httpx
+    from aiohttp import ClientResponse
+
+    from kvrelay.cli.connection import Connection
 
 # Control characters but tab and line feed, and the marks that reorder text on the screen.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -39,50 +44,40 @@ class _Answer:
 
 
 def chat(
-    url: Annotated[str, typer.Option(help="The server, with or without /v1.")] = (
-        "http://127.0.0.1:8000"
-    ),
-    api_key: Annotated[
-        str | None, typer.Option(help="The server's API key.", envvar="KVRELAY_API_KEY")
-    ] = None,
+    url: ServerUrl = DEFAULT_URL,
+    api_key: ServerApiKey = None,
     model: Annotated[str | None, typer.Option(help="Default: the server's first.")] = None,
     system: Annotated[str | None, typer.Option(help="A system message.")] = None,
     temperature: Annotated[float | None, typer.Option(help="Default: the model's.")] = None,
     max_tokens: Annotated[int | None, typer.Option(help="For each answer.", min=1)] = None,
 ) -> None:
     """Talk to a running server. /clear starts over, Ctrl-C stops an answer, Ctrl-D leaves."""
-    import httpx
+    from kvrelay.cli.connection import Connection, ServerUnreachable
 
-    base = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1") + "/v1"
-    headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
-    timeout = httpx.Timeout(None, connect=10)  # an answer may be queued for long
+    connection = Connection(url, api_key, read_timeout_s=None)  # an answer may be queued for long
     try:
-        with httpx.Client(base_url=base, headers=headers, timeout=timeout) as client:
-            served = _first_model(client)
-            fields = {
-                "model": model or served,
-                "temperature": temperature,
-                "max_tokens": max_tokens,
-            }
-            _note(f"Talking to {fields['model']}. /clear starts over, /exit or Ctrl-D leaves.")
-            answered_all = _converse(client, fields, system)
-    except (httpx.HTTPError, httpx.InvalidURL, UnicodeEncodeError, _ServerError) as error:
-        _note(f"Cannot talk to {base}: {error}")
+        served = asyncio.run(_first_model(connection))
+        fields = {"model": model or served, "temperature": temperature, "max_tokens": max_tokens}
+        _note(f"Talking to {fields['model']}. /clear starts over, /exit or Ctrl-D leaves.")
+        answered_all = _converse(connection, fields, system)
+    except (ServerUnreachable, _ServerError) as error:
+        _note(f"Cannot talk to {connection.url}/v1: {error}")
         raise typer.Exit(1) from None
     if not (answered_all or sys.stdin.isatty()):
         raise typer.Exit(1)
 
 
-def _first_model(client: "httpx.Client") -> str:
-    response = client.get("/models")
-    _check(response)
+async def _first_model(connection: "Connection") -> str:
+    async with connection.request("GET", "/v1/models") as response:
+        await _check(response)
+        body = await response.read()
     try:
-        return str(response.json()["data"][0]["id"])
+        return str(json.loads(body)["data"][0]["id"])
     except (ValueError, LookupError, TypeError):
         raise _ServerError("it does not list models as OpenAI's API does") from None
 
 
-def _converse(client: "httpx.Client", fields: dict[str, Any], system: str | None) -> bool:
+def _converse(connection: "Connection", fields: dict[str, Any], system: str | None) -> bool:
     """Whether every question got an answer."""
     opening = [{"role": "system", "content": system}] if system else []
     history, answered_all = opening, True
@@ -93,7 +88,7 @@ def _converse(client: "httpx.Client", fields: dict[str, Any], system: str | None
         messages = [*history, {"role": "user", "content": line}]
         answer = _Answer()
         try:
-            _ask(client, {**fields, "messages": messages}, answer)
+            asyncio.run(_ask(connection, {**fields, "messages": messages}, answer))
             status = answer.figures()
         except KeyboardInterrupt:
             status = "Stopped."
@@ -123,45 +118,44 @@ def _questions() -> Iterator[str]:
             yield line
 
 
-def _ask(client: "httpx.Client", fields: dict[str, Any], answer: _Answer) -> None:
+async def _ask(connection: "Connection", fields: dict[str, Any], answer: _Answer) -> None:
     """Print the answer as it comes, and keep it in `answer` so that an interruption loses none."""
     body = {**fields, "stream": True, "stream_options": {"include_usage": True}}
     started, thinking = time.perf_counter(), False
-    for chunk in _chunks(client, body):
-        answer.tokens = (chunk.get("usage") or {}).get("completion_tokens", answer.tokens)
-        for choice in chunk.get("choices", ()):
-            answer.last_s = time.perf_counter() - started
-            answer.first_s = answer.first_s or answer.last_s
-            if reasoning := choice["delta"].get("reasoning_content"):
-                typer.secho(_printable(reasoning), nl=False, dim=True)
-                thinking = True
-            if content := choice["delta"].get("content"):
-                typer.echo("\n\n" * thinking + _printable(content), nl=False)
-                answer.text += content
-                thinking = False
+    async with connection.request("POST", "/v1/chat/completions", json=body) as response:
+        await _check(response)
+        async for chunk in _chunks(response):
+            answer.tokens = (chunk.get("usage") or {}).get("completion_tokens", answer.tokens)
+            for choice in chunk.get("choices", ()):
+                answer.last_s = time.perf_counter() - started
+                answer.first_s = answer.first_s or answer.last_s
+                if reasoning := choice["delta"].get("reasoning_content"):
+                    typer.secho(_printable(reasoning), nl=False, dim=True)
+                    thinking = True
+                if content := choice["delta"].get("content"):
+                    typer.echo("\n\n" * thinking + _printable(content), nl=False)
+                    answer.text += content
+                    thinking = False
 
 
-def _chunks(client: "httpx.Client", body: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    with client.stream("POST", "/chat/completions", json=body) as response:
-        _check(response)
-        pending = b""
-        # Not iter_lines: it also splits at U+2028 and U+0085, which JSON strings may hold.
-        for data in response.iter_bytes():
-            *lines, pending = (pending + data).split(b"\n")
-            for event in (line[5:].strip() for line in lines if line.startswith(b"data:")):
-                if event == b"[DONE]":
-                    return
-                chunk = json.loads(event)
-                if "error" in chunk:
-                    raise _ServerError(_message(event))
-                yield chunk
+async def _chunks(response: "ClientResponse") -> AsyncIterator[dict[str, Any]]:
+    pending = b""
+    async for data in response.content.iter_any():  # reading by line would limit an event's size
+        *lines, pending = (pending + data).split(b"\n")
+        for event in (line[5:].strip() for line in lines if line.startswith(b"data:")):
+            if event == b"[DONE]":
+                return
+            chunk = json.loads(event)
+            if "error" in chunk:
+                raise _ServerError(_message(event))
+            yield chunk
     raise _ServerError("the stream ended early")
 
 
-def _check(response: "httpx.Response") -> None:
-    if not response.is_success:
-        hint = " (give it with --api-key)" if response.status_code == 401 else ""
-        raise _ServerError(f"{response.status_code}: {_message(response.read())}{hint}")
+async def _check(response: "ClientResponse") -> None:
+    if not 200 <= response.status < 300:
+        hint = " (give it with --api-key)" if response.status == 401 else ""
+        raise _ServerError(f"{response.status}: {_message(await response.read())}{hint}")
 
 
 def _message(body: bytes) -> str:

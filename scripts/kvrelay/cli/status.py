@@ -1,5 +1,6 @@
 """`kvrelay status`: what a running server is doing, and which side holds it up."""
 
+import asyncio
 import contextlib
 import time
 from collections.abc import Iterator
@@ -15,23 +16,21 @@ from kvrelay.proxy.observe.report import (
     SHORTEST_WINDOW_S,
     Report,
 )
+from kvrelay.settings.options import DEFAULT_URL, ServerApiKey, ServerUrl
 
 if TYPE_CHECKING:
-    import httpx
+    from kvrelay.cli.connection import Connection
 
 REFRESH_S = 1.0
-_TIMEOUT_S = 10.0
 
 
-class _Unreachable(ConfigError):
+class _Outage(ConfigError):
     """The server may come back, so a watch goes on."""
 
 
 def status(
-    url: Annotated[str, Option(help="The server, with or without /v1.")] = "http://127.0.0.1:8000",
-    api_key: Annotated[
-        str | None, Option(help="The server's API key.", envvar="KVRELAY_API_KEY")
-    ] = None,
+    url: ServerUrl = DEFAULT_URL,
+    api_key: ServerApiKey = None,
     window: Annotated[
         float, Option(help="How many of the last seconds the rates and the verdict cover.")
     ] = DEFAULT_WINDOW_S,
@@ -41,6 +40,7 @@ def status(
     """Show a server's workers, their achieved FLOP/s and GB/s, and the bottleneck."""
     from rich.console import Console
 
+    from kvrelay.cli.connection import TIMEOUT_S, Connection
     from kvrelay.cli.status_view import render
 
     if not SHORTEST_WINDOW_S <= window <= LONGEST_WINDOW_S:
@@ -48,8 +48,9 @@ def status(
             f"--window must be from {SHORTEST_WINDOW_S:g} to {LONGEST_WINDOW_S:g} s, not {window:g}"
         )
     console = Console(markup=False, highlight=False, emoji=False)
-    with _connect(url, api_key) as client, contextlib.suppress(KeyboardInterrupt):
-        reports = _watch(client, window) if watch else [_fetch(client, window)]
+    connection = Connection(url, api_key, read_timeout_s=TIMEOUT_S)
+    with contextlib.suppress(KeyboardInterrupt):
+        reports = _watch(connection, window) if watch else [_fetch(connection, window)]
         if as_json:
             for report in reports:
                 body = report if isinstance(report, Report) else {"error": report}
@@ -65,48 +66,35 @@ def status(
                 console.print(render(report, console.width))
 
 
-def _connect(url: str, api_key: str | None) -> "httpx.Client":
-    import httpx
+def _fetch(connection: "Connection", window_s: float) -> Report:
+    from kvrelay.cli.connection import ServerUnreachable
 
-    base = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
-    if api_key and not api_key.isprintable():
-        raise ConfigError("--api-key holds a character that no header can carry")
-    headers = {b"Authorization": f"Bearer {api_key}".strip().encode()} if api_key else {}
+    async def get() -> tuple[int, bytes]:
+        async with connection.request("GET", "/status", params={"window_s": window_s}) as response:
+            return response.status, await response.read()
+
+    server = connection.url
     try:
-        parsed = httpx.URL(base)
-    except httpx.InvalidURL as error:
-        raise ConfigError(f"--url {url!r} is not an address: {error}") from None
-    if parsed.scheme not in ("http", "https") or not parsed.host or (parsed.port or 0) > 65535:
-        raise ConfigError(f"--url takes an address such as http://127.0.0.1:8000, not {url!r}")
-    return httpx.Client(base_url=parsed, headers=headers, timeout=_TIMEOUT_S)
-
-
-def _fetch(client: "httpx.Client", window_s: float) -> Report:
-    import httpx
-
-    server = str(client.base_url.copy_with(userinfo=b"")).rstrip("/")
-    try:
-        response = client.get("/status", params={"window_s": window_s})
-    except (httpx.HTTPError, UnicodeError) as error:
-        raise _Unreachable(f"cannot reach {server}: {error}") from None
-    if response.status_code == 401:
+        code, body = asyncio.run(get())
+    except ServerUnreachable as error:
+        raise _Outage(f"cannot reach {server}: {error}") from None
+    if code == 401:
         raise ConfigError(f"{server} needs its API key: give the right one with --api-key")
-    if response.is_server_error:
-        raise _Unreachable(f"{server} answered {response.status_code}")
-    try:
-        return msgspec.json.decode(response.raise_for_status().content, type=Report)
-    except (httpx.HTTPStatusError, msgspec.DecodeError, UnicodeError):
-        raise ConfigError(
-            f"{server} is not a kvrelay server of this version: /status answered "
-            f"{response.status_code} with no report"
-        ) from None
+    if code >= 500:
+        raise _Outage(f"{server} answered {code}")
+    if code == 200:
+        with contextlib.suppress(msgspec.DecodeError, UnicodeError):
+            return msgspec.json.decode(body, type=Report)
+    raise ConfigError(
+        f"{server} is not a kvrelay server of this version: /status answered {code} with no report"
+    )
 
 
-def _watch(client: "httpx.Client", window_s: float) -> Iterator[Report | str]:
+def _watch(connection: "Connection", window_s: float) -> Iterator[Report | str]:
     """Reports without end, or why there is none for now."""
     while True:
         try:
-            yield _fetch(client, window_s)
-        except _Unreachable as error:
+            yield _fetch(connection, window_s)
+        except _Outage as error:
             yield str(error)
         time.sleep(REFRESH_S)

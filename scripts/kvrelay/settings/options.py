@@ -58,6 +58,8 @@ ClusterSecret = Annotated[
         envvar="KVRELAY_CLUSTER_SECRET",
     ),
 ]
+ServerUrl = Annotated[str, Option(help="The server, with or without /v1.")]
+ServerApiKey = Annotated[str | None, Option(help="The server's API key.", envvar=API_KEY_VARIABLE)]
 _ForRole = Annotated[int | None, _count("Budgets by role", "For this role alone.")]
 _ThresholdForRole = Annotated[int | None, _count("Budgets by role", "For this role alone.", 0)]
 

@@ -118,9 +118,7 @@ class Client:
         if isinstance(error, TimeoutError):
             return RequestFailed(f"the server was silent for {self._timeout_s:g} s", silent=True)
         if isinstance(error, aiohttp.ClientConnectorError):
-            plain = type(error) is aiohttp.ClientConnectorError and error.errno
-            cause = os.strerror(error.errno or 0) if plain else error.strerror or str(error)
-            return RequestFailed(f"cannot connect: {cause}", silent=True)
+            return RequestFailed(f"cannot connect: {connect_failure(error)}", silent=True)
         if isinstance(error, aiohttp.ClientResponseError | aiohttp.InvalidURL):
             return RequestFailed(self._fit_to_keep(f"no HTTP answer: {error}"), silent=True)
         return RequestFailed("the connection broke before the answer ended")
@@ -130,6 +128,12 @@ class Client:
         if self.address.api_key is not None:
             text = text.replace(self.address.api_key, "(the API key)")
         return printable(text[:_ERROR_CHARS])
+
+
+def connect_failure(error: aiohttp.ClientConnectorError) -> str:
+    """The system's reason, such as "Connection refused", which aiohttp's own text leaves out."""
+    plain = type(error) is aiohttp.ClientConnectorError and error.errno
+    return os.strerror(error.errno or 0) if plain else error.strerror or str(error)
 
 
 def _json_or_none(data: bytes) -> Any:
