@@ -14,7 +14,7 @@ from rich.progress import MofNCompleteColumn, Progress, TextColumn
 from kvrelay.common.checkpoint.resolve import resolve_model
 from kvrelay.common.config import DEFAULT_MODEL, ConfigError
 from kvrelay.llm.in_process import InProcessEngine
-from kvrelay.llm.outputs import CompletionOutput, RequestOutput, request_output
+from kvrelay.llm.outputs import CompletionOutput, Logprob, RequestOutput, ToolCall, request_output
 from kvrelay.proxy.api.parsing import convert
 from kvrelay.proxy.api.planner import COMPLETION_MAX_TOKENS, Capacity, Plan, Planner
 from kvrelay.proxy.api.requests import ChatRequest, CompletionRequest, SamplingFields
@@ -23,7 +23,15 @@ from kvrelay.proxy.text.choices import ChoiceReader, Transcript
 from kvrelay.proxy.text.invalid import InvalidRequest
 from kvrelay.settings.options import DEFAULT_LOAD_FORMAT, EngineOptions, LoadFormatName
 
-__all__ = ["LLM", "CompletionOutput", "RequestOutput", "SamplingParams", "StructuredOutputsParams"]
+__all__ = [
+    "LLM",
+    "CompletionOutput",
+    "Logprob",
+    "RequestOutput",
+    "SamplingParams",
+    "StructuredOutputsParams",
+    "ToolCall",
+]
 
 PromptInput = str | Sequence[int] | Mapping[str, Any]
 Conversation = Sequence[Mapping[str, Any]]
