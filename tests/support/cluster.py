@@ -14,6 +14,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 
+KVRELAY = (sys.executable, "-P", "-m", "kvrelay")
+
 
 def free_port():
     """Below the range from which the kernel gives ports to the tests that run meanwhile."""
@@ -36,10 +38,11 @@ def until(check, what, timeout_s=120):
 class Command:
     """One run of `kvrelay`, with its output kept."""
 
-    def __init__(self, *arguments, env=None):
+    def __init__(self, *arguments, env=None, program=KVRELAY, cwd=None):
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115 - it lives as long as the process
         self.process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "kvrelay", *map(str, arguments)],
+            [*program, *map(str, arguments)],
+            cwd=cwd,
             stdin=subprocess.DEVNULL,
             stdout=self._log,
             stderr=subprocess.STDOUT,
@@ -153,15 +156,15 @@ class Client:
 
 
 class Cluster(Client):
-    """`kvrelay serve` on the CPU, ready on entry and stopped on exit."""
+    """`kvrelay serve` on the CPU, ready on entry and stopped on exit. `options` are Command's."""
 
-    def __init__(self, model, *flags, env=None, port=None):
+    def __init__(self, model, *flags, port=None, **options):
         flags = [str(flag) for flag in flags]
         self.port = port or free_port()
         api_key = flags[flags.index("--api-key") + 1] if "--api-key" in flags else None
         super().__init__(self.port, model, api_key)
         device = [] if "--device" in flags else ["--device", "cpu"]
-        self.command = Command("serve", model, "--port", self.port, *device, *flags, env=env)
+        self.command = Command("serve", model, "--port", self.port, *device, *flags, **options)
 
     def __enter__(self):
         def up():
