@@ -45,14 +45,14 @@ class WorkerLoop:
         self._codec = Codec()
         self._context = zmq.Context()
         self._link_events: queue.SimpleQueue[LinkEvent | Callable[[], None]] = queue.SimpleQueue()
-        self._alarm, self._bell = socket.socketpair()
-        self._alarm.setblocking(False)
-        self._bell.setblocking(False)
+        self._wake_reader, self._wake_writer = socket.socketpair()
+        self._wake_reader.setblocking(False)
+        self._wake_writer.setblocking(False)
         self._silence_s = FIRST_SILENCE_S
         self._failed_handshakes = 0
         self._drain_wanted = self._drain_sent = self._welcomed = False
-        self._silent_beats = 0
-        self._beat_s = 0.0
+        self._unanswered_heartbeats = 0
+        self._last_heartbeat_s = 0.0
         self._open()
 
     def send(self, message: m.Message) -> None:
@@ -63,7 +63,7 @@ class WorkerLoop:
     def wake(self) -> None:
         """Safe from any thread."""
         with contextlib.suppress(BlockingIOError):
-            self._bell.send(b"\0")
+            self._wake_writer.send(b"\0")
 
     def post_link_event(self, event: LinkEvent) -> None:
         """Safe from any thread."""
@@ -71,7 +71,7 @@ class WorkerLoop:
         self.wake()
 
     def call_soon(self, call: Callable[[], None]) -> None:
-        """Safe from any thread. The call is made on the loop's, in order with link events."""
+        """Safe from any thread. The call runs on the loop's thread, in order with link events."""
         self._link_events.put(call)
         self.wake()
 
@@ -81,12 +81,12 @@ class WorkerLoop:
         self.wake()
 
     def run(self, worker: Worker) -> None:
-        """Serve until drained. Raises ConfigError if the proxy will not have this worker."""
+        """Serve until drained. Raises ConfigError if the proxy refuses this worker."""
         self._join(worker)
         while not (worker.dismissed and worker.idle):
             ready = dict(self._poller.poll(round(HEARTBEAT_S * 1000)))
-            if self._alarm.fileno() in ready:
-                self._alarm.recv(4096)
+            if self._wake_reader.fileno() in ready:
+                self._wake_reader.recv(4096)
             while not self._link_events.empty():
                 if callable(event := self._link_events.get()):
                     event()
@@ -98,7 +98,7 @@ class WorkerLoop:
             worker.advance()
             if self._drain_wanted and not (connected and self._welcomed):
                 break  # no proxy is waiting for anything of ours
-            if not connected or not self._keep_in_touch(worker):
+            if not connected or not self._send_heartbeat(worker):
                 self._rejoin(worker)
         self._close(linger_ms=500)
 
@@ -116,7 +116,7 @@ class WorkerLoop:
                 # A request may depend on the message. Joining again makes the proxy retry it.
                 log.warning("refused a message from the proxy: %s", error)
                 return False
-            self._silent_beats = 0
+            self._unanswered_heartbeats = 0
             match message:
                 case m.Welcome(silence_s):
                     self._welcomed, self._silence_s = True, silence_s
@@ -145,26 +145,26 @@ class WorkerLoop:
                     "differs from the proxy's, or no proxy is listening there"
                 )
         if not self._welcomed:
-            time.sleep(HEARTBEAT_S)  # whatever hung up on us is not to be hammered
+            time.sleep(HEARTBEAT_S)  # so that a peer that hangs up is not redialled in a busy loop
         return False
 
-    def _keep_in_touch(self, worker: Worker) -> bool:
-        """Send what is due, and say whether the proxy has been heard lately."""
+    def _send_heartbeat(self, worker: Worker) -> bool:
+        """Send a heartbeat if one is due, and say whether the proxy has been heard lately."""
         if self._drain_wanted and not self._drain_sent:
             self._drain_sent = True
             log.info("draining")
             self.send(m.Draining())
         now_s = time.monotonic()
-        if now_s - self._beat_s < HEARTBEAT_S:
+        if now_s - self._last_heartbeat_s < HEARTBEAT_S:
             return True
-        self._beat_s = now_s
+        self._last_heartbeat_s = now_s
         if worker.engine.step_age_s > self._step_timeout_s:
             raise StepHung(f"a step has run for over {self._step_timeout_s:g} s (--step-timeout)")
         if self._welcomed:
             self.send(m.Heartbeat(worker.stats()))
-        # Beats are counted, not seconds, so that our own pauses are not taken for the proxy's.
-        self._silent_beats += 1
-        return self._silent_beats * HEARTBEAT_S < self._silence_s
+        # Heartbeats are counted, not seconds, so a pause here is not taken for the proxy's silence.
+        self._unanswered_heartbeats += 1
+        return self._unanswered_heartbeats * HEARTBEAT_S < self._silence_s
 
     def _rejoin(self, worker: Worker) -> None:
         if self._welcomed:
@@ -175,8 +175,8 @@ class WorkerLoop:
 
     def _join(self, worker: Worker) -> None:
         self._welcomed = self._drain_sent = False
-        self._silent_beats = 0
-        self._beat_s = time.monotonic()
+        self._unanswered_heartbeats = 0
+        self._last_heartbeat_s = time.monotonic()
         self._socket.connect(self._endpoint.url)
         worker.join()
 
@@ -192,7 +192,7 @@ class WorkerLoop:
             _HANDSHAKE_FAILED | zmq.Event.DISCONNECTED, f"inproc://monitor-{time.monotonic_ns()}"
         )
         self._poller = zmq.Poller()
-        for source in (self._socket, self._monitor, self._alarm.fileno()):
+        for source in (self._socket, self._monitor, self._wake_reader.fileno()):
             self._poller.register(source, zmq.POLLIN)
 
     def _close(self, linger_ms: int) -> None:

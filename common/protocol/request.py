@@ -49,7 +49,7 @@ class Job(Struct, kw_only=True):
     output: list[Index] = []
     forks: list[int] = []  # further choices that share this prefill; only with no output yet
     priority: int = 0
-    arrival: int = 0  # the request's place in line, which it keeps from one attempt to the next
+    arrival: int = 0  # the request's queue position, which it keeps from one attempt to the next
     cache_salt: str | None = None
     keys: list[bytes] = []  # of leading full blocks, if the sender has hashed them already
 

@@ -87,7 +87,7 @@ def check_grammar_size(chars: int, param: str) -> None:
 
 
 def tool_use(
-    request: ChatRequest, call_format: CallFormat, *, answer_bound: bool
+    request: ChatRequest, call_format: CallFormat, *, has_format: bool
 ) -> tuple[CallRules | None, CallGrammar | None]:
     """How to find calls in the reply, if it may have any, and the grammar that they must follow."""
     functions = {tool.function.name: tool.function for tool in request.tools or ()}
@@ -106,7 +106,7 @@ def tool_use(
         return None, None
     rules = CallRules(call_format, frozenset(functions), parallel)
     required = choice != "auto"
-    if not (required or answer_bound or any(function.strict for function in functions.values())):
+    if not (required or has_format or any(function.strict for function in functions.values())):
         return rules, None
     arguments = {name: _arguments_part(function) for name, function in functions.items()}
     return rules, CallGrammar(call_format, arguments, required, parallel)

@@ -19,13 +19,13 @@ class ChatPrompt:
     thinking: Thinking
 
 
-def chat_prompt(request: ChatRequest, template: ChatTemplate, *, bound: bool) -> ChatPrompt:
-    """`bound`: a grammar holds from the first token, so the model thinks only if asked to."""
+def chat_prompt(request: ChatRequest, template: ChatTemplate, *, constrained: bool) -> ChatPrompt:
+    """When a grammar has `constrained` the reply, the model thinks only if asked to."""
     continuing = bool(request.continue_final_message)
     if continuing and request.add_generation_prompt:
         raise InvalidRequest("cannot be used with add_generation_prompt", "continue_final_message")
     variables = _variables(request, template)
-    skip_thinking = bound and not variables.get("enable_thinking")
+    skip_thinking = constrained and not variables.get("enable_thinking")
     if skip_thinking:
         variables["enable_thinking"] = False
     for i, tool in enumerate(request.tools or ()):

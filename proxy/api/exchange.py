@@ -7,12 +7,12 @@ from collections.abc import Awaitable, Callable
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from kvrelay.common.protocol.vocabulary import Vocabulary
 from kvrelay.proxy.api.errors import EXPECTED_ERRORS, as_api_error
 from kvrelay.proxy.api.planner import Plan
 from kvrelay.proxy.api.render import Renderer
 from kvrelay.proxy.backend import Delta, Generation
 from kvrelay.proxy.text.choices import ChoiceReader, Piece, Transcript
-from kvrelay.proxy.text.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
 
@@ -70,9 +70,9 @@ class Exchange:
         try:
             while deltas := await self._generation.read():
                 if self._is_light(deltas):
-                    events = self._events(self._stop_cut(self._read(deltas)))
+                    events = self._events(self._end_stopped(self._read(deltas)))
                 else:
-                    pieces = self._stop_cut(await asyncio.to_thread(self._read, deltas))
+                    pieces = self._end_stopped(await asyncio.to_thread(self._read, deltas))
                     events = await asyncio.to_thread(self._events, pieces)
                 if events:
                     await send({"type": "http.response.body", "body": events, "more_body": True})
@@ -92,7 +92,7 @@ class Exchange:
                 pieces = self._read(deltas)
             else:
                 pieces = await asyncio.to_thread(self._read, deltas)
-            for piece in self._stop_cut(pieces):
+            for piece in self._end_stopped(pieces):
                 transcripts[piece.index].add(piece)
                 work += len(piece.tokens) * self._token_work
         self._generation.close()
@@ -119,8 +119,8 @@ class Exchange:
             pieces.append(reader.read(delta))
         return pieces
 
-    def _stop_cut(self, pieces: list[Piece]) -> list[Piece]:
-        """End the choices that met a stop string. The backend is not for threads to call."""
+    def _end_stopped(self, pieces: list[Piece]) -> list[Piece]:
+        """End the choices that met a stop string. Only the event loop may call the backend."""
         for piece in pieces:
             if isinstance(piece.stop_reason, str):
                 self._generation.stop(piece.index)

@@ -7,9 +7,9 @@ from typing import Any
 import msgspec
 
 from kvrelay.common.protocol.request import Logprobs
+from kvrelay.common.protocol.vocabulary import Vocabulary
 from kvrelay.proxy.api.responses import ChatLogprobs, CompletionLogprobs
 from kvrelay.proxy.text.detokenizer import Detokenizer
-from kvrelay.proxy.text.vocabulary import Vocabulary
 
 _ROWS_PER_CALL = 64
 
@@ -35,7 +35,7 @@ def prompt_offsets(vocabulary: Vocabulary, tokens: list[int], text: str) -> list
 
 class LogprobWriter:
     def __init__(self, vocabulary: Vocabulary, *, as_token_ids: bool) -> None:
-        self._pieces = vocabulary.pieces
+        self._token_bytes = vocabulary.token_bytes
         self._label = "token_id:{}".format if as_token_ids else vocabulary.label
 
     def for_completion(
@@ -76,7 +76,11 @@ class LogprobWriter:
         return top
 
     def _described(self, token: int, logprob: float) -> dict[str, Any]:
-        return {"token": self._label(token), "logprob": logprob, "bytes": [*self._pieces[token]]}
+        return {
+            "token": self._label(token),
+            "logprob": logprob,
+            "bytes": [*self._token_bytes[token]],
+        }
 
 
 def _rows(rows: Iterable[object]) -> msgspec.Raw:

@@ -95,9 +95,9 @@ class Planner:
             if getattr(request, name) == 0:
                 raise InvalidRequest("must be at least 1", name)
         answer = answer_format(request, self._checker, self._model.token_limit)
-        calls, call_grammar = tool_use(request, template.call_format, answer_bound=bool(answer))
+        calls, call_grammar = tool_use(request, template.call_format, has_format=bool(answer))
         forced = call_grammar is not None and call_grammar.required
-        prompt = chat_prompt(request, template, bound=forced or answer is not None)
+        prompt = chat_prompt(request, template, constrained=forced or answer is not None)
         sampling = shared_sampling(
             request,
             self._model,
@@ -122,7 +122,7 @@ class Planner:
                 continue_final_message=request.continue_final_message,
                 chat_template_kwargs=request.chat_template_kwargs,
             )
-            text = chat_prompt(chat, self._chat_template(), bound=False).text
+            text = chat_prompt(chat, self._chat_template(), constrained=False).text
             param, add_special = "messages", bool(request.add_special_tokens)
         elif request.prompt is not None and request.messages is None:
             text = request.prompt
@@ -165,8 +165,8 @@ class Planner:
         check_grammar_size(len(grammar), param)
         try:
             self._checker.check(grammar)
-        except BadGrammar as fault:
-            raise InvalidRequest(f"cannot be enforced: {fault}", param) from None
+        except BadGrammar as error:
+            raise InvalidRequest(f"cannot be enforced: {error}", param) from None
         return grammar
 
     def _tokens(

@@ -8,6 +8,7 @@ import msgspec
 from msgspec import UNSET
 
 from kvrelay.common.protocol.request import Logprobs
+from kvrelay.common.protocol.vocabulary import Vocabulary
 from kvrelay.proxy.api.logprobs import LogprobWriter, prompt_offsets
 from kvrelay.proxy.api.planner import Plan
 from kvrelay.proxy.api.requests import (
@@ -32,7 +33,6 @@ from kvrelay.proxy.api.responses import (
 from kvrelay.proxy.backend import Generation
 from kvrelay.proxy.text.choices import Piece
 from kvrelay.proxy.text.tool_calls import CallDelta
-from kvrelay.proxy.text.vocabulary import Vocabulary
 
 
 class Renderer(ABC):

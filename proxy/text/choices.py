@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from kvrelay.common.protocol.request import Logprobs
+from kvrelay.common.protocol.vocabulary import Vocabulary
 from kvrelay.proxy.backend import Delta
 from kvrelay.proxy.text.detokenizer import Detokenizer, StopStrings
 from kvrelay.proxy.text.reasoning import ReasoningSplitter, Thinking
 from kvrelay.proxy.text.tool_calls import CallDelta, CallRules, ToolCallParser
-from kvrelay.proxy.text.vocabulary import Vocabulary
 
 
 @dataclass(slots=True, frozen=True, kw_only=True)
@@ -90,7 +90,7 @@ class ChoiceReader:
             if stops is None:
                 text += new
                 continue
-            text += stops.feed(new, armed=self._count > rules.min_tokens)
+            text += stops.feed(new, enabled=self._count > rules.min_tokens)
             if stops.matched is not None:
                 piece.text, piece.finish, piece.stop_reason = text, "stop", stops.matched
                 piece.tokens = piece.tokens[:used]

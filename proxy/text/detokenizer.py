@@ -2,16 +2,16 @@
 
 from codecs import utf_8_decode
 
-from kvrelay.proxy.text.vocabulary import Vocabulary
+from kvrelay.common.protocol.vocabulary import Vocabulary
 
 
 class Detokenizer:
     """Keeps only the bytes of an unfinished character, so each token costs the same."""
 
-    __slots__ = ("_hidden", "_pending", "_pieces", "_texts")
+    __slots__ = ("_hidden", "_pending", "_texts", "_token_bytes")
 
     def __init__(self, vocabulary: Vocabulary, hidden: frozenset[int] = frozenset()) -> None:
-        self._pieces = vocabulary.pieces
+        self._token_bytes = vocabulary.token_bytes
         self._texts = vocabulary.texts
         self._hidden = hidden
         self._pending = b""
@@ -21,7 +21,7 @@ class Detokenizer:
             return ""
         text = self._texts[token]
         if text is None or self._pending:
-            data = self._pending + self._pieces[token]
+            data = self._pending + self._token_bytes[token]
             text, used = utf_8_decode(data, "replace", False)
             self._pending = data[used:]
         return text
@@ -44,12 +44,12 @@ class StopStrings:
         self._held = ""
         self.matched: str | None = None
 
-    def feed(self, new: str, *, armed: bool = True) -> str:
-        """A stop string that is completed while not `armed` is ordinary text."""
+    def feed(self, new: str, *, enabled: bool = True) -> str:
+        """A stop string that is completed while not `enabled` is ordinary text."""
         if not self._held and self._initials.isdisjoint(new):
             return new
         text = self._held + new
-        if armed and (found := self._first_to_end(text)):
+        if enabled and (found := self._first_to_end(text)):
             end, start, self.matched = found
             self._held = ""
             return text[: end if self._include else start]

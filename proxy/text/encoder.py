@@ -1,11 +1,11 @@
-"""Encodes a long text as pieces side by side, where that cannot change its tokens."""
+"""Encodes a long text as segments in parallel, where that cannot change its tokens."""
 
 import itertools
 import re
 
 from tokenizers import Tokenizer, normalizers
 
-PIECE_CHARS = 1024
+SEGMENT_CHARS = 1024
 _BETWEEN_WORDS = re.compile(r"(?<=[a-z]) (?=[a-z])")
 _PROBE = "one of the words in a row"
 
@@ -23,14 +23,14 @@ class Encoder:
             ids: list[int] = encode([text], add_special_tokens=add_special)[0].ids
             return ids
         before, after = self._specials if add_special else ([], [])
-        pieces = encode(_cut(text), add_special_tokens=False)
-        return [*before, *itertools.chain.from_iterable(piece.ids for piece in pieces), *after]
+        segments = encode(_cut(text), add_special_tokens=False)
+        return [*before, *itertools.chain.from_iterable(one.ids for one in segments), *after]
 
 
 def _cut(text: str) -> list[str]:
     cuts = [0]
-    for start in range(PIECE_CHARS, len(text), PIECE_CHARS):
-        if gap := _BETWEEN_WORDS.search(text, start, start + PIECE_CHARS):
+    for start in range(SEGMENT_CHARS, len(text), SEGMENT_CHARS):
+        if gap := _BETWEEN_WORDS.search(text, start, start + SEGMENT_CHARS):
             cuts.append(gap.start())
     return [text[start:end] for start, end in itertools.pairwise([*cuts, len(text)])]
 
@@ -45,8 +45,8 @@ def _words_stand_alone(tokenizer: Tokenizer) -> bool:
         return False
     first, *rest = _PROBE.split()
     words = [first, *(f" {word}" for word in rest)]
-    alone = [[piece for piece, _ in splitter.pre_tokenize_str(word)] for word in words]
-    return alone == [[piece] for piece, _ in splitter.pre_tokenize_str(_PROBE)]
+    alone = [[part for part, _ in splitter.pre_tokenize_str(word)] for word in words]
+    return alone == [[part] for part, _ in splitter.pre_tokenize_str(_PROBE)]
 
 
 def _specials_around(tokenizer: Tokenizer) -> tuple[list[int], list[int]] | None:

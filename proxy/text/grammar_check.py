@@ -32,11 +32,11 @@ _Task = Literal["compile", "to_lark"]
 
 
 class BadGrammar(Exception):
-    """The message says what is wrong with it."""
+    """The message says what is wrong with the grammar."""
 
 
-class _Answer(msgspec.Struct):
-    fault: str = ""
+class _Reply(msgspec.Struct):
+    error: str = ""
     lark: str = ""
 
 
@@ -50,11 +50,11 @@ class GrammarChecker:
         self._remembered = functools.lru_cache(_REMEMBERED_GRAMMARS)(self._run)
 
     def check(self, grammar: str) -> None:
-        """Raises BadGrammar unless a worker can compile it."""
+        """Raises BadGrammar unless a worker can compile the grammar."""
         self._remembered("compile", grammar)
 
     def to_lark(self, source: str) -> str:
-        """From Lark or GBNF. Raises BadGrammar."""
+        """Converts Lark or GBNF to Lark. Raises BadGrammar."""
         return self._remembered("to_lark", source)
 
     def close(self) -> None:
@@ -67,10 +67,10 @@ class GrammarChecker:
         with self._lock:
             if self._child is None or self._child.poll() is not None:
                 self._start()
-            answer = self._ask((task, text)) or _Answer("too complex to compile")
-        if answer.fault:
-            raise BadGrammar(answer.fault)
-        return answer.lark
+            reply = self._ask((task, text)) or _Reply("too complex to compile")
+        if reply.error:
+            raise BadGrammar(reply.error)
+        return reply.lark
 
     def _start(self) -> None:
         self.close()
@@ -81,50 +81,50 @@ class GrammarChecker:
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
         )
-        answer = self._ask(self._model) or _Answer("it exited")
-        if answer.fault:
+        reply = self._ask(self._model) or _Reply("it exited")
+        if reply.error:
             self.close()
-            raise RuntimeError(f"The grammar checker did not start: {answer.fault}")
+            raise RuntimeError(f"The grammar checker did not start: {reply.error}")
 
-    def _ask(self, prompt_state: tuple[_Task, str] | ModelInfo) -> _Answer | None:
-        """None if the child died of it."""
+    def _ask(self, request: tuple[_Task, str] | ModelInfo) -> _Reply | None:
+        """None if the child died before it replied."""
         child = self._child
         assert child is not None and child.stdin is not None and child.stdout is not None
         with contextlib.suppress(BrokenPipeError):
-            child.stdin.write(msgspec.json.encode(prompt_state) + b"\n")
+            child.stdin.write(msgspec.json.encode(request) + b"\n")
             child.stdin.flush()
-        if answer := child.stdout.readline():
-            return msgspec.json.decode(answer, type=_Answer)
+        if reply := child.stdout.readline():
+            return msgspec.json.decode(reply, type=_Reply)
         self.close()
         return None
 
 
-def _work(vocabulary: LLTokenizer, task: _Task, text: str) -> _Answer:
+def _work(vocabulary: LLTokenizer, task: _Task, text: str) -> _Reply:
     if task == "to_lark":
         try:
-            return _Answer(lark=any_to_lark(text))
+            return _Reply(lark=any_to_lark(text))
         except Exception as error:  # the converter raises bare Exceptions
-            return _Answer(f"neither Lark with a `start` rule nor valid GBNF: {error}")
+            return _Reply(f"neither Lark with a `start` rule nor valid GBNF: {error}")
     matcher = LLMatcher(vocabulary, text, log_level=0, limits=LLParserLimits(verbose_errors=False))
     if not matcher.is_error():
         matcher.compute_bitmask()  # a grammar that allows nothing fails only here
-    return _Answer(matcher.get_error())
+    return _Reply(matcher.get_error())
 
 
-def _send(answer: _Answer) -> None:
-    sys.stdout.buffer.write(msgspec.json.encode(answer) + b"\n")
+def _send(reply: _Reply) -> None:
+    sys.stdout.buffer.write(msgspec.json.encode(reply) + b"\n")
     sys.stdout.buffer.flush()
 
 
 def _serve() -> None:
-    """Answer a line for each line, until the parent closes the pipe or dies."""
+    """Write one reply for each line read, until the parent closes the pipe or dies."""
     try:
         model = msgspec.json.decode(sys.stdin.buffer.readline(), type=ModelInfo)
         vocabulary = load_grammar_vocabulary(model)
     except Exception as error:
-        _send(_Answer(repr(error)))
+        _send(_Reply(repr(error)))
         return
-    _send(_Answer())
+    _send(_Reply())
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with contextlib.suppress(ValueError, OSError):  # macOS has no such limit
         resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_BYTES, _MEMORY_BYTES))

@@ -23,10 +23,10 @@ class ChatTemplate:
         """`source` replaces the checkpoint's template. One of the two must exist."""
         self._pretrained = tokenizer.pretrained
         self._override = source
-        prompt_state = [{"role": "user", "content": _PROBE}]
+        messages = [{"role": "user", "content": _PROBE}]
         try:
             self._source: str = self._pretrained.get_chat_template(source)
-            shown = _PROBE in self._apply(prompt_state, add_generation_prompt=True)
+            shown = _PROBE in self._apply(messages, add_generation_prompt=True)
         except Exception as error:
             raise ConfigError(f"The chat template does not render: {error}") from error
         if not shown:

@@ -5,8 +5,8 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from kvrelay.common.config import ConfigError, ModelInfo
+from kvrelay.common.protocol.vocabulary import Vocabulary
 from kvrelay.proxy.text.encoder import Encoder
-from kvrelay.proxy.text.vocabulary import Vocabulary
 
 # A cut through a word can give a prefix a few tokens that the whole text does not have.
 _CUT_SLACK_TOKENS = 256

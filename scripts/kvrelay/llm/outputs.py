@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 
 from kvrelay.common.protocol.request import Logprobs
+from kvrelay.common.protocol.vocabulary import Vocabulary
 from kvrelay.proxy.api.logprobs import ranked
 from kvrelay.proxy.api.planner import Plan
 from kvrelay.proxy.backend import PromptReport
 from kvrelay.proxy.text.choices import Piece
-from kvrelay.proxy.text.vocabulary import Vocabulary
 
 
 @dataclass(slots=True)

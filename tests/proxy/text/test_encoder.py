@@ -39,7 +39,7 @@ def assert_same_in_pieces(tokenizer):
 def pieces(monkeypatch):
     """The number of pieces of each text that was cut."""
     counts, cut = [], encoder._cut
-    monkeypatch.setattr(encoder, "PIECE_CHARS", 8)
+    monkeypatch.setattr(encoder, "SEGMENT_CHARS", 8)
     monkeypatch.setattr(encoder, "_cut", lambda text: counts.append(len(cut(text))) or cut(text))
     return counts
 

@@ -9,11 +9,11 @@ from tokenizers import Tokenizer, decoders
 
 from kvrelay.common.checkpoint.resolve import resolve_model
 from kvrelay.common.config import ConfigError
+from kvrelay.common.protocol.vocabulary import Vocabulary
 from kvrelay.proxy.text.detokenizer import Detokenizer, StopStrings
 from kvrelay.proxy.text.reasoning import ReasoningSplitter
 from kvrelay.proxy.text.tokenizer import TextTokenizer
 from kvrelay.proxy.text.tool_calls import CallRules, ToolCallParser
-from kvrelay.proxy.text.vocabulary import Vocabulary
 from support.api.models import sentencepiece_tokenizer
 from support.models.checkpoints import SMOLLM
 

@@ -30,16 +30,18 @@ class Vocabulary:
                 "it must be byte-level BPE or SentencePiece."
             )
         added = tokenizer.get_added_tokens_decoder()
-        self.pieces: list[bytes] = [b""] * size
+        self.token_bytes: list[bytes] = [b""] * size
         for name, token in tokenizer.get_vocab(with_added_tokens=False).items():
             if token < size:
-                self.pieces[token] = spell(name)
+                self.token_bytes[token] = spell(name)
         for token, entry in added.items():
             if token < size:
                 verbatim = entry.special or "ByteLevel" in steps
-                self.pieces[token] = entry.content.encode() if verbatim else spell(entry.content)
+                self.token_bytes[token] = (
+                    entry.content.encode() if verbatim else spell(entry.content)
+                )
         # None where the token holds part of a character.
-        self.texts: list[str | None] = [_whole_text(piece) for piece in self.pieces]
+        self.texts: list[str | None] = [_whole_text(data) for data in self.token_bytes]
         self.special = frozenset(token for token, entry in added.items() if entry.special)
         self.added: dict[str, int] = {
             entry.content: token for token, entry in added.items() if token < size
@@ -51,7 +53,7 @@ class Vocabulary:
     def decode(self, tokens: list[int], *, skip_special: bool = False) -> str:
         """The text of a sequence from its start, where SentencePiece has put a space."""
         hidden = self.special if skip_special else frozenset()
-        data = b"".join([self.pieces[token] for token in tokens if token not in hidden])
+        data = b"".join([self.token_bytes[token] for token in tokens if token not in hidden])
         text = data.decode(errors="replace")
         return text.removeprefix(" ") if self._pads_start else text
 
@@ -59,7 +61,7 @@ class Vocabulary:
         """The token's name in logprobs. Parts of characters are spelled out, to keep them apart."""
         text = self.texts[token]
         if text is None:
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in self.pieces[token])
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in self.token_bytes[token])
         return text
 
 
@@ -83,9 +85,9 @@ def _spell_sentencepiece(name: str) -> bytes:
     return name.replace("▁", " ").encode()
 
 
-def _whole_text(piece: bytes) -> str | None:
+def _whole_text(data: bytes) -> str | None:
     try:
-        return piece.decode()
+        return data.decode()
     except UnicodeDecodeError:
         return None
 
