@@ -108,9 +108,10 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
     name: str  # as the user gave it
     spec: ModelSpec
     weights_dir: str | None  # None: seeded random weights, the same in every process
-    tokenizer_dir: str  # loads with AutoTokenizer, and holds a tokenizer.json
+    tokenizer_dir: str  # holds a tokenizer.json
     token_limit: int  # ids from here to spec.vocab_size are padding, and are never sampled
     eos_token_ids: tuple[int, ...]
+    special_token_ids: tuple[int, ...] = ()  # by tokenizer.json or tokenizer_config.json
     # What generation_config.json sets of temperature, top_k, top_p, min_p, repetition_penalty
     # and max_new_tokens.
     sampling_defaults: dict[str, float]

@@ -4,7 +4,8 @@ import math
 from typing import Any
 
 from kvrelay.common.checkpoint import files
-from kvrelay.common.checkpoint.sources import Source
+from kvrelay.common.checkpoint.sources import CONFIG_FILE, Source
+from kvrelay.common.checkpoint.tokenizer import TokenizerIds
 from kvrelay.common.config import ConfigError, ModelSpec
 
 GENERATION_FILE = "generation_config.json"
@@ -19,9 +20,26 @@ def read_generation_config(source: Source) -> dict[str, Any]:
     return files.read_json(source.folder / GENERATION_FILE)
 
 
-def eos_ids(settings: dict[str, Any], file: str, spec: ModelSpec) -> tuple[int, ...]:
+def eos_ids(
+    generation: dict[str, Any], config: dict[str, Any], tokenizer: TokenizerIds, spec: ModelSpec
+) -> tuple[int, ...]:
+    """The EOS ids of generation_config.json, config.json and the tokenizer together."""
+    if ids := _checked_eos_ids(generation, GENERATION_FILE, spec):
+        # transformers then ignores config.json's, which may be left over from another tokenizer.
+        # Only an added token is believed, so that no ordinary word ends a reply.
+        ids += tuple(token for token in tokenizer.added if token in _listed_eos_ids(config))
+    else:
+        ids = _checked_eos_ids(config, CONFIG_FILE, spec)
+    return tuple(dict.fromkeys(ids + tokenizer.eos))
+
+
+def _listed_eos_ids(settings: dict[str, Any]) -> list[Any]:
     value = settings.get("eos_token_id")
-    ids = [] if value is None else value if isinstance(value, list) else [value]
+    return [] if value is None else value if isinstance(value, list) else [value]
+
+
+def _checked_eos_ids(settings: dict[str, Any], file: str, spec: ModelSpec) -> tuple[int, ...]:
+    ids, value = _listed_eos_ids(settings), settings.get("eos_token_id")
     if not all(type(token) is int and 0 <= token < spec.vocab_size for token in ids):
         raise ConfigError(
             f"{file}: eos_token_id must be token ids below {spec.vocab_size}, not {value!r}."
@@ -34,4 +52,9 @@ def sampling_defaults(generation: dict[str, Any]) -> dict[str, float]:
     for key, value in defaults.items():
         if type(value) not in (int, float) or not math.isfinite(value):
             raise ConfigError(f"{GENERATION_FILE}: {key} must be a number, not {value!r}.")
+    do_sample = generation.get("do_sample")
+    if do_sample is False:
+        defaults["temperature"] = 0.0
+    elif do_sample is not None and do_sample is not True:
+        raise ConfigError(f"{GENERATION_FILE}: do_sample must be true or false, not {do_sample!r}.")
     return defaults

@@ -9,7 +9,6 @@ from msgspec.structs import replace
 from kvrelay.common.checkpoint import files, fp8_config, layout
 from kvrelay.common.checkpoint.blame import blame
 from kvrelay.common.checkpoint.generation import (
-    GENERATION_FILE,
     eos_ids,
     read_generation_config,
     sampling_defaults,
@@ -17,6 +16,7 @@ from kvrelay.common.checkpoint.generation import (
 from kvrelay.common.checkpoint.sources import CONFIG_FILE, Source, find_source
 from kvrelay.common.checkpoint.tokenizer import (
     TOKENIZER_FILE,
+    TokenizerIds,
     find_tokenizer,
     inspect_tokenizer,
     stand_in_dir,
@@ -76,14 +76,12 @@ def _resolve_checkpoint(name: str, dummy: bool) -> ModelInfo:
 
     tokenizer_dir = find_tokenizer(source)
     if tokenizer_dir is not None:
-        token_limit, tokenizer_eos = inspect_tokenizer(tokenizer_dir, spec)
-        eos_token_ids = eos_ids(generation, GENERATION_FILE, spec) or (
-            eos_ids(config, CONFIG_FILE, spec) + tokenizer_eos
-        )
+        tokenizer = inspect_tokenizer(tokenizer_dir, spec)
+        eos_token_ids = eos_ids(generation, config, tokenizer, spec)
     elif dummy:
         # The config's EOS ids belong to a tokenizer that is not there.
         tokenizer_dir = stand_in_dir(spec)
-        token_limit, eos_token_ids = spec.vocab_size, (spec.vocab_size - 1,)
+        tokenizer, eos_token_ids = TokenizerIds(limit=spec.vocab_size), (spec.vocab_size - 1,)
     else:
         raise _lacking(source, f"it has no tokenizer ({TOKENIZER_FILE}).")
 
@@ -95,8 +93,9 @@ def _resolve_checkpoint(name: str, dummy: bool) -> ModelInfo:
         spec=spec,
         weights_dir=None if dummy else str(source.folder),
         tokenizer_dir=str(tokenizer_dir),
-        token_limit=token_limit,
-        eos_token_ids=tuple(dict.fromkeys(eos_token_ids)),
+        token_limit=tokenizer.limit,
+        eos_token_ids=eos_token_ids,
+        special_token_ids=tokenizer.special,
         sampling_defaults=defaults,
         fingerprint=_fingerprint(spec, tensors),
     )

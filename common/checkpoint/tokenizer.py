@@ -4,6 +4,7 @@ import hashlib
 import shutil
 import tempfile
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,14 @@ _TOKENIZER_SETTINGS_FILES = (
 )
 
 
+@dataclass(frozen=True, kw_only=True)
+class TokenizerIds:
+    limit: int  # the first id past the tokenizer's
+    eos: tuple[int, ...] = ()
+    added: tuple[int, ...] = ()
+    special: tuple[int, ...] = ()
+
+
 def find_tokenizer(source: Source) -> Path | None:
     """A folder with a tokenizer.json, or None if the checkpoint has no tokenizer in any form."""
     modern = TOKENIZER_FILE in source.files
@@ -35,7 +44,8 @@ def find_tokenizer(source: Source) -> Path | None:
     source.fetch(names)
     source.fetch(name for name in source.files if name.startswith("additional_chat_templates/"))
     for name in names:
-        # transformers' own errors do not say which file is broken. The large one is spared.
+        # transformers' own errors do not say which file is broken. tokenizer.json is too large
+        # to parse twice.
         if name.endswith(".json") and name != TOKENIZER_FILE:
             files.read_json(source.folder / name)
     if modern:
@@ -46,7 +56,7 @@ def find_tokenizer(source: Source) -> Path | None:
             digest.update(hashlib.sha256((source.folder / name).read_bytes()).digest())
     return _cached_tokenizer(
         f"converted-{digest.hexdigest()[:32]}",
-        lambda folder: _load_tokenizer(source.folder).save_pretrained(folder),
+        lambda folder: _convert_tokenizer(source.folder, folder),
     )
 
 
@@ -84,24 +94,40 @@ def _cached_tokenizer(key: str, write: Callable[[Path], object]) -> Path:
     return folder
 
 
-def _load_tokenizer(folder: Path) -> Any:
+def _convert_tokenizer(source: Path, folder: Path) -> None:
     with blame("transformers cannot load its tokenizer"):
-        return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+    tokenizer.save_pretrained(folder)
 
 
-def inspect_tokenizer(folder: Path, spec: ModelSpec) -> tuple[int, tuple[int, ...]]:
-    """The first id past the tokenizer's, and its EOS id if it has one."""
+def load_tokenizer(folder: str | Path) -> Any:
+    """A transformers tokenizer that gives the ids of the folder's tokenizer.json.
+
+    AutoTokenizer would build the class that the checkpoint names. Such a class keeps only the
+    file's vocabulary and merges, and splits text in its own way, which varies between versions.
+    """
+    with blame("transformers cannot load its tokenizer"):
+        return transformers.TokenizersBackend.from_pretrained(folder)
+
+
+def inspect_tokenizer(folder: Path, spec: ModelSpec) -> TokenizerIds:
     try:
-        tokenizer = _load_tokenizer(folder)
+        tokenizer = load_tokenizer(folder)
     except ConfigError:
         files.read_json(folder / TOKENIZER_FILE)  # names the file, if that is the cause
         raise
     # Some tokenizers have a few added ids that the model lacks, such as one for padding.
-    token_limit = min(max(tokenizer.get_vocab().values(), default=0) + 1, spec.vocab_size)
+    limit = min(max(tokenizer.get_vocab().values(), default=0) + 1, spec.vocab_size)
     if tokenizer.vocab_size > spec.vocab_size:
         raise ConfigError(
             f"its tokenizer has {tokenizer.vocab_size} tokens, "
             f"but {CONFIG_FILE} has a vocab_size of {spec.vocab_size}."
         )
     eos = tokenizer.eos_token_id
-    return token_limit, (eos,) if eos is not None and eos < token_limit else ()
+    added = {id_: one for id_, one in tokenizer.added_tokens_decoder.items() if id_ < limit}
+    return TokenizerIds(
+        limit=limit,
+        eos=(eos,) if eos is not None and eos < limit else (),
+        added=tuple(sorted(added)),
+        special=tuple(sorted(id_ for id_, one in added.items() if one.special)),
+    )

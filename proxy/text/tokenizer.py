@@ -1,10 +1,8 @@
 """Loads a checkpoint's tokenizer and turns text into tokens."""
 
-from typing import Any
-
 from tokenizers import Tokenizer
 
-from kvrelay.common.config import ConfigError, ModelInfo
+from kvrelay.common.config import ModelInfo
 from kvrelay.common.protocol.vocabulary import Vocabulary
 from kvrelay.proxy.text.encoder import Encoder
 
@@ -18,13 +16,10 @@ class TextTokenizer:
 
     def __init__(self, model: ModelInfo) -> None:
         # transformers takes seconds to import, which importing this module should not.
-        from transformers import AutoTokenizer
+        from kvrelay.common.checkpoint.tokenizer import load_tokenizer
 
-        try:
-            self.pretrained: Any = AutoTokenizer.from_pretrained(model.tokenizer_dir)
-            self._native: Tokenizer = self.pretrained.backend_tokenizer
-        except Exception as error:
-            raise ConfigError(f"The tokenizer of {model.name} does not load: {error}") from error
+        self.pretrained = load_tokenizer(model.tokenizer_dir)
+        self._native: Tokenizer = self.pretrained.backend_tokenizer
         self._native.no_truncation()
         self._native.no_padding()
         self._encode = Encoder(self._native).encode

@@ -3,6 +3,7 @@
 import itertools
 import json
 import random
+import shutil
 
 import pytest
 from tokenizers import Tokenizer, decoders
@@ -15,7 +16,7 @@ from kvrelay.proxy.text.reasoning import ReasoningSplitter
 from kvrelay.proxy.text.tokenizer import TextTokenizer
 from kvrelay.proxy.text.tool_calls import CallRules, ToolCallParser
 from support.api.models import sentencepiece_tokenizer
-from support.models.checkpoints import SMOLLM
+from support.models.checkpoints import SMOLLM, tiny_checkpoint
 
 
 @pytest.fixture(scope="module")
@@ -53,6 +54,21 @@ def test_sentencepiece_keeps_spaces_and_joins_fallback_bytes(style):
     pieces = streamed(vocabulary, tokens[1:])  # a continuation of the prompt "hi"
     assert "".join(pieces) == text.removeprefix("hi")
     assert "🙂" in pieces
+
+
+@pytest.mark.parametrize("family", ["llama", "llama3", "qwen2", "mistral"])
+@pytest.mark.parametrize("label", ["LlamaTokenizerFast", "Qwen2Tokenizer"])
+def test_the_ids_are_those_of_tokenizer_json_whatever_class_is_named(tmp_path, family, label):
+    folder = shutil.copytree(tiny_checkpoint(family), tmp_path / "model")
+    settings = json.loads((folder / "tokenizer_config.json").read_text())
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings | {"tokenizer_class": label}))
+    model, native = resolve_model(str(folder)), Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer, text = TextTokenizer(model), "The  other worker's 2024 cafe\u0301\n<|im_end|> 세계"
+    expected = native.encode(text).ids
+    assert tokenizer.encode(text, add_special=True, limit=100) == expected
+    assert tokenizer.pretrained.encode(text) == expected
+    assert tokenizer.vocabulary.decode(expected).endswith(text)
+    assert model.token_limit == native.get_vocab_size()
 
 
 def test_an_unknown_kind_of_decoder_is_refused():
