@@ -1,7 +1,6 @@
 """The one pipeline from a choice's tokens to its text, reasoning and tool calls."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from kvrelay.common.protocol.request import Logprobs
 from kvrelay.common.protocol.vocabulary import Vocabulary
@@ -22,6 +21,7 @@ class TextRules:
     include_stop: bool = False
     min_tokens: int = 0
     thinking: Thinking = "off"
+    think_token: int | None = None  # if set, a reply has reasoning only if it starts with this
     include_reasoning: bool = True
     calls: CallRules | None = None
 
@@ -39,11 +39,11 @@ class Piece:
     finish: str | None = None
     stop_reason: str | int | None = None  # a string means that the backend must be told to stop
     reasoning: str = ""
-    calls: Sequence[CallDelta] = ()
+    calls: list[CallDelta] = field(default_factory=list)
 
 
 class ChoiceReader:
-    """Detokenises, applies stop strings, then takes out reasoning and tool calls."""
+    """Detokenises, takes out reasoning and tool calls, and applies stop strings to the rest."""
 
     __slots__ = ("_calls", "_chars", "_count", "_detokenizer", "_reasoning", "_rules", "_stops")
 
@@ -62,20 +62,9 @@ class ChoiceReader:
         piece = Piece(
             delta.index, not self._count, "", delta.tokens, delta.logprobs, [], delta.finish
         )
-        self._decode(piece)
-        final = piece.finish is not None
-        if self._reasoning is not None:
-            reasoning, piece.text = self._reasoning.feed(piece.text, final=final)
-            if self._rules.include_reasoning:
-                piece.reasoning = reasoning
-        if self._calls is not None:
-            piece.text, piece.calls = self._calls.feed(piece.text, final=final)
-            if piece.finish == "stop" and self._calls.calls:
-                piece.finish = "tool_calls"
-        return piece
-
-    def _decode(self, piece: Piece) -> None:
         rules, stops, text = self._rules, self._stops, ""
+        if piece.first and piece.tokens and rules.think_token not in (None, piece.tokens[0]):
+            self._reasoning = None
         ending = len(piece.tokens) if piece.finish == "stop" else 0
         for used, token in enumerate(piece.tokens, 1):
             self._count += 1
@@ -90,15 +79,42 @@ class ChoiceReader:
             if stops is None:
                 text += new
                 continue
-            text += stops.feed(new, enabled=self._count > rules.min_tokens)
-            if stops.matched is not None:
-                piece.text, piece.finish, piece.stop_reason = text, "stop", stops.matched
-                piece.tokens = piece.tokens[:used]
-                piece.logprobs = piece.logprobs and piece.logprobs[:used]
-                return
-        if piece.finish is not None:
-            text += (stops.flush() if stops else "") + self._detokenizer.flush()
-        piece.text = text
+            # One token may end both a stop string and a call's head, and the first of them wins.
+            for part in new if self._calls else (new,):
+                self._add_text(piece, part, final=False)
+                if stops.matched is not None:
+                    piece.tokens = piece.tokens[:used]
+                    piece.logprobs = piece.logprobs and piece.logprobs[:used]
+                    return self._with_finish(piece)
+        final = piece.finish is not None
+        self._add_text(piece, text + self._detokenizer.flush() if final else text, final=final)
+        return self._with_finish(piece)
+
+    def _add_text(self, piece: Piece, text: str, *, final: bool) -> None:
+        """Split new text into the piece's reasoning, calls and content."""
+        if self._reasoning is not None:
+            reasoning, text = self._reasoning.feed(text, final=final)
+            if self._rules.include_reasoning:
+                piece.reasoning += reasoning
+        if self._calls is not None:
+            text, calls = self._calls.feed(text, final=final)
+            for call in calls:
+                if piece.calls and piece.calls[-1].index == call.index:
+                    piece.calls[-1].arguments += call.arguments
+                else:
+                    piece.calls.append(call)
+        if self._stops is not None and (text or final):
+            text = self._stops.feed(text, enabled=self._count > self._rules.min_tokens)
+            if final:
+                text += self._stops.flush()
+        piece.text += text
+
+    def _with_finish(self, piece: Piece) -> Piece:
+        if self._stops is not None and self._stops.matched is not None:
+            piece.finish, piece.stop_reason = "stop", self._stops.matched
+        if piece.finish == "stop" and self._calls is not None and self._calls.calls:
+            piece.finish = "tool_calls"
+        return piece
 
 
 class Transcript:
