@@ -46,7 +46,7 @@ class Vocabulary:
         self.added: dict[str, int] = {
             entry.content: token for token, entry in added.items() if token < size
         }
-        self._pads_start = steps.get("Strip", {}).get("start", 0) > 0 or (
+        self.pads_start = steps.get("Strip", {}).get("start", 0) > 0 or (
             steps.get("Metaspace", {}).get("prepend_scheme", "never") != "never"
         )
 
@@ -55,7 +55,7 @@ class Vocabulary:
         hidden = self.special if skip_special else frozenset()
         data = b"".join([self.token_bytes[token] for token in tokens if token not in hidden])
         text = data.decode(errors="replace")
-        return text.removeprefix(" ") if self._pads_start else text
+        return text.removeprefix(" ") if self.pads_start else text
 
     def label(self, token: int) -> str:
         """The token's name in logprobs. Parts of characters are spelled out, to keep them apart."""

@@ -1,6 +1,6 @@
 """Turns a parsed request into prompts for a backend and rules for reading their tokens."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import cast
 
 from kvrelay.common.config import ModelInfo
@@ -110,6 +110,9 @@ class Planner:
         tokens = self._with_one_bos(tokens) if add_special else tokens
         prompts = self._prompts([tokens], sampling, request, capacity, capacity.context)
         rules = self._rules(request, prompt.thinking, calls, request.include_reasoning is not False)
+        if sampling.grammar is not None and prompt.thinking == "possible":
+            # The grammar opens reasoning with the tag's token. Spelled out, the tag is an answer.
+            rules = replace(rules, think_token=self.vocabulary.added.get(THINK_OPEN))
         return Plan(prompts, [prompt.text], rules)
 
     def tokenize(self, request: TokenizeRequest, context: int) -> list[int]:

@@ -58,7 +58,7 @@ def compose(
 ) -> str:
     """The grammar of a whole reply: any reasoning, then an answer or calls.
 
-    `added` is the tokenizer's added tokens. llguidance never matches one of those by its text.
+    `added` is the tokenizer's added tokens. A tag that is one of them is matched by its id.
     """
     if answer is not None and calls is None and thinking == "off":
         return _serialise([answer])

@@ -106,3 +106,10 @@ def test_bad_input_is_a_value_error(llm, prompts, params, message):
 def test_a_bad_option_is_a_config_error(options):
     with pytest.raises(ConfigError, match=next(iter(options))):
         LLM(tiny_checkpoint("llama"), **options)
+
+
+def test_a_literal_may_spell_a_special_token(llm):
+    schema = StructuredOutputsParams(json={"enum": ["<|im_end|> and <|begin|>"]})
+    params = SamplingParams(structured_outputs=schema, max_tokens=60, n=2)
+    for (result,) in (llm.generate("Hello", params), llm.chat(HELLO, params)):
+        assert [output.text for output in result.outputs] == ['"<|im_end|> and <|begin|>"'] * 2

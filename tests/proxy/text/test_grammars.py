@@ -6,6 +6,7 @@ import pytest
 from llguidance import LLMatcher
 
 from kvrelay.common.protocol.grammar import load_grammar_vocabulary
+from support.api.fake_backend import Script
 from support.api.served import CHAT, CLOCK, COMPLETIONS, WEATHER
 
 SCHEMA = {
@@ -103,6 +104,15 @@ def test_a_grammar_binds_from_the_first_token_unless_thinking_is_asked_for(tagge
     assert allowed(tagged, texts, **body) == [True, True, False]
     body["chat_template_kwargs"]["open_thought"] = True
     assert allowed(tagged, texts, **body) == [False, False, True]
+
+
+def test_an_answer_that_spells_the_think_tag_is_no_reasoning(tagged):
+    body = {"guided_choice": ["<think>"], "chat_template_kwargs": {"enable_thinking": True}}
+    spelled = [*tagged.encode("<think"), *tagged.encode(">")]
+    for tokens, reasoning in (([], None), (tagged.encode("<think>So.</think>"), "So.")):
+        tagged.backend.script = Script([*tokens, *spelled])
+        message = tagged.both(CHAT, **body)[0]["message"]
+        assert (message.get("reasoning_content"), message["content"]) == (reasoning, "<think>")
 
 
 def test_thinking_under_a_grammar_where_the_tags_are_ordinary_text(api, serve_fake):
