@@ -26,8 +26,8 @@ class _Captured:
 class DecodeGraphs:
     """The runner's `Graphs`, on the current device and in one memory pool.
 
-    A step is captured in two halves that meet at the hidden states, so that a step with a grammar
-    or penalties replays the layers and samples eagerly. Meeting at the logits would keep a
+    A step is captured as two graphs, split at the hidden states, so that a step with a grammar
+    or penalties replays the layers and samples eagerly. Splitting at the logits would keep a
     vocabulary's worth of memory alive for every row of every size.
     """
 

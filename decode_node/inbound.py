@@ -1,4 +1,4 @@
-"""The receiving side of the hand-over: reserves first, and starts a sequence once it is whole."""
+"""The receiving side of the KV hand-over: reserves blocks, and decodes once all KV is in."""
 
 from dataclasses import dataclass
 
@@ -11,7 +11,7 @@ from kvrelay.common.protocol import messages as m
 @dataclass(slots=True)
 class _Reservation:
     sequence: Sequence
-    missing: int  # blocks
+    missing_blocks: int
     handover: m.Handover | None = None
     kv_bytes: int = 0
     transfer_s: float = 0.0
@@ -19,7 +19,7 @@ class _Reservation:
 
 @dataclass(slots=True)
 class _Transfer:
-    reservation: _Reservation | None  # None: into scratch
+    reservation: _Reservation | None  # None: the job is gone, and the blocks are discarded
     count: int
     held: list[int]
 
@@ -29,56 +29,56 @@ class Inbound(SequenceHooks):
         self._engine = engine
         self._links = links
         self._reservations: dict[int, _Reservation] = {}
-        self._under_way: dict[int, dict[int, _Transfer]] = {}  # by link, then by number
+        self._in_flight: dict[int, dict[int, _Transfer]] = {}  # by link, then by number
 
     @property
     def transfers(self) -> int:
-        return sum(map(len, self._under_way.values()))
+        return sum(map(len, self._in_flight.values()))
 
     def handle(self, message: m.ToWorker) -> None:
         match message:
             case m.Listen(link, transport, peer_size):
-                self._under_way[link] = {}
+                self._in_flight[link] = {}
                 if address := self._links.listen(link, transport, peer_size):
                     self._engine.send(m.Listening(link, address))
             case m.Reserve(job):
                 self._engine.add(job, self, remote=True)
-            case m.Announce() if message.link in self._under_way:
+            case m.Announce() if message.link in self._in_flight:
                 self._receive(message)
             case m.Handover() if message.job in self._reservations:
                 reservation = self._reservations[message.job]
                 reservation.handover = message
-                self._start_if_whole(reservation)
+                self._start_if_complete(reservation)
 
     def link_event(self, event: LinkEvent) -> None:
-        if event.link not in self._under_way:
+        if event.link not in self._in_flight:
             return
         pool = self._engine.scheduler.pool
         if isinstance(event, LinkListening):
             self._engine.send(m.Listening(event.link, event.address))
         elif isinstance(event, TransferDone):
-            transfer = self._under_way[event.link].pop(event.number)
+            transfer = self._in_flight[event.link].pop(event.number)
             kv_bytes = transfer.count * self._links.block_bytes
             self._engine.stats.kv_bytes_received += kv_bytes
             pool.release(transfer.held)
             if (reservation := transfer.reservation) is not None:
-                reservation.missing -= transfer.count
+                reservation.missing_blocks -= transfer.count
                 reservation.kv_bytes += kv_bytes
                 reservation.transfer_s += event.busy_s
-                self._start_if_whole(reservation)
+                self._start_if_complete(reservation)
         elif isinstance(event, LinkClosed):
             # The proxy cancels the reservations that were waiting for this link.
-            for transfer in self._under_way.pop(event.link).values():
+            for transfer in self._in_flight.pop(event.link).values():
                 pool.release(transfer.held)
 
     def admitted(self, sequence: Sequence) -> None:
         if not sequence.remote:
-            return  # it is back after a preemption, and computes its own KV
+            return  # readmitted after a preemption, so it recomputes its own KV
         size = self._engine.scheduler.block_size
-        have = sequence.computed // size
-        missing = -(-len(sequence.tokens) // size) - have
-        self._reservations[sequence.job.id] = _Reservation(sequence, missing)
-        self._engine.send(m.Granted(sequence.job.id, have))
+        cached_blocks = sequence.computed // size
+        missing_blocks = -(-len(sequence.tokens) // size) - cached_blocks
+        self._reservations[sequence.job.id] = _Reservation(sequence, missing_blocks)
+        self._engine.send(m.Granted(sequence.job.id, cached_blocks))
 
     def revoke(self, sequence: Sequence) -> None:
         self._engine.send(m.Revoked(sequence.job.id))
@@ -94,12 +94,12 @@ class Inbound(SequenceHooks):
             blocks = reservation.sequence.blocks[announce.first : announce.first + announce.count]
             self._engine.scheduler.pool.hold(blocks)
         transfer = _Transfer(reservation, announce.count, blocks)
-        self._under_way[announce.link][announce.number] = transfer
+        self._in_flight[announce.link][announce.number] = transfer
         self._links.receive(announce.link, announce.number, announce.count, blocks or None)
 
-    def _start_if_whole(self, reservation: _Reservation) -> None:
+    def _start_if_complete(self, reservation: _Reservation) -> None:
         sequence, handover = reservation.sequence, reservation.handover
-        if handover is None or reservation.missing or sequence.state is not State.RECEIVING:
+        if handover is None or reservation.missing_blocks or sequence.state is not State.RECEIVING:
             return
         del self._reservations[sequence.job.id]
         self._engine.send(m.Arrived(sequence.job.id, reservation.kv_bytes, reservation.transfer_s))

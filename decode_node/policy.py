@@ -1,10 +1,10 @@
-"""The budgets that suit workers which decode."""
+"""The default step budgets of decode and colocated workers."""
 
 from kvrelay.common.config import Budget
 
 
 def decode_budget(on_gpu: bool) -> Budget:
-    """Where it must prefill, as after a preemption, small chunks keep its streams smooth."""
+    """Small chunks keep decoding smooth when this worker must prefill, as after a preemption."""
     return Budget(
         max_num_seqs=256,
         max_num_batched_tokens=2048 if on_gpu else 256,
@@ -13,5 +13,5 @@ def decode_budget(on_gpu: bool) -> Budget:
 
 
 def colocated_budget(on_gpu: bool) -> Budget:
-    """The baseline: prompts get whatever the streams leave of each step."""
+    """Plain chunked prefill: prompts get the part of the token budget that decodes leave."""
     return Budget(max_num_seqs=256, max_num_batched_tokens=2048 if on_gpu else 512)

@@ -1,4 +1,4 @@
-"""The budget that suits a worker which prefills."""
+"""The default step budget of a prefill worker."""
 
 from kvrelay.common.config import Budget
 

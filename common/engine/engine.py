@@ -1,4 +1,4 @@
-"""The engine: schedule, run, apply, with the next step launched before the last is read."""
+"""The engine: schedule, run, apply. Each step is launched before the previous one is read."""
 
 import itertools
 import time
@@ -18,7 +18,7 @@ STEPS_IN_FLIGHT = 2
 
 
 class Engine:
-    """Never waits. Other threads call `wake` when `advance` has something to do."""
+    """No method blocks. Other threads call `wake` when `advance` has something to do."""
 
     def __init__(
         self,
@@ -50,23 +50,23 @@ class Engine:
 
     @property
     def step_age_s(self) -> float:
-        """How long the device has been at its current step."""
+        """How long the device has been running its current step."""
         return time.monotonic() - self._step_began_s if self.scheduler.in_flight else 0.0
 
     def add(
         self, job: Job, hooks: SequenceHooks, *, remote: bool = False, prefill_only: bool = False
     ) -> None:
         sequence = Sequence(job, job.choice, job.priority if self._by_priority else 0, hooks)
-        if job.id in self.jobs or not job.prompt or sequence.limit > self._runner.max_model_len:
-            self.send(Failed(job.id, "the job is empty, repeated or past this worker's context"))
+        if job.id in self.jobs or not job.prompt or sequence.max_len > self._runner.max_model_len:
+            self.send(Failed(job.id, "the job is empty, a duplicate, or too long for this worker"))
             return
-        sequence.remote = sequence.reported = remote
+        sequence.remote = sequence.prefill_reported = remote
         if prefill_only:
-            sequence.stop_at = min(sequence.limit, len(sequence.tokens) + 1)
+            sequence.stop_at = min(sequence.max_len, len(sequence.tokens) + 1)
         else:
             sequence.forks = job.forks
         if job.sampling.prompt_logprobs is not None and not remote and not job.output:
-            sequence.scores = []
+            sequence.prompt_logprobs = []
         self.jobs[job.id] = {job.choice: sequence}
         if job.sampling.grammar is None:
             self.scheduler.enqueue(sequence)
@@ -81,7 +81,7 @@ class Engine:
                 self._end(sequence)
 
     def resume_received(self, sequence: Sequence, token: int, finished: bool) -> None:
-        """Carry on a sequence whose KV has arrived, from the token that its prefill gave."""
+        """Start decoding a sequence whose KV has arrived, from the token its prefill sampled."""
         self.scheduler.start_received(sequence)
         self._fork(sequence)
         sequence.tokens.append(token)
@@ -103,11 +103,11 @@ class Engine:
             self.scheduler.admit_without_prefill()
             if len(in_flight) == STEPS_IN_FLIGHT:
                 return
-            seated = len(self.scheduler.running)
+            num_running = len(self.scheduler.running)
             step = self.scheduler.schedule()
             if step is not None:
                 self._launch(step)
-            elif len(self.scheduler.running) <= seated:  # else it seated forks, which can run now
+            elif len(self.scheduler.running) <= num_running:  # otherwise, run the admitted forks
                 return
         self.scheduler.admit_without_prefill()
 
@@ -132,24 +132,24 @@ class Engine:
         stats.tokens_decoded += decodes
         stats.tokens_prefilled += len(plan.tokens) - decodes
         stats.tokens_sampled += decodes + len(plan.sampled_chunks)
-        read = sum(plan.starts[:decodes]) + decodes
-        stats.kv_tokens_read += read
-        stats.attention_pairs += read
+        kv_read = sum(plan.starts[:decodes]) + decodes
+        stats.kv_tokens_read += kv_read
+        stats.attention_pairs += kv_read
         for start, count in zip(plan.starts[decodes:], plan.counts[decodes:], strict=True):
             stats.kv_tokens_read += start + count
             stats.attention_pairs += count * start + count * (count + 1) // 2
 
     def _sample(self, step: Step) -> bool:
         """Start sampling, unless a grammar needs a token that is still in flight."""
-        bound = [
+        constrained = [
             (sample, sequence, sequence.matcher)
             for sample, sequence in enumerate(step.sampled())
             if sequence.matcher is not None and sequence.state is State.RUNNING
         ]
-        if any(sequence.unread > 1 for _, sequence, _ in bound):
+        if any(sequence.samples_in_flight > 1 for _, sequence, _ in constrained):
             return False
         masks = {}
-        for sample, sequence, matcher in bound:
+        for sample, sequence, matcher in constrained:
             masks[sample] = matcher.compute_bitmask()
             if matcher.is_error():
                 self._fail(sequence, matcher)
@@ -165,21 +165,21 @@ class Engine:
 
         out: list[Token] = []
         chunks = self._apply_chunks(step, result, out)
-        over = [sequence for sequence in chunks if sequence.finished]
-        over += self._apply_samples(step, result, out)
+        done = [sequence for sequence in chunks if sequence.finished]
+        done += self._apply_samples(step, result, out)
         if out:
             self.send(Tokens(out))
         for sequence in chunks:
             if sequence.state is State.RUNNING:
                 sequence.hooks.chunk_done(sequence)
-        for sequence in over:
+        for sequence in done:
             self._end(sequence)
 
     def _apply_chunks(self, step: Step, result: StepResult, out: list[Token]) -> list[Sequence]:
         plan = step.plan
         for scoring, scores in zip(plan.scorings, result.scores, strict=True):
-            if (so_far := step.sequences[scoring.entry].scores) is not None:
-                so_far += scores
+            if (so_far := step.sequences[scoring.entry].prompt_logprobs) is not None:
+                so_far.extend(scores)
         chunks = []
         for entry in range(plan.num_decodes, len(step.sequences)):
             sequence = step.sequences[entry]
@@ -191,7 +191,7 @@ class Engine:
             if sequence.computed < len(sequence.tokens):
                 continue
             self._report_prefill(sequence)
-            if sequence.limit > sequence.computed:
+            if sequence.max_len > sequence.computed:
                 self._fork(sequence)
                 continue
             sequence.finished = True
@@ -200,10 +200,10 @@ class Engine:
         return chunks
 
     def _apply_samples(self, step: Step, result: StepResult, out: list[Token]) -> list[Sequence]:
-        """Take in the sampled tokens, and return the sequences that this worker is done with."""
-        size, running, over = self.scheduler.block_size, State.RUNNING, []
+        """Append the sampled tokens, and return the sequences that this worker is done with."""
+        size, running, done = self.scheduler.block_size, State.RUNNING, []
         logprobs = map(result.logprobs.get, itertools.count())
-        for sequence, token, scores in zip(step.sampled(), result.tokens, logprobs, strict=False):
+        for sequence, token, logprob in zip(step.sampled(), result.tokens, logprobs, strict=False):
             if sequence.state is not running:
                 continue
             tokens = sequence.tokens
@@ -211,7 +211,7 @@ class Engine:
             if not computed % size:
                 self.scheduler.publish(sequence)
             tokens.append(token)
-            sequence.unread -= 1
+            sequence.samples_in_flight -= 1
             finish = None
             last_here = computed + 1 == sequence.stop_at
             if last_here or token in sequence.stop_ids or sequence.matcher is not None:
@@ -220,10 +220,10 @@ class Engine:
                     continue
                 sequence.finished = finish is not None
                 if last_here or sequence.finished:
-                    over.append(sequence)
+                    done.append(sequence)
             position = computed - sequence.prompt_len
-            out.append(Token(sequence.job.id, sequence.choice, position, token, finish, scores))
-        return over
+            out.append(Token(sequence.job.id, sequence.choice, position, token, finish, logprob))
+        return done
 
     def _finish_reason(self, sequence: Sequence, token: int) -> FinishReason | None:
         if token in sequence.stop_ids:
@@ -233,23 +233,29 @@ class Engine:
                 self._fail(sequence, matcher)
             elif matcher.is_stopped():
                 return "stop"
-        return "length" if len(sequence.tokens) == sequence.limit else None
+        return "length" if len(sequence.tokens) == sequence.max_len else None
 
     def _report_prefill(self, sequence: Sequence) -> None:
-        if sequence.reported:
+        if sequence.prefill_reported:
             return
         assert sequence.admitted_s is not None
         queue_s = sequence.admitted_s - sequence.created_s
         prefill_s = time.monotonic() - sequence.admitted_s
         self.send(
-            Prefilled(sequence.job.id, sequence.cached_tokens, queue_s, prefill_s, sequence.scores)
+            Prefilled(
+                sequence.job.id,
+                sequence.cached_tokens,
+                queue_s,
+                prefill_s,
+                sequence.prompt_logprobs,
+            )
         )
-        sequence.reported, sequence.scores = True, None
+        sequence.prefill_reported, sequence.prompt_logprobs = True, None
 
     def _fork(self, source: Sequence) -> None:
         for choice in source.forks:
             fork = Sequence(source.job, choice, source.sort_key[0], SequenceHooks())
-            fork.reported = True
+            fork.prefill_reported = True
             if source.fork_matcher is not None:
                 fork.matcher = source.fork_matcher.deep_copy()
             self.jobs[source.job.id][choice] = fork

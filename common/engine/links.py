@@ -1,4 +1,4 @@
-"""The contract between the roles, which decide what to ship, and the links that ship it."""
+"""The interface between the roles, which decide what KV to send, and the links that send it."""
 
 from typing import Protocol
 
@@ -15,13 +15,13 @@ class LinkListening(Struct, frozen=True, tag=True):
 
 
 class LinkReady(Struct, frozen=True, tag=True):
-    """The link has passed its checksummed transfer."""
+    """The link has passed a checksummed test transfer."""
 
     link: int
 
 
 class TransferDone(Struct, frozen=True, tag=True):
-    """A transfer has really ended. Received blocks are in the pool, for any stream to read."""
+    """A transfer has completed. Received blocks are in the pool, for any stream to read."""
 
     link: int
     number: int
@@ -29,7 +29,7 @@ class TransferDone(Struct, frozen=True, tag=True):
 
 
 class LinkClosed(Struct, frozen=True, tag=True):
-    """A link's last event, given exactly once. It touches no block after this."""
+    """A link's last event, sent exactly once. The link touches no block afterwards."""
 
     link: int
     error: str | None  # None after `close`
@@ -41,14 +41,14 @@ LinkEvent = LinkListening | LinkReady | TransferDone | LinkClosed
 class Links(Protocol):
     """A worker's one-way links. No call waits for a peer; outcomes arrive as events.
 
-    Transfers are numbered from 0 on each link, and both ends give them in that order with the
+    Transfers are numbered from 0 on each link, and both ends submit them in that order with the
     same number of blocks. The blocks are complete and no step writes them meanwhile. Calls that
     name a closed or unknown link do nothing.
     """
 
     @property
     def block_bytes(self) -> int:
-        """With each of the model's KV heads once."""
+        """The size of one block, counting each of the model's KV heads once."""
 
     @property
     def max_blocks(self) -> int:
@@ -66,7 +66,7 @@ class Links(Protocol):
     def send(self, link: int, number: int, blocks: list[int]) -> None: ...
 
     def receive(self, link: int, number: int, count: int, blocks: list[int] | None) -> None:
-        """Take `count` blocks into `blocks`, or with None into scratch."""
+        """Receive `count` blocks into `blocks`. With None, they are received and discarded."""
 
     def close(self, link: int) -> None:
-        """Give up the link and its unfinished transfers, even if the peer is frozen."""
+        """Close the link and abandon its unfinished transfers, even if the peer is frozen."""

@@ -4,7 +4,7 @@ from collections import OrderedDict
 
 
 class BlockPool:
-    """Each block is held, cached (unreferenced but with a key) or free."""
+    """Each block is held (referenced), cached (unreferenced, with a prefix-cache key) or free."""
 
     def __init__(self, num_blocks: int) -> None:
         self.total = num_blocks
@@ -28,7 +28,7 @@ class BlockPool:
         return len(self._cached)
 
     def match(self, keys: list[bytes]) -> list[int]:
-        """The blocks of the longest published prefix. They are not held yet."""
+        """The blocks of the longest cached prefix. This takes no reference to them."""
         blocks = []
         for key in keys:
             block = self._block_of.get(key)
@@ -61,7 +61,7 @@ class BlockPool:
         return block
 
     def release(self, blocks: list[int]) -> None:
-        """Drop a reference to each. The tail goes first: it is useless without the head."""
+        """Drop a reference to each block. The tail is evicted first, as a hit needs the head."""
         for block in reversed(blocks):
             assert self._references[block] > 0
             self._references[block] -= 1
@@ -73,7 +73,7 @@ class BlockPool:
                 self._cached[block] = None
 
     def publish(self, block: int, key: bytes) -> None:
-        """Offer a held, fully written block to later sequences. The first copy of a key stays."""
+        """Add a held, fully written block to the prefix cache, unless its key is there already."""
         if key not in self._block_of:
             self._block_of[key] = block
             self._key_of[block] = key
@@ -85,6 +85,6 @@ class BlockPool:
         stored = [key for key, present in changes.items() if present]
         return stored, [key for key, present in changes.items() if not present]
 
-    def restate(self) -> None:
+    def report_all_keys(self) -> None:
         """Make the next `take_changes` list every key, for a proxy that knows none."""
         self._changes = dict.fromkeys(self._block_of, True)

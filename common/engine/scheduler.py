@@ -1,4 +1,4 @@
-"""Decides each step: who runs, who waits and who gives way."""
+"""Decides which sequences run, wait or are preempted in each step."""
 
 import time
 from bisect import bisect_left, insort
@@ -22,7 +22,7 @@ class Step:
 
     plan: StepPlan
     sequences: list[Sequence]  # one for each entry
-    holds: list[list[int]] = field(default_factory=list)  # released when the step has ended
+    deferred_frees: list[list[int]] = field(default_factory=list)  # released when the step ends
     result: Future[StepResult] | None = None  # None until it is sampled
 
     def sampled(self) -> list[Sequence]:
@@ -37,14 +37,14 @@ class Scheduler:
         self.pool = pool
         self.block_size = block_size
         self.budget = budget
-        self.waiting: list[Sequence] = []  # by rank
+        self.waiting: list[Sequence] = []  # ordered by `sort_key`
         self.running: dict[Sequence, None] = {}
         self.receiving: set[Sequence] = set()
         self.in_flight: deque[Step] = deque()
         self.preemptions = 0
         self._caching = caching
         self._blocked: Sequence | None = None  # the queue's head, if it did not fit
-        self._blocked_room = 0
+        self._blocked_headroom = 0
         self._free_rows = list(reversed(range(max_rows)))
 
     def enqueue(self, sequence: Sequence) -> None:
@@ -76,13 +76,13 @@ class Scheduler:
         full = sequence.computed // self.block_size
         self._hash(sequence, full)
         if sequence.published < sequence.prompt_len // self.block_size:
-            self._blocked = None  # it may share this prompt
+            self._blocked = None  # the blocked sequence may now hit this prompt's blocks
         for index in range(sequence.published, full):
             self.pool.publish(sequence.blocks[index], sequence.keys[index])
         sequence.published = full
 
     def remove(self, sequence: Sequence) -> None:
-        """The one release path, from any state, and safe to repeat."""
+        """Free a sequence's row and blocks. The only release path: any state, safe to repeat."""
         if sequence.state is State.WAITING:
             del self.waiting[bisect_left(self.waiting, sequence.sort_key, key=_SORT_KEY)]
         self.running.pop(sequence, None)
@@ -96,26 +96,28 @@ class Scheduler:
             blocks = [*blocks, sequence.copy_from]
             sequence.copy_from = None
         if self.in_flight:
-            self.in_flight[-1].holds.append(blocks)  # a step in flight may still write them
+            self.in_flight[-1].deferred_frees.append(
+                blocks
+            )  # a step in flight may still write them
         else:
             self.pool.release(blocks)
 
     def retire(self) -> Step:
-        """Take the oldest step out of flight."""
+        """Remove the oldest step in flight, and release the blocks that waited for it."""
         step = self.in_flight.popleft()
-        for blocks in step.holds:
+        for blocks in step.deferred_frees:
             self.pool.release(blocks)
         return step
 
     def admit_without_prefill(self) -> None:
-        """Seat reservations and forks. They need no token budget, so need not wait for a step."""
+        """Admit reservations and forks, which use no token budget and need not wait for a step."""
         while self.waiting and (self.waiting[0].remote or self.waiting[0].decoding):
             if self._admit_first() is None:
                 return
 
     def schedule(self) -> Step | None:
         """Plan the next step and put it in flight: running decodes first, then prefill."""
-        decodes = self._decodes_with_room()
+        decodes = self._schedulable_decodes()
         if decodes is None:
             return None
         step = Step(StepPlan(), decodes)
@@ -126,11 +128,11 @@ class Scheduler:
         self.in_flight.append(step)
         return step
 
-    def _decodes_with_room(self) -> list[Sequence] | None:
+    def _schedulable_decodes(self) -> list[Sequence] | None:
         """The decodes of this step, or None if they must wait for the steps in flight."""
         size = self.block_size
         while True:
-            # A decode runs the token at `scheduled`, and gives the one after it.
+            # A decode runs the token at `scheduled`, and samples the one after it.
             decodes = [s for s in self.running if s.decoding and s.scheduled + 1 < s.stop_at]
             del decodes[self.budget.max_num_batched_tokens :]
             if len(decodes) <= self.pool.available:
@@ -138,8 +140,9 @@ class Scheduler:
             if sum(s.scheduled == len(s.blocks) * size for s in decodes) <= self.pool.available:
                 return decodes
             if self.in_flight:
-                return None  # they may free blocks, and a victim must have no sample in flight
-            if not self._unshare_waiting_forks():
+                # Those steps may free blocks, and a preempted sequence must have none in flight.
+                return None
+            if not self._preempt_waiting_forks():
                 self._preempt(max([*self.running, *self.receiving], key=_SORT_KEY))
 
     def _plan_decodes(self, step: Step) -> None:
@@ -149,10 +152,10 @@ class Scheduler:
         plan.counts = [1] * plan.num_decodes
         plan.tokens = [FED_FORWARD] * plan.num_decodes
         for sequence in step.sequences:
-            if not sequence.unread:
+            if not sequence.samples_in_flight:
                 plan.tokens[len(rows)] = sequence.tokens[-1]
                 if sequence.row < 0:
-                    self._give_row(step, sequence)
+                    self._assign_row(step, sequence)
             position = sequence.scheduled
             if not position % size and position == len(sequence.blocks) * size:
                 sequence.blocks.append(self.pool.allocate())
@@ -160,7 +163,7 @@ class Scheduler:
             rows.append(sequence.row)
             starts.append(position)
             sequence.scheduled = position + 1
-            sequence.unread += 1
+            sequence.samples_in_flight += 1
 
     def _plan_prefills(self, step: Step) -> None:
         if not self.waiting and len(step.sequences) == len(self.running):
@@ -168,21 +171,21 @@ class Scheduler:
         budget = self.budget.max_num_batched_tokens - len(step.sequences)
         if step.sequences and self.budget.prefill_beside_decodes:
             budget = min(budget, self.budget.prefill_beside_decodes)
-        begun = [s for s in self.running if not s.decoding and s.scheduled < len(s.tokens)]
-        begun.sort(key=_SORT_KEY, reverse=True)
+        prefilling = [s for s in self.running if not s.decoding and s.scheduled < len(s.tokens)]
+        prefilling.sort(key=_SORT_KEY, reverse=True)
         admitting = True
         while budget > 0:
             if (
                 admitting
                 and self.waiting
-                and (not begun or self.waiting[0].sort_key < begun[-1].sort_key)
+                and (not prefilling or self.waiting[0].sort_key < prefilling[-1].sort_key)
             ):
                 sequence = self._admit_first()
                 admitting = sequence is not None
                 if sequence is None or sequence.remote or sequence.decoding:
                     continue
-            elif begun:
-                sequence = begun.pop()
+            elif prefilling:
+                sequence = prefilling.pop()
             else:
                 return
             limit = min(budget, self.budget.long_prefill_token_threshold or budget)
@@ -192,23 +195,25 @@ class Scheduler:
         plan, start, entry = step.plan, sequence.scheduled, len(step.sequences)
         end = min(len(sequence.tokens), start + limit)
         if sequence.row < 0:
-            self._give_row(step, sequence)
+            self._assign_row(step, sequence)
         step.sequences.append(sequence)
         plan.rows.append(sequence.row)
         plan.starts.append(start)
         plan.counts.append(end - start)
         plan.tokens += sequence.tokens[start:end]
         sequence.scheduled = end
-        if sequence.scores is not None and (targets := sequence.tokens[start + 1 : end + 1]):
+        if sequence.prompt_logprobs is not None and (
+            targets := sequence.tokens[start + 1 : end + 1]
+        ):
             alternatives = sequence.job.sampling.prompt_logprobs or 0
             plan.scorings.append(PromptScoring(entry, targets, alternatives))
         if end == len(sequence.tokens) < sequence.stop_at:
             plan.sampled_chunks.append(entry)
-            sequence.unread += 1
+            sequence.samples_in_flight += 1
             sequence.decoding = True
         return end - start
 
-    def _give_row(self, step: Step, sequence: Sequence) -> None:
+    def _assign_row(self, step: Step, sequence: Sequence) -> None:
         sequence.row = self._free_rows.pop()
         step.plan.setups.append(
             RowSetup(
@@ -223,27 +228,27 @@ class Scheduler:
         if sequence.copy_from is not None:
             copy = sequence.blocks[sequence.computed // self.block_size]
             step.plan.block_copies.append((sequence.copy_from, copy))
-            step.holds.append([sequence.copy_from])
+            step.deferred_frees.append([sequence.copy_from])
             sequence.copy_from = None
 
     def _admit_first(self) -> Sequence | None:
-        """Seat the head of the queue with all its blocks. Nobody passes it, so none starves."""
+        """Admit the queue's head with all its blocks. It is never skipped, so it cannot starve."""
         sequence = self.waiting[0]
-        seated = len(self.running) + len(self.receiving)
-        if seated >= self.budget.max_running:
+        num_admitted = len(self.running) + len(self.receiving)
+        if num_admitted >= self.budget.max_running:
             return None
-        # A spare block for each seated sequence keeps a newcomer from being preempted at once.
-        room = self.pool.available - seated
-        if seated and sequence is self._blocked and room <= self._blocked_room:
-            return None  # matching a long prompt again at every step would slow the streams
+        # One spare block for each admitted sequence keeps a new one from being preempted at once.
+        headroom = self.pool.available - num_admitted
+        if num_admitted and sequence is self._blocked and headroom <= self._blocked_headroom:
+            return None  # matching a long prompt again at every step would slow decoding
         hits = self._cached_prefix(sequence)
         length = len(sequence.tokens)
         decodes_here = length + 1 < sequence.stop_at
         wanted = -(-(length + decodes_here) // self.block_size)
-        fresh = wanted - len(hits) - len(sequence.blocks)
-        if fresh + self.pool.count_unheld(hits) > room:
-            self._blocked, self._blocked_room = sequence, room
-            if not seated and not self.in_flight and self._unshare_waiting_forks():
+        new_blocks = wanted - len(hits) - len(sequence.blocks)
+        if new_blocks + self.pool.count_unheld(hits) > headroom:
+            self._blocked, self._blocked_headroom = sequence, headroom
+            if not num_admitted and not self.in_flight and self._preempt_waiting_forks():
                 return self._admit_first()
             return None
         del self.waiting[0]
@@ -253,7 +258,7 @@ class Scheduler:
             sequence.blocks = hits
             sequence.published = len(hits)
             sequence.computed = sequence.scheduled = len(hits) * self.block_size
-        sequence.blocks += [self.pool.allocate() for _ in range(fresh)]
+        sequence.blocks += [self.pool.allocate() for _ in range(new_blocks)]
         if sequence.admitted_s is None:
             sequence.admitted_s = time.monotonic()
             sequence.cached_tokens = min(sequence.computed, sequence.prompt_len)
@@ -266,9 +271,9 @@ class Scheduler:
         return sequence
 
     def _cached_prefix(self, sequence: Sequence) -> list[int]:
-        if not self._caching or sequence.decoding or sequence.scores is not None:
+        if not self._caching or sequence.decoding or sequence.prompt_logprobs is not None:
             return []
-        # Whoever prefills must compute at least the last token, to have its logits.
+        # The worker that prefills must compute at least the last token, to have its logits.
         usable = (len(sequence.tokens) - (not sequence.remote)) // self.block_size
         self._hash(sequence, usable)
         return self.pool.match(sequence.keys[:usable])
@@ -280,8 +285,8 @@ class Scheduler:
         sequence.state = State.RUNNING
         self.running[sequence] = None
 
-    def _unshare_waiting_forks(self) -> bool:
-        """Take back the blocks of forks that have no seat, so that waiting cannot deadlock."""
+    def _preempt_waiting_forks(self) -> bool:
+        """Free the blocks of forks that are not admitted yet, so that the queue cannot deadlock."""
         forks = [s for s in self.waiting if s.blocks or s.copy_from is not None]
         for fork in forks:
             self._preempt(fork)
@@ -296,6 +301,6 @@ class Scheduler:
         self.remove(sequence)
         sequence.computed = sequence.scheduled = sequence.published = 0
         sequence.decoding = False
-        if sequence.scores is not None:
-            sequence.scores = []
+        if sequence.prompt_logprobs is not None:
+            sequence.prompt_logprobs = []
         self.enqueue(sequence)

@@ -11,7 +11,7 @@ FED_FORWARD = -1  # in place of a token: the one last sampled in this row, still
 
 @dataclass(slots=True)
 class RowSetup:
-    """A sequence takes over a row of the runner's state. Nothing of the last tenant survives."""
+    """Gives a row of the runner's state to a sequence, and resets all that the row held."""
 
     row: int
     sampling: Sampling
@@ -32,7 +32,7 @@ class PromptScoring:
 
 @dataclass(slots=True)
 class StepPlan:
-    """One step, never changed once it is handed over.
+    """One step, never changed once the runner has it.
 
     Setups, then table writes, then block copies take effect before the model runs. Entry i runs
     `counts[i]` tokens of row `rows[i]` from position `starts[i]`. The first `num_decodes` entries

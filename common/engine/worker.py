@@ -1,4 +1,4 @@
-"""A worker's answers to the proxy's messages, free of sockets and threads."""
+"""How a worker handles the proxy's messages. It has no sockets or threads."""
 
 import secrets
 import time
@@ -15,7 +15,7 @@ from kvrelay.common.protocol import messages as m
 
 
 class Handler(Protocol):
-    """One side of the hand-over. A worker has both, so that its role can change at any time."""
+    """The KV hand-over's sending or receiving side. A worker has both, as its role can change."""
 
     @property
     def transfers(self) -> int: ...
@@ -56,14 +56,14 @@ class Worker:
         return self.engine.idle and not any(handler.transfers for handler in self._handlers)
 
     def join(self) -> None:
-        """Drop all work and introduce itself under a new id. Weights and cache stay."""
+        """Drop all work and register with the proxy under a new id. Weights and cache stay."""
         for job in list(self.engine.jobs):
             self.engine.cancel(job)
         for link in self._open_links:
             self._links.close(link)
         self._open_links.clear()
         self.id = secrets.token_hex(4)
-        self.engine.scheduler.pool.restate()
+        self.engine.scheduler.pool.report_all_keys()
         self.engine.send(m.Hello(self.id, self.role, self._identity, self._hardware, self.stats()))
 
     def handle(self, message: m.ToWorker) -> None:

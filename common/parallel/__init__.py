@@ -1,1 +1,1 @@
-"""Tensor parallelism: a worker as a leader and its followers, and KV links between any sizes."""
+"""Tensor parallelism: a worker's leader (rank 0), its followers and their collectives."""

@@ -1,4 +1,4 @@
-"""A follower's side: it runs the leader's steps and strands, and decides nothing."""
+"""A follower rank: it runs the leader's steps and link commands, and decides nothing."""
 
 import os
 import socket
@@ -20,14 +20,14 @@ from kvrelay.common.parallel.rendezvous import RendezvousStore
 
 
 class Follower:
-    """The thread that reads never waits for the device, so it answers pings in mid-step."""
+    """The reader thread never waits for the device, so it answers pings during a step."""
 
     def __init__(self, leader: socket.socket) -> None:
         self._pipe: Pipe[pm.ToFollower] = Pipe(leader, pm.ToFollower)
         self.tell_leader = self._pipe.send
         self.rendezvous = RendezvousStore(self._pipe.send)
         self._steps: SimpleQueue[pm.Forward | pm.Sample] = SimpleQueue()
-        self._on_rank_link_order: Callable[[pm.RankLinkCommand], None] = lambda order: None
+        self._on_rank_link_command: Callable[[pm.RankLinkCommand], None] = lambda command: None
 
     def listen(self) -> None:
         threading.Thread(target=self._read, name="leader", daemon=True).start()
@@ -40,9 +40,9 @@ class Follower:
         rank: int,
         ready: pm.Ready,
         runner: Runner,
-        on_rank_link_order: Callable[[pm.RankLinkCommand], None],
+        on_rank_link_command: Callable[[pm.RankLinkCommand], None],
     ) -> NoReturn:
-        self._on_rank_link_order = on_rank_link_order
+        self._on_rank_link_command = on_rank_link_command
         self.rendezvous.publish(f"ready/{rank}", msgspec.msgpack.encode(ready))
         plan = StepPlan()
         while True:
@@ -53,12 +53,12 @@ class Follower:
                     runner.sample(plan, masks).add_done_callback(self._report_step)
 
     def fail(self, error: BaseException) -> NoReturn:
-        """Only the leader speaks to the user, since one fault makes errors in many ranks."""
+        """Pass the error on and exit. One fault fails many ranks, so only the leader reports it."""
         if isinstance(error, ConfigError):
-            self.tell_leader(pm.Failed(str(error), is_config=True))
+            self.tell_leader(pm.FollowerFailed(str(error), is_config=True))
         else:
             trace = "".join(traceback.format_exception(error)).rstrip()
-            self.tell_leader(pm.Failed(trace, is_config=False))
+            self.tell_leader(pm.FollowerFailed(trace, is_config=False))
         self._pipe.flush()
         os._exit(1)
 
@@ -73,12 +73,12 @@ class Follower:
                 match message:
                     case pm.Forward() | pm.Sample():
                         self._steps.put(message)
-                    case pm.Ping():
-                        self.tell_leader(pm.Pong(time.process_time()))
-                    case pm.Entry():
-                        self.rendezvous.note(message)
+                    case pm.RankPing():
+                        self.tell_leader(pm.RankPong(time.process_time()))
+                    case pm.StoreEntry():
+                        self.rendezvous.set_local(message)
                     case _:
-                        self._on_rank_link_order(message)
+                        self._on_rank_link_command(message)
         except Exception as error:
             self.fail(error)
         os._exit(1)  # the leader has gone

@@ -1,4 +1,4 @@
-"""The leader's hold on its followers: it starts them, talks to them, watches and ends them."""
+"""The leader's side of its follower processes: it starts, messages, monitors and kills them."""
 
 import os
 import signal
@@ -25,13 +25,13 @@ from kvrelay.common.parallel.rendezvous import RankLost, RendezvousStore
 from kvrelay.common.protocol.messages import Rank
 
 PING_S = 0.25
-# Until a proxy names its limit. Importing torch on a busy host holds the GIL for seconds on end.
+# The silence limit until a proxy sets one. On a busy host, importing torch holds the GIL for long.
 FIRST_SILENCE_S = 120.0
-_CAUSE_S = 0.2  # for the news of a death to catch up with the errors that it caused in others
+_CAUSE_S = 0.2  # a rank's death may be noticed this long after the errors that it causes in others
 _EXPLAIN_S = 2.0
 _REAP_S = 10.0
 
-# These reach a whole process group or service. The leader acts on them for all.
+# These signals reach a whole process group or service. Only the leader acts on them.
 LEADERS_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
@@ -43,7 +43,7 @@ class _Follower:
     steps: deque[Future[list[int]]] = field(default_factory=deque)  # unfinished, oldest first
     unanswered: int = 0  # pings
     cpu_s: float = 0.0
-    last_words: pm.Failed | None = None
+    failure: pm.FollowerFailed | None = None
 
     def __str__(self) -> str:
         return f"rank {self.rank} (pid {self.process.pid})"
@@ -61,7 +61,7 @@ class Followers:
         self.silence_s = FIRST_SILENCE_S
         self.on_lost: Callable[[Exception], None] = lambda error: None
         self.on_rank_link_event: Callable[[LinkEvent], None] = lambda event: None
-        self.ranks: tuple[Rank, ...] = ()  # these two are known once they are ready
+        self.ranks: tuple[Rank, ...] = ()  # `wait_ready` fills in this and `notices`
         self.notices: list[str] = []
         self._module = module
         self._count = count
@@ -70,7 +70,9 @@ class Followers:
         self._ended: SimpleQueue[_Follower | Exception] = SimpleQueue()
         self._steps_lock = threading.Lock()
         self._started, self._reaped = threading.Event(), threading.Event()
-        self._actor = threading.Thread(target=self._keep, name="rank-keeper", daemon=True)
+        self._supervisor = threading.Thread(
+            target=self._supervise, name="rank-supervisor", daemon=True
+        )
 
     def __len__(self) -> int:
         return self._count
@@ -80,23 +82,23 @@ class Followers:
         return sum(follower.cpu_s for follower in self._all)
 
     def start(self) -> None:
-        """They import what they need, and then wait for `set_up`."""
+        """Start the processes, which import their modules and then wait for `set_up`."""
         if self._count:
-            self._actor.start()
+            self._supervisor.start()
             self._started.wait()
             self.rendezvous.check()
 
-    def set_up(self, leaders: pm.Setup) -> None:
-        for rank, device in enumerate(leaders.devices[1:], 1):
-            config = replace(leaders.config, device=device, shard=Shard(rank, 1 + self._count))
-            setup = msgspec.msgpack.encode(replace(leaders, config=config))
-            self.tell(rank, pm.Entry("setup", setup))
+    def set_up(self, leader_setup: pm.Setup) -> None:
+        for rank, device in enumerate(leader_setup.devices[1:], 1):
+            config = replace(leader_setup.config, device=device, shard=Shard(rank, 1 + self._count))
+            setup = msgspec.msgpack.encode(replace(leader_setup, config=config))
+            self.tell(rank, pm.StoreEntry("setup", setup))
 
-    def wait_ready(self, leaders: pm.Setup) -> None:
+    def wait_ready(self, leader_setup: pm.Setup) -> None:
         for follower in self._all:
-            note = self.rendezvous.look_up(f"ready/{follower.rank}")
-            ready = msgspec.msgpack.decode(note, type=pm.Ready)
-            device = leaders.devices[follower.rank]
+            entry = self.rendezvous.look_up(f"ready/{follower.rank}")
+            ready = msgspec.msgpack.decode(entry, type=pm.Ready)
+            device = leader_setup.devices[follower.rank]
             self.ranks += (Rank(follower.process.pid, device, ready.device_id),)
             self.notices += ready.notices
 
@@ -109,7 +111,7 @@ class Followers:
             follower.pipe.send_frame(data)
 
     def sample(self, masks: dict[int, bytes]) -> list[Future[list[int]]]:
-        """Each follower's tokens for the plan that it was last told, once its step has ended."""
+        """Each follower's tokens for the last plan sent to it, once its step has ended."""
         steps: list[Future[list[int]]] = [Future() for _ in self._all]
         with self._steps_lock:
             for follower, step in zip(self._all, steps, strict=True):
@@ -121,11 +123,11 @@ class Followers:
         return steps
 
     def explain(self, error: Exception) -> Exception:
-        """The loss behind an error of the leader's own, or else that error. It ends the ranks."""
+        """Stop the followers. Returns the lost rank that caused `error`, if any, or `error`."""
         if not self._count or isinstance(error, ConfigError | RankLost):
             return self.rendezvous.failure or error
         if self.rendezvous.await_failure(_EXPLAIN_S) is None:
-            self._ended.put(error)  # behind a loss that is still being looked into
+            self._ended.put(error)  # queued after any lost rank that is still being diagnosed
         return self.rendezvous.await_failure(2 * _REAP_S) or error
 
     @contextmanager
@@ -138,17 +140,17 @@ class Followers:
             raise cause from None
 
     def close(self, abort_s: float = 0.0) -> None:
-        """Safe to repeat. They keep nothing that a gentler end would save.
+        """Kill the followers, which hold no state worth a graceful exit. Safe to repeat.
 
         `abort_s` is the time to wait for the collectives to be freed, if this process goes on.
         """
         self._ended.put(RankLost("this worker's other ranks have been stopped"))
-        if self._actor.is_alive() and self._actor is not threading.current_thread():
+        if self._supervisor.is_alive() and self._supervisor is not threading.current_thread():
             self._reaped.wait(2 * _REAP_S)
-            self._actor.join(abort_s)
+            self._supervisor.join(abort_s)
 
-    def _keep(self) -> None:
-        """The kernel kills a follower when the thread that started it ends, so this one does."""
+    def _supervise(self) -> None:
+        """Start and monitor the followers. Linux kills them when their parent thread ends."""
         error: Exception
         try:
             signal.pthread_sigmask(signal.SIG_BLOCK, LEADERS_SIGNALS)  # a child inherits the mask
@@ -177,31 +179,31 @@ class Followers:
         return _Follower(rank, process, Pipe(ours, pm.ToLeader))
 
     def _watch(self) -> Exception:
-        """Until there is a reason to end them."""
+        """Ping the followers until there is a reason to stop them, and return that reason."""
         while True:
             with suppress(Empty):
                 ended = self._ended.get(timeout=PING_S)
                 return ended if isinstance(ended, Exception) else self._lose(self._cause(ended))
-            # Pings are counted, not seconds, so that our own pauses are not taken for theirs.
+            # Pings are counted, not seconds, so that a pause of the leader is not blamed on them.
             for follower in self._all:
                 if follower.unanswered * PING_S > self.silence_s:
                     return self._lose(RankLost(f"{follower} was silent for {self.silence_s:g} s"))
                 follower.unanswered += 1
-            self.tell_all(pm.Ping())
+            self.tell_all(pm.RankPing())
 
     def _cause(self, first: _Follower) -> Exception:
-        if first.last_words is not None and not first.last_words.is_config:
+        if first.failure is not None and not first.failure.is_config:
             time.sleep(_CAUSE_S)
             others = (self._ended.get() for _ in range(self._ended.qsize()))
-            silent = (f for f in others if isinstance(f, _Follower) and f.last_words is None)
+            silent = (f for f in others if isinstance(f, _Follower) and f.failure is None)
             first = next(silent, first)
-        if (words := first.last_words) is not None:
-            if words.is_config:
-                return ConfigError(words.reason)
-            return RankLost(f"{first} failed: {words.reason}")
+        if (failure := first.failure) is not None:
+            if failure.is_config:
+                return ConfigError(failure.reason)
+            return RankLost(f"{first} failed: {failure.reason}")
         try:
             status = first.process.wait(_EXPLAIN_S / 2)
-        except subprocess.TimeoutExpired:  # a GPU's memory takes a while to give back
+        except subprocess.TimeoutExpired:  # freeing GPU memory takes a while
             return RankLost(f"{first} is exiting")
         if status < 0:
             return RankLost(f"{first} was ended by signal {-status} ({signal.strsignal(-status)})")
@@ -226,7 +228,7 @@ class Followers:
         self.rendezvous.on_failure()
 
     def _kill(self) -> None:
-        """It waits, so that a worker that replaces this one finds their devices free."""
+        """Kill and reap the followers, so that a replacement worker finds their devices free."""
         for follower in self._all:
             follower.process.kill()
         deadline_s = time.monotonic() + _REAP_S
@@ -244,12 +246,12 @@ class Followers:
                             step = follower.steps.popleft() if follower.steps else None
                         if step is not None:
                             step.set_result(tokens)
-                    case pm.Pong(cpu_s):
+                    case pm.RankPong(cpu_s):
                         follower.cpu_s = cpu_s
-                    case pm.Entry(key, value):
+                    case pm.StoreEntry(key, value):
                         self.rendezvous.publish(key, value)
-                    case pm.Failed():
-                        follower.last_words = message
+                    case pm.FollowerFailed():
+                        follower.failure = message
                         break
                     case _:
                         self.on_rank_link_event(message)

@@ -1,4 +1,4 @@
-"""The engine's runner where there are followers: each step runs on every rank."""
+"""The runner of a tensor-parallel worker: each step runs on every rank."""
 
 import threading
 from concurrent.futures import Future
@@ -26,7 +26,7 @@ class LockstepRunner:
     def sample(self, plan: StepPlan, masks: dict[int, bytes]) -> Future[StepResult]:
         theirs = self._followers.sample(masks)
         own = self._own.sample(plan, masks)
-        whole: Future[StepResult] = Future()
+        combined: Future[StepResult] = Future()
         parts: list[Future[Any]] = [own, *theirs]
         unfinished = set(parts)
         lock = threading.Lock()
@@ -36,20 +36,20 @@ class LockstepRunner:
                 error = self._followers.explain(error)
             with lock:
                 unfinished.remove(part)
-                if whole.done() or (unfinished and error is None):
+                if combined.done() or (unfinished and error is None):
                     return
                 if (error := error or _disagreement(own, theirs)) is None:
-                    whole.set_result(own.result())
+                    combined.set_result(own.result())
                 else:
-                    whole.set_exception(error)
+                    combined.set_exception(error)
 
         for part in parts:
             part.add_done_callback(part_done)
-        return whole
+        return combined
 
 
 def _disagreement(own: Future[StepResult], theirs: list[Future[list[int]]]) -> RankLost | None:
-    """Ranks that went on from different tokens would give nonsense, and no error."""
+    """Compare the ranks' tokens: continuing from different ones would silently give nonsense."""
     for rank, tokens in enumerate(theirs, 1):
         if tokens.result() != own.result().tokens:
             return RankLost(

@@ -1,4 +1,4 @@
-"""What a leader and its followers say to one another."""
+"""The messages between a worker's leader (rank 0) and its followers."""
 
 from msgspec import Struct
 
@@ -7,85 +7,85 @@ from kvrelay.common.engine.links import LinkEvent
 from kvrelay.common.engine.step import StepPlan
 
 
-class Message(Struct, tag=True, frozen=True):
+class RankMessage(Struct, tag=True, frozen=True):
     pass
 
 
-class Entry(Message, frozen=True):
-    """A note for the board. The leader passes a follower's on to the others."""
+class StoreEntry(RankMessage, frozen=True):
+    """An entry of the rendezvous store. The leader relays a follower's entries to the others."""
 
     key: str
     value: bytes
 
 
-class Ping(Message, frozen=True):
+class RankPing(RankMessage, frozen=True):
     pass
 
 
-class Pong(Message, frozen=True):
+class RankPong(RankMessage, frozen=True):
     cpu_s: float
 
 
-class Forward(Message, frozen=True):
+class Forward(RankMessage, frozen=True):
     plan: StepPlan
 
 
-class Sample(Message, frozen=True):
-    """Of the last plan."""
+class Sample(RankMessage, frozen=True):
+    """Sample the step of the last `Forward`."""
 
     masks: dict[int, bytes]
 
 
-class Sampled(Message, frozen=True):
+class Sampled(RankMessage, frozen=True):
     """The oldest unfinished step has ended."""
 
     tokens: list[int]
 
 
-class Failed(Message, frozen=True):
-    """A follower's last words."""
+class FollowerFailed(RankMessage, frozen=True):
+    """The error with which a follower is about to exit."""
 
     reason: str
     is_config: bool
 
 
-class OpenRankLink(Message, frozen=True):
+class OpenRankLink(RankMessage, frozen=True):
     rank_link: int
     transport: Transport
-    heads: tuple[int, int]  # the first, and the one after the last, among the model's
+    heads: tuple[int, int]  # start and stop, among the whole model's KV heads
     address: str | None  # None: listen
 
 
-class Renew(Message, frozen=True):
-    """A strand that waits for its turn to open gets a new deadline."""
+class Renew(RankMessage, frozen=True):
+    """Restart the deadline of a rank link that is waiting for its turn to open."""
 
     rank_link: int
 
 
-class Send(Message, frozen=True):
+class Send(RankMessage, frozen=True):
     rank_link: int
     number: int
     blocks: list[int]
 
 
-class Receive(Message, frozen=True):
+class Receive(RankMessage, frozen=True):
     rank_link: int
     number: int
     count: int
     blocks: list[int] | None
 
 
-class CloseRankLink(Message, frozen=True):
+class CloseRankLink(RankMessage, frozen=True):
     rank_link: int
 
 
 RankLinkCommand = OpenRankLink | Renew | Send | Receive | CloseRankLink
-ToFollower = Entry | Ping | Forward | Sample | RankLinkCommand
-ToLeader = Entry | Pong | Sampled | Failed | LinkEvent
+ToFollower = StoreEntry | RankPing | Forward | Sample | RankLinkCommand
+ToLeader = StoreEntry | RankPong | Sampled | FollowerFailed | LinkEvent
 
 
 class Setup(Struct, frozen=True):
-    """What a rank is built from. A follower finds its own on the board."""
+    """What a rank is built from. A follower reads its own from the rendezvous store."""
 
     config: RunnerConfig
     devices: tuple[str, ...]  # of all ranks
@@ -93,7 +93,7 @@ class Setup(Struct, frozen=True):
 
 
 class Ready(Struct, frozen=True):
-    """A follower's note on the board once it can run steps."""
+    """What a follower puts in the rendezvous store once it can run steps."""
 
     device_id: str
     notices: list[str]

@@ -20,7 +20,7 @@ def frame(message: msgspec.Struct) -> bytes:
 
 
 class Pipe(Generic[T]):
-    """One thread reads. Any may send, and none waits for the other end, even if it is frozen."""
+    """One thread reads. Any thread may send without blocking, even if the other end is frozen."""
 
     def __init__(self, end: socket.socket, incoming: Any) -> None:
         """incoming: the type T."""
@@ -30,7 +30,7 @@ class Pipe(Generic[T]):
         self._backlog: deque[bytes] = deque()
 
     def __iter__(self) -> Iterator[T]:
-        """Until the other end has gone."""
+        """Yield messages until the other end closes."""
         with suppress(ConnectionError), self._socket.makefile("rb") as reader:
             while len(prefix := reader.read(_PREFIX_BYTES)) == _PREFIX_BYTES:
                 size = int.from_bytes(prefix, "little")
@@ -42,7 +42,7 @@ class Pipe(Generic[T]):
         self.send_frame(frame(message))
 
     def send_frame(self, data: bytes) -> None:
-        """What the other end can no longer take is dropped: the reader reports its loss."""
+        """Data for a closed peer is dropped silently, because the reader reports the lost peer."""
         with self._sent:
             if not self._backlog:
                 with suppress(OSError):

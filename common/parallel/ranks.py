@@ -16,7 +16,7 @@ from kvrelay.common.parallel.rendezvous import RendezvousStore
 from kvrelay.common.transfer.channel import ChannelStore
 from kvrelay.common.transfer.nccl import SHARE_GPU_VARIABLE
 
-# An allowance, not a measurement: this communicator has all of NCCL's channels, unlike a link's.
+# An allowance, not a measurement: this communicator uses all NCCL channels, unlike a KV link's.
 _GROUP_BYTES = 1 << 30
 
 # The leader decides when a rank is lost. One that only loads slowly is waited for.
@@ -45,7 +45,7 @@ def _uses_nccl(devices: tuple[str, ...]) -> bool:
 
 
 class GlooRanks:
-    """Implements `Ranks` through host memory. A call makes the host wait, so no graph holds it."""
+    """Implements `Ranks` through host memory. Calls block, so no CUDA graph can hold one."""
 
     def __init__(self, config: RunnerConfig, rendezvous: RendezvousStore) -> None:
         self._size = config.shard.size
@@ -87,7 +87,7 @@ class GlooRanks:
 class NcclRanks:
     """Implements `Ranks` on the caller's current stream, where a graph can capture it.
 
-    Only the thread that runs steps uses this communicator, and only the links' issuer theirs.
+    Only the thread that runs steps uses this communicator. KV links use theirs on `NcclThread`.
     """
 
     def __init__(self, config: RunnerConfig, rendezvous: RendezvousStore) -> None:
@@ -96,8 +96,8 @@ class NcclRanks:
         self._store = ChannelStore(rendezvous)
         nccl: Any = dist.ProcessGroupNCCL
         options = nccl.Options()
-        # Unlike a link's: a non-blocking communicator launches from threads of NCCL's own, and
-        # gives up on a rank that takes longer to load than the links' timeout.
+        # Blocking, unlike a KV link's. A non-blocking communicator launches from NCCL's own
+        # threads, and gives up on a rank that takes longer to load than the links' timeout.
         options.config.blocking = 1
         options._timeout = _NEVER
         self._group = nccl(self._store, config.shard.rank, self._size, options)
@@ -134,6 +134,6 @@ def _on_current_stream(options: Any) -> Any:
 
 
 def _finish(work: Any) -> None:
-    """Torch gives no work for a call on the current stream. If it did, the stream would wait."""
+    """Torch returns None for a call on the current stream. Waiting blocks only the stream."""
     if work is not None:
         work.wait()

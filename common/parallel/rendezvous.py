@@ -1,9 +1,9 @@
-"""Notes that every rank of a worker can read. They find one another here, with no port."""
+"""The key-value store through which a worker's ranks find one another. It opens no port."""
 
 import threading
 from collections.abc import Callable
 
-from kvrelay.common.parallel.messages import Entry
+from kvrelay.common.parallel.messages import StoreEntry
 
 
 class RankLost(RuntimeError):
@@ -11,26 +11,26 @@ class RankLost(RuntimeError):
 
 
 class RendezvousStore:
-    """One rank's copy. A wait has no deadline: it ends when the worker does."""
+    """One rank's replica of the store. A look-up has no timeout, but fails if the worker does."""
 
-    def __init__(self, share: Callable[[Entry], None]) -> None:
+    def __init__(self, broadcast: Callable[[StoreEntry], None]) -> None:
         self.failure: Exception | None = None
-        self.on_failure: Callable[[], None] = lambda: None  # ends waits that are not ours to wake
-        self._share = share
+        self.on_failure: Callable[[], None] = lambda: None  # aborts waits inside NCCL
+        self._broadcast = broadcast
         self._changed = threading.Condition()
         self._entries: dict[str, bytes] = {}
 
     def publish(self, key: str, value: bytes) -> None:
-        entry = Entry(key, value)
-        self.note(entry)
-        self._share(entry)
+        entry = StoreEntry(key, value)
+        self.set_local(entry)
+        self._broadcast(entry)
 
-    def note(self, entry: Entry) -> None:
+    def set_local(self, entry: StoreEntry) -> None:
         with self._changed:
             self._entries[entry.key] = entry.value
             self._changed.notify_all()
 
-    def holds(self, key: str) -> bool:
+    def contains(self, key: str) -> bool:
         return key in self._entries
 
     def look_up(self, key: str) -> bytes:

@@ -1,7 +1,7 @@
-"""The TCP connection beside each pair group, on which its two ends keep in step.
+"""A link's TCP control channel, which keeps its two ends in step.
 
 Neither NCCL nor gloo checks sizes, and NCCL does not notice a dead peer. This connection does
-both. It is also the group's rendezvous store, since a `TCPStore` call cannot be interrupted.
+both. It is also the process group's store, since a `TCPStore` call cannot be interrupted.
 """
 
 import errno
@@ -28,7 +28,7 @@ _TOKEN_BYTES = 16
 _ADDRESS = re.compile(r"\[?(?P<host>[^\[\]/]+)\]?:(?P<port>[0-9]{1,5})/(?P<token>[0-9a-f]{32})")
 _MAX_MESSAGE_BYTES = 1 << 16
 _MAX_UNREAD = 64  # messages, and store keys; an honest peer is never more than a few ahead
-_MAX_CALLERS = 16
+_MAX_CLIENTS = 16
 _OPENING_POLL_S = 0.02
 _UNREACHABLE_S = 8
 
@@ -37,8 +37,8 @@ class LinkError(Exception):
     """Ends a link. The message is for the user."""
 
 
-class Hello(msgspec.Struct, tag=True, frozen=True):
-    """This end has its staging and is about to build the group."""
+class LinkHello(msgspec.Struct, tag="Hello", frozen=True):
+    """This end has its staging buffers and is about to create the process group."""
 
     transport: str
     block_bytes: int
@@ -69,12 +69,12 @@ class _Entry(msgspec.Struct, tag=True, frozen=True):
     value: bytes
 
 
-Message = Hello | Begin | Received | Confirmed | Checksum | _Entry
-M = TypeVar("M", bound=Message)
+ChannelMessage = LinkHello | Begin | Received | Confirmed | Checksum | _Entry
+M = TypeVar("M", bound=ChannelMessage)
 
 
 class Channel:
-    """One thread opens it and then reads it with `pump`. Any thread may `fail` it."""
+    """One thread opens the channel and then reads it. Any thread may `fail` it."""
 
     def __init__(self, host: str, timeout_s: float) -> None:
         self._host = host
@@ -82,7 +82,7 @@ class Channel:
         self._deadline = time.monotonic() + timeout_s
         self._changed = threading.Condition()
         self._failure: str | None = None
-        self._inbox: deque[Message] = deque()
+        self._inbox: deque[ChannelMessage] = deque()
         self._entries: dict[str, bytes] = {}
         self._token = b""
         self._listener: socket.socket | None = None
@@ -93,7 +93,7 @@ class Channel:
         return self._failure
 
     def fail(self, reason: str) -> None:
-        """Wake every wait on this end, and hang up on the other. The first reason stands."""
+        """Wake every wait on this end, and disconnect. The first reason is kept."""
         with self._changed:
             self._failure = self._failure or reason
             self._changed.notify_all()
@@ -105,7 +105,7 @@ class Channel:
         self._deadline = time.monotonic() + self._timeout_s
 
     def check(self) -> float:
-        """The seconds left. Raises if there are none, or if the link has failed."""
+        """Seconds until the deadline. Raises once it has passed, or the link has failed."""
         if self._failure is not None:
             raise LinkError(self._failure)
         left_s = self._deadline - time.monotonic()
@@ -114,30 +114,30 @@ class Channel:
         return left_s
 
     def listen(self) -> str:
-        """The address has a token, so that a stale one cannot reach a later link on its port."""
+        """Return the address. Its token keeps a stale address from reaching a later link."""
         self._token = secrets.token_bytes(_TOKEN_BYTES)
         listener = self._bind()
-        listener.listen(_MAX_CALLERS)
+        listener.listen(_MAX_CLIENTS)
         self._listener = listener
         host, port = listener.getsockname()[:2]
         return f"{f'[{host}]' if ':' in host else host}:{port}/{self._token.hex()}"
 
     def accept(self) -> None:
-        """Wait for the caller with the token. Others are dropped, and cannot hold it up."""
+        """Wait for the client with the token. Others are dropped, and cannot delay it."""
         assert self._listener is not None
-        callers: dict[socket.socket, bytes] = {}
+        clients: dict[socket.socket, bytes] = {}
         with self._listener, selectors.DefaultSelector() as selector:
             selector.register(self._listener, selectors.EVENT_READ)
             try:
                 while self._socket is None:
                     for key, _ in selector.select(min(self.check(), _OPENING_POLL_S)):
                         if key.fileobj is self._listener:
-                            self._admit(selector, callers)
-                        elif isinstance(key.fileobj, socket.socket) and key.fileobj in callers:
-                            self._screen(key.fileobj, selector, callers)
+                            self._accept_client(selector, clients)
+                        elif isinstance(key.fileobj, socket.socket) and key.fileobj in clients:
+                            self._check_token(key.fileobj, selector, clients)
             finally:
-                for caller in callers:
-                    caller.close()
+                for client in clients:
+                    client.close()
 
     def connect(self, address: str) -> None:
         host, port, token = _parse(address)
@@ -154,10 +154,10 @@ class Channel:
             self._adopt(connection)
             cleanup.pop_all()
 
-    def pump(self) -> None:
-        """Read until either end hangs up."""
+    def read_until_closed(self) -> None:
+        """Read messages into the inbox until either end disconnects."""
         assert self._socket is not None
-        decoder = msgspec.msgpack.Decoder(Message)
+        decoder = msgspec.msgpack.Decoder(ChannelMessage)
         with suppress(ConnectionError), self._socket.makefile("rb") as reader:
             while self._failure is None and len(prefix := reader.read(4)) == 4:
                 size = int.from_bytes(prefix, "little")
@@ -174,7 +174,7 @@ class Channel:
                     self._changed.notify_all()
         self.fail("the other end closed the link or died")
 
-    def send(self, message: Message) -> None:
+    def send(self, message: ChannelMessage) -> None:
         self._await(lambda: self._socket is not None)
         assert self._socket is not None
         body = msgspec.msgpack.encode(message)
@@ -185,7 +185,7 @@ class Channel:
             raise LinkError("the other end closed the link or died") from error
 
     def expect(self, kind: type[M]) -> M:
-        """The next message. One that came before a hang-up is still given."""
+        """The next message. One that arrived before a disconnect is still returned."""
         self._await(lambda: bool(self._inbox))
         message = self._inbox.popleft()
         if not isinstance(message, kind):
@@ -196,7 +196,7 @@ class Channel:
         self._entries[key] = value
         self.send(_Entry(key, value))
 
-    def holds(self, key: str) -> bool:
+    def contains(self, key: str) -> bool:
         return key in self._entries
 
     def look_up(self, key: str) -> bytes:
@@ -226,47 +226,49 @@ class Channel:
         except OSError as error:
             raise LinkError(f"cannot bind to {self._host}: {error.strerror}") from error
 
-    def _admit(self, selector: selectors.BaseSelector, callers: dict[socket.socket, bytes]) -> None:
+    def _accept_client(
+        self, selector: selectors.BaseSelector, clients: dict[socket.socket, bytes]
+    ) -> None:
         assert self._listener is not None
         with suppress(BlockingIOError, ConnectionError):
-            caller, _ = self._listener.accept()
-            callers[caller] = b""
-            selector.register(caller, selectors.EVENT_READ)
-        if len(callers) > _MAX_CALLERS:
-            oldest = next(iter(callers))
-            del callers[oldest]
+            client, _ = self._listener.accept()
+            clients[client] = b""
+            selector.register(client, selectors.EVENT_READ)
+        if len(clients) > _MAX_CLIENTS:
+            oldest = next(iter(clients))
+            del clients[oldest]
             selector.unregister(oldest)
             oldest.close()
 
-    def _screen(
+    def _check_token(
         self,
-        caller: socket.socket,
+        client: socket.socket,
         selector: selectors.BaseSelector,
-        callers: dict[socket.socket, bytes],
+        clients: dict[socket.socket, bytes],
     ) -> None:
-        piece = b""
+        data = b""
         with suppress(ConnectionError):
-            piece = caller.recv(_TOKEN_BYTES - len(callers[caller]))
-        callers[caller] += piece
-        if piece and len(callers[caller]) < _TOKEN_BYTES:
+            data = client.recv(_TOKEN_BYTES - len(clients[client]))
+        clients[client] += data
+        if data and len(clients[client]) < _TOKEN_BYTES:
             return
-        selector.unregister(caller)
-        if hmac.compare_digest(callers.pop(caller), self._token) and self._socket is None:
-            self._adopt(caller)
+        selector.unregister(client)
+        if hmac.compare_digest(clients.pop(client), self._token) and self._socket is None:
+            self._adopt(client)
         else:
-            caller.close()
+            client.close()
 
     def _adopt(self, connection: socket.socket) -> None:
         connection.setblocking(True)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        _notice_partitions(connection)
+        _enable_keepalive(connection)
         with self._changed:
             self._socket = connection
             self._changed.notify_all()
 
 
-def _notice_partitions(connection: socket.socket) -> None:
-    """The peer's kernel answers these probes, so a busy or frozen peer does not fail them."""
+def _enable_keepalive(connection: socket.socket) -> None:
+    """Detect network partitions. The OS answers keepalives, even for a busy or frozen peer."""
     if sys.platform == "linux":
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 2)
@@ -274,21 +276,21 @@ def _notice_partitions(connection: socket.socket) -> None:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * _UNREACHABLE_S)
 
 
-class Notes(Protocol):
+class KeyValueStore(Protocol):
     """Values that all ranks of a group can read."""
 
     def publish(self, key: str, value: bytes) -> None: ...
 
-    def holds(self, key: str) -> bool: ...
+    def contains(self, key: str) -> bool: ...
 
     def look_up(self, key: str) -> bytes:
-        """Waits until some rank has published it."""
+        """Wait until some rank has published the key, and return its value."""
 
 
 class ChannelStore(Store):
-    """What gloo and NCCL need of a store. Torch keeps no reference: hold one beside the group."""
+    """A torch `Store` for gloo and NCCL. Torch does not keep it alive, so the caller must."""
 
-    def __init__(self, channel: Notes) -> None:
+    def __init__(self, channel: KeyValueStore) -> None:
         super().__init__()
         self._channel = channel
 
@@ -303,7 +305,7 @@ class ChannelStore(Store):
             self._channel.look_up(key)
 
     def check(self, keys: list[str]) -> bool:
-        return all(self._channel.holds(key) for key in keys)
+        return all(self._channel.contains(key) for key in keys)
 
 
 def resolve_host(host: str) -> tuple[socket.AddressFamily, str]:

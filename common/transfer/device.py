@@ -14,23 +14,23 @@ from kvrelay.common.transfer.channel import ChannelStore, LinkError
 _NCCL_CTAS = 8
 
 
-class Stream(Protocol):
+class DeviceStream(Protocol):
     def query(self) -> bool:
-        """Whether all that was queued has ended."""
+        """Whether all queued work has finished."""
 
     def synchronize(self) -> None: ...
 
 
-class Work(Protocol):
+class TorchWork(Protocol):
     def wait(self, timeout: timedelta = ...) -> bool: ...
 
 
-class Group(Protocol):
+class PairGroup(Protocol):
     """What the links use of `ProcessGroupGloo` and `ProcessGroupNCCL`."""
 
-    def send(self, tensors: list[Tensor], peer: int, tag: int, /) -> Work: ...
+    def send(self, tensors: list[Tensor], peer: int, tag: int, /) -> TorchWork: ...
 
-    def recv(self, tensors: list[Tensor], peer: int, tag: int, /) -> Work: ...
+    def recv(self, tensors: list[Tensor], peer: int, tag: int, /) -> TorchWork: ...
 
     def abort(self) -> None: ...
 
@@ -47,10 +47,10 @@ class Device:
         """Host memory that `copy` can use without making the host wait."""
         return torch.empty(count, dtype=dtype, device="cpu")
 
-    def new_stream(self) -> Stream:
+    def new_stream(self) -> DeviceStream:
         return _HostStream()
 
-    def use(self, stream: Stream) -> AbstractContextManager[object]:
+    def use(self, stream: DeviceStream) -> AbstractContextManager[object]:
         """Make this the calling thread's device, and the stream its current one."""
         return nullcontext()
 
@@ -58,11 +58,11 @@ class Device:
         """Queue a copy on the current stream."""
         target.copy_(source, non_blocking=True)
 
-    def nccl_group(self, store: ChannelStore, rank: int, timeout_s: float) -> Group:
+    def nccl_group(self, store: ChannelStore, rank: int, timeout_s: float) -> PairGroup:
         raise LinkError("the KV pool is not on a GPU")
 
 
-class Gpu(Device):
+class CudaDevice(Device):
     is_gpu = True
 
     def __init__(self, name: str) -> None:
@@ -75,16 +75,16 @@ class Gpu(Device):
     def pinned(self, count: int, dtype: torch.dtype) -> Tensor:
         return torch.empty(count, dtype=dtype, device="cpu", pin_memory=True)
 
-    def new_stream(self) -> Stream:
-        # Torch deals streams from a pool for each priority. This one is neither the model's nor
-        # NCCL's, so a link's stream is never one of theirs by another name.
+    def new_stream(self) -> DeviceStream:
+        # Torch hands out streams from a pool for each priority. Neither the model nor NCCL uses
+        # this priority, so a link's stream never aliases one of theirs.
         return torch.cuda.Stream(self._device, priority=-1)
 
     def use(self, stream: Any) -> AbstractContextManager[object]:
         torch.cuda.set_device(self._device)  # a new thread starts on device 0
         return torch.cuda.stream(stream)
 
-    def nccl_group(self, store: ChannelStore, rank: int, timeout_s: float) -> Group:
+    def nccl_group(self, store: ChannelStore, rank: int, timeout_s: float) -> PairGroup:
         if not dist.is_nccl_available():
             raise LinkError("this build of torch has no NCCL")
         options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
@@ -97,7 +97,7 @@ class Gpu(Device):
         except BaseException:
             group.abort()  # its destructor would warn
             raise
-        connected: Group = group
+        connected: PairGroup = group
         return connected
 
 

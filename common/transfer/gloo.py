@@ -1,4 +1,4 @@
-"""A pair group over gloo, arranged so that no wait on it outlasts the link."""
+"""A link's communicator over gloo, arranged so that no wait on it outlasts the link."""
 
 from contextlib import suppress
 from datetime import timedelta
@@ -9,19 +9,19 @@ import torch.distributed as dist
 from torch import Tensor
 
 from kvrelay.common.transfer.channel import Channel, ChannelStore, resolve_host
-from kvrelay.common.transfer.device import Group, Work
+from kvrelay.common.transfer.device import PairGroup, TorchWork
 
 _UNUSED_TAG = 1
 _INSTANT = timedelta(milliseconds=1)  # gloo takes zero to mean no limit
-# For one of gloo's few tries to connect once both addresses are known. Nothing interrupts those.
+# The timeout of each of gloo's few connection attempts, which cannot be interrupted.
 _CONNECT = timedelta(seconds=3)
 
 
-class GlooWire:
+class GlooCommunicator:
     """Closing a gloo connection wakes the waits for messages that have not begun, and no others.
 
-    So nobody waits for a payload that may be half-way. The receiver waits for a one-byte fence
-    that follows it, and the sender finishes only once the receiver has said that it has both.
+    So neither end waits on a payload that may be half sent. The receiver waits for a one-byte fence
+    after it, and the sender finishes only once the receiver has said that it has both.
     """
 
     def __init__(self, channel: Channel, sends: bool, host: str) -> None:
@@ -31,8 +31,8 @@ class GlooWire:
         self._host = host
         self._store = ChannelStore(channel)
         self._fence = torch.zeros(1, dtype=torch.uint8, device="cpu")
-        self._group: Group | None = None
-        self._posted: list[Work] = []
+        self._group: PairGroup | None = None
+        self._posted: list[TorchWork] = []
 
     def open(self) -> None:
         gloo: Any = dist.ProcessGroupGloo  # torch's stubs lack the form that takes options
@@ -55,7 +55,7 @@ class GlooWire:
             try:
                 self._posted[-1].wait(self._time_left())
             except RuntimeError:
-                self._channel.check()  # our own words, where they apply, are plainer than gloo's
+                self._channel.check()  # prefer the channel's error, which is clearer than gloo's
                 raise
             self._posted.pop()
 

@@ -1,4 +1,4 @@
-"""A pair group over NCCL: its settings, the thread that issues its calls, and its abort."""
+"""A link's communicator over NCCL: its settings, the thread that makes its calls, and its abort."""
 
 import ipaddress
 import logging
@@ -17,8 +17,8 @@ from torch import Tensor
 
 from kvrelay.common.config import ConfigError
 from kvrelay.common.transfer.channel import Channel, ChannelStore, LinkError, resolve_host
-from kvrelay.common.transfer.device import Device, Group, Stream
-from kvrelay.common.transfer.staging import Staging
+from kvrelay.common.transfer.device import Device, DeviceStream, PairGroup
+from kvrelay.common.transfer.staging import LinkStaging
 
 # An allowance, not a measurement: a communicator's memory is outside torch's allocator.
 COMMUNICATOR_BYTES = 128 << 20
@@ -29,8 +29,8 @@ SHARE_GPU_VARIABLE = "KVRELAY_NCCL_SHARE_GPU"
 
 # Below a transfer's default deadline, so that links which wait behind a failed opening survive it.
 _CONNECT_TIMEOUT_S = 25
-# Time for the issuing thread to get out of an opening, in which each of a few calls may time out.
-_ISSUER_PATIENCE_S = 4 * _CONNECT_TIMEOUT_S
+# Time for `NcclThread` to leave a link's set-up, in which each of a few calls may time out.
+_CALL_EXIT_TIMEOUT_S = 4 * _CONNECT_TIMEOUT_S
 _FIRST_POLL_S, _LONGEST_POLL_S = 50e-6, 1e-3
 _CHECK_S = 0.02
 
@@ -38,7 +38,7 @@ T = TypeVar("T")
 
 
 def configure_nccl(host: str) -> None:
-    """Set what the user has not, before the process touches CUDA. `host` picks the interface."""
+    """Set defaults in the environment. Call it before using CUDA. `host` picks the interface."""
     settings = {
         # Torch's watchdog and monitor would kill the survivor of a dead peer.
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
@@ -61,7 +61,7 @@ def configure_nccl(host: str) -> None:
     if "NCCL_SOCKET_IFNAME" not in os.environ:
         settings |= _interface_settings(host)
     if os.environ.get(SHARE_GPU_VARIABLE) == "1":
-        os.environ["NCCL_HOSTID"] = f"kvrelay-{os.getpid()}"  # not the one of a follower's leader
+        os.environ["NCCL_HOSTID"] = f"kvrelay-{os.getpid()}"  # overrides what a follower inherits
     for name, value in settings.items():
         os.environ.setdefault(name, value)
 
@@ -86,12 +86,12 @@ def _interface_settings(host: str) -> dict[str, str]:
     raise ConfigError(f"KV links cannot use {host}: no network interface here has that address.")
 
 
-class Issuer:
-    """The one thread that opens and posts on a process's links. It starts with the first."""
+class NcclThread:
+    """The one thread that opens and posts on a process's NCCL links. It starts on first use."""
 
     def __init__(self) -> None:
-        self.streams: set[Stream] = set()  # those of the open groups
-        self.aborting: set[Stream] = set()
+        self.streams: set[DeviceStream] = set()  # the open communicators' streams
+        self.aborting: set[DeviceStream] = set()
         self._calls: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._starting = threading.Lock()
         self._thread: threading.Thread | None = None
@@ -122,10 +122,10 @@ class Issuer:
             channel.check()
         return future.result()
 
-    def when_quiet(self, call: Callable[[], T], channel: Channel) -> T:
+    def run_when_idle(self, call: Callable[[], T], channel: Channel) -> T:
         """Run a call that allocates or loads kernels, which a pending NCCL kernel could block.
 
-        The thread goes on serving the other links until it finds none of theirs pending.
+        The thread keeps serving the other links until none of them has a kernel pending.
         """
 
         def attempt() -> list[T]:
@@ -148,10 +148,10 @@ class Issuer:
             del call  # an idle thread should not hold the last link's buffers
 
 
-class NcclWire:
+class NcclCommunicator:
     """The link's stream waits for each operation, so an idle stream means that it has ended.
 
-    It ends alike when it is aborted. The channel fails before any abort, and tells the two apart.
+    An abort also leaves the stream idle, but the channel fails first, which tells the two apart.
     """
 
     def __init__(
@@ -159,8 +159,8 @@ class NcclWire:
         channel: Channel,
         sends: bool,
         device: Device,
-        staging: Staging,
-        issuer: Issuer,
+        staging: LinkStaging,
+        nccl_thread: NcclThread,
         timeout_s: float,
     ) -> None:
         self._channel = channel
@@ -168,11 +168,11 @@ class NcclWire:
         self._peer = int(sends)
         self._device = device
         self._staging = staging
-        self._issuer = issuer
+        self._nccl_thread = nccl_thread
         self._timeout_s = timeout_s
         self._store = ChannelStore(channel)
-        self._group: Group | None = None
-        self._in_call = threading.RLock()  # the issuer holds it while it uses the group
+        self._group: PairGroup | None = None
+        self._in_call = threading.RLock()  # `NcclThread` holds it while it uses the group
         self._aborted = False
 
     def open(self) -> None:
@@ -180,15 +180,15 @@ class NcclWire:
             with self._in_call, self._device.use(self._staging.stream):
                 self._channel.check()
                 self._group = self._device.nccl_group(self._store, 1 - self._peer, self._timeout_s)
-                self._issuer.streams.add(self._staging.stream)
+                self._nccl_thread.streams.add(self._staging.stream)
                 # The first operation is the one that connects, allocates and loads NCCL's kernel.
                 self._issue(self._staging.wire_bytes(1))
 
-        self._issuer.when_quiet(connect, self._channel)
+        self._nccl_thread.run_when_idle(connect, self._channel)
         self.finish()
 
     def post(self, data: Tensor) -> None:
-        self._issuer.run(lambda: self._issue(data), self._channel)
+        self._nccl_thread.run(lambda: self._issue(data), self._channel)
 
     def finish(self) -> None:
         pause_s = _FIRST_POLL_S
@@ -201,20 +201,20 @@ class NcclWire:
     def abort(self) -> None:
         """Stop the group's kernels and drain the stream, or else end the process.
 
-        Each abort has a thread of its own. It frees memory, which waits for all of the GPU's
-        kernels, and when a worker dies, those of its other strands end only by their own aborts.
+        Each abort has a thread of its own. An abort frees memory, which waits for all of the GPU's
+        kernels, and when a peer dies, its other rank links' kernels end only by their own aborts.
         """
         assert self._channel.failure is not None
         if self._aborted:
             return
         self._aborted = True
         aborter = threading.Thread(target=self._abort_and_drain, name="kv-abort", daemon=True)
-        if out_of_call := self._in_call.acquire(timeout=_ISSUER_PATIENCE_S):
+        if out_of_call := self._in_call.acquire(timeout=_CALL_EXIT_TIMEOUT_S):
             self._in_call.release()  # any later call finds that the channel has failed
-            self._issuer.aborting.add(self._staging.stream)
+            self._nccl_thread.aborting.add(self._staging.stream)
             aborter.start()
             aborter.join(self._timeout_s)
-            self._issuer.aborting.discard(self._staging.stream)
+            self._nccl_thread.aborting.discard(self._staging.stream)
         if not out_of_call or aborter.is_alive():
             logging.getLogger(__name__).critical(
                 "NCCL did not abort a failed KV link within %g s. The GPU may be stuck on it, "
@@ -240,5 +240,5 @@ class NcclWire:
                     self._group.abort()
             finally:
                 self._group = None
-                self._issuer.streams.discard(self._staging.stream)
+                self._nccl_thread.streams.discard(self._staging.stream)
                 self._staging.stream.synchronize()

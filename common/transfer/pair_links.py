@@ -8,15 +8,15 @@ from collections.abc import Callable, Iterable
 from kvrelay.common.config import Transport
 from kvrelay.common.engine.links import LinkClosed, LinkEvent
 from kvrelay.common.runner.interface import BlockStore
-from kvrelay.common.transfer.channel import Channel, Hello, LinkError
-from kvrelay.common.transfer.device import Device, Gpu
-from kvrelay.common.transfer.gloo import GlooWire
-from kvrelay.common.transfer.link import Link, Transfer, Wire
-from kvrelay.common.transfer.nccl import COMMUNICATOR_BYTES, Issuer, NcclWire
-from kvrelay.common.transfer.staging import STAGING_BYTES, Staging, blocks_per_transfer
+from kvrelay.common.transfer.channel import Channel, LinkError, LinkHello
+from kvrelay.common.transfer.device import CudaDevice, Device
+from kvrelay.common.transfer.gloo import GlooCommunicator
+from kvrelay.common.transfer.link import Communicator, LinkEnd, Transfer
+from kvrelay.common.transfer.nccl import COMMUNICATOR_BYTES, NcclCommunicator, NcclThread
+from kvrelay.common.transfer.staging import STAGING_BYTES, LinkStaging, blocks_per_transfer
 
 LINK_TIMEOUT_S = 30.0
-_LINGER_S = 0.5  # for links that were closed while opening, and would rather finish that
+_LINGER_S = 0.5  # lets links that were closed while opening finish gloo's set-up
 _SHUTDOWN_S = 3.0
 
 
@@ -47,19 +47,19 @@ class PairLinks:
         parts: Iterable[BlockStore] = (),
     ) -> None:
         if isinstance(device, str):
-            device = Device() if device == "cpu" else Gpu(device)
+            device = Device() if device == "cpu" else CudaDevice(device)
         self.block_bytes = store.block_bytes
         self.max_blocks = max_blocks or blocks_per_transfer(store.block_bytes)
         self._store = store
         self._host = host
         self._on_event = on_event
         self._timeout_s = timeout_s
-        self._supplier = _Supplier(store, self.max_blocks, device, host, timeout_s)
-        self._links: dict[int, Link] = {}
-        self._ending: list[Link] = []  # closed, but maybe still freeing what they held
+        self._resources = _Resources(store, self.max_blocks, device, host, timeout_s)
+        self._links: dict[int, LinkEnd] = {}
+        self._ending: list[LinkEnd] = []  # closed, but maybe still freeing what they held
         self._shut_down = False
         if device.is_gpu:
-            self._supplier.load_kernels(parts)
+            self._resources.load_kernels(parts)
         # A thread that comes back from torch while the interpreter exits aborts the process.
         atexit.register(self.shutdown)
 
@@ -107,7 +107,7 @@ class PairLinks:
             for end in ends:
                 end.fail("this worker is shutting down")
         if _join_all(ends, _SHUTDOWN_S):
-            self._supplier.stop(_SHUTDOWN_S)
+            self._resources.stop(_SHUTDOWN_S)
 
     def _open(
         self,
@@ -124,8 +124,8 @@ class PairLinks:
             self._links[link].fail("the link was opened twice")
             return ""
         channel = Channel(self._host, self._timeout_s)
-        hello = Hello(transport, (part or self._store).block_bytes, self.max_blocks)
-        end = Link(link, hello, channel, address, self._supplier, self._on_event, part)
+        hello = LinkHello(transport, (part or self._store).block_bytes, self.max_blocks)
+        end = LinkEnd(link, hello, channel, address, self._resources, self._on_event, part)
         try:
             if self._shut_down:
                 raise LinkError("this worker is shutting down")
@@ -150,13 +150,13 @@ class PairLinks:
             end.fail(f"transfer {transfer.number} goes against the link's direction")
 
 
-def _join_all(ends: list[Link], timeout_s: float) -> bool:
+def _join_all(ends: list[LinkEnd], timeout_s: float) -> bool:
     deadline = time.monotonic() + timeout_s
     return all(end.join(max(0, deadline - time.monotonic())) for end in ends)
 
 
-class _Supplier:
-    """Staging is kept for the next link: on a GPU, allocating and freeing can wait for kernels."""
+class _Resources:
+    """Keeps staging buffers for later links: on a GPU, (de)allocating can wait for kernels."""
 
     def __init__(
         self, store: BlockStore, max_blocks: int, device: Device, host: str, timeout_s: float
@@ -166,49 +166,53 @@ class _Supplier:
         self._device = device
         self._host = host
         self._timeout_s = timeout_s
-        self._issuer = Issuer()
+        self._nccl_thread = NcclThread()
         self._lock = threading.Lock()
-        self._spare: list[Staging] = []
+        self._spare: list[LinkStaging] = []
 
     def load_kernels(self, parts: Iterable[BlockStore]) -> None:
-        """A kernel's first launch waits for those that are running, a pending receive included.
+        """Launch gather and scatter once: a first launch waits for any pending NCCL receive.
 
-        It takes room for one block, since a worker may never have a link.
+        This allocates staging for only one block, since a worker may never have a link.
         """
-        staging = Staging(self._store, self._device, capacity=1)
+        staging = LinkStaging(self._store, self._device, capacity=1)
         for part in (self._store, *parts):
-            staging.route(through_host=False, store=part)
+            staging.configure(through_host=False, store=part)
             staging.gather([0])
             staging.scatter([0])
 
     def take_staging(
         self, channel: Channel, transport: str, part: BlockStore | None = None
-    ) -> Staging:
+    ) -> LinkStaging:
         store = part or self._store
         through_host = self._device.is_gpu and transport == "gloo"
 
-        def take() -> Staging:
+        def take() -> LinkStaging:
             with self._lock:
                 size_bytes = self._max_blocks * store.block_bytes
                 fitting = [spare for spare in self._spare if spare.size_bytes >= size_bytes]
                 staging = min(fitting, key=lambda spare: spare.size_bytes, default=None)
                 if staging is not None:
                     self._spare.remove(staging)
-            staging = staging or Staging(store, self._device, self._max_blocks)
-            staging.route(through_host, store)
+            staging = staging or LinkStaging(store, self._device, self._max_blocks)
+            staging.configure(through_host, store)
             return staging
 
-        return self._issuer.when_quiet(take, channel) if self._device.is_gpu else take()
+        return self._nccl_thread.run_when_idle(take, channel) if self._device.is_gpu else take()
 
-    def return_staging(self, staging: Staging) -> None:
+    def return_staging(self, staging: LinkStaging) -> None:
         with self._lock:
             self._spare.append(staging)
 
-    def make_wire(self, channel: Channel, transport: str, sends: bool, staging: Staging) -> Wire:
+    def make_communicator(
+        self, channel: Channel, transport: str, sends: bool, staging: LinkStaging
+    ) -> Communicator:
         if transport == "gloo":
-            return GlooWire(channel, sends, self._host)
-        return NcclWire(channel, sends, self._device, staging, self._issuer, self._timeout_s)
+            return GlooCommunicator(channel, sends, self._host)
+        return NcclCommunicator(
+            channel, sends, self._device, staging, self._nccl_thread, self._timeout_s
+        )
 
     def stop(self, timeout_s: float) -> None:
-        self._issuer.stop(timeout_s)
+        self._nccl_thread.stop(timeout_s)
         self._spare.clear()

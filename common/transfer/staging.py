@@ -1,4 +1,4 @@
-"""A link's own buffers and stream, and the moves between them and the KV pool."""
+"""A link's staging buffers and stream, and the copies between them and the KV pool."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,15 +10,15 @@ from kvrelay.common.runner.interface import BlockStore
 from kvrelay.common.transfer.device import Device
 
 STAGING_BYTES = 64 << 20
-_MOST_BLOCKS = 1024
+_MAX_BLOCKS = 1024
 
 
 def blocks_per_transfer(block_bytes: int) -> int:
-    return max(1, min(STAGING_BYTES // block_bytes, _MOST_BLOCKS))
+    return max(1, min(STAGING_BYTES // block_bytes, _MAX_BLOCKS))
 
 
-class Staging:
-    """Allocates only when it is made or routed. Methods return once the device's work has ended."""
+class LinkStaging:
+    """Allocates only in `__init__` and `configure`. Methods return once the device has finished."""
 
     def __init__(self, store: BlockStore, device: Device, capacity: int) -> None:
         """capacity: in blocks."""
@@ -33,8 +33,8 @@ class Staging:
         self._host_data: Tensor | None = None
         self._wire = self._data
 
-    def route(self, through_host: bool, store: BlockStore | None = None) -> None:
-        """through_host: the pool is on a GPU, and the wire can use only host memory."""
+    def configure(self, through_host: bool, store: BlockStore | None = None) -> None:
+        """through_host: the pool is on a GPU, and the transport can use only host memory."""
         self._store = store or self._store
         if not through_host:
             self._wire = self._data

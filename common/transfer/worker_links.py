@@ -1,4 +1,4 @@
-"""A worker's links as the engine sees them: each is a bundle of strands between ranks."""
+"""A worker's links as the engine sees them: each is made of rank links, from rank to rank."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -20,11 +20,11 @@ _SEPARATOR = ","
 
 
 @dataclass(eq=False, slots=True)
-class _End:
-    """This worker's end of one strand."""
+class _RankLinkEnd:
+    """This worker's end of one rank link."""
 
     id: int
-    order: Callable[[pm.RankLinkCommand], None]  # reaches the rank that has it
+    send: Callable[[pm.RankLinkCommand], None]  # to the rank that owns this end
     heads: tuple[int, int]
     address: str | None = None
     opened: bool = False
@@ -37,18 +37,18 @@ class _WorkerLink:
     link: int
     transport: Transport
     sends: bool
-    ends: list[_End]
-    early: list[Callable[[], None]] | None = field(default_factory=list)  # None once it is ready
-    busy_s: dict[int, list[float]] = field(default_factory=dict)  # by transfer, of strands done
+    ends: list[_RankLinkEnd]
+    queued: list[Callable[[], None]] | None = field(default_factory=list)  # None once ready
+    busy_s: dict[int, list[float]] = field(default_factory=dict)  # finished ends', by transfer
     closing: bool = False
     error: str | None = None
 
 
 class WorkerLinks:
-    """Implements `Links`, for one thread, which also gives it the strands' events.
+    """Implements `Links`, for one thread, which also passes it the rank links' events.
 
-    A link's strands open one at a time, in the order of the plan. NCCL's set-up holds a process's
-    issuing thread until its peer does the same, so two at once could wait for each other.
+    Rank links open one at a time, in the order of the plan. NCCL's set-up blocks a process's
+    `NcclThread` until its peer does the same, so two at once could deadlock.
     """
 
     def __init__(
@@ -59,7 +59,7 @@ class WorkerLinks:
         max_blocks: int,
         on_event: Callable[[LinkEvent], None],
     ) -> None:
-        """`ranks` take orders without waiting. `block_bytes` is of the whole model."""
+        """`ranks[i]` sends rank i a command without blocking. `block_bytes` counts all KV heads."""
         self.block_bytes = block_bytes
         self.max_blocks = max_blocks
         self._spec = spec
@@ -67,7 +67,9 @@ class WorkerLinks:
         self._on_event = on_event
         self._rank_link_ids = itertools.count()
         self._worker_links: dict[int, _WorkerLink] = {}
-        self._ends: dict[int, tuple[_WorkerLink, _End]] = {}  # by strand, until its last event
+        self._ends: dict[
+            int, tuple[_WorkerLink, _RankLinkEnd]
+        ] = {}  # by rank link, until it closes
 
     def listen(self, link: int, transport: Transport, peer_size: int = 1) -> None:
         if worker_link := self._make(link, transport, peer_size, sends=False):
@@ -78,7 +80,7 @@ class WorkerLinks:
         if worker_link := self._make(link, transport, peer_size, sends=True):
             addresses = address.split(_SEPARATOR)
             if len(addresses) != len(worker_link.ends):
-                counts = f"{len(addresses)} strands where {len(worker_link.ends)} are due"
+                counts = f"{len(addresses)} rank links instead of {len(worker_link.ends)}"
                 self._close(worker_link, f"the other end has {counts}")
                 return
             for end, own in zip(worker_link.ends, addresses, strict=True):
@@ -100,7 +102,7 @@ class WorkerLinks:
 
     def rank_link_event(self, event: LinkEvent) -> None:
         if event.link not in self._ends:
-            return  # the address of a strand that failed at once
+            return  # the address of a rank link that failed at once
         worker_link, end = self._ends[event.link]
         match event:
             case LinkClosed(error=error):
@@ -120,7 +122,7 @@ class WorkerLinks:
                     self._on_event(LinkListening(worker_link.link, _SEPARATOR.join(addresses)))
             case LinkReady() if not worker_link.closing:
                 end.ready = True
-                self._go_on_opening(worker_link)
+                self._continue_opening(worker_link)
 
     def _make(
         self, link: int, transport: Transport, peer_size: int, sends: bool
@@ -134,7 +136,7 @@ class WorkerLinks:
         size = len(self._ranks)
         sizes = (size, peer_size) if sends else (peer_size, size)
         ends = [
-            _End(
+            _RankLinkEnd(
                 next(self._rank_link_ids),
                 self._ranks[rank_link.sender if sends else rank_link.receiver],
                 (rank_link.heads.start, rank_link.heads.stop),
@@ -144,41 +146,41 @@ class WorkerLinks:
         worker_link = self._worker_links[link] = _WorkerLink(link, transport, sends, ends)
         return worker_link
 
-    def _open(self, worker_link: _WorkerLink, end: _End) -> None:
+    def _open(self, worker_link: _WorkerLink, end: _RankLinkEnd) -> None:
         end.opened = True
         self._ends[end.id] = (worker_link, end)
-        end.order(pm.OpenRankLink(end.id, worker_link.transport, end.heads, end.address))
+        end.send(pm.OpenRankLink(end.id, worker_link.transport, end.heads, end.address))
 
-    def _go_on_opening(self, worker_link: _WorkerLink) -> None:
+    def _continue_opening(self, worker_link: _WorkerLink) -> None:
         waiting = [end for end in worker_link.ends if not end.ready]
         if not waiting:
-            early, worker_link.early = worker_link.early or [], None
+            queued, worker_link.queued = worker_link.queued or [], None
             self._on_event(LinkReady(worker_link.link))
-            for transfer in early:
+            for transfer in queued:
                 transfer()
         elif worker_link.sends:
             self._open(worker_link, waiting[0])
         else:
             for end in waiting:  # a deadline measures silence, not the wait for a turn
-                end.order(pm.Renew(end.id))
+                end.send(pm.Renew(end.id))
 
-    def _transfer(self, link: int, order_for: Callable[[int], pm.RankLinkCommand]) -> None:
+    def _transfer(self, link: int, command_for: Callable[[int], pm.RankLinkCommand]) -> None:
         worker_link = self._worker_links.get(link)
         if worker_link is None or worker_link.closing:
             return
-        if worker_link.early is not None:
-            worker_link.early.append(lambda: self._transfer(link, order_for))
+        if worker_link.queued is not None:
+            worker_link.queued.append(lambda: self._transfer(link, command_for))
             return
         for end in worker_link.ends:
-            end.order(order_for(end.id))
+            end.send(command_for(end.id))
 
     def _close(self, worker_link: _WorkerLink, error: str | None) -> None:
-        """The first reason stands. The link's last event waits for that of every strand."""
-        living = [end for end in worker_link.ends if end.opened and not end.closed]
+        """Keep the first error, and report `LinkClosed` once every rank link has closed."""
+        still_open = [end for end in worker_link.ends if end.opened and not end.closed]
         if not worker_link.closing:
             worker_link.closing, worker_link.error = True, error
-            for end in living:
-                end.order(pm.CloseRankLink(end.id))
-        if not living:
+            for end in still_open:
+                end.send(pm.CloseRankLink(end.id))
+        if not still_open:
             del self._worker_links[worker_link.link]
             self._on_event(LinkClosed(worker_link.link, worker_link.error))

@@ -87,7 +87,7 @@ class FakeGpu(Device):
         self.allocations = 0
         self._device_memory: dict[int, Tensor] = {}
         self._kernels: set[str] = set()
-        self._issuer: threading.Thread | None = None
+        self._nccl_thread: threading.Thread | None = None
         self._current = threading.local()
 
     @property
@@ -107,7 +107,7 @@ class FakeGpu(Device):
 
     def pinned(self, count: int, dtype: torch.dtype) -> Tensor:
         self.current_stream()
-        self.require_quiet("an allocation")
+        self.require_idle("an allocation")
         self.allocations += 1
         return torch.full((count,), GARBAGE, dtype=dtype)
 
@@ -128,15 +128,15 @@ class FakeGpu(Device):
 
     def launch(self, kernel: str, work: Callable[[], object], *arguments: Tensor) -> None:
         if kernel not in self._kernels:
-            self.require_quiet(f"the first launch of {kernel}")
+            self.require_idle(f"the first launch of {kernel}")
             self._kernels.add(kernel)
         self.require_on_device(*arguments)
         self.current_stream().launch(work)
 
     def nccl_group(self, store, rank: int, timeout_s: float) -> "FakeGroup":
-        self.require_issuer()
+        self.require_nccl_thread()
         self.current_stream()
-        self.require_quiet("a new communicator")
+        self.require_idle("a new communicator")
         if rank == 0:
             with self.fabric.lock:
                 unique_id = bytes([len(self.fabric.communicators)]) + bytes(127)
@@ -158,7 +158,7 @@ class FakeGpu(Device):
         if not holds:
             self.fabric.violations.append(violation)
 
-    def require_quiet(self, what: str) -> None:
+    def require_idle(self, what: str) -> None:
         self.require(not self.pending, f"{what} while an NCCL kernel was pending")
 
     def require_on_device(self, *tensors: Tensor) -> None:
@@ -166,9 +166,9 @@ class FakeGpu(Device):
             known = tensor.untyped_storage().data_ptr() in self._device_memory
             self.require(known, "host memory given to a kernel")
 
-    def require_issuer(self) -> None:
-        self._issuer = self._issuer or threading.current_thread()
-        self.require(self._issuer is threading.current_thread(), "NCCL calls from two threads")
+    def require_nccl_thread(self) -> None:
+        self._nccl_thread = self._nccl_thread or threading.current_thread()
+        self.require(self._nccl_thread is threading.current_thread(), "NCCL calls from two threads")
 
 
 class FakeWork:
@@ -243,14 +243,14 @@ class FakeGroup:
 
     def _post(self, tensors: list[Tensor], peer: int, side: deque[FakeWork]) -> FakeWork:
         gpu = self._gpu
-        gpu.require_issuer()
+        gpu.require_nccl_thread()
         gpu.require_on_device(*tensors)
         gpu.require(peer == 1 - self._rank, "a peer that is not the other rank")
         gpu.require(self._side is None or self._side is side, "both directions on one group")
         if self.aborted:
             raise RuntimeError("the communicator was aborted")
         if not self.operations:
-            gpu.require_quiet("a group's first operation")
+            gpu.require_idle("a group's first operation")
         (tensor,) = tensors
         work = FakeWork(gpu, tensor)
         self._side = side

@@ -25,11 +25,13 @@ class Echo:
 
     def sample(self, plan, masks):
         future = Future()
-        order = plan.tokens[0] if self._rank == 2 else None
-        if order == CRASH:
+        command = plan.tokens[0] if self._rank == 2 else None
+        if command == CRASH:
             future.set_exception(ZeroDivisionError("on purpose"))
         else:
-            future.set_result(StepResult([0] if order == DISAGREE else [*plan.tokens[:4], *masks]))
+            future.set_result(
+                StepResult([0] if command == DISAGREE else [*plan.tokens[:4], *masks])
+            )
         return future
 
 

@@ -54,7 +54,7 @@ def test_only_what_the_decode_worker_lacks_is_sent(warm_p, warm_d):
     sim.assert_clean()
 
 
-def test_chunks_ship_while_the_prefill_goes_on():
+def test_chunks_are_sent_while_the_prefill_goes_on():
     sim = Simulation("prefill", "decode")
     p, d = sim.nodes
     request = sim.submit(sim.text(200))
@@ -160,7 +160,7 @@ def test_eos_as_the_first_token(roles, n):
 
 @any_shape
 @pytest.mark.parametrize("length", [1, B, B + 1, 3 * B - 1])
-def test_choices_share_one_prefill_even_when_they_outnumber_the_seats(roles, length):
+def test_choices_share_one_prefill_even_when_they_outnumber_max_num_seqs(roles, length):
     sim = Simulation(*roles, node={"caching": False, "max_num_seqs": 3})
     request = sim.ask(sim.text(length), n=7)
     assert len({tuple(output) for output in request.outputs}) == 7
@@ -181,7 +181,7 @@ def test_stopping_the_first_choice_in_mid_transfer_spares_the_others():
 
 
 @any_shape
-def test_prompt_scores_cover_every_token_cold_and_warm(roles):
+def test_prompt_logprobs_cover_every_token_cold_and_warm(roles):
     sim = Simulation(*roles)
     prompt = sim.text(41)
     for max_tokens in (0, 5):
@@ -191,7 +191,7 @@ def test_prompt_scores_cover_every_token_cold_and_warm(roles):
 
 @pytest.mark.parametrize("phase", Phase)
 @pytest.mark.parametrize("seed", range(10))
-def test_a_hang_up_in_any_phase_frees_all_and_spares_the_next_request(phase, seed):
+def test_a_disconnect_in_any_phase_frees_all_and_spares_the_next_request(phase, seed):
     sim = Simulation("prefill", "decode", seed=seed, node={"blocks": 16})
     first = sim.submit(sim.text(50), 14)
     sim.run(until=lambda: phases(sim) == [phase])

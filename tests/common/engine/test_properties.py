@@ -10,19 +10,19 @@ ROLES = ("prefill", "decode", "colocated")
 
 
 def random_cluster(seed):
-    dice = random.Random(seed)
+    rng = random.Random(seed)
     node = {
-        "blocks": dice.choice([12, 20, 60]),
-        "caching": dice.random() < 0.8,
-        "policy": dice.choice(["fcfs", "priority"]),
-        "max_num_seqs": dice.choice([1, 3, 8]),
-        "max_num_batched_tokens": dice.choice([2, BLOCK + 1, 32]),
-        "long_prefill_token_threshold": dice.choice([0, 3]),
-        "prefill_beside_decodes": dice.choice([0, 2]),
+        "blocks": rng.choice([12, 20, 60]),
+        "caching": rng.random() < 0.8,
+        "policy": rng.choice(["fcfs", "priority"]),
+        "max_num_seqs": rng.choice([1, 3, 8]),
+        "max_num_batched_tokens": rng.choice([2, BLOCK + 1, 32]),
+        "long_prefill_token_threshold": rng.choice([0, 3]),
+        "prefill_beside_decodes": rng.choice([0, 2]),
     }
-    roles = ["prefill"] * dice.randint(1, 2) + ["decode"] * dice.randint(1, 2)
-    roles += ["colocated"] * (dice.random() < 0.2)
-    disaggregate = dice.choice(["always", "auto"])
+    roles = ["prefill"] * rng.randint(1, 2) + ["decode"] * rng.randint(1, 2)
+    roles += ["colocated"] * (rng.random() < 0.2)
+    disaggregate = rng.choice(["always", "auto"])
     return Simulation(
         *roles,
         seed=seed,
@@ -34,17 +34,17 @@ def random_cluster(seed):
 
 
 def submit_random(sim, stems):
-    dice, room = sim.random, sim.cluster.members.max_model_len
-    prompt = dice.choice(stems)[: dice.randrange(30)] + sim.text(dice.randint(1, 15))
+    rng, room = sim.random, sim.cluster.members.max_model_len
+    prompt = rng.choice(stems)[: rng.randrange(30)] + sim.text(rng.randint(1, 15))
     return sim.submit(
         prompt,
-        min(dice.choice([0, 1, 2, 9, 40]), room - len(prompt)),
-        n=dice.choice([1, 1, 1, 2, 5]),
-        priority=dice.randrange(3),
-        salt=dice.choice([None, None, "a"]),
-        seed=dice.randrange(3),
-        stop_token_ids=tuple(range(dice.choice([0, 150]))),
-        prompt_logprobs=dice.choice([None, None, None, 0]),
+        min(rng.choice([0, 1, 2, 9, 40]), room - len(prompt)),
+        n=rng.choice([1, 1, 1, 2, 5]),
+        priority=rng.randrange(3),
+        salt=rng.choice([None, None, "a"]),
+        seed=rng.randrange(3),
+        stop_token_ids=tuple(range(rng.choice([0, 150]))),
+        prompt_logprobs=rng.choice([None, None, None, 0]),
     )
 
 
@@ -56,7 +56,7 @@ def disturb(sim):
         getattr(node, fault)()
         sim.add(node.worker.role)
     elif fault == "freeze" and member is not None:
-        member.silent_s = 99  # it is given up at the next tick, while it still works and speaks
+        member.silent_s = 99  # the proxy drops it at the next tick, although it is alive
         sim.cluster.tick(0)
     elif fault == "role" and member is not None:
         sim.cluster.set_role(member, sim.random.choice(ROLES))
@@ -66,20 +66,20 @@ def disturb(sim):
 
 def drive(sim, requests, fault_rate):
     """Returns the choices that were cut short on purpose."""
-    dice, stems, cut = sim.random, [sim.text(30) for _ in range(3)], set()
+    rng, stems, cut = sim.random, [sim.text(30) for _ in range(3)], set()
     for _ in range(requests):
         submit_random(sim, stems)
-        for _ in range(dice.choice([0, 5, 60])):
+        for _ in range(rng.choice([0, 5, 60])):
             sim.step()
-        request = dice.choice(sim.requests[-4:]).read()
-        if dice.random() < 0.2:
+        request = rng.choice(sim.requests[-4:]).read()
+        if rng.random() < 0.2:
             request.hang_up()
             cut.update((request, n) for n in range(request.prompt.n))
-        elif dice.random() < 0.2:
-            choice = dice.randrange(request.prompt.n)
+        elif rng.random() < 0.2:
+            choice = rng.randrange(request.prompt.n)
             request.generation.stop(choice)
             cut.add((request, choice))
-        if dice.random() < fault_rate:
+        if rng.random() < fault_rate:
             disturb(sim)
         if fault_rate:
             sim.tick()

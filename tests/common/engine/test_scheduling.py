@@ -84,7 +84,7 @@ def test_an_urgent_prompt_passes_a_prefill_under_way():
 
 @any_shape
 @pytest.mark.parametrize(("policy", "order"), [("fcfs", [0, 1]), ("priority", [1, 0])])
-def test_the_last_in_rank_is_preempted(roles, policy, order):
+def test_the_last_in_sort_order_is_preempted(roles, policy, order):
     sim = Simulation(*roles, node={"policy": policy, "blocks": 24})
     requests = [sim.submit(sim.text(4), 90, priority=priority) for priority in (1, 0)]
     assert finishing_order(sim, requests) == order
@@ -128,7 +128,7 @@ def test_choices_of_a_prompt_that_fills_the_pool(roles):
     sim.assert_clean()
 
 
-def test_a_reservation_gives_way_to_an_older_stream():
+def test_a_reservation_is_revoked_for_an_older_stream():
     sim = Simulation("prefill", "decode")
     p, d = sim.nodes
     stream = sim.submit(sim.text(8), 100)
@@ -160,7 +160,7 @@ def test_a_prompt_that_fits_only_by_sharing_starts_once_its_prefix_is_there():
 
 
 @any_shape
-def test_a_hang_up_while_the_grammar_compiles_stalls_nobody(roles, monkeypatch):
+def test_a_disconnect_while_the_grammar_compiles_stalls_nobody(roles, monkeypatch):
     sim, compiling = Simulation(*roles), Future()
     grammars = SimpleNamespace(compile=lambda grammar, output: compiling)
     monkeypatch.setattr(sim.nodes[-1].worker.engine, "_grammars", grammars)

@@ -1,4 +1,4 @@
-"""A leader's hold on real follower processes that have no model."""
+"""How a leader supervises real follower processes, which here have no model."""
 
 import os
 import signal
@@ -84,12 +84,12 @@ def test_a_lost_follower_fails_this_step_and_later_ones_and_ends_the_others(star
 
 
 @pytest.mark.parametrize(
-    ("order", "message"),
+    ("command", "message"),
     [(CRASH, "(?s)rank 2 .* failed: .*on purpose"), (DISAGREE, "ranks 0 and 2 sampled different")],
 )
-def test_a_step_that_goes_wrong_on_one_rank_is_not_believed(start, order, message):
+def test_a_step_that_goes_wrong_on_one_rank_fails(start, command, message):
     with pytest.raises(RankLost, match=message):
-        step(start(), order).result(60)
+        step(start(), command).result(60)
 
 
 def test_the_leaders_own_error_is_kept_and_ends_the_followers(start, monkeypatch):
@@ -105,7 +105,7 @@ class Failing(Echo):
             return threads.submit({}.__getitem__, "missing")
 
 
-def test_an_error_that_a_death_caused_in_the_leader_gives_way_to_that_death(start):
+def test_an_error_that_a_death_caused_in_the_leader_is_reported_as_that_death(start):
     followers = start()
     with pytest.raises(RankLost, match=r"rank 1 .* signal 9"), followers.explaining():
         os.kill(followers.ranks[0].pid, signal.SIGKILL)

@@ -26,20 +26,22 @@ MODEL = described_model(64, 64, num_heads=4, num_kv_heads=2)
 
 
 def over_gloo(size, work):
-    boards = [RendezvousStore(lambda entry: [b.note(entry) for b in boards]) for _ in range(size)]
+    stores = [
+        RendezvousStore(lambda entry: [s.set_local(entry) for s in stores]) for _ in range(size)
+    ]
     joined = []  # a group that is freed hangs up on the others
 
     def run(rank):
         config = config_for(MODEL, shard=Shard(rank, size))
-        joined.append(ranks := join_ranks(config, ("cpu",) * size, boards[rank]))
-        return work(rank, ranks, boards[rank])
+        joined.append(ranks := join_ranks(config, ("cpu",) * size, stores[rank]))
+        return work(rank, ranks, stores[rank])
 
     with ThreadPoolExecutor(size) as threads:
         return list(threads.map(run, range(size)))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_a_sum_is_in_rank_order_whatever_the_batch(dtype):
+def test_an_all_reduce_is_in_rank_order_whatever_the_batch(dtype):
     generator = torch.Generator().manual_seed(0)
     parts = torch.randn(4, 33, 50, generator=generator).mul(4).exp().to(dtype)
     expected = functools.reduce(torch.add, parts.float()).to(dtype)
@@ -130,7 +132,9 @@ def nccl(monkeypatch):
 
 
 @pytest.mark.parametrize(("deterministic", "total"), [(False, 1.0), (True, 0.0)])
-def test_nccl_chooses_the_order_of_a_sum_unless_it_is_deterministic(nccl, deterministic, total):
+def test_nccl_chooses_the_order_of_an_all_reduce_unless_it_is_deterministic(
+    nccl, deterministic, total
+):
     config = config_for(MODEL, shard=Shard(0, 3), deterministic=deterministic)
     rendezvous = RendezvousStore(print)
     assert (

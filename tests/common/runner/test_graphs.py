@@ -105,7 +105,7 @@ def test_a_padded_batch_shrinks_from_nine_to_one(cuda, closing):
 
 
 @interpreted
-def test_a_captured_step_holds_the_experts_and_the_ranks_sums(cuda):
+def test_a_captured_step_holds_the_experts_and_the_all_reduces(cuda):
     family = "mixtral"
     expected = decoders.oracle(family)[0, 3]
     entries = [Entry(0, 3, 1), PADDING]
@@ -313,7 +313,7 @@ def test_a_warm_gpu_neither_compiles_nor_synchronises(closing, monkeypatch):
 
 
 @pytest.mark.gpu
-def test_a_gpus_pool_takes_most_of_its_share(closing):
+def test_a_gpus_pool_takes_most_of_its_memory_budget(closing):
     before_bytes = torch.cuda.memory_reserved(0)
     # Its KV is wide enough for the memory, and not the cap on blocks, to limit the pool.
     model = described_model(

@@ -119,7 +119,7 @@ def test_penalties_are_rebuilt_for_a_resumed_sequence(drive, cut):
 
 
 @pytest.mark.parametrize("features", [{}, {"presence_penalty": 0.5}, FEATURES["all"]])
-def test_nothing_of_a_rows_last_tenant_survives(drive, features):
+def test_a_reused_row_keeps_nothing_of_its_last_sequence(drive, features):
     driver = drive()
     noisy = {**FEATURES["all"], "min_tokens": 99, "temperature": 5.0, "top_k": 9, "seed": 1}
     driver.generate([seq_with(noisy, length=40)], 30)

@@ -19,7 +19,7 @@ def make(make_end):
     return lambda **settings: make_end(fake_gpu=True, **settings)
 
 
-def rank_link(sender, receiver, link: int) -> None:
+def stall_transfer(sender, receiver, link: int) -> None:
     """Leave transfer 0 pending on both GPUs, as when the sender's stops."""
     join(sender, receiver, link, "nccl")
     sender.device.frozen = True
@@ -69,7 +69,7 @@ def test_a_first_transfer_that_hangs_points_to_gloo(make, fabric, stuck_in):
 def test_close_aborts_and_drains_and_scatters_no_garbage(make, fabric, closer):
     sender, receiver = make(), make()
     before = receiver.checksums()
-    rank_link(sender, receiver, 1)
+    stall_transfer(sender, receiver, 1)
     fabric.aborts_return.clear()
     first, second = (sender, receiver) if closer == "sender" else (receiver, sender)
     first.close(1)
@@ -83,10 +83,10 @@ def test_close_aborts_and_drains_and_scatters_no_garbage(make, fabric, closer):
     assert receiver.checksums() == before
 
 
-def test_a_receive_that_ends_on_garbage_is_not_believed(make):
+def test_a_receive_that_ends_on_garbage_is_discarded(make):
     sender, receiver = make(timeout_s=0.5), make()
     before = receiver.checksums()
-    rank_link(sender, receiver, 1)
+    stall_transfer(sender, receiver, 1)
     receiver.device.groups[0].communicator.end_receives_on_garbage()
     assert receiver.events.closed(1)
     assert receiver.checksums() == before
@@ -94,7 +94,7 @@ def test_a_receive_that_ends_on_garbage_is_not_believed(make):
 
 def test_a_silent_peer_meets_the_deadline(make):
     sender, receiver = make(), make(timeout_s=0.5)
-    rank_link(sender, receiver, 1)
+    stall_transfer(sender, receiver, 1)
     assert "did not answer" in receiver.events.closed(1)
     assert receiver.device.groups[0].aborted
 
@@ -102,7 +102,7 @@ def test_a_silent_peer_meets_the_deadline(make):
 def test_a_pending_kernel_stalls_no_open_link_and_a_new_one_waits_for_it(make):
     frozen, lively, late, hub = make(), make(), make(), make()
     join(lively, hub, 2, "nccl")
-    rank_link(frozen, hub, 1)
+    stall_transfer(frozen, hub, 1)
     late.connect(3, "nccl", hub.listen(3, "nccl"))
     for number in range(3):
         ship(lively, hub, 2, number, [1, 2], [3, 4])
@@ -146,7 +146,7 @@ def test_an_abort_that_hangs_ends_the_process(make, fabric, monkeypatch, caplog)
     codes, exited = [], threading.Event()
     monkeypatch.setattr(os, "_exit", lambda code: (codes.append(code), exited.set()))
     sender, receiver = make(), make(timeout_s=0.5)
-    rank_link(sender, receiver, 1)
+    stall_transfer(sender, receiver, 1)
     fabric.aborts_return.clear()
     receiver.close(1)
     until(exited.is_set)

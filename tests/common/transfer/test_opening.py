@@ -60,7 +60,7 @@ def test_opening_a_link_twice_ends_it_once_and_frees_its_id(make_end):
     join(sender, receiver, 1)
 
 
-def test_callers_without_the_token_neither_take_nor_block_the_link(make_end):
+def test_clients_without_the_token_neither_take_nor_block_the_link(make_end):
     sender, receiver = make_end(), make_end()
     address = receiver.listen(1, "gloo")
     with dial(address), dial(address) as talker:
@@ -76,8 +76,8 @@ def test_callers_without_the_token_neither_take_nor_block_the_link(make_end):
 def test_a_peer_that_sends_rubbish_ends_only_its_link(make_end, frame):
     sender, receiver = make_end(), make_end()
     address = receiver.listen(1, "gloo")
-    with dial(address) as caller:
-        caller.sendall(bytes.fromhex(address[-32:]) + frame)
+    with dial(address) as client:
+        client.sendall(bytes.fromhex(address[-32:]) + frame)
         assert receiver.events.closed(1)
     join(sender, receiver, 2)
 
@@ -113,7 +113,7 @@ def test_an_opening_has_a_deadline_and_can_be_closed_before_it(make_end):
 
 
 @pytest.mark.parametrize("closer", [0, 1])
-def test_a_close_inside_gloos_set_up_strands_nobody(make_end, monkeypatch, capfd, closer):
+def test_a_close_inside_gloos_set_up_leaves_no_peer_stuck(make_end, monkeypatch, capfd, closer):
     ends, may_go_on, arrived = (make_end(), make_end()), threading.Event(), []
     publish, threads = Channel.publish, set(threading.enumerate())
 
@@ -152,10 +152,10 @@ def test_a_deadline_counts_neither_idling_nor_queueing(make_end):
 @pytest.mark.parametrize(
     ("call", "cause"),
     [
-        (lambda end: end.receive(1, 5, 1, [0]), "where 0 was due"),
-        (lambda end: end.receive(1, 0, end.max_blocks + 1, None), "the most is"),
-        (lambda end: end.receive(1, 0, -1, None), "the most is"),
-        (lambda end: end.receive(1, 0, 2, [0]), "places for 1"),
+        (lambda end: end.receive(1, 5, 1, [0]), "where 0 was expected"),
+        (lambda end: end.receive(1, 0, end.max_blocks + 1, None), "the limit is"),
+        (lambda end: end.receive(1, 0, -1, None), "the limit is"),
+        (lambda end: end.receive(1, 0, 2, [0]), "but 1 destinations"),
         (lambda end: end.send(1, 0, [0]), "direction"),
     ],
 )

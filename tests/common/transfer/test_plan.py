@@ -37,7 +37,7 @@ def test_each_receiver_gets_each_of_its_heads_once_from_a_rank_that_has_it(heads
         assert max(load.values()) - min(load[rank] for rank in range(senders)) <= 1
 
 
-def test_cuts_that_do_not_line_up():
+def test_partitions_that_do_not_line_up():
     assert plan_rank_links(6, 2, 3) == [
         RankLink(0, 0, range(2)),
         RankLink(0, 1, range(2, 3)),
@@ -46,7 +46,7 @@ def test_cuts_that_do_not_line_up():
     ]
 
 
-def test_copies_of_a_head_take_turns_from_link_to_link():
+def test_replicas_of_a_head_take_turns_from_link_to_link():
     senders = [s.sender for link in range(4) for s in plan_rank_links(2, 8, 1, link)]
     assert sorted(senders) == list(range(8))
 

@@ -8,7 +8,7 @@ import time
 import psutil
 import pytest
 
-from kvrelay.common.transfer.gloo import GlooWire
+from kvrelay.common.transfer.gloo import GlooCommunicator
 from support.link_ends import join, ship, until
 
 # A transfer of the whole pool is far more than the sockets' buffers hold.
@@ -33,30 +33,30 @@ def freeze(remote) -> None:
 
 
 @pytest.fixture
-def rank_link(monkeypatch):
+def stall_transfer(monkeypatch):
     """Starts a large transfer, and freezes the remote end once its bytes are on their way."""
-    post = GlooWire.post
+    post = GlooCommunicator.post
 
     def start(local, remote, link: int, local_sends: bool) -> None:
         posted = threading.Event()
 
-        def post_and_freeze(wire, data):
-            monkeypatch.setattr(GlooWire, "post", post)
+        def post_and_freeze(communicator, data):
+            monkeypatch.setattr(GlooCommunicator, "post", post)
             if local_sends:
                 time.sleep(0.05)  # for the remote to post its receive, which lets the bytes start
                 freeze(remote)
-                post(wire, data)
+                post(communicator, data)
             else:
                 first_bytes = data[:8].numpy()
                 first_bytes[:] = 0
-                post(wire, data)
+                post(communicator, data)
                 until(first_bytes.any, pause_s=0)
                 freeze(remote)
             posted.set()
 
         sender, receiver = (local, remote) if local_sends else (remote, local)
         join(sender, receiver, link)
-        monkeypatch.setattr(GlooWire, "post", post_and_freeze)
+        monkeypatch.setattr(GlooCommunicator, "post", post_and_freeze)
         calls = [
             lambda: sender.send(link, 0, EVERY_BLOCK),
             lambda: receiver.receive(link, 0, len(EVERY_BLOCK), EVERY_BLOCK),
@@ -68,7 +68,9 @@ def rank_link(monkeypatch):
     return start
 
 
-def test_a_peer_frozen_in_mid_transfer_and_then_killed(make_end, make_remote, rank_link, capfd):
+def test_a_peer_frozen_in_mid_transfer_and_then_killed(
+    make_end, make_remote, stall_transfer, capfd
+):
     remote, local, third = make_remote(**LARGE), make_end(**LARGE), make_end(**LARGE)
     join(local, third, 0)
     join(remote, local, 1)
@@ -77,7 +79,7 @@ def test_a_peer_frozen_in_mid_transfer_and_then_killed(make_end, make_remote, ra
     before, contents = held(), local.checksums()
 
     for link, local_sends in ((2, False), (3, True)):
-        rank_link(local, remote, link, local_sends)
+        stall_transfer(local, remote, link, local_sends)
         ship(local, third, 0, link - 1, [6], [link])
         local.close(link)
         assert local.events.closed(link) is None
@@ -85,7 +87,7 @@ def test_a_peer_frozen_in_mid_transfer_and_then_killed(make_end, make_remote, ra
         remote.process.send_signal(signal.SIGCONT)
         assert remote.events.closed(link)
 
-    rank_link(local, remote, 4, local_sends=False)
+    stall_transfer(local, remote, 4, local_sends=False)
     remote.process.kill()
     assert local.events.closed(4)
     assert "closed the link or died" in local.events.closed(1)  # the idle link hears of it too
@@ -97,11 +99,11 @@ def test_a_peer_frozen_in_mid_transfer_and_then_killed(make_end, make_remote, ra
 
 
 def test_deadlines_end_an_opening_and_a_transfer_with_a_frozen_peer(
-    make_end, make_remote, rank_link
+    make_end, make_remote, stall_transfer
 ):
     remote, local = make_remote(**LARGE), make_end(**LARGE, timeout_s=1.5)
     address = remote.listen(2, "gloo")
-    rank_link(local, remote, 1, local_sends=False)
+    stall_transfer(local, remote, 1, local_sends=False)
     local.connect(2, "gloo", address)
     local.connect(3, "gloo", address)
     local.close(3)
@@ -115,7 +117,7 @@ def test_a_process_exits_quietly_in_mid_transfer(make_end, make_remote, monkeypa
     join(local, remote, 1)
     remote.listen(2, "gloo")
     announced = threading.Event()
-    monkeypatch.setattr(GlooWire, "post", lambda wire, data: announced.set())
+    monkeypatch.setattr(GlooCommunicator, "post", lambda communicator, data: announced.set())
     remote.receive(1, 0, 1, [0])
     local.send(1, 0, [0])
     until(announced.is_set)

@@ -66,9 +66,9 @@ class Side:
         for rank, (pool, gpu) in enumerate(zip(self.pools, self.gpus, strict=True)):
             config = config_for(MODEL, shard=Shard(rank, size))
             self._ranks.append(RankLinks(pool, config, HOST, self.rank_link_event, gpu, timeout_s))
-        lead, orders = self._ranks[0], [rank.execute for rank in self._ranks]
+        lead, commands = self._ranks[0], [rank.execute for rank in self._ranks]
         self.links = WorkerLinks(
-            MODEL.spec, orders, lead.block_bytes, lead.max_blocks, self.events.put
+            MODEL.spec, commands, lead.block_bytes, lead.max_blocks, self.events.put
         )
         threading.Thread(target=self._loop, daemon=True).start()
 
@@ -124,9 +124,9 @@ def test_every_rank_gets_its_own_heads_and_nothing_else_changes(make, transport,
     sender, receiver = map(make, sizes)
     assert sender.links.block_bytes == receiver.links.block_bytes == HEADS * HEAD_BYTES
     join(sender, receiver, 7, transport)
-    dice, source, expected = random.Random(0), sender.whole(), receiver.whole()
+    rng, source, expected = random.Random(0), sender.whole(), receiver.whole()
     for number in range(4):
-        taken, given = dice.sample(range(BLOCKS), 3), dice.sample(range(BLOCKS), 3)
+        taken, given = rng.sample(range(BLOCKS), 3), rng.sample(range(BLOCKS), 3)
         sender.send(7, number, taken)
         receiver.receive(7, number, 3, None if number == 2 else given)
         if number != 2:
@@ -177,7 +177,7 @@ def test_ends_that_were_told_different_sizes_do_not_open(make, transport):
     sender, receiver = make(1), make(2)
     receiver.listen(1, transport, 1)
     sender.connect(1, transport, receiver.events.next(1).address, 3)
-    assert sender.events.closed(1) == "the other end has 2 strands where 3 are due"
+    assert sender.events.closed(1) == "the other end has 2 rank links instead of 3"
     receiver.listen(2, transport, 5)
     assert receiver.events.closed(2) == "no worker of this model has 5 ranks"
     receiver.listen(1, transport, 1)
@@ -187,23 +187,25 @@ def test_ends_that_were_told_different_sizes_do_not_open(make, transport):
 
 @pytest.fixture
 def script():
-    """Three ranks that only note their orders, with strands 0, 1 and 2 to a worker of one."""
-    orders, events = [], []
-    links = WorkerLinks(MODEL.spec, [orders.append] * 3, 1, 4, events.append)
-    return SimpleNamespace(links=links, hear=links.rank_link_event, orders=orders, events=events)
+    """Three ranks that only record their commands, with rank links 0 to 2 to a one-rank worker."""
+    commands, events = [], []
+    links = WorkerLinks(MODEL.spec, [commands.append] * 3, 1, 4, events.append)
+    return SimpleNamespace(
+        links=links, hear=links.rank_link_event, commands=commands, events=events
+    )
 
 
 def test_rank_links_open_in_turn_and_early_transfers_wait_for_the_last(script):
     script.links.connect(9, "nccl", "a,b,c", 1)
     script.links.send(9, 0, [5])
     for rank_link, address in enumerate("abc"):
-        assert script.orders[rank_link:] == [
+        assert script.commands[rank_link:] == [
             pm.OpenRankLink(rank_link, "nccl", (2 * rank_link, 2 * rank_link + 2), address)
         ]
         assert script.events == []
         script.hear(LinkReady(rank_link))
     assert script.events == [LinkReady(9)]
-    assert script.orders[3:] == [pm.Send(rank_link, 0, [5]) for rank_link in range(3)]
+    assert script.commands[3:] == [pm.Send(rank_link, 0, [5]) for rank_link in range(3)]
 
 
 def test_a_link_reports_only_what_is_true_of_every_rank_link(script):
@@ -218,7 +220,7 @@ def test_a_link_reports_only_what_is_true_of_every_rank_link(script):
             assert script.events == []
             script.hear(event(rank_link))
         assert script.events.pop() == whole
-    assert script.orders[-2:] == [pm.CloseRankLink(0), pm.CloseRankLink(1)]
+    assert script.commands[-2:] == [pm.CloseRankLink(0), pm.CloseRankLink(1)]
 
 
 def test_closing_a_link_that_is_opening_opens_no_more_of_it(script):
@@ -227,6 +229,6 @@ def test_closing_a_link_that_is_opening_opens_no_more_of_it(script):
     script.hear(LinkReady(0))
     script.links.send(9, 0, [5])
     script.links.close(9)
-    assert script.orders[1:] == [pm.CloseRankLink(0)] and script.events == []
+    assert script.commands[1:] == [pm.CloseRankLink(0)] and script.events == []
     script.hear(LinkClosed(0, "the other end closed the link or died"))
     assert script.events == [LinkClosed(9, None)]
