@@ -39,8 +39,7 @@ class Inbound(SequenceHooks):
         match message:
             case m.Listen(link, transport, peer_size):
                 self._in_flight[link] = {}
-                if address := self._links.listen(link, transport, peer_size):
-                    self._engine.send(m.Listening(link, address))
+                self._links.listen(link, transport, peer_size)
             case m.Reserve(job):
                 self._engine.add(job, self, remote=True)
             case m.Announce() if message.link in self._in_flight:

@@ -54,13 +54,13 @@ class Links(Protocol):
     def max_blocks(self) -> int:
         """The most blocks in one transfer, equal on all workers with one model and block size."""
 
-    def listen(self, link: int, transport: Transport, peer_size: int = 1) -> str | None:
-        """Open the receiving end. Its address is returned, or else follows in `LinkListening`.
+    def listen(self, link: int, transport: Transport, peer_size: int) -> None:
+        """Open the receiving end. Its address follows in `LinkListening`.
 
         `peer_size` is the other worker's tensor-parallel size.
         """
 
-    def connect(self, link: int, transport: Transport, address: str, peer_size: int = 1) -> None:
+    def connect(self, link: int, transport: Transport, address: str, peer_size: int) -> None:
         """Open the sending end."""
 
     def send(self, link: int, number: int, blocks: list[int]) -> None: ...

@@ -51,9 +51,7 @@ class Communicator(Protocol):
 class LinkResources(Protocol):
     """Provides the staging buffers and the communicator for a link's transport and device."""
 
-    def take_staging(
-        self, channel: Channel, transport: str, part: BlockStore | None = None
-    ) -> LinkStaging: ...
+    def take_staging(self, channel: Channel, transport: str, store: BlockStore) -> LinkStaging: ...
 
     def return_staging(self, staging: LinkStaging) -> None: ...
 
@@ -84,12 +82,12 @@ class LinkEnd:
         address: str | None,
         resources: LinkResources,
         on_event: Callable[[LinkEvent], None],
-        part: BlockStore | None = None,
+        store: BlockStore,
     ) -> None:
         """address: where to connect and send. None: receive, on the listening channel."""
         self.sends = address is not None
         self._id = link
-        self._part = part
+        self._store = store
         self._hello = hello
         self._channel = channel
         self._address = address
@@ -215,7 +213,7 @@ class LinkEnd:
 
     def _open(self) -> tuple[LinkStaging, Communicator]:
         channel, transport = self._channel, self._hello.transport
-        staging = self._staging = self._resources.take_staging(channel, transport, self._part)
+        staging = self._staging = self._resources.take_staging(channel, transport, self._store)
         channel.send(self._hello)
         if (theirs := channel.expect(LinkHello)) != self._hello:
             raise LinkError(f"the ends differ: this one has {self._hello}, the other {theirs}")

@@ -26,7 +26,7 @@ def link_reserve_bytes(head_fraction: float = 1.0) -> int:
 
 
 class PairLinks:
-    """Implements `Links` between two processes.
+    """Links between two processes, with the guarantees that `Links` describes.
 
     Events come from any thread, in order for each link. A link carries the pool's whole blocks,
     or one of `parts`: a store that holds some of each block.
@@ -63,22 +63,14 @@ class PairLinks:
         # A thread that comes back from torch while the interpreter exits aborts the process.
         atexit.register(self.shutdown)
 
-    def listen(
-        self, link: int, transport: Transport, peer_size: int = 1, *, part: BlockStore | None = None
-    ) -> str:
+    def listen(self, link: int, transport: Transport, *, part: BlockStore | None = None) -> str:
         """The address for the sender, or "" if the link has failed already."""
-        return self._open(link, transport, None, peer_size, part)
+        return self._open(link, transport, None, part or self._store)
 
     def connect(
-        self,
-        link: int,
-        transport: Transport,
-        address: str,
-        peer_size: int = 1,
-        *,
-        part: BlockStore | None = None,
+        self, link: int, transport: Transport, address: str, *, part: BlockStore | None = None
     ) -> None:
-        self._open(link, transport, address, peer_size, part)
+        self._open(link, transport, address, part or self._store)
 
     def renew(self, link: int) -> None:
         """Restart the deadline of a link that is still opening."""
@@ -109,14 +101,7 @@ class PairLinks:
         if _join_all(ends, _SHUTDOWN_S):
             self._resources.stop(_SHUTDOWN_S)
 
-    def _open(
-        self,
-        link: int,
-        transport: Transport,
-        address: str | None,
-        peer_size: int,
-        part: BlockStore | None,
-    ) -> str:
+    def _open(self, link: int, transport: Transport, address: str | None, store: BlockStore) -> str:
         for closed in [key for key, end in self._links.items() if not end.is_open]:
             self._ending.append(self._links.pop(closed))
         self._ending = [end for end in self._ending if not end.join(0)]
@@ -124,13 +109,11 @@ class PairLinks:
             self._links[link].fail("the link was opened twice")
             return ""
         channel = Channel(self._host, self._timeout_s)
-        hello = LinkHello(transport, (part or self._store).block_bytes, self.max_blocks)
-        end = LinkEnd(link, hello, channel, address, self._resources, self._on_event, part)
+        hello = LinkHello(transport, store.block_bytes, self.max_blocks)
+        end = LinkEnd(link, hello, channel, address, self._resources, self._on_event, store)
         try:
             if self._shut_down:
                 raise LinkError("this worker is shutting down")
-            if peer_size != 1:
-                raise LinkError(f"a pair link reaches one rank, and the peer has {peer_size}")
             own_address = channel.listen() if address is None else ""
             end.start()
         except (LinkError, OSError, RuntimeError) as error:  # the last: no thread could start
@@ -181,10 +164,7 @@ class _Resources:
             staging.gather([0])
             staging.scatter([0])
 
-    def take_staging(
-        self, channel: Channel, transport: str, part: BlockStore | None = None
-    ) -> LinkStaging:
-        store = part or self._store
+    def take_staging(self, channel: Channel, transport: str, store: BlockStore) -> LinkStaging:
         through_host = self._device.is_gpu and transport == "gloo"
 
         def take() -> LinkStaging:

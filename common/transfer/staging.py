@@ -33,9 +33,9 @@ class LinkStaging:
         self._host_data: Tensor | None = None
         self._wire = self._data
 
-    def configure(self, through_host: bool, store: BlockStore | None = None) -> None:
+    def configure(self, through_host: bool, store: BlockStore) -> None:
         """through_host: the pool is on a GPU, and the transport can use only host memory."""
-        self._store = store or self._store
+        self._store = store
         if not through_host:
             self._wire = self._data
             return

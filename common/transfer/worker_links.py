@@ -71,12 +71,12 @@ class WorkerLinks:
             int, tuple[_WorkerLink, _RankLinkEnd]
         ] = {}  # by rank link, until it closes
 
-    def listen(self, link: int, transport: Transport, peer_size: int = 1) -> None:
+    def listen(self, link: int, transport: Transport, peer_size: int) -> None:
         if worker_link := self._make(link, transport, peer_size, sends=False):
             for end in worker_link.ends:
                 self._open(worker_link, end)
 
-    def connect(self, link: int, transport: Transport, address: str, peer_size: int = 1) -> None:
+    def connect(self, link: int, transport: Transport, address: str, peer_size: int) -> None:
         if worker_link := self._make(link, transport, peer_size, sends=True):
             addresses = address.split(_SEPARATOR)
             if len(addresses) != len(worker_link.ends):

@@ -1,16 +1,13 @@
-"""The `Links` contract, on each path that blocks can take."""
+"""The guarantees of pair links, on each path that blocks can take."""
 
 import functools
 import random
 import threading
 import time
-from types import SimpleNamespace
 
 import pytest
 
 from kvrelay.common.engine.links import LinkReady
-from kvrelay.common.protocol.messages import Listen
-from kvrelay.decode_node.inbound import Inbound
 from support.link_ends import join, ship, until
 
 
@@ -158,13 +155,3 @@ def test_a_failing_gather_ends_the_link_with_its_cause(pair):
     sender.send(1, 0, [0])
     assert sender.events.closed(1) == "IndexError: no such block"
     assert receiver.events.closed(1)
-
-
-def test_a_worker_can_listen_on_pair_links_alone(make_end):
-    sender, receiver, sent = make_end(), make_end(), []
-    inbound = Inbound(SimpleNamespace(send=sent.append), receiver)
-    inbound.handle(Listen(1, "gloo"))
-    sender.connect(1, "gloo", sent.pop().address, 1)
-    assert receiver.events.next(1) == LinkReady(1)
-    inbound.handle(Listen(2, "gloo", peer_size=2))
-    assert "the peer has 2" in receiver.events.closed(2) and not sent
