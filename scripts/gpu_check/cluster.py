@@ -14,25 +14,25 @@ from typing import Any, NamedTuple
 from gpu_check.report import Check, Figure
 from gpu_check.rig import Rig, Skipped
 from kvrelay.bench.client.requests import Client
-from kvrelay.bench.client.stream import Answer
+from kvrelay.bench.client.stream import AnswerReader
 from kvrelay.bench.results import Breakdown, Record
 from kvrelay.common.config import Transport
 from kvrelay.common.transfer.nccl import SHARE_GPU_VARIABLE
 from kvrelay.doctor.link import measure_link
 
-_PATIENCE_S = 3600.0  # the stage's deadline comes first
+_TIMEOUT_S = 3600.0  # the stage's deadline comes first
 _POLL_S = 0.02
 _OUTPUT_TOKENS = 32
-_CROWD = 6
+_CONCURRENT_REQUESTS = 6
 
 
-class _Reply(NamedTuple):
+class _Completion(NamedTuple):
     steps: list[tuple[int, float]]  # each token and its log-probability
     ttft_ms: float
     breakdown: Breakdown
 
 
-class _KeptAnswer(Answer):
+class _RecordingReader(AnswerReader):
     """Keeps the stream's bytes, for the log-probabilities in them."""
 
     def __init__(self, started: asyncio.Event) -> None:
@@ -56,7 +56,7 @@ class _KeptAnswer(Answer):
 
 async def _complete(
     client: Client, prompt: list[int], max_tokens: int, started: asyncio.Event | None = None
-) -> _Reply:
+) -> _Completion:
     """Greedy, and with a salt of its own, so that all of its KV is computed and shipped."""
     body = {
         "prompt": prompt,
@@ -69,12 +69,15 @@ async def _complete(
         "return_breakdown": True,
         "cache_salt": secrets.token_hex(8),
     }
-    answer, record = _KeptAnswer(started or asyncio.Event()), Record(sent_s=time.perf_counter())
+    answer, record = (
+        _RecordingReader(started or asyncio.Event()),
+        Record(sent_s=time.perf_counter()),
+    )
     await client.stream("/v1/completions", json.dumps(body).encode(), answer, time.perf_counter)
     answer.fill(record)
     assert record.ttft_ms is not None and record.breakdown is not None
     steps = list(zip(answer.token_ids, answer.logprobs(), strict=True))
-    return _Reply(steps, record.ttft_ms, record.breakdown)
+    return _Completion(steps, record.ttft_ms, record.breakdown)
 
 
 async def _connect(
@@ -91,7 +94,7 @@ async def _connect(
             "--max-model-len=2048",
             "--num-blocks=1024",
         ]
-    return Client(await rig.cluster(*flags), _PATIENCE_S)
+    return Client(await rig.cluster(*flags), _TIMEOUT_S)
 
 
 async def _until(client: Client, holds: Callable[[Any], bool]) -> dict[str, Any]:
@@ -101,7 +104,7 @@ async def _until(client: Client, holds: Callable[[Any], bool]) -> dict[str, Any]
     return {worker["role"]: worker for worker in cluster["workers"] if worker["state"] == "ready"}
 
 
-def _is_whole(cluster: Any) -> bool:
+def _is_idle_and_linked(cluster: Any) -> bool:
     """Both workers are ready and hold no block, and their link is up."""
     ready = [worker for worker in cluster["workers"] if worker["state"] == "ready"]
     held = [worker["blocks_held"] for worker in ready]
@@ -140,8 +143,8 @@ async def _check_cluster(
     async with aclosing(client):
         prompt = rig.prompt(sizes.small_prompt_tokens)
         reply = await _complete(client, prompt, _OUTPUT_TOKENS)
-        decoder = (await _until(client, _is_whole))["decode"]
-        shipped = reply.breakdown.kv_bytes > 0 and decoder["tokens_prefilled"] == 0
+        decode_worker = (await _until(client, _is_idle_and_linked))["decode"]
+        shipped = reply.breakdown.kv_bytes > 0 and decode_worker["tokens_prefilled"] == 0
         detail = f"{reply.breakdown.kv_bytes:,} bytes"
         rig.tell(Check("the decode worker gets its KV and prefills nothing", shipped, detail))
 
@@ -156,26 +159,26 @@ async def _check_cluster(
 
 
 async def _kill_under_load(
-    rig: Rig, client: Client, role: str, prompt: list[int], expected: _Reply
+    rig: Rig, client: Client, role: str, prompt: list[int], expected: _Completion
 ) -> None:
     """The kill comes with a crowd's first token, while the other prompts are being shipped."""
-    before = await _until(client, _is_whole)
+    before = await _until(client, _is_idle_and_linked)
     victim, started = before.pop(role), asyncio.Event()
     async with asyncio.TaskGroup() as group:
         requests = [
             group.create_task(_complete(client, prompt, _OUTPUT_TOKENS, started))
-            for _ in range(_CROWD)
+            for _ in range(_CONCURRENT_REQUESTS)
         ]
         await started.wait()
         os.kill([victim, *victim["followers"]][-1]["pid"], signal.SIGKILL)
     replies = [request.result() for request in requests]
     retried = sum(reply.breakdown.attempts > 1 for reply in replies)
     same = all(reply.steps == expected.steps for reply in replies)
-    detail = f"{retried} of {_CROWD} requests were tried again"
+    detail = f"{retried} of {_CONCURRENT_REQUESTS} requests were tried again"
     rig.tell(Check(f"killing the {role} worker changes no bit of any answer", same, detail))
 
     def is_restored(cluster: Any) -> bool:
-        return _is_whole(cluster) and victim["id"] not in cluster["links"][0].values()
+        return _is_idle_and_linked(cluster) and victim["id"] not in cluster["links"][0].values()
 
     after = await _until(client, is_restored)
     lived = all(after[other]["id"] == worker["id"] for other, worker in before.items())
@@ -191,10 +194,10 @@ def measure_transfer(rig: Rig) -> None:
     sizes = rig.sizes
     transport: Transport = "nccl" if rig.gpus else "gloo"
     ends = ("cuda:0", "cuda:1") if rig.gpus else ("cpu", "cpu")
-    bandwidth = measure_link(*ends, transport, _PATIENCE_S)
+    bandwidth = measure_link(*ends, transport, _TIMEOUT_S)
     rig.tell(Figure(f"link bandwidth over {transport}, pool to pool", bandwidth / 1e9, "GB/s"))
 
-    async def long_prefills() -> list[_Reply]:
+    async def long_prefills() -> list[_Completion]:
         client = await _connect(rig, sizes.model, transport, sizes.chunk_tokens, exact=False)
         async with aclosing(client):
             prompts = [rig.prompt(sizes.prefill_tokens) for _ in range(1 + sizes.runs)]

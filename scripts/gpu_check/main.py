@@ -13,7 +13,7 @@ from typing import Annotated
 import typer
 
 from gpu_check.processes import StageProcess, run_together
-from gpu_check.report import Report, render, save
+from gpu_check.report import GpuCheckReport, render, save
 from gpu_check.schedule import CPU_SIZES, GPU_SIZES, STAGES, plan_waves
 from kvrelay.common.config import ConfigError
 from kvrelay.process.lifecycle import print_error
@@ -21,10 +21,12 @@ from kvrelay.process.lifecycle import print_error
 _STAGES_HELP = "Default: all. " + " ".join(f"{name}: {s.subject}." for name, s in STAGES.items())
 
 
-def run_check(names: list[str], gpus: list[str], out: Path, serial: bool, scale: float) -> Report:
+def run_check(
+    names: list[str], gpus: list[str], out: Path, serial: bool, scale: float
+) -> GpuCheckReport:
     """The report is saved after each wave, so a run that is cut short keeps what it has."""
     began_s = time.monotonic()
-    report = Report(
+    report = GpuCheckReport(
         on_gpu=bool(gpus), gpus=gpus, software=_software(), sizes=GPU_SIZES if gpus else CPU_SIZES
     )
     save(report, out)
@@ -88,7 +90,7 @@ def main(
         print_error(str(error))
         raise typer.Exit(1) from None
     print(f"{render(report)}The report is in {out}.")
-    raise typer.Exit(0 if report.sound else 1)
+    raise typer.Exit(0 if report.passed else 1)
 
 
 if __name__ == "__main__":

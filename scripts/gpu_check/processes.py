@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from gpu_check.report import Check, Figure, Outcome, Status
+from gpu_check.report import Check, Figure, StageResult, StageStatus
 
 STAGE_COMMAND = (sys.executable, "-P", "-m", "gpu_check.stage")
 STACKS_SIGNAL = signal.SIGUSR1  # makes a stage's process log where each of its threads is
@@ -20,14 +20,14 @@ _POLL_S = 0.05
 _KILL_WAIT_S = 2.0
 
 
-class Ended(Struct, tag=True):
-    status: Status
+class StageEnded(Struct, tag=True):
+    status: StageStatus
     seconds: float
     note: str = ""
 
 
-# A line of a process's journal: the stage, and its news.
-Line = tuple[str, Check | Figure | Ended]
+# A line of a process's journal: the stage, and its event.
+JournalLine = tuple[str, Check | Figure | StageEnded]
 
 
 class StageProcess:
@@ -81,23 +81,29 @@ class StageProcess:
         with contextlib.suppress(subprocess.TimeoutExpired):  # one stuck in a driver does not die
             self._process.wait(_KILL_WAIT_S)
 
-    def outcomes(self) -> list[Outcome]:
+    def outcomes(self) -> list[StageResult]:
         assert self._process is not None
-        unfinished: Status = "timed out" if self._timed_out else "failed"
+        unfinished: StageStatus = "timed out" if self._timed_out else "failed"
         why = f"its process ended with status {self._process.returncode}"
         if self._timed_out:
             why = f"it did not end within {self._deadline_s:g} s"
-        outcomes = {name: Outcome(name, unfinished, self._seconds, why) for name in self._stages}
+        outcomes = {
+            name: StageResult(name, unfinished, self._seconds, why) for name in self._stages
+        }
         *whole_lines, _ = self._journal.read_bytes().split(b"\n")
         for line in whole_lines:
-            stage, news = msgspec.json.decode(line, type=Line)
+            stage, event = msgspec.json.decode(line, type=JournalLine)
             outcome = outcomes[stage]
-            if isinstance(news, Check):
-                outcome.checks.append(news)
-            elif isinstance(news, Figure):
-                outcome.figures.append(news)
+            if isinstance(event, Check):
+                outcome.checks.append(event)
+            elif isinstance(event, Figure):
+                outcome.figures.append(event)
             else:
-                outcome.status, outcome.seconds, outcome.note = news.status, news.seconds, news.note
+                outcome.status, outcome.seconds, outcome.note = (
+                    event.status,
+                    event.seconds,
+                    event.note,
+                )
                 if not all(check.passed for check in outcome.checks):
                     outcome.status = "failed"
         return list(outcomes.values())

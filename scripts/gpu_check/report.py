@@ -19,7 +19,7 @@ NOT_A_GPU = (
     "check runs."
 )
 
-Status = Literal["passed", "failed", "timed out", "skipped"]
+StageStatus = Literal["passed", "failed", "timed out", "skipped"]
 
 
 class Check(Struct, tag=True):
@@ -47,36 +47,36 @@ class Figure(Struct, tag=True):
         return "" if self.needed is None else "missed"
 
 
-class Outcome(Struct):
+class StageResult(Struct):
     stage: str
-    status: Status
+    status: StageStatus
     seconds: float = 0.0
     note: str = ""
     checks: list[Check] = []
     figures: list[Figure] = []
 
 
-class Report(Struct, kw_only=True):
+class GpuCheckReport(Struct, kw_only=True):
     version: int = VERSION
     on_gpu: bool
     gpus: list[str]
     software: dict[str, str]
     sizes: Sizes
     seconds: float = 0.0
-    stages: list[Outcome] = []
+    stages: list[StageResult] = []
 
     @property
-    def sound(self) -> bool:
+    def passed(self) -> bool:
         """Whether nothing failed. A figure that misses its limit is reported, and is no failure."""
         return all(outcome.status in ("passed", "skipped") for outcome in self.stages)
 
 
-def save(report: Report, folder: Path) -> None:
+def save(report: GpuCheckReport, folder: Path) -> None:
     (folder / "report.json").write_bytes(msgspec.json.format(msgspec.json.encode(report)) + b"\n")
     (folder / "report.txt").write_text(render(report), encoding="utf-8")
 
 
-def render(report: Report) -> str:
+def render(report: GpuCheckReport) -> str:
     text = io.StringIO()
     console = Console(file=text, width=140, markup=False, highlight=False, emoji=False)
     heading = f"On {', '.join(report.gpus)}. The limits are for an H100."
@@ -97,7 +97,7 @@ def render(report: Report) -> str:
             verdict = figure.verdict if report.on_gpu else ""
             figures.add_row(figure.what, number(figure.value), figure.unit, *limits, verdict)
     console.print(*(table for table in (stages, checks, figures) if table.row_count))
-    ending = "No stage failed" if report.sound else "Some stages FAILED; see log.txt"
+    ending = "No stage failed" if report.passed else "Some stages FAILED; see log.txt"
     console.print(f"{ending}. It took {report.seconds:.0f} s.")
     return "".join(line.rstrip() + "\n" for line in text.getvalue().splitlines())
 

@@ -13,7 +13,7 @@ import msgspec
 import torch
 from torch import Tensor
 
-from gpu_check.processes import Ended
+from gpu_check.processes import StageEnded
 from gpu_check.report import Check, Figure
 from gpu_check.schedule import CPU_SIZES, GPU_SIZES
 from kvrelay.bench.client.requests import Address
@@ -40,9 +40,9 @@ class Rig:
         self._servers = contextlib.AsyncExitStack()
         self._addresses: dict[tuple[str, ...], Address] = {}
 
-    def tell(self, news: Check | Figure | Ended) -> None:
+    def tell(self, event: Check | Figure | StageEnded) -> None:
         """It is written at once, so that it outlasts a crash or a hang."""
-        self._journal.write(msgspec.json.encode((self.stage, news)) + b"\n")
+        self._journal.write(msgspec.json.encode((self.stage, event)) + b"\n")
         self._journal.flush()
 
     def check_close(self, what: str, actual: Tensor, expected: Tensor, limit: float) -> None:

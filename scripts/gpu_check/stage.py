@@ -8,8 +8,8 @@ import time
 import traceback
 from types import MappingProxyType
 
-from gpu_check.processes import STACKS_SIGNAL, Ended
-from gpu_check.report import Status
+from gpu_check.processes import STACKS_SIGNAL, StageEnded
+from gpu_check.report import StageStatus
 from gpu_check.rig import Rig, Skipped
 from gpu_check.schedule import STAGES
 from kvrelay.process.lifecycle import print_error, run_then_exit
@@ -35,7 +35,7 @@ _BODIES = MappingProxyType(
 
 def run_stage(rig: Rig, name: str) -> None:
     rig.stage, began_s = name, time.monotonic()
-    status: Status = "passed"
+    status: StageStatus = "passed"
     note = ""
     try:
         pkgutil.resolve_name(f"gpu_check.{_BODIES[name]}")(rig)
@@ -44,7 +44,7 @@ def run_stage(rig: Rig, name: str) -> None:
     except Exception as error:
         traceback.print_exc()
         status, note = "failed", " ".join(f"{type(error).__name__}: {error}".split())
-    rig.tell(Ended(status, time.monotonic() - began_s, note[:_NOTE_CHARS]))
+    rig.tell(StageEnded(status, time.monotonic() - began_s, note[:_NOTE_CHARS]))
 
 
 def main() -> None:

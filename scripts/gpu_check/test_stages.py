@@ -47,7 +47,7 @@ SELECTIONS = MappingProxyType(
 )
 
 
-class _Tally:
+class _FailureReporter:
     """A pytest plugin that tells of each failure as it happens."""
 
     def __init__(self, rig: Rig) -> None:
@@ -67,9 +67,9 @@ class _Tally:
 def run_tests(rig: Rig) -> None:
     selection = SELECTIONS[rig.stage][0 if rig.gpus else 1]
     options = ["-v", "--tb=short", "--timeout=0", "-p", "no:cacheprovider"]
-    tally = _Tally(rig)
+    reporter = _FailureReporter(rig)
     with contextlib.chdir(_TESTS):
-        code = pytest.main([*options, *selection.split()], plugins=[tally])
-    counts = ", ".join(f"{count} {outcome}" for outcome, count in tally.counts.items())
-    passed = code == pytest.ExitCode.OK and tally.counts["passed"] > 0
+        code = pytest.main([*options, *selection.split()], plugins=[reporter])
+    counts = ", ".join(f"{count} {outcome}" for outcome, count in reporter.counts.items())
+    passed = code == pytest.ExitCode.OK and reporter.counts["passed"] > 0
     rig.tell(Check(selection, passed, counts or f"pytest's status was {int(code)}"))

@@ -10,7 +10,7 @@ from pytest import approx
 
 from kvrelay.bench.client.driver import Driver
 from kvrelay.bench.client.requests import Address, Client
-from kvrelay.bench.client.stream import Answer
+from kvrelay.bench.client.stream import AnswerReader
 from kvrelay.bench.client.target import find_target
 from kvrelay.bench.flags import LoadOptions, RunOptions
 from kvrelay.bench.loads.workloads import build_loads
@@ -21,7 +21,7 @@ SMALL = "--input-len 20 --output-len 3 --num-prompts"
 
 def test_the_figures_are_the_scripted_timing(server, monkeypatch):
     """The server moves the client's clock, and goes on only when the client has read."""
-    clock_s, read, feed = [100.0], threading.Semaphore(0), Answer.feed
+    clock_s, read, feed = [100.0], threading.Semaphore(0), AnswerReader.feed
 
     def script(exchange):
         steps = [
@@ -44,7 +44,7 @@ def test_the_figures_are_the_scripted_timing(server, monkeypatch):
     async def drive():
         client = Client(Address(server.url), 60)
         target = await find_target(client, RunOptions(endpoint="chat"), None)
-        monkeypatch.setattr(Answer, "feed", feed_and_tell)
+        monkeypatch.setattr(AnswerReader, "feed", feed_and_tell)
         (load,) = build_loads(LoadOptions(num_prompts=1, output_len="5"), RunOptions())
         driver = Driver(target, load, "salt", lambda record: None, lambda: clock_s[0])
         await driver.run()

@@ -5,7 +5,7 @@ import json
 import pytest
 from pytest import approx
 
-from kvrelay.bench.client.stream import Answer, BadStream
+from kvrelay.bench.client.stream import AnswerReader, BadStream
 from kvrelay.bench.figures import gaps_ms, summarize
 from kvrelay.bench.results import Limits, Record
 
@@ -22,7 +22,7 @@ def event(text=None, *, total=None, finish=None, **choice):
 
 
 def play(script, asked=5):
-    answer = Answer()
+    answer = AnswerReader()
     for at_ms, data in script:
         answer.feed(data, at_ms / 1000)
     answer.end(at_ms / 1000)
@@ -102,7 +102,7 @@ def test_events_may_be_cut_anywhere(ending):
         b"\n", ending
     )
     data = data.replace(b"\\u00e9", "é".encode())
-    answer = Answer()
+    answer = AnswerReader()
     for byte in data:
         answer.feed(bytes([byte]), 0.0)
     assert (answer.texts, answer.done) == (["é", "b"], True)

@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from kvrelay.bench.flags import LoadOptions, RunOptions, Workload
 from kvrelay.bench.loads.load import PromptSegment, Turn
-from kvrelay.bench.loads.prompts import PromptStyle, Transcript
+from kvrelay.bench.loads.prompts import PromptHistory, PromptStyle
 from kvrelay.bench.loads.workloads import build_loads
 from kvrelay.common.config import ConfigError
 
@@ -56,8 +56,11 @@ def test_a_tokenizer_cuts_text_to_the_exact_length():
     letters = {c: n for n, c in enumerate(pre_tokenizers.ByteLevel.alphabet())}
     tokenizer = Tokenizer(models.BPE(letters, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    transcript = Transcript(PromptStyle(tokenizer=tokenizer), "salt")
-    assert len(tokenizer.encode(transcript.ask(Turn((PromptSegment("a", 37),), 1))["prompt"])) == 37
+    history = PromptHistory(PromptStyle(tokenizer=tokenizer), "salt")
+    assert (
+        len(tokenizer.encode(history.add_prompt(Turn((PromptSegment("a", 37),), 1))["prompt"]))
+        == 37
+    )
 
 
 @pytest.mark.parametrize(

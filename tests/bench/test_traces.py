@@ -6,7 +6,7 @@ import json
 import pytest
 
 from kvrelay.bench.flags import LoadOptions, RunOptions
-from kvrelay.bench.loads.prompts import PromptStyle, Transcript
+from kvrelay.bench.loads.prompts import PromptHistory, PromptStyle
 from kvrelay.bench.loads.traces import read_trace
 from kvrelay.bench.loads.workloads import build_loads
 from kvrelay.common.config import ConfigError
@@ -126,7 +126,9 @@ def test_scaling_keeps_what_prompts_share(tmp_path):
     options = LoadOptions(trace=path, time_scale=2.0, input_scale=0.125, output_scale=0.05)
     (load,) = build_loads(options, RunOptions())
     turns = [conversation.turns[0] for conversation in load.conversations]
-    one, two = (Transcript(PromptStyle(ids=range(10**6)), "s").ask(t)["prompt"] for t in turns)
+    one, two = (
+        PromptHistory(PromptStyle(ids=range(10**6)), "s").add_prompt(t)["prompt"] for t in turns
+    )
     assert [c.start_s for c in load.conversations] == [0, 7]
     assert [(len(one), len(two)), tuple(t.output_tokens for t in turns)] == [(150, 125), (2, 1)]
     assert one[:64] == two[:64] and one[64] != two[64]

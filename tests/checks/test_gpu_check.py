@@ -17,7 +17,7 @@ from gpu_check import processes
 from gpu_check.engine import decode_step_bytes, prefill_flops
 from gpu_check.main import run_check
 from gpu_check.processes import StageProcess
-from gpu_check.report import Figure, Outcome, Report, render
+from gpu_check.report import Figure, GpuCheckReport, StageResult, render
 from gpu_check.rig import Rig
 from gpu_check.schedule import GPU_SIZES, STAGES, plan_waves
 from gpu_check.test_stages import SELECTIONS
@@ -29,9 +29,9 @@ ROOT = Path(__file__).parents[2]
 STAND_IN = """
 import json, os, signal, subprocess, sys
 journal, _, stage = sys.argv[1:]
-def tell(news):
+def tell(event):
     with open(journal, "a") as file:
-        print(json.dumps([stage, news]), file=file)
+        print(json.dumps([stage, event]), file=file)
 if stage == "nccl":
     child = subprocess.Popen([sys.executable, "-c", "import signal; signal.pause()"])
     tell({"type": "Check", "what": str(child.pid), "passed": True})
@@ -40,7 +40,7 @@ tell({"type": "Check", "what": "first", "passed": stage != "exact"})
 if stage == "shapes":
     print("last words", flush=True)
     os.kill(os.getpid(), signal.SIGKILL)
-tell({"type": "Ended", "status": "passed", "seconds": 1.0})
+tell({"type": "StageEnded", "status": "passed", "seconds": 1.0})
 """
 
 
@@ -93,7 +93,7 @@ def test_a_crash_or_a_failed_check_fails_its_own_stage_and_no_other(stand_in, tm
     crashed = report.stages[0]
     assert [check.what for check in crashed.checks] == ["first"]
     assert f"status {-signal.SIGKILL}" in crashed.note
-    assert not report.sound and "FAILED" in (tmp_path / "report.txt").read_text()
+    assert not report.passed and "FAILED" in (tmp_path / "report.txt").read_text()
     assert "last words" in (tmp_path / "log.txt").read_text()
 
 
@@ -142,8 +142,10 @@ def test_a_gpus_figures_are_judged_in_their_own_direction():
     lower = [Figure("step", value, "ms", 6.4, 5.5, "lower") for value in (6.5, 6.4, 5.5)]
     for figures in (higher, lower):
         assert [figure.verdict for figure in figures] == ["missed", "met", "aim met"]
-    stages = [Outcome("serving", "passed", figures=lower[:1])]
-    text = render(Report(on_gpu=True, gpus=["H100"], software={}, sizes=GPU_SIZES, stages=stages))
+    stages = [StageResult("serving", "passed", figures=lower[:1])]
+    text = render(
+        GpuCheckReport(on_gpu=True, gpus=["H100"], software={}, sizes=GPU_SIZES, stages=stages)
+    )
     assert "step 6.50 ms <= 6.4 <= 5.5 missed" in " ".join(text.split())
     assert "NOT A GPU" not in text
 

@@ -15,7 +15,7 @@ def test_a_null_cluster_streams_every_token_and_reports_its_costs(tmp_path):
             whole_ms, proxy_ms = await host._ttft_ms(cluster, host._texts(model, 64, 3))
             assert 0 < proxy_ms < whole_ms
             assert (await host._steady(cluster, 4, 32, 0.5)).step_ms > 0
-            decoder = await cluster.decoder()
-            assert decoder["kv_bytes_received"] > 0 and decoder["tokens_prefilled"] == 0
+            decode_worker = await cluster.decode_worker()
+            assert decode_worker["kv_bytes_received"] > 0 and decode_worker["tokens_prefilled"] == 0
 
     asyncio.run(measure())

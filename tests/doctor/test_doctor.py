@@ -164,8 +164,8 @@ def test_bad_flags_are_refused(machine, flags):
 
 WRONG_CHECKSUM = """
 import sys
-if len(sys.argv) == 3: print('a library talks\\n{"type": "Listening", "address": "x"}')
-print('{"type": "Ended", "moved_bytes": 1, "elapsed_s": 1, "checksum": %d}' % len(sys.argv))
+if len(sys.argv) == 3: print('a library talks\\n{"type": "EndListening", "address": "x"}')
+print('{"type": "EndFinished", "moved_bytes": 1, "elapsed_s": 1, "checksum": %d}' % len(sys.argv))
 """
 
 
@@ -188,7 +188,7 @@ def test_an_end_that_misbehaves_is_a_fault(monkeypatch, program, timeout_s, caus
 
 @pytest.mark.parametrize("transport", ["nccl", "gloo"])
 def test_the_ends_keep_a_gpus_rules(transport):
-    fabric, news, ends = Fabric(), SimpleQueue(), []
+    fabric, reported, ends = Fabric(), SimpleQueue(), []
     for gpu in (FakeGpu(fabric), FakeGpu(fabric)):
         pool, events = link_end.RandomPool("cpu", 4, 512), SimpleQueue()
 
@@ -201,9 +201,9 @@ def test_the_ends_keep_a_gpus_rules(transport):
     assert not torch.equal(ends[0][2].words, ends[1][2].words)
     with ThreadPoolExecutor() as threads:
         try:
-            threads.submit(link_end.run_end, *ends[0], transport, None, news.put)
-            link_end.run_end(*ends[1], transport, news.get(timeout=30).address, news.put)
-            first, second = news.get(timeout=30), news.get(timeout=30)
+            threads.submit(link_end.run_end, *ends[0], transport, None, reported.put)
+            link_end.run_end(*ends[1], transport, reported.get(timeout=30).address, reported.put)
+            first, second = reported.get(timeout=30), reported.get(timeout=30)
         finally:
             for links, _, _ in ends:
                 links.shutdown()

@@ -13,7 +13,7 @@ from kvrelay.common.checkpoint.resolve import resolve_model
 from kvrelay.common.config import ConfigError
 from kvrelay.launch import remote_worker
 from kvrelay.launch.ray.nodes import spread
-from kvrelay.launch.remote_worker import RemoteWorkerSpec, settle
+from kvrelay.launch.remote_worker import RemoteWorkerSpec, resolve_on_node
 from kvrelay.settings import placement
 from kvrelay.settings.options import EngineOptions, WorkerOptions
 from kvrelay.settings.placement import Place
@@ -71,19 +71,19 @@ def spec(tmp_path, monkeypatch):
                 join=f"127.0.0.1:{proxy.getsockname()[1]}",
                 secret=None,
             )
-            distant = RemoteWorkerSpec.of(worker)
-        yield distant
+            remote = RemoteWorkerSpec.of(worker)
+        yield remote
 
 
 def test_a_node_finds_the_model_itself_and_says_when_its_copy_is_wrong(spec, tmp_path):
     folder = tmp_path / "model"
-    assert settle(spec).model.weights_dir == str(folder.resolve())
+    assert resolve_on_node(spec).model.weights_dir == str(folder.resolve())
     shutil.rmtree(folder)
     with pytest.raises(ConfigError, match="at that path on every node"):
-        settle(spec)
+        resolve_on_node(spec)
     shutil.copytree(tiny_checkpoint("qwen3"), folder)
     with pytest.raises(ConfigError, match="differs from the one that the proxy has"):
-        settle(spec)
+        resolve_on_node(spec)
 
 
 def test_a_node_that_cannot_reach_the_proxy_says_so(spec, monkeypatch):
@@ -92,10 +92,10 @@ def test_a_node_that_cannot_reach_the_proxy_says_so(spec, monkeypatch):
         closed.bind(("127.0.0.1", 0))
         worker = replace(spec.worker, join=f"127.0.0.1:{closed.getsockname()[1]}")
         with pytest.raises(ConfigError, match=r"cannot reach the proxy.*--listen"):
-            settle(replace(spec, worker=worker))
+            resolve_on_node(replace(spec, worker=worker))
 
 
 def test_a_node_whose_gpus_torch_does_not_see_says_so(spec, monkeypatch):
     monkeypatch.setattr(placement, "count_gpus", lambda: 0)
     with pytest.raises(ConfigError, match="torch sees none"):
-        settle(replace(spec, worker=replace(spec.worker, place=Place("cuda:0"))))
+        resolve_on_node(replace(spec, worker=replace(spec.worker, place=Place("cuda:0"))))

@@ -43,10 +43,10 @@ def _about_the_tokens(run: Run) -> list[str]:
         )
     if any(record.counted == "none" for record in done):
         warnings.append("The server reports no token counts, so each chunk counts as one token.")
-    asked, told = sum(r.asked_input_tokens for r in done), sum(r.input_tokens for r in done)
-    if abs(told - asked) > LENGTH_TOLERANCE * asked:
+    asked, counted = sum(r.asked_input_tokens for r in done), sum(r.input_tokens for r in done)
+    if abs(counted - asked) > LENGTH_TOLERANCE * asked:
         warnings.append(
-            f"The server counted {told:,} prompt tokens where {asked:,} were planned. A chat "
+            f"The server counted {counted:,} prompt tokens where {asked:,} were planned. A chat "
             "template adds some, and text has exact lengths only with --tokenizer."
         )
     return warnings

@@ -18,12 +18,12 @@ from kvrelay.bench.results import (
     Stats,
 )
 
-Samples = NDArray[np.float64]
+FloatArray = NDArray[np.float64]
 
 PHASES = ("queue", "decode_wait", "prefill", "transfer", "transfer_exposed", "decode")
 
 
-def stats(values: Iterable[float | None] | Samples) -> Stats | None:
+def stats(values: Iterable[float | None] | FloatArray) -> Stats | None:
     if not isinstance(values, np.ndarray):
         values = np.array([value for value in values if value is not None], dtype=np.float64)
     if not values.size:
@@ -32,7 +32,7 @@ def stats(values: Iterable[float | None] | Samples) -> Stats | None:
     return Stats(values.size, float(values.mean()), p50, p90, p99, float(values.max()))
 
 
-def token_times_s(record: Record) -> Samples:
+def token_times_s(record: Record) -> FloatArray:
     """The tokens of one chunk arrive together, so all but the first have a gap of zero."""
     counts = np.array(record.chunk_tokens, dtype=np.int64)
     return np.repeat(np.array(record.chunk_s, dtype=np.float64), counts)
@@ -40,7 +40,7 @@ def token_times_s(record: Record) -> Samples:
 
 def gaps_ms(
     records: Iterable[Record], start_s: float = -math.inf, end_s: float = math.inf
-) -> Samples:
+) -> FloatArray:
     """Each gap that overlaps the window, at its full length."""
     parts = [np.empty(0)]
     for record in records:
@@ -119,13 +119,13 @@ def _interference(records: list[Record]) -> Interference | None:
 
 
 def _breakdown(records: list[Record]) -> BreakdownFigures | None:
-    told = [record.breakdown for record in records if record.breakdown is not None]
-    if not told:
+    breakdowns = [record.breakdown for record in records if record.breakdown is not None]
+    if not breakdowns:
         return None
-    phases = {phase: stats(getattr(one, f"{phase}_ms") for one in told) for phase in PHASES}
+    phases = {phase: stats(getattr(one, f"{phase}_ms") for one in breakdowns) for phase in PHASES}
     return BreakdownFigures(
         phases_ms={phase: figures for phase, figures in phases.items() if figures},
-        kv_bytes=sum(one.kv_bytes for one in told),
-        requests_by_worker=dict(Counter(worker for one in told for worker in one.workers)),
-        retried=sum(one.attempts > 1 for one in told),
+        kv_bytes=sum(one.kv_bytes for one in breakdowns),
+        requests_by_worker=dict(Counter(worker for one in breakdowns for worker in one.workers)),
+        retried=sum(one.attempts > 1 for one in breakdowns),
     )

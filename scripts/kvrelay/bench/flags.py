@@ -10,7 +10,7 @@ from typer.models import OptionInfo
 
 DateOrder = Literal["day-first", "month-first"]
 TimeUnit = Literal["ms", "s", "days"]
-Route = Literal["completions", "chat"]
+ApiRoute = Literal["completions", "chat"]
 
 DEFAULT_INPUT_LEN = "256"
 DEFAULT_OUTPUT_LEN = "64"
@@ -50,7 +50,7 @@ class LoadOptions(Struct, frozen=True, kw_only=True):
     ] = None
     output_len: Annotated[
         str | None,
-        _flag("Load", f"Answer tokens, as a number or a range. Default: {DEFAULT_OUTPUT_LEN}."),
+        _flag("Load", f"Output tokens, as a number or a range. Default: {DEFAULT_OUTPUT_LEN}."),
     ] = None
     num_prompts: Annotated[
         int | None,
@@ -96,7 +96,7 @@ class LoadOptions(Struct, frozen=True, kw_only=True):
 
 
 class RunOptions(Struct, frozen=True, kw_only=True):
-    endpoint: Annotated[Route, _flag("Requests", "The route to call.")] = "completions"
+    endpoint: Annotated[ApiRoute, _flag("Requests", "The route to call.")] = "completions"
     prompt_format: Annotated[
         Literal["auto", "ids", "text"],
         _flag("Requests", "auto: token ids, whose lengths are exact, if the server takes them."),

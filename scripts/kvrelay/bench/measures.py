@@ -28,7 +28,7 @@ class Measure:
         ratios = []
         for pair in zip(ours, theirs, strict=False):
             first, second = (self.of(run) for run in pair)
-            if first and second and all(is_sound(run) for run in pair):
+            if first and second and all(is_complete(run) for run in pair):
                 ratios.append(first / second if self.higher_is_better else second / first)
         return ratios
 
@@ -52,7 +52,7 @@ _GENERAL = (
 )
 
 
-def is_sound(run: Run) -> bool:
+def is_complete(run: Run) -> bool:
     """A server that drops requests must not look faster for it."""
     return run.stopped is None and not run.failed
 

@@ -7,7 +7,7 @@ from kvrelay.bench.results import Run, Series
 from kvrelay.bench.sweep import highest_rate, lowest_failing_rate, misses_when_alone, passed
 
 
-def telling_runs(series: Series) -> list[Run]:
+def representative_runs(series: Series) -> list[Run]:
     """One for each label. Of a sweep, that at the highest rate that passed, or else the lowest."""
     chosen = []
     for runs in series.by_label().values():
@@ -20,13 +20,13 @@ def telling_runs(series: Series) -> list[Run]:
 def ranked(series: Series) -> list[Run]:
     """Best first: by swept rate, then the share within the limits, then the room to spare."""
 
-    def merit(run: Run) -> tuple[float, float, float]:
+    def sort_key(run: Run) -> tuple[float, float, float]:
         rate = (run.offered_rate or 0.0) if series.swept and passed(run) else 0.0
         factor = run.goodput.limit_factor
         return rate, run.goodput.share, -(math.inf if factor is None else factor)
 
-    finished = [run for run in telling_runs(series) if run.stopped is None and run.completed]
-    return sorted(finished, key=merit, reverse=True)
+    finished = [run for run in representative_runs(series) if run.stopped is None and run.completed]
+    return sorted(finished, key=sort_key, reverse=True)
 
 
 def conclude(series: Series) -> None:

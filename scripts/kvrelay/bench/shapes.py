@@ -24,7 +24,7 @@ _ONE_EACH = ParallelSizes()
 
 
 @dataclass(frozen=True)
-class Shape:
+class ClusterShape:
     prefill: int = 0
     decode: int = 0
     colocated: int = 0
@@ -61,11 +61,11 @@ def choose_shapes(
     workers: int | None,
     gpus: int,
     sizes: ParallelSizes = _ONE_EACH,
-) -> list[Shape]:
+) -> list[ClusterShape]:
     """A colocated shape with no chunk size of its own is tried with each of `chunk_sizes`."""
     if named and workers is not None:
         raise ConfigError("--workers chooses the shapes, so it cannot go with --shape")
-    shapes = [_parse(name) for name in named] or _usual(workers, gpus, sizes)
+    shapes = [_parse(name) for name in named] or _default_shapes(workers, gpus, sizes)
     for shape in shapes:
         if shape.ranks(sizes) < gpus:
             raise ConfigError(
@@ -78,23 +78,23 @@ def choose_shapes(
     chunks = _sizes(usual_sizes if chunk_sizes is None else chunk_sizes)
     chosen = []
     for shape in shapes:
-        variants = [Shape(colocated=shape.colocated, chunk_tokens=size) for size in chunks]
+        variants = [ClusterShape(colocated=shape.colocated, chunk_tokens=size) for size in chunks]
         chosen += variants if shape in open_ended else [shape]
     return list(dict.fromkeys(chosen))
 
 
-def _usual(workers: int | None, gpus: int, sizes: ParallelSizes) -> list[Shape]:
+def _default_shapes(workers: int | None, gpus: int, sizes: ParallelSizes) -> list[ClusterShape]:
     total = workers or 2
-    splits = [Shape(p, total - p) for p in range(1, total)]
+    splits = [ClusterShape(p, total - p) for p in range(1, total)]
     if workers is None:
-        every = (Shape(p, d) for p in range(1, gpus) for d in range(1, gpus))
+        every = (ClusterShape(p, d) for p in range(1, gpus) for d in range(1, gpus))
         splits = [shape for shape in every if shape.ranks(sizes) == gpus] or splits
     # On a CPU one worker can use every core, and may or may not beat several that split them.
     counts = [max(1, gpus // sizes.colocated)] if gpus else [1, total]
-    return [*(Shape(colocated=count) for count in counts), *splits]
+    return [*(ClusterShape(colocated=count) for count in counts), *splits]
 
 
-def _parse(name: str) -> Shape:
+def _parse(name: str) -> ClusterShape:
     count = r"([1-9]\d{0,5})"
     found = re.fullmatch(rf"(?:{count}p{count}d|{count}c)(?::{count})?", name.strip().lower())
     if not found:
@@ -103,7 +103,7 @@ def _parse(name: str) -> Shape:
             f"with a chunk size, as in 1c:128; not {name!r}"
         )
     prefill, decode, colocated, chunk_tokens = (int(part or 0) for part in found.groups())
-    return Shape(prefill, decode, colocated, chunk_tokens or None)
+    return ClusterShape(prefill, decode, colocated, chunk_tokens or None)
 
 
 def _sizes(text: str) -> list[int]:

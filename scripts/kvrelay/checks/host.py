@@ -22,7 +22,7 @@ from kvrelay.process.lifecycle import print_error
 from kvrelay.settings.options import EngineOptions
 
 CONTEXT = 32768
-FLAT_OUT_S = 1.0  # short enough for the streams not to run out of tokens
+UNPACED_S = 1.0  # short enough for the streams not to run out of tokens
 # Slow enough for the proxy and the client to keep up, so that each token is an event of its own.
 STEP_S_PER_STREAM = 0.00012
 
@@ -58,11 +58,11 @@ async def _steady(cluster: NullCluster, streams: int, context: int, seconds: flo
     bodies = ({"prompt": _ids(context), "max_tokens": 4000} for _ in range(streams))
     opened = [await cluster.open(body) for body in bodies]
     await asyncio.gather(*(stream.ttft_s for stream in opened))
-    while (await cluster.decoder())["running"] < streams:  # noqa: ASYNC110 - another process
+    while (await cluster.decode_worker())["running"] < streams:  # noqa: ASYNC110 - another process
         await asyncio.sleep(0.1)
 
     async def readings() -> list[float]:
-        worker, events = await cluster.decoder(), sum(stream.events for stream in opened)
+        worker, events = await cluster.decode_worker(), sum(stream.events for stream in opened)
         cpu_s = [worker["cpu_s"], cluster.cpu_s("proxy")]
         return [worker["steps"], worker["tokens_decoded"], events, *cpu_s]
 
@@ -75,7 +75,7 @@ async def _steady(cluster: NullCluster, streams: int, context: int, seconds: flo
     grown_mb = [cluster.resident_mb(name) - idle_mb[name] for name in ("proxy", "decode")]
     for stream in opened:
         stream.transport.close()
-    while (await cluster.decoder())["blocks_held"]:  # noqa: ASYNC110
+    while (await cluster.decode_worker())["blocks_held"]:  # noqa: ASYNC110
         await asyncio.sleep(0.1)
     return Steady(1e3 * worker_s / steps, 1e6 * proxy_s / tokens, tokens / events, *grown_mb)
 
@@ -125,8 +125,8 @@ async def measure(model: ModelInfo, streams: int, seconds: float) -> list[Row]:
         ids_ms, ids_proxy_ms = await _ttft_ms(cluster, [_ids(1024) for _ in range(samples)])
         long_ids_ms, _ = await _ttft_ms(cluster, [_ids(10240) for _ in range(samples)])
     async with null_cluster(model, _engine(streams, blocks), Pace(step_s, streams)) as cluster:
-        short = await _steady(cluster, streams, 128, FLAT_OUT_S)
-        long = await _steady(cluster, streams, long_context, FLAT_OUT_S)
+        short = await _steady(cluster, streams, 128, UNPACED_S)
+        long = await _steady(cluster, streams, long_context, UNPACED_S)
     async with null_cluster(model, _engine(streams, 10 * blocks), Pace(step_s)) as cluster:
         big_pool_mb = cluster.resident_mb("decode")
         big_pool = await _steady(cluster, streams, 128, seconds)

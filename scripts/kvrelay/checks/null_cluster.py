@@ -27,10 +27,10 @@ _EVENT = b"data: {"
 
 class Pace(msgspec.Struct, frozen=True):
     step_s: float  # that a decode step pretends to take
-    flat_out_at: int | None = None  # a batch of this size takes no time at all
+    unpaced_batch_size: int | None = None  # a batch of this size takes no time at all
 
 
-class Stream(asyncio.Protocol):
+class EventCounter(asyncio.Protocol):
     """Counts a streamed completion's events without parsing them."""
 
     def __init__(self, body: dict[str, Any]) -> None:
@@ -69,11 +69,11 @@ class NullCluster:
     client: Client
     processes: dict[str, psutil.Process]  # "proxy", "prefill" and "decode"
 
-    async def open(self, body: dict[str, Any]) -> Stream:
+    async def open(self, body: dict[str, Any]) -> EventCounter:
         loop = asyncio.get_running_loop()
-        return (await loop.create_connection(lambda: Stream(body), "127.0.0.1", self.port))[1]
+        return (await loop.create_connection(lambda: EventCounter(body), "127.0.0.1", self.port))[1]
 
-    async def decoder(self) -> dict[str, Any]:
+    async def decode_worker(self) -> dict[str, Any]:
         workers: list[dict[str, Any]] = (await self.client.get("/cluster"))["workers"]
         return next(worker for worker in workers if worker["role"] == "decode")
 

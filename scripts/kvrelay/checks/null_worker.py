@@ -46,7 +46,7 @@ class NullModel:
         """As for whole blocks."""
 
     def forward(self, batch: Batch, keep: Tensor | None) -> Tensor:
-        if batch.num_decodes not in (0, self._pace.flat_out_at):
+        if batch.num_decodes not in (0, self._pace.unpaced_batch_size):
             time.sleep(self._pace.step_s)
         return torch.empty(len(batch.tokens if keep is None else keep), 1)
 

@@ -28,7 +28,7 @@ class _ServerError(Exception):
 
 
 @dataclass
-class _Answer:
+class _ChatAnswer:
     text: str = ""
     tokens: int = 0
     first_s: float | None = None  # from sending the request
@@ -86,7 +86,7 @@ def _converse(connection: "Connection", fields: dict[str, Any], system: str | No
             history = opening
             continue
         messages = [*history, {"role": "user", "content": line}]
-        answer = _Answer()
+        answer = _ChatAnswer()
         try:
             asyncio.run(_ask(connection, {**fields, "messages": messages}, answer))
             status = answer.figures()
@@ -118,7 +118,7 @@ def _questions() -> Iterator[str]:
             yield line
 
 
-async def _ask(connection: "Connection", fields: dict[str, Any], answer: _Answer) -> None:
+async def _ask(connection: "Connection", fields: dict[str, Any], answer: _ChatAnswer) -> None:
     """Print the answer as it comes, and keep it in `answer` so that an interruption loses none."""
     body = {**fields, "stream": True, "stream_options": {"include_usage": True}}
     started, thinking = time.perf_counter(), False

@@ -10,8 +10,8 @@ from kvrelay.bench.flags import LoadOptions, RunOptions
 from kvrelay.bench.shapes import (
     CPU_CHUNK_SIZES,
     GPU_CHUNK_SIZES,
+    ClusterShape,
     ParallelSizes,
-    Shape,
     choose_shapes,
     given_flags,
 )
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from kvrelay.bench.session import Session
 
 
-class SplitOptions(Struct, frozen=True, kw_only=True):
+class DisaggregationOptions(Struct, frozen=True, kw_only=True):
     """Flags of `kvrelay serve` that only a disaggregated shape has a use for."""
 
     kv_transport: Annotated[
@@ -66,7 +66,7 @@ def compare(
     options: RunOptions,
     engine: EngineOptions,
     worker_options: WorkerOptions,
-    split: SplitOptions,
+    split: DisaggregationOptions,
 ) -> None:
     """Run one load on each shape in turn, and name the one that serves the limits best."""
     from kvrelay.bench.results import Series
@@ -81,8 +81,8 @@ def compare(
     )
     shapes = choose_shapes(shape or [], chunk_sizes, workers, len(devices), sizes)
     configs.check_engine(engine, worker_options, on_gpu=bool(devices))
-    for_split = [*given_flags(worker_options), *given_flags(split)]
-    _check_fair(shapes, engine, for_split)
+    disaggregation_flags = [*given_flags(worker_options), *given_flags(split)]
+    _check_fair(shapes, engine, disaggregation_flags)
     common = [f"--load-format={load_format}", *given_flags(engine), *given_flags(worker_options)]
     commands = {
         one.label: [
@@ -105,7 +105,9 @@ def _find_gpus(device: str, gpus: str | None) -> list[str]:
     return [str(index) for index in range(count_gpus())] if on_gpu else []
 
 
-def _check_fair(shapes: list[Shape], engine: EngineOptions, for_split: list[str]) -> None:
+def _check_fair(
+    shapes: list[ClusterShape], engine: EngineOptions, disaggregation_flags: list[str]
+) -> None:
     if engine.threads is not None:
         raise ConfigError(
             "--threads would give more cores to shapes with more workers: "
@@ -116,11 +118,13 @@ def _check_fair(shapes: list[Shape], engine: EngineOptions, for_split: list[str]
             "--max-num-batched-tokens is what compare varies: use --chunk-sizes, "
             "--prefill-max-num-batched-tokens or --decode-max-num-batched-tokens"
         )
-    splits = [shape for shape in shapes if not shape.colocated]
-    for flag in (given.partition("=")[0] for given in for_split):
-        if not splits and flag != "--step-timeout":
+    disaggregated = [shape for shape in shapes if not shape.colocated]
+    for flag in (given.partition("=")[0] for given in disaggregation_flags):
+        if not disaggregated and flag != "--step-timeout":
             raise ConfigError(f"{flag} needs a disaggregated shape")
-        if flag == "--prefill-max-num-batched-tokens" and any(s.chunk_tokens for s in splits):
+        if flag == "--prefill-max-num-batched-tokens" and any(
+            s.chunk_tokens for s in disaggregated
+        ):
             raise ConfigError(f"{flag} contradicts a --shape with its own chunk size")
 
 

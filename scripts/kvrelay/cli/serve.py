@@ -34,17 +34,17 @@ from kvrelay.settings.options import (
 from kvrelay.settings.placement import count_all_gpus, place_workers
 from kvrelay.worker.leader import WorkerSpec, exit_on_sigterm, link_host, run_worker
 
-Model = Annotated[str, Argument(help="A name on the Hugging Face Hub, or a folder.")]
-Count = Annotated[int | None, Option(min=0, help="Workers in this role.", show_default=False)]
-Awaited = Annotated[int, Option(min=0, help="Workers in this role to wait for at start-up.")]
+ModelName = Annotated[str, Argument(help="A name on the Hugging Face Hub, or a folder.")]
+WorkerCount = Annotated[int | None, Option(min=0, help="Workers in this role.", show_default=False)]
+AwaitedCount = Annotated[int, Option(min=0, help="Workers in this role to wait for at start-up.")]
 
 
 def serve(
-    model: Model = DEFAULT_MODEL,
+    model: ModelName = DEFAULT_MODEL,
     *,
-    prefill: Count = None,
-    decode: Count = None,
-    colocated: Count = None,
+    prefill: WorkerCount = None,
+    decode: WorkerCount = None,
+    colocated: WorkerCount = None,
     gpus: Annotated[
         str | None,
         Option(help="Such as 0,1: one for each rank, or one for them all. all: choose for me."),
@@ -90,7 +90,7 @@ def serve(
             from kvrelay.launch.gpu_plan import Planner
 
             planner = Planner(info.spec, engine, worker_options, counts, site.gpu_memory_bytes())
-            plan, places = site.fill(planner)
+            plan, places = site.place_on_all_gpus(planner)
             roles = plan.roles
         spec = ProxySpec(
             api=configs.api_config(info, proxy_options),
@@ -123,14 +123,14 @@ def serve(
 
 
 def proxy(
-    model: Model = DEFAULT_MODEL,
+    model: ModelName = DEFAULT_MODEL,
     *,
     listen: Annotated[
         str, Option(help="HOST:PORT or ipc://PATH at which workers join.")
     ] = DEFAULT_CLUSTER_ADDRESS,
-    prefill: Awaited = 0,
-    decode: Awaited = 0,
-    colocated: Awaited = 0,
+    prefill: AwaitedCount = 0,
+    decode: AwaitedCount = 0,
+    colocated: AwaitedCount = 0,
     load_format: LoadFormat = DEFAULT_LOAD_FORMAT,
     cluster_secret: ClusterSecret = None,
     options: ProxyOptions,
@@ -162,7 +162,7 @@ def proxy(
 
 
 def worker(
-    model: Model = DEFAULT_MODEL,
+    model: ModelName = DEFAULT_MODEL,
     *,
     role: Annotated[Role, Option(help="It can be changed while the worker runs.")],
     join: Annotated[str, Option(help="The proxy's --listen address.")] = DEFAULT_CLUSTER_ADDRESS,

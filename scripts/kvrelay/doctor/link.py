@@ -19,11 +19,11 @@ _SLOW_BYTES_PER_S = 4e9
 _LOG_TAIL_BYTES = 2000
 
 
-class Listening(Struct, tag=True):
+class EndListening(Struct, tag=True):
     address: str
 
 
-class Ended(Struct, tag=True):
+class EndFinished(Struct, tag=True):
     moved_bytes: int
     elapsed_s: float
     checksum: int
@@ -33,8 +33,8 @@ class EndFailed(Struct, tag=True):
     error: str
 
 
-News = Listening | Ended | EndFailed
-Expected = TypeVar("Expected", Listening, Ended)
+EndEvent = EndListening | EndFinished | EndFailed
+Expected = TypeVar("Expected", EndListening, EndFinished)
 
 
 class LinkFault(Exception):
@@ -87,52 +87,52 @@ def _check_fallback(sender: str, receiver: str, route: str, timeout_s: float) ->
 
 
 async def _measure(sender: str, receiver: str, transport: Transport) -> float:
-    async with _started(receiver, transport) as hear_receiver:
-        address = _expect(await hear_receiver(), Listening).address
-        async with _started(sender, transport, address) as hear_sender:
+    async with _started(receiver, transport) as from_receiver:
+        address = _expect(await from_receiver(), EndListening).address
+        async with _started(sender, transport, address) as from_sender:
 
-            async def ended(hear: Callable[[], Awaitable[News]]) -> Ended:
-                return _expect(await hear(), Ended)
+            async def ended(next_event: Callable[[], Awaitable[EndEvent]]) -> EndFinished:
+                return _expect(await next_event(), EndFinished)
 
-            sent, received = await asyncio.gather(ended(hear_sender), ended(hear_receiver))
+            sent, received = await asyncio.gather(ended(from_sender), ended(from_receiver))
     if sent.checksum != received.checksum:
         raise LinkFault("the blocks arrived with the wrong checksum")
     return received.moved_bytes / received.elapsed_s
 
 
-def _expect(news: News, kind: type[Expected]) -> Expected:
-    if isinstance(news, EndFailed):
-        raise LinkFault(news.error)
-    assert isinstance(news, kind)
-    return news
+def _expect(event: EndEvent, kind: type[Expected]) -> Expected:
+    if isinstance(event, EndFailed):
+        raise LinkFault(event.error)
+    assert isinstance(event, kind)
+    return event
 
 
 @contextlib.asynccontextmanager
-async def _started(*arguments: str) -> AsyncIterator[Callable[[], Awaitable[News]]]:
-    """An end's process, as a way to hear its next news. It is killed afterwards."""
+async def _started(*arguments: str) -> AsyncIterator[Callable[[], Awaitable[EndEvent]]]:
+    """Starts one end's process, and gives a function that awaits its next event. Kills it after."""
     with tempfile.TemporaryFile() as log:
         pipe = asyncio.subprocess.PIPE
         process = await asyncio.create_subprocess_exec(
             *END_COMMAND, *arguments, stdin=pipe, stdout=pipe, stderr=log
         )
 
-        def last_words() -> str:
+        def last_log_line() -> str:
             log.seek(max(0, log.seek(0, 2) - _LOG_TAIL_BYTES))
             return log.read().decode(errors="replace").strip().rpartition("\n")[2]
 
-        async def hear() -> News:
+        async def next_event() -> EndEvent:
             assert process.stdout is not None
             while line := await process.stdout.readline():
                 with contextlib.suppress(msgspec.DecodeError):  # a library printed at import
-                    news: News = msgspec.json.decode(line, type=News)
-                    if isinstance(news, EndFailed) and (words := last_words()):
-                        news.error += f" ({words})"
-                    return news
+                    event: EndEvent = msgspec.json.decode(line, type=EndEvent)
+                    if isinstance(event, EndFailed) and (logged := last_log_line()):
+                        event.error += f" ({logged})"
+                    return event
             status = await process.wait()
-            return EndFailed(f"its process ended with status {status}. {last_words()}".strip())
+            return EndFailed(f"its process ended with status {status}. {last_log_line()}".strip())
 
         try:
-            yield hear
+            yield next_event
         finally:
             with contextlib.suppress(ProcessLookupError):
                 process.kill()

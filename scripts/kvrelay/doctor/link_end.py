@@ -1,6 +1,6 @@
 """One end of the measured link: `python -m kvrelay.doctor.link_end DEVICE TRANSPORT [ADDRESS]`.
 
-With no address it listens, and receives. It prints its news as lines of JSON, and exits when its
+With no address it listens, and receives. It prints its events as lines of JSON, and exits when its
 input closes, whatever it is doing.
 """
 
@@ -22,7 +22,7 @@ from kvrelay.common.engine.links import LinkClosed, LinkEvent
 from kvrelay.common.transfer.channel import LinkError
 from kvrelay.common.transfer.nccl import configure_nccl
 from kvrelay.common.transfer.pair_links import PairLinks
-from kvrelay.doctor.link import Ended, EndFailed, Listening, News
+from kvrelay.doctor.link import EndEvent, EndFailed, EndFinished, EndListening
 
 HOST = "127.0.0.1"
 BLOCK_BYTES = 2 << 20  # 16 tokens of an 8B Llama
@@ -54,7 +54,7 @@ def run_end(
     pool: RandomPool,
     transport: Transport,
     address: str | None,
-    tell: Callable[[News], None],
+    report: Callable[[EndEvent], None],
 ) -> None:
     """Ship the whole pool several times. The first is not timed: it touches fresh pages."""
 
@@ -65,7 +65,7 @@ def run_end(
     if address is not None:
         links.connect(_LINK, transport, address)
     elif own_address := links.listen(_LINK, transport):
-        tell(Listening(own_address))
+        report(EndListening(own_address))
     wait()
     blocks = list(range(len(pool.words)))
     for number in range(1 + TRANSFERS):
@@ -79,7 +79,7 @@ def run_end(
         wait()
     elapsed_s = time.perf_counter() - began_s
     moved_bytes = TRANSFERS * len(blocks) * pool.block_bytes
-    tell(Ended(moved_bytes, elapsed_s, zlib.crc32(pool.words.cpu().numpy().data)))
+    report(EndFinished(moved_bytes, elapsed_s, zlib.crc32(pool.words.cpu().numpy().data)))
 
 
 def _exit_with_parent() -> None:
@@ -89,14 +89,14 @@ def _exit_with_parent() -> None:
 
 def main() -> None:
     device, transport, *address = sys.argv[1:]
-    hooks = threading.Thread(target=_exit_with_parent, daemon=True)
-    hooks.start()
+    parent_watch = threading.Thread(target=_exit_with_parent, daemon=True)
+    parent_watch.start()
     # NCCL writes its own messages to standard output.
-    news = os.fdopen(os.dup(sys.stdout.fileno()), "wb", buffering=0)
+    to_parent = os.fdopen(os.dup(sys.stdout.fileno()), "wb", buffering=0)
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
 
-    def tell(item: News) -> None:
-        news.write(msgspec.json.encode(item) + b"\n")
+    def report(event: EndEvent) -> None:
+        to_parent.write(msgspec.json.encode(event) + b"\n")
 
     try:
         torch.set_num_threads(1)
@@ -105,10 +105,10 @@ def main() -> None:
         events: SimpleQueue[LinkEvent] = SimpleQueue()
         pool = RandomPool(device, BLOCKS, BLOCK_BYTES)
         links = PairLinks(pool, device, HOST, events.put)
-        run_end(links, events, pool, cast(Transport, transport), next(iter(address), None), tell)
+        run_end(links, events, pool, cast(Transport, transport), next(iter(address), None), report)
     except Exception as error:
-        tell(EndFailed(" ".join(str(error).split()) or type(error).__name__))
-    hooks.join()  # leaving now would fail the link for a peer that has not finished
+        report(EndFailed(" ".join(str(error).split()) or type(error).__name__))
+    parent_watch.join()  # leaving now would fail the link for a peer that has not finished
 
 
 if __name__ == "__main__":

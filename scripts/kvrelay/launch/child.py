@@ -1,6 +1,6 @@
 """A process that the launcher starts: `python -m kvrelay.launch.child NAME FD`.
 
-The socket FD brings its settings, which keeps secrets off the command line, and takes its news
+The socket FD brings its settings, which keeps secrets off the command line, and takes its event
 back. When the launcher's end closes, for whatever reason, the child exits.
 """
 
@@ -17,7 +17,7 @@ import msgspec
 from msgspec import Struct
 
 from kvrelay.common.config import Role
-from kvrelay.launch.remote_worker import RemoteWorkerSpec, settle
+from kvrelay.launch.remote_worker import RemoteWorkerSpec, resolve_on_node
 from kvrelay.process.imports import import_transformers_alone
 from kvrelay.process.lifecycle import run_then_exit, start_logging
 from kvrelay.process.proxy import ProxySpec, run_proxy
@@ -51,33 +51,33 @@ class Fatal(Struct, tag=True):
     error: str
 
 
-News = Started | Joined | Frozen | LinkFailed | Fatal
+ChildEvent = Started | Joined | Frozen | LinkFailed | Fatal
 
 
-class _Reporter(Observer):
+class _EventSender(Observer):
     def __init__(self, launcher: socket.socket) -> None:
         self._launcher = launcher
 
-    def tell(self, news: News) -> None:
-        self._launcher.sendall(msgspec.json.encode(news) + b"\n")
+    def send(self, event: ChildEvent) -> None:
+        self._launcher.sendall(msgspec.json.encode(event) + b"\n")
 
     def started(self, description: dict[str, Any]) -> None:
         logging.getLogger("kvrelay").setLevel(logging.INFO)  # the summary covers all up to here
-        self.tell(Started(description))
+        self.send(Started(description))
 
-    def joined(self, member: WorkerHandle) -> None:
-        self.tell(Joined(member.hardware.host, member.hardware.pid, member.role))
+    def joined(self, worker: WorkerHandle) -> None:
+        self.send(Joined(worker.hardware.host, worker.hardware.pid, worker.role))
 
-    def frozen(self, member: WorkerHandle) -> None:
-        self.tell(Frozen(member.hardware.host, member.hardware.pid))
+    def frozen(self, worker: WorkerHandle) -> None:
+        self.send(Frozen(worker.hardware.host, worker.hardware.pid))
 
     def link_failed(self, error: str) -> None:
-        self.tell(LinkFailed(error))
+        self.send(LinkFailed(error))
 
 
-def _exit_with_launcher(orders: BinaryIO) -> None:
+def _exit_with_launcher(from_launcher: BinaryIO) -> None:
     try:
-        orders.read()
+        from_launcher.read()
     finally:
         os._exit(1)
 
@@ -88,22 +88,25 @@ def main() -> None:
     name, descriptor = sys.argv[1:]
     start_logging(name, logging.WARNING)
     launcher = socket.socket(fileno=int(descriptor))
-    orders = launcher.makefile("rb")
-    spec = msgspec.json.decode(orders.readline(), type=ProxySpec | WorkerSpec | RemoteWorkerSpec)
-    threading.Thread(target=_exit_with_launcher, args=[orders], daemon=True).start()
-    reporter = _Reporter(launcher)
+    from_launcher = launcher.makefile("rb")
+    spec = msgspec.json.decode(
+        from_launcher.readline(), type=ProxySpec | WorkerSpec | RemoteWorkerSpec
+    )
+    threading.Thread(target=_exit_with_launcher, args=[from_launcher], daemon=True).start()
+    sender = _EventSender(launcher)
 
     def body() -> None:
         if not isinstance(spec, WorkerSpec):
             import_transformers_alone()
         if isinstance(spec, ProxySpec):
-            run_proxy(spec, reporter)
+            run_proxy(spec, sender)
         else:
             run_worker(
-                settle(spec) if isinstance(spec, RemoteWorkerSpec) else spec, log_notices=False
+                resolve_on_node(spec) if isinstance(spec, RemoteWorkerSpec) else spec,
+                log_notices=False,
             )
 
-    run_then_exit(body, lambda error: reporter.tell(Fatal(error)))
+    run_then_exit(body, lambda error: sender.send(Fatal(error)))
 
 
 if __name__ == "__main__":

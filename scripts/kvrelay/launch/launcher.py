@@ -11,8 +11,8 @@ import msgspec
 from msgspec.structs import replace
 
 from kvrelay.common.config import ConfigError
-from kvrelay.launch.child import Fatal, Frozen, Joined, LinkFailed, News, Started
-from kvrelay.launch.supervised import Child, LocalChild, read_news
+from kvrelay.launch.child import ChildEvent, Fatal, Frozen, Joined, LinkFailed, Started
+from kvrelay.launch.supervised import Child, LocalChild, read_events
 from kvrelay.process.proxy import ProxySpec
 from kvrelay.worker.leader import WorkerSpec
 
@@ -30,7 +30,7 @@ def next_backoff_s(last_s: float, served_s: float) -> float:
 
 
 @dataclass(eq=False)
-class _Slot:
+class _Supervised:
     name: str
     spec: ProxySpec | WorkerSpec
     child: Child | None = None
@@ -48,8 +48,8 @@ class Launcher:
         announce: Callable[[dict[str, Any]], None],
         start_worker: Callable[[int, WorkerSpec], Child],
     ) -> None:
-        self._slots = [_Slot(f"worker-{i}", spec) for i, spec in enumerate(workers)]
-        self._slots.append(_Slot("proxy", proxy))
+        self._processes = [_Supervised(f"worker-{i}", spec) for i, spec in enumerate(workers)]
+        self._processes.append(_Supervised("proxy", proxy))
         self._announce = announce
         self._start_worker = start_worker
         self._selector = selectors.DefaultSelector()
@@ -59,46 +59,48 @@ class Launcher:
         """Until interrupted. Before the cluster is up, any failure is a ConfigError."""
         try:
             while True:
-                for slot in self._slots:
-                    if slot.start_at_s is not None and slot.start_at_s <= time.monotonic():
-                        self._start(slot)
-                due = [slot.start_at_s for slot in self._slots if slot.start_at_s is not None]
+                for process in self._processes:
+                    if process.start_at_s is not None and process.start_at_s <= time.monotonic():
+                        self._start(process)
+                due = [p.start_at_s for p in self._processes if p.start_at_s is not None]
                 for key, _ in self._selector.select(min(due) - time.monotonic() if due else None):
                     self._read(key.data)
         finally:
             self._stop_all()
 
-    def _start(self, slot: _Slot) -> None:
-        if isinstance(slot.spec, ProxySpec):
-            slot.child = LocalChild(slot.name, msgspec.json.encode(slot.spec), (slot.spec.http_fd,))
+    def _start(self, process: _Supervised) -> None:
+        if isinstance(process.spec, ProxySpec):
+            process.child = LocalChild(
+                process.name, msgspec.json.encode(process.spec), (process.spec.http_fd,)
+            )
         else:
-            slot.child = self._start_worker(self._slots.index(slot), slot.spec)
-        slot.start_at_s, slot.serving_since_s, slot.unread = None, None, b""
-        self._selector.register(slot.child.channel, selectors.EVENT_READ, slot)
+            process.child = self._start_worker(self._processes.index(process), process.spec)
+        process.start_at_s, process.serving_since_s, process.unread = None, None, b""
+        self._selector.register(process.child.channel, selectors.EVENT_READ, process)
 
-    def _read(self, slot: _Slot) -> None:
-        assert slot.child is not None
-        if not (data := read_news(slot.child.channel)):
-            self._selector.unregister(slot.child.channel)
-            slot.child.channel.close()
-            self._exited(slot)
+    def _read(self, process: _Supervised) -> None:
+        assert process.child is not None
+        if not (data := read_events(process.child.channel)):
+            self._selector.unregister(process.child.channel)
+            process.child.channel.close()
+            self._exited(process)
             return
-        *lines, slot.unread = (slot.unread + data).split(b"\n")
+        *lines, process.unread = (process.unread + data).split(b"\n")
         for line in lines:
-            self._hear(slot, msgspec.json.decode(line, type=News))
+            self._handle(process, msgspec.json.decode(line, type=ChildEvent))
 
-    def _hear(self, source: _Slot, news: News) -> None:
-        match news:
+    def _handle(self, source: _Supervised, event: ChildEvent) -> None:
+        match event:
             case Started(cluster):
                 source.serving_since_s = time.monotonic()
                 if not self._started:
                     self._started = True
                     self._announce(cluster)
-            case Joined(host, pid, role) if slot := self._find(host, pid):
-                slot.spec = replace(slot.spec, role=role)  # a successor takes its latest role
-                slot.serving_since_s = slot.serving_since_s or time.monotonic()
-            case Frozen(host, pid) if (slot := self._find(host, pid)) and slot.child:
-                slot.child.kill()
+            case Joined(host, pid, role) if process := self._find(host, pid):
+                process.spec = replace(process.spec, role=role)  # a successor takes its latest role
+                process.serving_since_s = process.serving_since_s or time.monotonic()
+            case Frozen(host, pid) if (process := self._find(host, pid)) and process.child:
+                process.child.kill()
             case LinkFailed(error) if not self._started:
                 raise ConfigError(f"a link between the workers failed: {error}")
             case Fatal(error):
@@ -106,28 +108,32 @@ class Launcher:
                     raise ConfigError(error)
                 log.error("%s: %s", source.name, error)
 
-    def _find(self, host: str, pid: int) -> _Slot | None:
-        return next((s for s in self._slots if s.child and s.child.identity == (host, pid)), None)
+    def _find(self, host: str, pid: int) -> _Supervised | None:
+        return next(
+            (p for p in self._processes if p.child and p.child.identity == (host, pid)), None
+        )
 
-    def _exited(self, slot: _Slot) -> None:
-        assert slot.child is not None
-        (clean, how), slot.child = slot.child.wait(), None
+    def _exited(self, process: _Supervised) -> None:
+        assert process.child is not None
+        (clean, how), process.child = process.child.wait(), None
         if not self._started:
-            raise ConfigError(f"{slot.name} {how} while the cluster was starting")
-        if isinstance(slot.spec, ProxySpec):
+            raise ConfigError(f"{process.name} {how} while the cluster was starting")
+        if isinstance(process.spec, ProxySpec):
             # Workers may have left or changed role since the first start.
-            slot.spec = replace(slot.spec, cluster=replace(slot.spec.cluster, expected={}))
+            process.spec = replace(process.spec, cluster=replace(process.spec.cluster, expected={}))
         elif clean:
-            log.info("%s has drained, and is not restarted", slot.name)
+            log.info("%s has drained, and is not restarted", process.name)
             return
         now_s = time.monotonic()
-        slot.backoff_s = next_backoff_s(slot.backoff_s, now_s - (slot.serving_since_s or now_s))
-        slot.start_at_s = now_s + slot.backoff_s
-        log.warning("%s %s; restarting it in %g s", slot.name, how, slot.backoff_s)
+        process.backoff_s = next_backoff_s(
+            process.backoff_s, now_s - (process.serving_since_s or now_s)
+        )
+        process.start_at_s = now_s + process.backoff_s
+        log.warning("%s %s; restarting it in %g s", process.name, how, process.backoff_s)
 
     def _stop_all(self) -> None:
         # They keep nothing that a gentler end would save.
-        children = [slot.child for slot in reversed(self._slots) if slot.child is not None]
+        children = [p.child for p in reversed(self._processes) if p.child is not None]
         for child in children:
             child.kill()
         for child in children:

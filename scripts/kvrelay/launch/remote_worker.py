@@ -26,7 +26,7 @@ class RemoteWorkerSpec(Struct, frozen=True, tag=True):
         return cls(worker, os.path.abspath(folder) if os.path.isdir(folder) else worker.model.name)
 
 
-def settle(spec: RemoteWorkerSpec) -> WorkerSpec:
+def resolve_on_node(spec: RemoteWorkerSpec) -> WorkerSpec:
     from kvrelay.common.checkpoint.resolve import resolve_model
 
     worker = spec.worker
@@ -36,14 +36,14 @@ def settle(spec: RemoteWorkerSpec) -> WorkerSpec:
             f"there is no folder {spec.model}. Put the model at that path on every node, "
             "or name one on the hub"
         )
-    _reach(Endpoint.parse(worker.join, worker.secret))
+    _wait_for_proxy(Endpoint.parse(worker.join, worker.secret))
     model = resolve_model(spec.model, dummy=worker.model.weights_dir is None)
     if model.fingerprint != worker.model.fingerprint:
         raise ConfigError(f"its copy of {spec.model} differs from the one that the proxy has")
     return replace(worker, model=model)
 
 
-def _reach(proxy: Endpoint) -> None:
+def _wait_for_proxy(proxy: Endpoint) -> None:
     """A worker would try to join for ever, and behind a firewall the start would hang."""
     if proxy.host is None:
         return

@@ -28,7 +28,7 @@ class Site(Protocol):
 
     def gpu_memory_bytes(self) -> list[int]: ...
 
-    def fill(self, planner: "Planner") -> tuple["Plan", list[Place]]:
+    def place_on_all_gpus(self, planner: "Planner") -> tuple["Plan", list[Place]]:
         """Choose the workers for `--gpus all`, say why, and place them."""
 
     def place(self, sizes: Sequence[int]) -> list[Place]: ...
@@ -57,7 +57,7 @@ class ThisHost:
     def gpu_memory_bytes(self) -> list[int]:
         return placement.gpu_memory_bytes()
 
-    def fill(self, planner: "Planner") -> tuple["Plan", list[Place]]:
+    def place_on_all_gpus(self, planner: "Planner") -> tuple["Plan", list[Place]]:
         plan = planner.choose()
         print(planner.explain(plan), flush=True)
         gpus = ",".join(map(str, plan.gpus))

@@ -9,13 +9,13 @@ import sys
 from typing import NamedTuple, Protocol
 
 
-class Ending(NamedTuple):
+class ExitStatus(NamedTuple):
     clean: bool
     how: str  # completes a sentence that begins with the child's name
 
 
 class Child(Protocol):
-    channel: socket.socket  # brings its news, and closes when it ends
+    channel: socket.socket  # brings its events, and closes when it ends
 
     @property
     def identity(self) -> tuple[str, int] | None:
@@ -24,14 +24,18 @@ class Child(Protocol):
     def kill(self) -> None:
         """Does not wait."""
 
-    def wait(self) -> Ending: ...
+    def wait(self) -> ExitStatus: ...
 
 
 class LocalChild:
     def __init__(
-        self, name: str, orders: bytes, shared_fds: tuple[int, ...] = (), output: int | None = None
+        self,
+        name: str,
+        spec_json: bytes,
+        shared_fds: tuple[int, ...] = (),
+        output: int | None = None,
     ) -> None:
-        """`orders` is its spec in JSON. It writes to the descriptor `output`, or where we do."""
+        """`spec_json` is its spec in JSON. It writes to the descriptor `output`, or where we do."""
         self.channel, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
@@ -44,7 +48,7 @@ class LocalChild:
                 process_group=0,  # Ctrl-C reaches only the launcher
             )
         try:
-            self.channel.sendall(orders + b"\n")
+            self.channel.sendall(spec_json + b"\n")
         except OSError:
             self.kill()  # it died at once, which the channel shows
 
@@ -56,15 +60,15 @@ class LocalChild:
         with contextlib.suppress(OSError):
             os.killpg(self._process.pid, signal.SIGKILL)  # with its followers, or a compiler
 
-    def wait(self) -> Ending:
+    def wait(self) -> ExitStatus:
         status = self._process.wait()
         self.kill()  # a frozen follower would keep its GPU from the successor
         if status < 0:
-            return Ending(False, f"was ended by signal {-status} ({signal.strsignal(-status)})")
-        return Ending(status == 0, f"exited with status {status}")
+            return ExitStatus(False, f"was ended by signal {-status} ({signal.strsignal(-status)})")
+        return ExitStatus(status == 0, f"exited with status {status}")
 
 
-def read_news(channel: socket.socket) -> bytes:
+def read_events(channel: socket.socket) -> bytes:
     """Empty once the child has ended."""
     try:
         return channel.recv(1 << 16)

@@ -86,8 +86,8 @@ class LLM:
         params = _one_each(sampling_params or SamplingParams(), len(batch), "sampling_params")
         priorities = _one_each(priority or 0, len(batch), "priority")
         plans = []
-        for prompt, one, rank in zip(batch, params, priorities, strict=True):
-            fields = {**self._fields(one), **_prompt_fields(prompt), "priority": rank}
+        for prompt, one, own_priority in zip(batch, params, priorities, strict=True):
+            fields = {**self._fields(one), **_prompt_fields(prompt), "priority": own_priority}
             plans.append(
                 self._planner.completion(convert(fields, CompletionRequest), self._capacity)
             )

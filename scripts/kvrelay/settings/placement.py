@@ -110,12 +110,12 @@ def count_all_gpus(device: str, size: int | None) -> int:
 
 def _on_cores(sizes: Sequence[int]) -> list[Place]:
     """A worker's ranks wait for one another, so spare cores go to all of them or to none."""
-    share, spare = divmod(count_cores(), sum(sizes))
+    each, spare = divmod(count_cores(), sum(sizes))
     places = []
     for size in sizes:
         extra = size <= spare
         spare -= size * extra
-        places.append(Place("cpu", sum(sizes), max(1, share + extra), ("cpu",) * (size - 1)))
+        places.append(Place("cpu", sum(sizes), max(1, each + extra), ("cpu",) * (size - 1)))
     return places
 
 

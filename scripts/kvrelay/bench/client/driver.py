@@ -8,15 +8,15 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from kvrelay.bench.client.requests import RequestFailed
-from kvrelay.bench.client.stream import Answer
+from kvrelay.bench.client.stream import AnswerReader
 from kvrelay.bench.client.target import Target
 from kvrelay.bench.loads.load import Background, Conversation, Load, PromptSegment, Turn
-from kvrelay.bench.loads.prompts import Transcript
+from kvrelay.bench.loads.prompts import PromptHistory
 from kvrelay.bench.results import Record
 
 TICK_S = 0.02
 SILENT_IN_A_ROW = 5  # requests, after which the server counts as gone
-SETTLING_TOKENS = 8  # that each background chat has had before the load begins
+WARM_UP_TOKENS = 8  # that each background chat has had before the load begins
 PREPARED_AHEAD = 512  # conversations: a burst is then not slowed by writing its prompts
 
 
@@ -28,7 +28,7 @@ class ServerLost(Exception):
 class _Prepared:
     number: int
     conversation: Conversation
-    transcript: Transcript
+    history: PromptHistory
     first_body: bytes
 
 
@@ -54,7 +54,7 @@ class Driver:
         self._began_s = 0.0
         self._silent = 0
         self._slots = asyncio.Semaphore(load.max_concurrency or len(load.conversations))
-        self._chats: dict[int, Answer] = {}
+        self._chats: dict[int, AnswerReader] = {}
 
     async def run(self) -> None:
         upcoming = (self._prepare(n, c) for n, c in enumerate(self._load.conversations))
@@ -65,9 +65,9 @@ class Driver:
                 endless = [tasks.create_task(self._watch_loop())]
                 if background := self._load.background:
                     for chat in range(background.chats):
-                        self._chats[chat] = Answer()
+                        self._chats[chat] = AnswerReader()
                         endless.append(tasks.create_task(self._chat(chat, background)))
-                    await self._until_chats_get(SETTLING_TOKENS)
+                    await self._until_chats_get(WARM_UP_TOKENS)
                 await self._dispatch(ready, upcoming)
                 await self._until_chats_get(1)  # which closes the gaps that are open now
                 for task in endless:
@@ -86,12 +86,14 @@ class Driver:
         return round(self._clock() - self._began_s, 6)
 
     def _prepare(self, number: int, conversation: Conversation) -> _Prepared:
-        transcript = Transcript(self._target.style, self._salt)
-        body = self._body(transcript, conversation.turns[0])
-        return _Prepared(number, conversation, transcript, body)
+        history = PromptHistory(self._target.style, self._salt)
+        body = self._body(history, conversation.turns[0])
+        return _Prepared(number, conversation, history, body)
 
-    def _body(self, transcript: Transcript, turn: Turn) -> bytes:
-        return self._target.body(transcript.ask(turn), turn.output_tokens, self._load.temperature)
+    def _body(self, history: PromptHistory, turn: Turn) -> bytes:
+        return self._target.body(
+            history.add_prompt(turn), turn.output_tokens, self._load.temperature
+        )
 
     async def _dispatch(self, ready: deque[_Prepared], upcoming: Iterator[_Prepared]) -> None:
         """An open loop: each start is due at its own time, whatever became of those before."""
@@ -111,7 +113,7 @@ class Driver:
                 ready.extend(itertools.islice(upcoming, 1))
 
     async def _converse(self, prepared: _Prepared, due_s: float, held_s: float) -> None:
-        transcript, body = prepared.transcript, prepared.first_body
+        history, body = prepared.history, prepared.first_body
         turns = prepared.conversation.turns
         for number, turn in enumerate(turns):
             record = Record(
@@ -119,15 +121,15 @@ class Driver:
                 turn=number,
                 due_s=due_s,
                 held_s=held_s,
-                asked_input_tokens=transcript.tokens,
+                asked_input_tokens=history.tokens,
                 asked_output_tokens=turn.output_tokens,
             )
-            answer = Answer()
+            answer = AnswerReader()
             await self._send(body, record, answer)
             if record.status == "failed" or number + 1 == len(turns):
                 break
-            transcript.hear(answer, record.output_tokens)
-            body = self._body(transcript, turns[number + 1])
+            history.add_answer(answer, record.output_tokens)
+            body = self._body(history, turns[number + 1])
             due_s, held_s = record.ended_s + self._load.think_s, 0.0
             await asyncio.sleep(max(0.0, due_s - self._now()))
         self._slots.release()
@@ -141,7 +143,7 @@ class Driver:
             turn = Turn(
                 (PromptSegment(f"chat {chat}.{number}", background.input_tokens),), output_tokens
             )
-            body = self._body(Transcript(self._target.style, self._salt), turn)
+            body = self._body(PromptHistory(self._target.style, self._salt), turn)
             record = Record(
                 group="background",
                 conversation=chat,
@@ -153,7 +155,7 @@ class Driver:
             await self._send(body, record, self._chats[chat])
             if record.status == "failed":
                 raise ServerLost(f"a background chat failed: {record.error}")
-            self._chats[chat] = Answer()
+            self._chats[chat] = AnswerReader()
 
     async def _until_chats_get(self, tokens: int) -> None:
         goals = [(chat, answer, answer.tokens + tokens) for chat, answer in self._chats.items()]
@@ -162,7 +164,7 @@ class Driver:
             while self._chats[chat] is answer and answer.tokens < goal:  # noqa: ASYNC110
                 await asyncio.sleep(TICK_S)
 
-    async def _send(self, body: bytes, record: Record, answer: Answer) -> None:
+    async def _send(self, body: bytes, record: Record, answer: AnswerReader) -> None:
         self.records.append(record)
         record.sent_s = self._now()
         try:

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 import aiohttp
 import msgspec
 
-from kvrelay.bench.client.stream import Answer, BadStream, error_text
+from kvrelay.bench.client.stream import AnswerReader, BadStream, error_text
 from kvrelay.bench.report.terminal import printable
 from kvrelay.common.config import ConfigError
 from kvrelay.settings.options import DEFAULT_URL
@@ -87,7 +87,7 @@ class Client:
             raise self._explain(error) from None
 
     async def stream(
-        self, path: str, body: bytes, answer: Answer, now: Callable[[], float]
+        self, path: str, body: bytes, answer: AnswerReader, now: Callable[[], float]
     ) -> None:
         url = self.address.url + path
         try:
@@ -101,7 +101,7 @@ class Client:
                     raise BadStream(f"the server sent {response.content_type}, not a stream")
                 answer.end(now())
         except BadStream as error:
-            raise RequestFailed(self._fit_to_keep(str(error))) from None
+            raise RequestFailed(self._sanitize(str(error))) from None
         except (aiohttp.ClientError, OSError) as error:
             raise self._explain(error) from None
 
@@ -110,7 +110,7 @@ class Client:
             body = await response.read()
             said = error_text(_json_or_none(body) or body.decode(errors="replace"))
             cause = f"HTTP {response.status}: {said or response.reason}"
-            raise RequestFailed(self._fit_to_keep(cause), status=response.status)
+            raise RequestFailed(self._sanitize(cause), status=response.status)
 
     def _explain(self, error: Exception) -> RequestFailed:
         if isinstance(error, aiohttp.ConnectionTimeoutError):
@@ -120,10 +120,10 @@ class Client:
         if isinstance(error, aiohttp.ClientConnectorError):
             return RequestFailed(f"cannot connect: {connect_failure(error)}", silent=True)
         if isinstance(error, aiohttp.ClientResponseError | aiohttp.InvalidURL):
-            return RequestFailed(self._fit_to_keep(f"no HTTP answer: {error}"), silent=True)
+            return RequestFailed(self._sanitize(f"no HTTP answer: {error}"), silent=True)
         return RequestFailed("the connection broke before the answer ended")
 
-    def _fit_to_keep(self, text: str) -> str:
+    def _sanitize(self, text: str) -> str:
         """Servers quote the key in their errors, and errors are saved."""
         if self.address.api_key is not None:
             text = text.replace(self.address.api_key, "(the API key)")

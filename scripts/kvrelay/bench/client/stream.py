@@ -16,7 +16,7 @@ class BadStream(Exception):
     """The server reported an error, or sent something that is not a completion."""
 
 
-class _Delta(Struct):
+class _StreamedDelta(Struct):
     role: str | None = None
     content: str | None = None
     reasoning_content: str | None = None
@@ -24,9 +24,9 @@ class _Delta(Struct):
     tool_calls: list[Any] | None = None
 
 
-class _Choice(Struct):
+class _StreamedChoice(Struct):
     text: str | None = None
-    delta: _Delta | None = None
+    delta: _StreamedDelta | None = None
     token_ids: list[int] | None = None
     finish_reason: str | None = None
 
@@ -35,15 +35,15 @@ class _PromptDetails(Struct):
     cached_tokens: int | None = None
 
 
-class _Usage(Struct):
+class _StreamedUsage(Struct):
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
     prompt_tokens_details: _PromptDetails | None = None
 
 
 class _Event(Struct):
-    choices: list[_Choice] | None = None
-    usage: _Usage | None = None
+    choices: list[_StreamedChoice] | None = None
+    usage: _StreamedUsage | None = None
     breakdown: Any = None  # another server may mean something else by it
     error: Any = None
 
@@ -65,7 +65,7 @@ def error_text(body: Any) -> str:
     return " ".join(str(body).split())
 
 
-class Answer:
+class AnswerReader:
     """Takes server-sent events with the time at which they were read."""
 
     def __init__(self) -> None:
@@ -76,7 +76,7 @@ class Answer:
         self._finish: str | None = None
         self._chunks: list[_Chunk] = []
         self._exact = True
-        self._usage = _Usage()
+        self._usage = _StreamedUsage()
         self._breakdown: Breakdown | None = None
         self._unread = b""
         self._after_cr = False
@@ -105,7 +105,7 @@ class Answer:
         if total is None and self._finish == "length" and not (self._exact and self.tokens):
             total = record.asked_output_tokens
         if total is not None and total > self.tokens:
-            _place(self._chunks, total - self.tokens)
+            _assign_missing_tokens(self._chunks, total - self.tokens)
         counted: Counted = "each" if self._exact else "total" if total else "none"
         chunks = [chunk for chunk in self._chunks if chunk.tokens]
         details = self._usage.prompt_tokens_details
@@ -144,8 +144,8 @@ class Answer:
         if event.breakdown:
             self._breakdown = _read_breakdown(event.breakdown)
         self._usage = event.usage or self._usage
-        choice = event.choices[0] if event.choices else _Choice()
-        delta = choice.delta or _Delta()
+        choice = event.choices[0] if event.choices else _StreamedChoice()
+        delta = choice.delta or _StreamedDelta()
         self._finish = choice.finish_reason or self._finish
         if self._finish in ("error", "abort"):
             raise BadStream(f"the server ended the answer with {self._finish!r}")
@@ -175,7 +175,7 @@ def _read_breakdown(given: Any) -> Breakdown | None:
         return None
 
 
-def _place(chunks: list[_Chunk], missing: int) -> None:
+def _assign_missing_tokens(chunks: list[_Chunk], missing: int) -> None:
     """Give out the tokens that the server's total has beyond those counted so far."""
     blanks = [chunk for chunk in chunks if not chunk.tokens]
     first = next((i for i, chunk in enumerate(chunks) if chunk.tokens), 0)
@@ -194,9 +194,9 @@ def _place(chunks: list[_Chunk], missing: int) -> None:
     # They most likely sit in the chunks with more text than one token has on average.
     per_token = sum(chunk.characters for chunk in guessed) / (len(guessed) + missing)
     weights = [max(0.0, chunk.characters - per_token) for chunk in guessed]
-    whole, running, given = sum(weights), 0.0, 0
+    total_weight, running, given = sum(weights), 0.0, 0
     for chunk, weight in zip(guessed, weights, strict=True):
         running += weight
-        extra = round(missing * running / whole) - given
+        extra = round(missing * running / total_weight) - given
         chunk.tokens += extra
         given += extra

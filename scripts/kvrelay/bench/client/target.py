@@ -10,10 +10,10 @@ import msgspec
 from tokenizers import Tokenizer
 
 from kvrelay.bench.client.requests import Client, RequestFailed
-from kvrelay.bench.client.stream import Answer
+from kvrelay.bench.client.stream import AnswerReader
 from kvrelay.bench.flags import RunOptions
 from kvrelay.bench.loads.load import Load, PromptSegment, Turn
-from kvrelay.bench.loads.prompts import PromptStyle, Transcript
+from kvrelay.bench.loads.prompts import PromptHistory, PromptStyle
 from kvrelay.bench.results import Record
 from kvrelay.common.config import ConfigError
 
@@ -85,9 +85,9 @@ async def find_target(client: Client, options: RunOptions, tokenizer: Tokenizer 
         model, context_tokens = await _find_model(client)
         style = PromptStyle(chat=options.endpoint == "chat", tokenizer=tokenizer)
         target = Target(client=client, model=model, context_tokens=context_tokens, style=style)
-        target = await _add_extras(await _find_form(target, options.prompt_format))
+        target = await _add_extras(await _find_request_form(target, options.prompt_format))
         if target.style.ids is None and tokenizer is None:
-            target = await _weigh_words(target)
+            target = await _measure_tokens_per_word(target)
     except RequestFailed as error:
         hint = {
             401: ". Give the server's key with --api-key",
@@ -105,17 +105,17 @@ async def _find_model(client: Client) -> tuple[str, int | None]:
     except RequestFailed as error:
         if wanted is None or error.silent:
             raise
-    for card in _objects(listing, "data"):
-        if isinstance(card.get("id"), str) and wanted in (None, card["id"]):
-            meta = card.get("meta")  # llama.cpp's
-            context = card.get("max_model_len") or (isinstance(meta, dict) and meta.get("n_ctx"))
-            return card["id"], context if isinstance(context, int) and context > 0 else None
+    for entry in _objects(listing, "data"):
+        if isinstance(entry.get("id"), str) and wanted in (None, entry["id"]):
+            meta = entry.get("meta")  # llama.cpp's
+            context = entry.get("max_model_len") or (isinstance(meta, dict) and meta.get("n_ctx"))
+            return entry["id"], context if isinstance(context, int) and context > 0 else None
     if wanted is None:
         raise RequestFailed("/v1/models names no model, so give one with --model")
     return wanted, None
 
 
-async def _find_form(target: Target, prompt_format: str) -> Target:
+async def _find_request_form(target: Target, prompt_format: str) -> Target:
     style, forms = target.style, []
     if not style.chat and style.tokenizer is None and prompt_format != "text":
         ranges = (range(ceiling // 8, ceiling) for ceiling in _ID_CEILINGS)
@@ -140,7 +140,7 @@ async def _add_extras(target: Target) -> Target:
     return target
 
 
-async def _weigh_words(target: Target) -> Target:
+async def _measure_tokens_per_word(target: Target) -> Target:
     """The difference of two prompts leaves out what a template adds to each."""
     short, long = await _try(target, 2), await _try(target, 12)
     tokens_per_word = max(1.0, (long.input_tokens - short.input_tokens) / 10)
@@ -159,12 +159,12 @@ async def _accepts(target: Target) -> bool:
 
 
 async def _try(target: Target, tokens: int = 4) -> Record:
-    prompt = Transcript(target.style, secrets.token_hex(8)).ask(
+    prompt = PromptHistory(target.style, secrets.token_hex(8)).add_prompt(
         Turn((PromptSegment("probe", tokens),), 2)
     )
     if target.style.ids is not None:
         prompt["prompt"][-1] = target.style.ids[-1]
-    answer, record = Answer(), Record(asked_input_tokens=tokens, asked_output_tokens=2)
+    answer, record = AnswerReader(), Record(asked_input_tokens=tokens, asked_output_tokens=2)
     await target.client.stream(target.path, target.body(prompt, 2, 0.0), answer, time.monotonic)
     answer.fill(record)
     return record

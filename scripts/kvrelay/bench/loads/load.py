@@ -13,7 +13,7 @@ MAX_TOKENS = 1 << 24  # in a prompt or an answer: far past any context, and with
 
 @dataclass(frozen=True, slots=True)
 class PromptSegment:
-    """Random tokens. Within a run, pieces with one key begin with the same tokens."""
+    """Random tokens. Within a run, segments with one key begin with the same tokens."""
 
     key: str
     tokens: int
@@ -21,12 +21,12 @@ class PromptSegment:
 
 @dataclass(frozen=True, slots=True)
 class Turn:
-    pieces: tuple[PromptSegment, ...]
+    segments: tuple[PromptSegment, ...]
     output_tokens: int
 
     @property
     def input_tokens(self) -> int:
-        return sum(piece.tokens for piece in self.pieces)
+        return sum(segment.tokens for segment in self.segments)
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,8 +87,8 @@ class Lengths:
             raise ConfigError(f"{flag} {text}: lengths go from 1 to {MAX_TOKENS}, the lower first")
         return cls(least, most)
 
-    def draw(self, chance: random.Random) -> int:
-        return chance.randint(self.least, self.most)
+    def draw(self, rng: random.Random) -> int:
+        return rng.randint(self.least, self.most)
 
     def __str__(self) -> str:
         return f"{self.least:,}" if self.least == self.most else f"{self.least:,}-{self.most:,}"

@@ -7,7 +7,7 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from kvrelay.bench.client.stream import Answer
+from kvrelay.bench.client.stream import AnswerReader
 from kvrelay.bench.loads.load import PromptSegment, Turn
 from kvrelay.common.config import ConfigError
 
@@ -18,7 +18,7 @@ WORDS = tuple(
     able also area away back ball bank base best bill blue body book both call card care case
     city club come cost dark data date deal deep door down draw drop each east easy else even
     face fact fall farm fast feel file film find fire fish five food foot form four free full
-    game girl give goal gold good grow hair half hand hard head hear heat help here high hold
+    game girl give goal gold good grow hair half hand hard head add_answer heat help here high hold
     home hope hour idea into join just keep kind king know land last late lead left less life
     line list live long look love main make many mind more move much name near need news next
     note once only open over page park part past plan play rain read real rest rich road rock
@@ -51,7 +51,7 @@ class PromptStyle:
     tokens_per_word: float = 1.0
 
 
-class Transcript:
+class PromptHistory:
     """One conversation so far. The same `salt` gives the same prompts."""
 
     def __init__(self, style: PromptStyle, salt: str) -> None:
@@ -61,14 +61,14 @@ class Transcript:
         self._ids: list[int] = []
         self._texts: list[str] = []  # the user's and the assistant's in turn
 
-    def ask(self, turn: Turn) -> dict[str, Any]:
+    def add_prompt(self, turn: Turn) -> dict[str, Any]:
         """The fields of a request that carry its prompt."""
         self.tokens += turn.input_tokens
         if self._style.ids is not None:
-            for piece in turn.pieces:
-                self._ids += self._random_ids(piece)
+            for segment in turn.segments:
+                self._ids += self._random_ids(segment)
             return {"prompt": list(self._ids)}
-        self._texts.append("".join(self._random_text(piece) for piece in turn.pieces))
+        self._texts.append("".join(self._random_text(segment) for segment in turn.segments))
         if not self._style.chat:
             return {"prompt": "".join(self._texts)}
         roles = ("user", "assistant")
@@ -76,7 +76,7 @@ class Transcript:
             "messages": [{"role": roles[i % 2], "content": t} for i, t in enumerate(self._texts)]
         }
 
-    def hear(self, answer: Answer, tokens: int) -> None:
+    def add_answer(self, answer: AnswerReader, tokens: int) -> None:
         self.tokens += tokens
         if self._style.ids is None:
             self._texts.append("".join(answer.texts))
@@ -85,17 +85,17 @@ class Transcript:
             filler = PromptSegment(f"answer to {self._ids[-8:]}", tokens)
             self._ids += answer.token_ids or self._random_ids(filler)
 
-    def _chance(self, piece: PromptSegment) -> random.Random:
-        return random.Random(f"{self._salt} {piece.key}")
+    def _random(self, segment: PromptSegment) -> random.Random:
+        return random.Random(f"{self._salt} {segment.key}")
 
-    def _random_ids(self, piece: PromptSegment) -> list[int]:
+    def _random_ids(self, segment: PromptSegment) -> list[int]:
         assert self._style.ids is not None
-        return self._chance(piece).choices(self._style.ids, k=piece.tokens)
+        return self._random(segment).choices(self._style.ids, k=segment.tokens)
 
-    def _random_text(self, piece: PromptSegment) -> str:
-        count = max(1, round(piece.tokens / self._style.tokens_per_word))
-        text = " " + " ".join(self._chance(piece).choices(WORDS, k=count))
+    def _random_text(self, segment: PromptSegment) -> str:
+        count = max(1, round(segment.tokens / self._style.tokens_per_word))
+        text = " " + " ".join(self._random(segment).choices(WORDS, k=count))
         if self._style.tokenizer is None:
             return text
         offsets = self._style.tokenizer.encode(text, add_special_tokens=False).offsets
-        return text[: offsets[piece.tokens - 1][1]] if len(offsets) > piece.tokens else text
+        return text[: offsets[segment.tokens - 1][1]] if len(offsets) > segment.tokens else text

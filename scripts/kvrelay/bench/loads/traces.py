@@ -126,8 +126,8 @@ def _columns(names: Iterable[str], line: int) -> dict[str, int]:
     found: dict[str, int] = {}
     for position, name in enumerate(names):
         plain = _plain(name)
-        for column, spellings in _COLUMNS:
-            if plain in spellings and found.setdefault(column, position) != position:
+        for column, aliases in _COLUMNS:
+            if plain in aliases and found.setdefault(column, position) != position:
                 raise _BadLine(line, f"{name!r} repeats an earlier column")
     return found
 

@@ -36,7 +36,7 @@ _WITH_NAME = ("workload", "input_len", "output_len", "num_prompts", "temperature
 
 
 @dataclass(frozen=True)
-class _Named:
+class _NamedWorkload:
     count: int
     input_len: str
     output_len: str
@@ -45,14 +45,16 @@ class _Named:
     background: Background | None = None
 
 
-def _definition(workload: Workload) -> _Named:
+def _definition(workload: Workload) -> _NamedWorkload:
     return {
-        Workload.SOLO: _Named(1, "32", "96", max_concurrency=1),
-        Workload.PREFILL: _Named(1, "1024", "1", max_concurrency=1),
-        Workload.BATCH: _Named(16, "64", "128"),
+        Workload.SOLO: _NamedWorkload(1, "32", "96", max_concurrency=1),
+        Workload.PREFILL: _NamedWorkload(1, "1024", "1", max_concurrency=1),
+        Workload.BATCH: _NamedWorkload(16, "64", "128"),
         # Two tokens out, so that a disaggregated server must hand each long prompt over.
-        Workload.INTERFERENCE: _Named(3, "1024", "2", 1, background=Background(4, 32, 1024)),
-        Workload.NANO_VLLM: _Named(256, "100-1024", "100-1024", temperature=0.6),
+        Workload.INTERFERENCE: _NamedWorkload(
+            3, "1024", "2", 1, background=Background(4, 32, 1024)
+        ),
+        Workload.NANO_VLLM: _NamedWorkload(256, "100-1024", "100-1024", temperature=0.6),
     }[workload]
 
 
@@ -180,12 +182,12 @@ def _scaled_turn(row: TraceRow, number: int, options: LoadOptions) -> Turn:
     if max(scaled) > MAX_TOKENS:
         raise ConfigError(f"{options.trace}, line {row.line}: more than {MAX_TOKENS} tokens")
     total, output_tokens = (max(1, round(tokens)) for tokens in scaled)
-    pieces, placed = [], 0
+    segments, placed = [], 0
     for blocks, hash_id in enumerate(row.hash_ids, 1):
         end = min(total, round(blocks * HASH_BLOCK_TOKENS * scale))
         if end > placed:
-            pieces.append(PromptSegment(f"block {hash_id}", end - placed))
+            segments.append(PromptSegment(f"block {hash_id}", end - placed))
             placed = end
     if placed < total:
-        pieces.append(PromptSegment(f"request {number}", total - placed))
-    return Turn(tuple(pieces), output_tokens)
+        segments.append(PromptSegment(f"request {number}", total - placed))
+    return Turn(tuple(segments), output_tokens)

@@ -9,7 +9,7 @@ from matplotlib.colors import LinearSegmentedColormap, LogNorm
 from matplotlib.figure import FigureBase
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
-from kvrelay.bench.figures import Samples, gaps_ms
+from kvrelay.bench.figures import FloatArray, gaps_ms
 from kvrelay.bench.flags import TARGET_PERCENT
 from kvrelay.bench.report.terminal import number, printable
 from kvrelay.bench.results import Run, Series
@@ -52,8 +52,8 @@ def bars(
     axes.tick_params(length=0)
 
 
-def tail(axes: Axes, values_ms: Samples, color: str, label: str) -> None:
-    """The share of samples above each value."""
+def tail(axes: Axes, values_ms: FloatArray, color: str, label: str) -> None:
+    """The fraction of samples above each value."""
     if not values_ms.size:
         return
     falling = np.sort(values_ms)[::-1]
@@ -61,12 +61,12 @@ def tail(axes: Axes, values_ms: Samples, color: str, label: str) -> None:
     ranks = np.unique(np.geomspace(1, falling.size, _CURVE_POINTS).round().astype(int))
     ranks = ranks[falling[ranks - 1] > 0]
     if ranks.size:
-        x_ms, share = falling[ranks - 1], ranks / falling.size
-        axes.step([x_ms[0], *x_ms], [0, *share], where="post", color=color, label=label, lw=1.7)
+        x_ms, fraction = falling[ranks - 1], ranks / falling.size
+        axes.step([x_ms[0], *x_ms], [0, *fraction], where="post", color=color, label=label, lw=1.7)
 
 
 def finish_tail(axes: Axes, title: str, limit_ms: float | None, *, deep: bool) -> None:
-    """`deep` gives the shares a logarithmic scale, on which one gap in a thousand shows."""
+    """`deep` gives the fractions a logarithmic scale, on which one gap in a thousand shows."""
     axes.set(title=title, xlabel="ms")
     if not axes.lines:
         axes.text(0.5, 0.5, "none measured", ha="center", transform=axes.transAxes)
@@ -75,7 +75,7 @@ def finish_tail(axes: Axes, title: str, limit_ms: float | None, *, deep: bool) -
     if deep:
         axes.set_yscale("log")
         axes.yaxis.set_minor_formatter(NullFormatter())
-    axes.yaxis.set_major_formatter(FuncFormatter(lambda share, _: f"{100 * share:g}%"))
+    axes.yaxis.set_major_formatter(FuncFormatter(lambda fraction, _: f"{100 * fraction:g}%"))
     if limit_ms is not None:
         axes.axvline(limit_ms, color="#555555", linestyle=":", linewidth=1.2)
         axes.text(limit_ms, 1, " limit", va="top", size=8.5, transform=axes.get_xaxis_transform())

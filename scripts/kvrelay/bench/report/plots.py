@@ -10,8 +10,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure, FigureBase
 
 from kvrelay.bench.figures import gaps_ms
-from kvrelay.bench.measures import Measure, all_measures, headline_measures, is_sound
-from kvrelay.bench.ranking import compare_verdict, ranked, sweep_verdict, telling_runs
+from kvrelay.bench.measures import Measure, all_measures, headline_measures, is_complete
+from kvrelay.bench.ranking import compare_verdict, ranked, representative_runs, sweep_verdict
 from kvrelay.bench.report import panels
 from kvrelay.bench.report.tables import describe_load
 from kvrelay.bench.report.terminal import number, printable
@@ -103,8 +103,8 @@ def _draw_run(figure: Figure, run: Run) -> None:
 
 
 def _draw_shapes(figure: Figure, series: Series) -> None:
-    runs = telling_runs(series)
-    colors = panels.shape_colors([_is_split(run) for run in runs])
+    runs = representative_runs(series)
+    colors = panels.shape_colors([_is_disaggregated(run) for run in runs])
     title = describe_load(runs[0], with_rate=not series.swept)
     note = f"{_hardware(runs[0])}. {compare_verdict(series)}"
     note += "".join(f" {label} did not run." for label in series.not_run)
@@ -116,13 +116,15 @@ def _draw_shapes(figure: Figure, series: Series) -> None:
     else:
         _distributions(spread, runs, colors)
     order = ranked(series) or runs
-    sides = {_is_split(run): run for run in reversed(order)}
+    sides = {_is_disaggregated(run): run for run in reversed(order)}
     shown = [sides[split] for split in sorted(sides)]
-    titles = [f"Best {'disaggregated' if _is_split(r) else 'colocated'}: {r.label}" for r in shown]
+    titles = [
+        f"Best {'disaggregated' if _is_disaggregated(r) else 'colocated'}: {r.label}" for r in shown
+    ]
     panels.timelines(tokens, shown, titles)
 
 
-def _is_split(run: Run) -> bool:
+def _is_disaggregated(run: Run) -> bool:
     return any(worker.get("role") == "decode" for worker in run.server.get("workers") or [])
 
 
@@ -152,7 +154,7 @@ def _flagged(run: Run) -> str:
 
 
 def _draw_sweep(figure: Figure, series: Series) -> None:
-    runs, servers = telling_runs(series), series.by_label()
+    runs, servers = representative_runs(series), series.by_label()
     colors = panels.shape_colors([bool(position) for position in range(len(runs))])
     note = " ".join(f"{label}: {sweep_verdict(own)}" for label, own in servers.items())
     title = describe_load(runs[0], with_rate=False)
@@ -174,11 +176,13 @@ def _draw_rounds(figure: Figure, series: Series) -> None:
         section, measures = next(sections), headline_measures(example)
         section.suptitle(printable(load), x=0.006, ha="left", size=10, weight="bold")
         sides = [[run for run in runs if run.load == load] for runs in servers.values()]
-        sound = [[run for run in side if is_sound(run)] for side in sides]
+        complete = [[run for run in side if is_complete(run)] for side in sides]
         row = _row(section, len(measures), shared=True)
         for axes, measure in zip(row, measures, strict=True):
-            rounds = [[v for run in side if (v := measure.of(run)) is not None] for side in sound]
-            medians = [measure.median(side) for side in sound]
+            rounds = [
+                [v for run in side if (v := measure.of(run)) is not None] for side in complete
+            ]
+            medians = [measure.median(side) for side in complete]
             panels.bars(axes, _with_arrow(measure), medians, colors, rounds)
         row[0].set_yticks(range(len(servers)), [printable(label) for label in servers])
         last = [side[-1] for side in sides if side]

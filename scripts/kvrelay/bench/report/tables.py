@@ -4,8 +4,8 @@ import statistics
 
 from rich.text import Text
 
-from kvrelay.bench.measures import Measure, all_measures, headline_measures, is_sound
-from kvrelay.bench.ranking import compare_verdict, sweep_verdict, telling_runs
+from kvrelay.bench.measures import Measure, all_measures, headline_measures, is_complete
+from kvrelay.bench.ranking import compare_verdict, representative_runs, sweep_verdict
 from kvrelay.bench.report.terminal import Terminal, number
 from kvrelay.bench.results import BreakdownFigures, Result, Run, Series, Stats
 
@@ -28,7 +28,7 @@ def print_result(result: Result, terminal: Terminal) -> None:
     for run in result.runs:
         rate = f" at {run.offered_rate:.3g} a second" if result.swept and run.offered_rate else ""
         load = "" if result.purpose == "compare" or result.swept else f", {run.load}"
-        _print_trouble(run, terminal, f"{run.label}{load}{rate}: ")
+        _print_problems(run, terminal, f"{run.label}{load}{rate}: ")
     for label, why in result.not_run.items():
         terminal.line(f"{label} did not run: {why}", "red")
     if result.stopped:
@@ -77,7 +77,7 @@ def _print_run(run: Run, terminal: Terminal) -> None:
     )
     if run.breakdown:
         _print_breakdown(run.breakdown, terminal)
-    _print_trouble(run, terminal, "")
+    _print_problems(run, terminal, "")
 
 
 def _stats_row(name: str, stats: Stats | None) -> list[str]:
@@ -101,7 +101,7 @@ def _print_breakdown(breakdown: BreakdownFigures, terminal: Terminal) -> None:
         terminal.line(f"Retried:    {breakdown.retried} requests took more than one attempt")
 
 
-def _print_trouble(run: Run, terminal: Terminal, prefix: str) -> None:
+def _print_problems(run: Run, terminal: Terminal, prefix: str) -> None:
     errors = list(run.errors.items())
     for error, count in errors[:_ERRORS_SHOWN]:
         terminal.line(f"{prefix}{count} failed: {error}", "red")
@@ -132,7 +132,7 @@ def _print_sweep(runs: list[Run], terminal: Terminal) -> None:
 
 def _print_shapes(series: Series, terminal: Terminal) -> None:
     """A row for each shape. The best figure in a column is green, whoever has it."""
-    runs = telling_runs(series)
+    runs = representative_runs(series)
     terminal.line(describe_load(runs[0], with_rate=not series.swept), "bold")
     measures = all_measures(runs[0])
     failed = ["failed"] if any(run.failed for run in runs) else []
@@ -141,21 +141,21 @@ def _print_shapes(series: Series, terminal: Terminal) -> None:
         row: list[str | Text] = [run.label, f"{run.goodput.share:.0%}"]
         if series.swept:
             row.insert(1, number(series.highest_rate.get(run.label)))
-        row += [_marked(measure, run, runs) for measure in measures]
+        row += [_highlighted(measure, run, runs) for measure in measures]
         rows.append([*row, *(str(run.failed) for _ in failed)])
     rate = ["highest rate/s"] if series.swept else []
     terminal.table(("shape", *rate, "met limits", *(m.name for m in measures), *failed), rows)
-    told = [(run.label, run.breakdown.phases_ms) for run in runs if run.breakdown]
-    if told:
-        phases = list(told[0][1])
+    breakdowns = [(run.label, run.breakdown.phases_ms) for run in runs if run.breakdown]
+    if breakdowns:
+        phases = list(breakdowns[0][1])
         terminal.table(
             ("server, mean ms", *map(phase_name, phases)),
-            [[label, *(number(s.mean) for s in found.values())] for label, found in told],
+            [[label, *(number(s.mean) for s in found.values())] for label, found in breakdowns],
         )
 
 
-def _marked(measure: Measure, run: Run, among: list[Run]) -> Text:
-    values = [value for r in among if is_sound(r) and (value := measure.of(r)) is not None]
+def _highlighted(measure: Measure, run: Run, among: list[Run]) -> Text:
+    values = [value for r in among if is_complete(r) and (value := measure.of(r)) is not None]
     best = (max if measure.higher_is_better else min)(values, default=None)
     return Text(number(measure.of(run)), "bold green" if measure.of(run) == best else "")
 
@@ -169,13 +169,15 @@ def _print_rounds(series: Series, terminal: Terminal) -> None:
         rows.append([load])
         for measure in headline_measures(max(sides, key=len)[0]):
             row = [f"  {measure.name}"]
-            row += [number(measure.median([r for r in side if is_sound(r)])) for side in sides]
+            row += [number(measure.median([r for r in side if is_complete(r)])) for side in sides]
             if len(sides) == 2:
                 ratios = measure.advantages(*sides)
                 row.append(f"{number(statistics.median(ratios))}×" if ratios else "-")
                 row.append(_spread(ratios))
             else:
-                row.append(_spread([v for r in sides[0] if is_sound(r) and (v := measure.of(r))]))
+                row.append(
+                    _spread([v for r in sides[0] if is_complete(r) and (v := measure.of(r))])
+                )
             rows.append(row)
     names = [chr(ord("A") + position) for position in range(len(servers))]
     for name, (label, runs) in zip(names, servers.items(), strict=True):

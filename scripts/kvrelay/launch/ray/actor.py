@@ -7,15 +7,15 @@ from typing import NamedTuple
 
 import ray
 
-from kvrelay.launch.supervised import Ending, LocalChild, read_news
+from kvrelay.launch.supervised import ExitStatus, LocalChild, read_events
 
 POLL_S = 0.5
 
 
-class Report(NamedTuple):
+class PollResult(NamedTuple):
     output: bytes
-    news: bytes
-    ending: Ending | None
+    events: bytes
+    exit_status: ExitStatus | None
 
 
 class WorkerActor:
@@ -25,28 +25,28 @@ class WorkerActor:
         """This node's id and address."""
         return ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address()
 
-    def start(self, name: str, orders: bytes) -> tuple[str, int]:
+    def start(self, name: str, spec_json: bytes) -> tuple[str, int]:
         # Ray can be set to ignore this signal, and then every exit would look like a drain.
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         _show_only_our_gpus()
         # The writing end stays open here, so that the pipe is readable only when it has text.
         self._output, theirs = os.pipe()
         os.set_blocking(self._output, False)
-        self._child = LocalChild(name, orders, output=theirs)
+        self._child = LocalChild(name, spec_json, output=theirs)
         return self._child.identity
 
-    def poll(self) -> Report:
+    def poll(self) -> PollResult:
         channel = self._child.channel
         ready, _, _ = select.select([self._output, channel.fileno()], [], [], POLL_S)
-        news = read_news(channel) if channel.fileno() in ready else None
-        ending = self._child.wait() if news == b"" else None
+        events = read_events(channel) if channel.fileno() in ready else None
+        exit_status = self._child.wait() if events == b"" else None
         try:
             output = os.read(self._output, 1 << 20)
         except BlockingIOError:
             output = b""
-        return Report(output, news or b"", ending)
+        return PollResult(output, events or b"", exit_status)
 
-    def stop(self) -> Ending:
+    def stop(self) -> ExitStatus:
         self._child.kill()
         return self._child.wait()
 

@@ -43,7 +43,7 @@ def connected(given: str | None) -> Iterator[None]:
     handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
         ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
-    except ConnectionError:  # which does not tell these two apart
+    except ConnectionError:  # which does not tell these two causes apart
         raise ConfigError(
             f"cannot join the Ray cluster at {address}. This host must be one of its nodes "
             f"(`ray start --address {address}`), and have its token if it has one"

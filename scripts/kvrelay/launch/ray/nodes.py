@@ -4,17 +4,17 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 
-def spread(needs: Sequence[int], room: Mapping[str, int]) -> list[str] | None:
+def spread(needs: Sequence[int], free: Mapping[str, int]) -> list[str] | None:
     """A node for each need, or None. The largest go first, each where the fewest already are."""
     for pack in (False, True):
-        left, taken = dict(room), Counter[str]()
+        left, taken = dict(free), Counter[str]()
         chosen = [""] * len(needs)
         for index in sorted(range(len(needs)), key=lambda i: -needs[i]):
-            able = [node for node in left if left[node] >= needs[index]]
-            if not able:
+            fitting = [node for node in left if left[node] >= needs[index]]
+            if not fitting:
                 break
             # Spreading can leave gaps too small for the rest. Then the tightest fit is tried.
-            node = min(able, key=lambda n: (left[n], 0) if pack else (taken[n], -left[n]))
+            node = min(fitting, key=lambda n: (left[n], 0) if pack else (taken[n], -left[n]))
             chosen[index] = node
             left[node] -= needs[index]
             taken[node] += 1

@@ -18,7 +18,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from kvrelay.common.config import ConfigError
 from kvrelay.launch.child import Fatal
 from kvrelay.launch.ray.actor import WorkerActor
-from kvrelay.launch.supervised import Ending
+from kvrelay.launch.supervised import ExitStatus
 
 PLACE_TIMEOUT_S = 60.0
 STOP_TIMEOUT_S = 3.0
@@ -30,14 +30,14 @@ def free_by_node(resource: str) -> dict[str, int]:
 
 
 @dataclass
-class Berth:
+class NodeRequest:
     """What one worker needs of a node, and the node that it last had or is meant for."""
 
     resource: str  # "GPU" or "CPU"
     amount: int
     node: str | None
     address: str
-    doubted: bool = False  # the node did not answer
+    unresponsive: bool = False  # the node did not answer
 
     def new_actor(self) -> Any:
         on_gpu = self.resource == "GPU"
@@ -48,11 +48,11 @@ class Berth:
     def _where(self) -> dict[str, Any]:
         if self.node is None:
             return {"scheduling_strategy": "SPREAD"}
-        if self.doubted:  # Ray takes up to a minute to give a node up, and uses it until then
-            room = free_by_node(self.resource)
-            if any(free >= self.amount for node, free in room.items() if node != self.node):
-                elsewhere = {"ray.io/node-id": f"!{self.node}"}
-                return {"scheduling_strategy": "SPREAD", "label_selector": elsewhere}
+        if self.unresponsive:  # Ray takes up to a minute to give a node up, and uses it until then
+            free = free_by_node(self.resource)
+            if any(amount >= self.amount for node, amount in free.items() if node != self.node):
+                other_nodes = {"ray.io/node-id": f"!{self.node}"}
+                return {"scheduling_strategy": "SPREAD", "label_selector": other_nodes}
         # It has the model already.
         return {"scheduling_strategy": NodeAffinitySchedulingStrategy(self.node, soft=True)}
 
@@ -62,14 +62,14 @@ class _Killed(Exception):
 
 
 class RemoteChild:
-    """A thread relays the worker's news into the channel, and its output to ours."""
+    """A thread relays the worker's events into the channel, and its output to ours."""
 
-    def __init__(self, name: str, orders: bytes, berth: Berth) -> None:
+    def __init__(self, name: str, spec_json: bytes, request: NodeRequest) -> None:
         self.channel, self._relay = socket.socketpair()
         self.identity: tuple[str, int] | None = None
-        self._name, self._orders, self._berth = name, orders, berth
+        self._name, self._spec_json, self._request = name, spec_json, request
         self._killed = threading.Event()
-        self._ending = Ending(False, "was given up")
+        self._exit_status = ExitStatus(False, "was given up")
         self._thread = threading.Thread(target=self._run, name=name, daemon=True)
 
     def start(self) -> None:
@@ -78,64 +78,68 @@ class RemoteChild:
     def kill(self) -> None:
         self._killed.set()
 
-    def wait(self) -> Ending:
+    def wait(self) -> ExitStatus:
         self._thread.join(2 * STOP_TIMEOUT_S)
-        return self._ending
+        return self._exit_status
 
     def _run(self) -> None:
         with self._relay:
-            actor = self._berth.new_actor()
-            self._berth.doubted = True
+            actor = self._request.new_actor()
+            self._request.unresponsive = True
             try:
-                self._ending = self._keep(actor)
-                self._berth.doubted = False
+                self._exit_status = self._supervise(actor)
+                self._request.unresponsive = False
             except ConfigError as error:
-                self._ending = Ending(False, "did not start")
-                self._tell(Fatal(str(error)))
+                self._exit_status = ExitStatus(False, "did not start")
+                self._send(Fatal(str(error)))
             except (RayError, _Killed) as error:
-                self._berth.doubted = not isinstance(error, ActorDiedError)
-                self._ending = Ending(False, f"lost its actor or its node, {self._berth.address}")
+                self._request.unresponsive = not isinstance(error, ActorDiedError)
+                self._exit_status = ExitStatus(
+                    False, f"lost its actor or its node, {self._request.address}"
+                )
             finally:
                 ray.kill(actor)
 
-    def _keep(self, actor: Any) -> Ending:
+    def _supervise(self, actor: Any) -> ExitStatus:
         self._launch(actor)
         try:
-            return self._follow(actor)
+            return self._relay_until_exit(actor)
         except _Killed:  # its successor should find the memory free
-            ending: Ending = ray.get(actor.stop.remote(), timeout=STOP_TIMEOUT_S)
-            return ending
+            exit_status: ExitStatus = ray.get(actor.stop.remote(), timeout=STOP_TIMEOUT_S)
+            return exit_status
 
     def _launch(self, actor: Any) -> None:
-        berth = self._berth
+        request = self._request
         try:
-            berth.node, berth.address = self._await(actor.locate.remote(), PLACE_TIMEOUT_S)
-            name = f"{self._name} on {berth.address}"
-            self.identity = self._await(actor.start.remote(name, self._orders))
+            request.node, request.address = self._await(actor.locate.remote(), PLACE_TIMEOUT_S)
+            name = f"{self._name} on {request.address}"
+            self.identity = self._await(actor.start.remote(name, self._spec_json))
         except TimeoutError:
-            berth.node = None
+            request.node = None
             raise ConfigError(
-                f"in {PLACE_TIMEOUT_S:g} s, Ray found no node with {berth.amount} free "
-                f"{berth.resource} for a worker. See `ray status`"
+                f"in {PLACE_TIMEOUT_S:g} s, Ray found no node with {request.amount} free "
+                f"{request.resource} for a worker. See `ray status`"
             ) from None
         except RayError as error:
-            raise ConfigError(explain(error, berth.address)) from None
+            raise ConfigError(explain(error, request.address)) from None
 
-    def _follow(self, actor: Any) -> Ending:
+    def _relay_until_exit(self, actor: Any) -> ExitStatus:
         unfinished = unread = b""
         while True:
-            output, news, ending = self._await(actor.poll.remote())
+            output, events, exit_status = self._await(actor.poll.remote())
             # Whole lines, so that those of two workers do not mix.
             lines, newline, unfinished = (unfinished + output).rpartition(b"\n")
-            if ending and unfinished:
+            if exit_status and unfinished:
                 lines, newline = lines + newline + unfinished, b"\n"
             sys.stderr.write((lines + newline).decode(errors="replace"))
-            *told, unread = (unread + news).split(b"\n")
-            for line in told:  # a worker has only one kind of news
+            *event_lines, unread = (unread + events).split(b"\n")
+            for line in event_lines:  # a worker sends no event but Fatal
                 error = msgspec.json.decode(line, type=Fatal).error
-                self._tell(Fatal(f"on node {self._berth.address}: {error}"))
-            if ending:
-                return Ending(ending.clean, f"{ending.how} on {self._berth.address}")
+                self._send(Fatal(f"on node {self._request.address}: {error}"))
+            if exit_status:
+                return ExitStatus(
+                    exit_status.clean, f"{exit_status.how} on {self._request.address}"
+                )
 
     def _await(self, answer: Any, timeout_s: float = float("inf")) -> Any:
         deadline_s = time.monotonic() + timeout_s
@@ -148,9 +152,9 @@ class RemoteChild:
             if time.monotonic() > deadline_s:
                 raise TimeoutError
 
-    def _tell(self, news: Fatal) -> None:
+    def _send(self, event: Fatal) -> None:
         with contextlib.suppress(OSError):
-            self._relay.sendall(msgspec.json.encode(news) + b"\n")
+            self._relay.sendall(msgspec.json.encode(event) + b"\n")
 
 
 def explain(error: RayError, node: str) -> str:

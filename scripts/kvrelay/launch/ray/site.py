@@ -14,7 +14,13 @@ from ray.exceptions import GetTimeoutError, RayError
 from kvrelay.common.config import ConfigError
 from kvrelay.common.protocol.endpoint import Endpoint
 from kvrelay.launch.ray.nodes import spread
-from kvrelay.launch.ray.remote import PLACE_TIMEOUT_S, Berth, RemoteChild, explain, free_by_node
+from kvrelay.launch.ray.remote import (
+    PLACE_TIMEOUT_S,
+    NodeRequest,
+    RemoteChild,
+    explain,
+    free_by_node,
+)
 from kvrelay.launch.remote_worker import RemoteWorkerSpec
 from kvrelay.launch.supervised import Child
 from kvrelay.settings.options import EngineOptions
@@ -42,8 +48,8 @@ class RayCluster:
         self._resource = "GPU" if self.on_gpu else "CPU"
         self._totals = {n["NodeID"]: int(n["Resources"].get(self._resource, 0)) for n in nodes}
         self._threads = engine.threads or 1
-        self._room: dict[str, int] = {}  # the GPUs that `--gpus all` found free
-        self._berths: list[Berth] = []
+        self._free_gpus: dict[str, int] = {}  # the GPUs that `--gpus all` found free
+        self._requests: list[NodeRequest] = []
 
         self.secret: str | None = secrets.token_urlsafe(32) if secret is None else secret
         here = ray.util.get_node_ip_address()
@@ -59,55 +65,58 @@ class RayCluster:
 
     def gpu_memory_bytes(self) -> list[int]:
         """Ray chooses a worker's cards, so each free one counts as the smallest."""
-        self._room = {node: free for node, free in self._settled_room().items() if free}
-        if not self._room:
+        self._free_gpus = {node: n for node, n in self._wait_for_free().items() if n}
+        if not self._free_gpus:
             raise ConfigError("--gpus all: other jobs hold every GPU of the Ray cluster")
-        berths = [Berth("GPU", n, node, self._addresses[node]) for node, n in self._room.items()]
-        actors = [berth.new_actor() for berth in berths]
+        requests = [
+            NodeRequest("GPU", n, node, self._addresses[node])
+            for node, n in self._free_gpus.items()
+        ]
+        actors = [request.new_actor() for request in requests]
         answers = [actor.gpu_memory_bytes.remote() for actor in actors]
         sizes_bytes = []
-        for berth, actor, answer in zip(berths, actors, answers, strict=True):
+        for request, actor, answer in zip(requests, actors, answers, strict=True):
             try:
                 found = ray.get(answer, timeout=PLACE_TIMEOUT_S)
             except GetTimeoutError:
-                raise ConfigError(f"node {berth.address} did not report its GPUs") from None
+                raise ConfigError(f"node {request.address} did not report its GPUs") from None
             except RayError as error:
-                raise ConfigError(explain(error, berth.address)) from None
+                raise ConfigError(explain(error, request.address)) from None
             ray.kill(actor)
-            if len(found) < berth.amount:
+            if len(found) < request.amount:
                 raise ConfigError(
-                    f"on node {berth.address}: Ray has {berth.amount} free GPU, and torch sees "
+                    f"on node {request.address}: Ray has {request.amount} free GPU, and torch sees "
                     f"{len(found)}. See `kvrelay doctor` there"
                 )
             sizes_bytes += found
-        return [min(sizes_bytes)] * sum(self._room.values())
+        return [min(sizes_bytes)] * sum(self._free_gpus.values())
 
-    def fill(self, planner: "Planner") -> tuple["Plan", list[Place]]:
-        plan = planner.choose(lambda plan: spread(plan.sizes, self._room) is not None)
+    def place_on_all_gpus(self, planner: "Planner") -> tuple["Plan", list[Place]]:
+        plan = planner.choose(lambda plan: spread(plan.sizes, self._free_gpus) is not None)
         print(planner.explain(plan, name_gpus=False), flush=True)
-        return plan, self._place(plan.sizes, self._room)
+        return plan, self._place(plan.sizes, self._free_gpus)
 
     def place(self, sizes: Sequence[int]) -> list[Place]:
         needs = self._needs(sizes)
         if spread(needs, self._totals) is None:
-            raise self._no_room(needs, "have", self._totals)
-        return self._place(sizes, self._settled_room(needs))
+            raise self._too_few(needs, "have", self._totals)
+        return self._place(sizes, self._wait_for_free(needs))
 
     def start_worker(self, index: int, spec: WorkerSpec) -> Child:
-        orders = msgspec.json.encode(RemoteWorkerSpec.of(spec))
-        child = RemoteChild(f"worker-{index}", orders, self._berths[index])
+        spec_json = msgspec.json.encode(RemoteWorkerSpec.of(spec))
+        child = RemoteChild(f"worker-{index}", spec_json, self._requests[index])
         child.start()
         return child
 
     def _needs(self, sizes: Sequence[int]) -> list[int]:
         return [size * (1 if self.on_gpu else self._threads) for size in sizes]
 
-    def _place(self, sizes: Sequence[int], room: dict[str, int]) -> list[Place]:
+    def _place(self, sizes: Sequence[int], free: dict[str, int]) -> list[Place]:
         needs = self._needs(sizes)
-        if (nodes := spread(needs, room)) is None:
-            raise self._no_room(needs, "have, beside other jobs,", room)
-        self._berths = [
-            Berth(self._resource, need, node, self._addresses[node])
+        if (nodes := spread(needs, free)) is None:
+            raise self._too_few(needs, "have, beside other jobs,", free)
+        self._requests = [
+            NodeRequest(self._resource, need, node, self._addresses[node])
             for need, node in zip(needs, nodes, strict=True)
         ]
         if not self.on_gpu:
@@ -115,19 +124,19 @@ class RayCluster:
         # A worker sees only its own GPUs.
         return [Place("cuda:0", followers=tuple(f"cuda:{i}" for i in range(1, n))) for n in sizes]
 
-    def _settled_room(self, needs: Sequence[int] = ()) -> dict[str, int]:
+    def _wait_for_free(self, needs: Sequence[int] = ()) -> dict[str, int]:
         """What each node has free, once that is everything or enough for `needs`."""
         deadline_s = time.monotonic() + RELEASE_WAIT_S
         while True:
-            free = free_by_node(self._resource)
-            room = {node: free.get(node, 0) for node in self._totals}
-            enough = room == self._totals or (needs and spread(needs, room))
+            reported = free_by_node(self._resource)
+            free = {node: reported.get(node, 0) for node in self._totals}
+            enough = free == self._totals or (needs and spread(needs, free))
             if enough or time.monotonic() > deadline_s:
-                return room
+                return free
             time.sleep(0.2)
 
-    def _no_room(self, needs: Sequence[int], verb: str, room: dict[str, int]) -> ConfigError:
-        nodes = ", ".join(f"{room[node]} at {self._addresses[node]}" for node in room)
+    def _too_few(self, needs: Sequence[int], verb: str, free: dict[str, int]) -> ConfigError:
+        nodes = ", ".join(f"{free[node]} at {self._addresses[node]}" for node in free)
         return ConfigError(
             f"the workers need {' + '.join(map(str, needs))} {self._resource}, each on one node, "
             f"and the Ray cluster's nodes {verb} {nodes}. Add nodes, or ask for less"
