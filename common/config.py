@@ -135,7 +135,7 @@ DEFAULT_NO_WORKER_TIMEOUT_S = 60.0
 
 
 class RunnerConfig(Struct, frozen=True, kw_only=True):
-    """What a worker's device side is built from. Nothing here changes with the role."""
+    """What a worker's model runner is built from. Nothing here changes with the role."""
 
     model: ModelInfo
     device: str = "cpu"  # or "cuda:N"
@@ -149,7 +149,7 @@ class RunnerConfig(Struct, frozen=True, kw_only=True):
     threads: int = 1
     gpu_memory_utilization: float = DEFAULT_GPU_MEMORY_UTILIZATION
     workers_on_device: int = 1  # they split the device's memory evenly
-    reserved_bytes: int = 0  # device memory that the pool leaves for links
+    reserved_bytes: int = 0  # device memory that the KV pool leaves for links and collectives
     enforce_eager: bool = False
     deterministic: bool = False
     compile: bool = False
@@ -159,12 +159,12 @@ class RunnerConfig(Struct, frozen=True, kw_only=True):
 
 
 class Budget(Struct, frozen=True, kw_only=True):
-    """The limits on one step. Each role has its own."""
+    """The scheduler's limits on one step. Each role has its own."""
 
     max_num_seqs: int
     max_num_batched_tokens: int
     long_prefill_token_threshold: int = 0  # the most prompt tokens of one sequence; 0: no limit
-    prefill_beside_decodes: int = 0  # the most prompt tokens while streams run; 0: no limit
+    prefill_beside_decodes: int = 0  # the most prompt tokens in a step with decodes; 0: no limit
 
     @property
     def max_running(self) -> int:

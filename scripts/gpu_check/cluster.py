@@ -57,7 +57,7 @@ class _RecordingReader(AnswerReader):
 async def _complete(
     client: Client, prompt: list[int], max_tokens: int, started: asyncio.Event | None = None
 ) -> _Completion:
-    """Greedy, and with a salt of its own, so that all of its KV is computed and shipped."""
+    """A greedy request with its own cache salt, so that all of its KV is computed and shipped."""
     body = {
         "prompt": prompt,
         "max_tokens": max_tokens,
@@ -83,7 +83,7 @@ async def _complete(
 async def _connect(
     rig: Rig, model: str, transport: Transport, chunk_tokens: int, exact: bool, *more: str
 ) -> Client:
-    """A cluster that is checked is exact and small, so that several fit on the card."""
+    """A cluster that is checked is exact and small, so that several fit on the GPU."""
     flags = [model, "--load-format=dummy", f"--max-num-batched-tokens={chunk_tokens}"]
     flags += [f"--kv-transport={transport}", *more]
     flags += ["--device=cuda", "--kernels=triton"] if rig.gpus else ["--device=cpu"]
@@ -161,7 +161,7 @@ async def _check_cluster(
 async def _kill_under_load(
     rig: Rig, client: Client, role: str, prompt: list[int], expected: _Completion
 ) -> None:
-    """The kill comes with a crowd's first token, while the other prompts are being shipped."""
+    """Kills a worker at a batch's first token, while the other prompts' KV is being shipped."""
     before = await _until(client, _is_idle_and_linked)
     victim, started = before.pop(role), asyncio.Event()
     async with asyncio.TaskGroup() as group:

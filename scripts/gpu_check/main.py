@@ -70,7 +70,7 @@ def main(
     out: Annotated[Path, typer.Option(help="The report's folder.")] = Path("build/gpu-check"),
     cpu: Annotated[bool, typer.Option("--cpu", help="Rehearse on a CPU at tiny sizes.")] = False,
     serial: Annotated[
-        bool, typer.Option("--serial", help="One stage at a time, for a small card or few cores.")
+        bool, typer.Option("--serial", help="One stage at a time, for a small GPU or few cores.")
     ] = False,
     deadline_scale: Annotated[float, typer.Option(help="Multiplies every deadline.")] = 1.0,
 ) -> None:

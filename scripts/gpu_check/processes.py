@@ -1,4 +1,4 @@
-"""Runs stages in processes under deadlines, and keeps what they told before they ended."""
+"""Runs stages in processes under deadlines, and keeps what they reported before they ended."""
 
 import contextlib
 import os
@@ -31,7 +31,7 @@ JournalLine = tuple[str, Check | Figure | StageEnded]
 
 
 class StageProcess:
-    """It is started as `STAGE_COMMAND JOURNAL GPUS STAGE...`."""
+    """A process for some stages, started as `STAGE_COMMAND JOURNAL GPUS STAGE...`."""
 
     def __init__(self, stages: list[str], deadline_s: float, folder: Path) -> None:
         self._stages = stages
@@ -59,7 +59,7 @@ class StageProcess:
         self._began_s = time.monotonic()
 
     def has_ended(self) -> bool:
-        """Ends it if it is past its deadline."""
+        """Also kills the process if it is past its deadline."""
         assert self._process is not None
         if not self._stopped:
             running = self._process.poll() is None

@@ -1,4 +1,4 @@
-"""What a stage works with: its device, a stopwatch, the card's own rates, and its journal."""
+"""What a stage works with: its device, a stopwatch, the GPU's peak rates, and its journal."""
 
 import asyncio
 import contextlib
@@ -41,18 +41,18 @@ class Rig:
         self._addresses: dict[tuple[str, ...], Address] = {}
 
     def tell(self, event: Check | Figure | StageEnded) -> None:
-        """It is written at once, so that it outlasts a crash or a hang."""
+        """Writes to the journal at once, so that the event outlasts a crash or a hang."""
         self._journal.write(msgspec.json.encode((self.stage, event)) + b"\n")
         self._journal.flush()
 
     def check_close(self, what: str, actual: Tensor, expected: Tensor, limit: float) -> None:
-        """By the worst relative error of any row, so that one wrong token is not averaged away."""
+        """Checks the worst relative error of any row, so that no wrong token is averaged away."""
         actual, expected = actual.flatten(1).float(), expected.flatten(1).float()
         error = float(((actual - expected).norm(dim=1) / expected.norm(dim=1)).max())
         self.tell(Check(what, error <= limit, f"relative error {error:.1e}, at most {limit:g}"))
 
     def prompt(self, length: int) -> list[int]:
-        """It shares no prefix with an earlier one, and its ids are in every built-in shape."""
+        """Random ids that fit every built-in shape, and share no prefix with an earlier prompt."""
         return self._random.choices(range(500), k=length)
 
     def randn(self, *shape: int) -> Tensor:
@@ -72,7 +72,7 @@ class Rig:
 
     @functools.cached_property
     def copy_bytes_per_s(self) -> float:
-        """Counting the bytes read and the bytes written."""
+        """The memory bandwidth of a copy, counting the bytes read and the bytes written."""
         source = self.randn(self.sizes.copy_bytes // self.dtype.itemsize)
         target = torch.empty_like(source)
         rate = 2 * source.nbytes / self.time_s(lambda: target.copy_(source))
@@ -81,7 +81,7 @@ class Rig:
 
     @functools.cached_property
     def matrix_flops(self) -> float:
-        """On random numbers: zeros draw less power, and run faster."""
+        """The FLOP/s of a matmul on random numbers: zeros draw less power, and run faster."""
         side = self.sizes.matrix_side
         left, right = self.randn(side, side), self.randn(side, side)
         rate = 2 * side**3 / self.time_s(lambda: left @ right.T)
@@ -89,7 +89,7 @@ class Rig:
         return rate
 
     async def cluster(self, *arguments: str) -> Address:
-        """It runs until `close`, and serves later stages that give the same arguments."""
+        """A cluster that runs until `close`, and serves later stages with the same arguments."""
         if arguments not in self._addresses:
             server = serving(list(arguments), _START_TIMEOUT_S)
             self._addresses[arguments] = await self._servers.enter_async_context(server)

@@ -48,7 +48,7 @@ SELECTIONS = MappingProxyType(
 
 
 class _FailureReporter:
-    """A pytest plugin that tells of each failure as it happens."""
+    """A pytest plugin that reports each failure as it happens."""
 
     def __init__(self, rig: Rig) -> None:
         self.counts: Counter[str] = Counter()

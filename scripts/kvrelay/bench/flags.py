@@ -76,7 +76,8 @@ class LoadOptions(Struct, frozen=True, kw_only=True):
         float | None, _flag("Load", "Seconds between an answer and the next turn.", least=0)
     ] = None
     temperature: Annotated[
-        float | None, _flag("Load", f"Default: {DEFAULT_TEMPERATURE:g}.", least=0)
+        float | None,
+        _flag("Load", f"The sampling temperature. Default: {DEFAULT_TEMPERATURE:g}.", least=0),
     ] = None
     seed: Annotated[
         int | None,
@@ -87,12 +88,20 @@ class LoadOptions(Struct, frozen=True, kw_only=True):
         Path | None, _flag("Trace", "Replay a trace in Azure's or Mooncake's format.")
     ] = None
     time_scale: Annotated[
-        float | None, _flag("Trace", "Multiplies its times: 2 halves the rate.", least=0)
+        float | None, _flag("Trace", "Multiplies the trace's times: 2 halves the rate.", least=0)
     ] = None
-    input_scale: Annotated[float | None, _flag("Trace", "Multiplies its prompt lengths.")] = None
-    output_scale: Annotated[float | None, _flag("Trace", "Multiplies its answer lengths.")] = None
-    date_order: Annotated[DateOrder | None, _flag("Trace", "For dates such as 01/02/2024.")] = None
-    time_unit: Annotated[TimeUnit | None, _flag("Trace", "For times that are numbers.")] = None
+    input_scale: Annotated[
+        float | None, _flag("Trace", "Multiplies the trace's prompt lengths.")
+    ] = None
+    output_scale: Annotated[
+        float | None, _flag("Trace", "Multiplies the trace's answer lengths.")
+    ] = None
+    date_order: Annotated[
+        DateOrder | None, _flag("Trace", "How to read dates such as 01/02/2024.")
+    ] = None
+    time_unit: Annotated[
+        TimeUnit | None, _flag("Trace", "The unit of times that are plain numbers.")
+    ] = None
 
 
 class RunOptions(Struct, frozen=True, kw_only=True):
@@ -108,9 +117,15 @@ class RunOptions(Struct, frozen=True, kw_only=True):
         float, _flag("Requests", "Seconds of silence after which a request has failed.")
     ] = 600.0
 
-    ttft_limit_ms: Annotated[float, _flag("Limits", "On the time to the first token.")] = 2000.0
-    tpot_limit_ms: Annotated[float, _flag("Limits", "On a request's mean gap.")] = 100.0
-    gap_limit_ms: Annotated[float | None, _flag("Limits", "On a request's longest gap.")] = None
+    ttft_limit_ms: Annotated[
+        float, _flag("Limits", "The limit on the time to the first token.")
+    ] = 2000.0
+    tpot_limit_ms: Annotated[
+        float, _flag("Limits", "The limit on a request's mean time per output token.")
+    ] = 100.0
+    gap_limit_ms: Annotated[
+        float | None, _flag("Limits", "The limit on a request's longest gap between tokens.")
+    ] = None
     sweep: Annotated[
         bool,
         _flag(
@@ -124,5 +139,7 @@ class RunOptions(Struct, frozen=True, kw_only=True):
         _flag("Limits", f"The most rates to try. Default: {DEFAULT_SWEEP_STEPS}.", least=1),
     ] = None
 
-    output: Annotated[Path | None, _flag("Results", "Write them to this JSON file.")] = None
-    plot: Annotated[Path | None, _flag("Results", "Draw them in this PNG, SVG or PDF.")] = None
+    output: Annotated[Path | None, _flag("Results", "Write the results to this JSON file.")] = None
+    plot: Annotated[Path | None, _flag("Results", "Plot the results in this PNG, SVG or PDF.")] = (
+        None
+    )

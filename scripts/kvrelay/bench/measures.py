@@ -53,7 +53,7 @@ _GENERAL = (
 
 
 def is_complete(run: Run) -> bool:
-    """A server that drops requests must not look faster for it."""
+    """Only such runs are compared: a server that drops requests must not look faster for it."""
     return run.stopped is None and not run.failed
 
 

@@ -8,7 +8,7 @@ from kvrelay.bench.sweep import highest_rate, lowest_failing_rate, misses_when_a
 
 
 def representative_runs(series: Series) -> list[Run]:
-    """One for each label. Of a sweep, that at the highest rate that passed, or else the lowest."""
+    """One run for each label: in a sweep, the highest rate that passed, or else the lowest rate."""
     chosen = []
     for runs in series.by_label().values():
         whole = [run for run in runs if run.stopped is None] or runs
@@ -18,7 +18,7 @@ def representative_runs(series: Series) -> list[Run]:
 
 
 def ranked(series: Series) -> list[Run]:
-    """Best first: by swept rate, then the share within the limits, then the room to spare."""
+    """Best first: by swept rate, then the fraction within the limits, then the margin."""
 
     def sort_key(run: Run) -> tuple[float, float, float]:
         rate = (run.offered_rate or 0.0) if series.swept and passed(run) else 0.0

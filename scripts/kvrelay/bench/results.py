@@ -16,13 +16,13 @@ FORMAT_VERSION = 1
 
 # cut: the load itself hung up, as planned. cancelled: the run was stopped early.
 Status = Literal["completed", "failed", "cut", "cancelled"]
-# What the server told of its tokens: each chunk's count, only their total, or nothing.
+# What the server reported of its tokens: each chunk's count, only their total, or nothing.
 Counted = Literal["each", "total", "none"]
 Group = Literal["main", "background"]
 
 
 class Breakdown(Struct, kw_only=True):
-    """The server's own account of a request. Not the proxy's type, which is free to change."""
+    """The server's own account of a request. A copy of the proxy's type, which may change."""
 
     queue_ms: float = 0.0
     decode_wait_ms: float = 0.0
@@ -93,7 +93,7 @@ class Limits(Struct, frozen=True):
 
 class Goodput(Struct, frozen=True, kw_only=True):
     limits: Limits
-    share: float  # of the requests, those that met every limit
+    share: float  # the fraction of the requests that met every limit
     requests_per_s: float
     limit_factor: float | None  # the limits times this are what 90% met; None: no factor would do
 

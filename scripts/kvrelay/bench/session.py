@@ -36,7 +36,7 @@ INTERRUPTED = "it was interrupted"
 
 
 class Session:
-    """The constructor refuses all that can be refused before a server is asked."""
+    """A benchmark command. The constructor checks the flags before any server is contacted."""
 
     def __init__(
         self, load: LoadOptions, options: RunOptions, series: Series, *, one_run: bool = False

@@ -1,4 +1,4 @@
-"""Measures the host's share of serving, which is what limits a GPU.
+"""Measures the CPU overhead of serving, which is what keeps a GPU waiting.
 
 Run it as `python -m kvrelay.checks.host`. Every process is real, but the model computes nothing.
 """
@@ -170,8 +170,12 @@ def _with_long_context(name: str, folder: Path) -> ModelInfo:
 
 def main(
     model: Annotated[str, typer.Argument(help="Only its tokenizer is used.")] = DEFAULT_MODEL,
-    streams: Annotated[int, typer.Option(min=1, help="And then ten times as many.")] = 256,
-    seconds: Annotated[float, typer.Option(min=0.2, max=15, help="Of each measurement.")] = 8.0,
+    streams: Annotated[
+        int, typer.Option(min=1, help="Concurrent streams. Ten times as many are tried too.")
+    ] = 256,
+    seconds: Annotated[
+        float, typer.Option(min=0.2, max=15, help="The length of each measurement.")
+    ] = 8.0,
 ) -> None:
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 10 * streams + 1024), most_files))

@@ -77,10 +77,14 @@ def measure(config: RunnerConfig, on_core: bool) -> list[str]:
 
 def main(
     model: Annotated[str, typer.Argument()] = DEFAULT_MODEL,
-    tensor_parallel_size: Annotated[int, typer.Option(min=1, help="Its last rank loads.")] = 1,
+    tensor_parallel_size: Annotated[
+        int, typer.Option(min=1, help="Only the last rank is loaded.")
+    ] = 1,
     loader: Annotated[
         Literal["core", "torch", "cuda"],
-        typer.Option(help="The C core's; the GPU's into host memory; the GPU's on a GPU."),
+        typer.Option(
+            help="core: for the C core. torch: as for a GPU, in host memory. cuda: on a GPU."
+        ),
     ] = "core",
     load_format: LoadFormat = DEFAULT_LOAD_FORMAT,
 ) -> None:

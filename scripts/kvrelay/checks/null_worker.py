@@ -1,6 +1,6 @@
 """A real worker whose model computes nothing: `python -m kvrelay.checks.null_worker PACE`.
 
-Its settings come on standard input. All its CPU time is the host's share of a step.
+Its settings come on standard input. All its CPU time is a step's CPU overhead.
 """
 
 import sys
@@ -31,10 +31,10 @@ class NullModel:
         self._pace = pace
 
     def allocate_pool(self, num_blocks: int) -> None:
-        """It has no KV."""
+        """The null model has no KV."""
 
     def gather_blocks(self, blocks: Tensor, out: Tensor) -> None:
-        """The staging goes over the link as it is."""
+        """The staging buffer is sent as it is."""
 
     def scatter_blocks(self, blocks: Tensor, data: Tensor) -> None:
         """What arrives is dropped."""

@@ -91,8 +91,8 @@ def main(
         Path | None,
         typer.Option(exists=True, dir_okay=False, help="UTF-8. Default: Python's reference."),
     ] = None,
-    tokens: Annotated[int, typer.Option(min=2, help="Of the text, to score.")] = 4096,
-    context: Annotated[int, typer.Option(min=1, help="Before the timed stream.")] = 32,
+    tokens: Annotated[int, typer.Option(min=2, help="Tokens of the text to score.")] = 4096,
+    context: Annotated[int, typer.Option(min=1, help="Prompt tokens of the timed stream.")] = 32,
     rounds: Annotated[int, typer.Option(min=1)] = 5,
 ) -> None:
     try:

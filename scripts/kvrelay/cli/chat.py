@@ -34,7 +34,7 @@ class _ChatAnswer:
     first_s: float | None = None  # from sending the request
     last_s: float = 0.0
 
-    def figures(self) -> str:
+    def summary(self) -> str:
         parts = [f"{self.tokens} tokens"]
         if self.first_s is not None:
             parts.insert(0, f"TTFT {self.first_s * 1000:.0f} ms")
@@ -49,7 +49,7 @@ def chat(
     model: Annotated[str | None, typer.Option(help="Default: the server's first.")] = None,
     system: Annotated[str | None, typer.Option(help="A system message.")] = None,
     temperature: Annotated[float | None, typer.Option(help="Default: the model's.")] = None,
-    max_tokens: Annotated[int | None, typer.Option(help="For each answer.", min=1)] = None,
+    max_tokens: Annotated[int | None, typer.Option(help="The limit on each answer.", min=1)] = None,
 ) -> None:
     """Talk to a running server. /clear starts over, Ctrl-C stops an answer, Ctrl-D leaves."""
     from kvrelay.cli.connection import Connection, ServerUnreachable
@@ -89,7 +89,7 @@ def _converse(connection: "Connection", fields: dict[str, Any], system: str | No
         answer = _ChatAnswer()
         try:
             asyncio.run(_ask(connection, {**fields, "messages": messages}, answer))
-            status = answer.figures()
+            status = answer.summary()
         except KeyboardInterrupt:
             status = "Stopped."
         except _ServerError as error:
@@ -166,7 +166,7 @@ def _message(body: bytes) -> str:
 
 
 def _printable(text: str) -> str:
-    """Spell out whatever a terminal would obey."""
+    """Escapes control characters, so that the model cannot drive the terminal."""
     return _UNSAFE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 

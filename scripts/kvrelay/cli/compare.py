@@ -49,15 +49,16 @@ def compare(
         list[str] | None, Option(help="Try only these: 1p1d, 2c, or 1c:128 with a chunk size.")
     ] = None,
     workers: Annotated[
-        int | None, Option(min=2, help="To split between the roles. Default: what fills the GPUs.")
+        int | None, Option(min=2, help="Workers in all roles. Default: as many as fill the GPUs.")
     ] = None,
     chunk_sizes: Annotated[
         str | None,
         Option(
-            help=f"For colocated shapes. Default: {CPU_CHUNK_SIZES}; on GPUs {GPU_CHUNK_SIZES}."
+            help="Prefill chunk sizes to try in colocated shapes. "
+            f"Default: {CPU_CHUNK_SIZES}; on GPUs {GPU_CHUNK_SIZES}."
         ),
     ] = None,
-    gpus: Annotated[str | None, Option(help="Such as 0,1. Default: all.")] = None,
+    gpus: Annotated[str | None, Option(help="GPU numbers such as 0,1. Default: all.")] = None,
     start_timeout: Annotated[
         int, Option(min=1, help="Seconds that a shape may take to start.")
     ] = 1800,
@@ -68,7 +69,7 @@ def compare(
     worker_options: WorkerOptions,
     split: DisaggregationOptions,
 ) -> None:
-    """Run one load on each shape in turn, and name the one that serves the limits best."""
+    """Run one load on each shape in turn, and name the one that best meets the latency limits."""
     from kvrelay.bench.results import Series
     from kvrelay.bench.session import Session
 

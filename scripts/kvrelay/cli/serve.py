@@ -35,7 +35,9 @@ from kvrelay.settings.placement import count_all_gpus, place_workers
 from kvrelay.worker.leader import WorkerSpec, exit_on_sigterm, link_host, run_worker
 
 ModelName = Annotated[str, Argument(help="A name on the Hugging Face Hub, or a folder.")]
-WorkerCount = Annotated[int | None, Option(min=0, help="Workers in this role.", show_default=False)]
+WorkerCount = Annotated[
+    int | None, Option(min=0, help="The number of workers in this role.", show_default=False)
+]
 AwaitedCount = Annotated[int, Option(min=0, help="Workers in this role to wait for at start-up.")]
 
 
@@ -47,7 +49,10 @@ def serve(
     colocated: WorkerCount = None,
     gpus: Annotated[
         str | None,
-        Option(help="Such as 0,1: one for each rank, or one for them all. all: choose for me."),
+        Option(
+            help="GPU numbers such as 0,1: one for each rank, or one that all ranks share. "
+            "all: choose the workers and their parallel sizes to fill every GPU."
+        ),
     ] = None,
     listen: Annotated[
         str | None,
@@ -57,7 +62,7 @@ def serve(
         Literal["local", "ray"], Option(help="ray: put the workers on a running Ray cluster.")
     ] = "local",
     ray_address: Annotated[
-        str | None, Option(help="Its head's HOST:PORT. Default: RAY_ADDRESS, or the one here.")
+        str | None, Option(help="The Ray head's HOST:PORT. Default: RAY_ADDRESS, or this host's.")
     ] = None,
     load_format: LoadFormat = DEFAULT_LOAD_FORMAT,
     cluster_secret: ClusterSecret = None,
@@ -164,13 +169,14 @@ def proxy(
 def worker(
     model: ModelName = DEFAULT_MODEL,
     *,
-    role: Annotated[Role, Option(help="It can be changed while the worker runs.")],
+    role: Annotated[Role, Option(help="The worker's role, which can change later.")],
     join: Annotated[str, Option(help="The proxy's --listen address.")] = DEFAULT_CLUSTER_ADDRESS,
     gpus: Annotated[
-        str | None, Option(help="One for each rank. Default: from 0 up. all: a rank on each.")
+        str | None,
+        Option(help="GPU numbers, one for each rank. Default: from 0 up. all: a rank on each."),
     ] = None,
     workers_on_device: Annotated[
-        int, Option(min=1, help="Take one in this many parts of the GPU, or of the cores.")
+        int, Option(min=1, help="The number of workers that split this GPU's memory, or the cores.")
     ] = 1,
     load_format: LoadFormat = DEFAULT_LOAD_FORMAT,
     cluster_secret: ClusterSecret = None,
@@ -208,7 +214,7 @@ def worker(
 def _size_check(
     engine: EngineOptions, options: WorkerOptions, all_gpus: int = 1
 ) -> Callable[[ModelSpec], None] | None:
-    """It covers every role's size, since a worker keeps memory for links to its peers' ranks."""
+    """Checks every role's parallel size, since a worker reserves memory for its peers' ranks."""
 
     def check(spec: ModelSpec) -> None:
         check_parallel_size(spec, all_gpus, "--gpus all: a parallel size of")

@@ -1,4 +1,4 @@
-"""`kvrelay status`: what a running server is doing, and which side holds it up."""
+"""`kvrelay status`: what a running server is doing, and where its bottleneck is."""
 
 import asyncio
 import contextlib

@@ -35,7 +35,7 @@ def render(report: Report | str, width: int) -> RenderableType:
 
 
 def _text(content: str, style: str = "") -> Text:
-    """Workers choose some of these strings, so what a terminal would obey is spelled out."""
+    """Escapes control characters, since some of these strings come from workers."""
     return Text("".join(c if c.isprintable() else ascii(c)[1:-1] for c in content), style)
 
 

@@ -27,8 +27,8 @@ def check_python() -> Finding:
 
 
 def check_libraries() -> Iterator[Finding]:
-    """Against the ranges that the installed kvrelay declares."""
-    named, sound = [f"kvrelay {metadata.version('kvrelay')}"], True
+    """Checks their versions against the ranges that the installed kvrelay requires."""
+    named, all_met = [f"kvrelay {metadata.version('kvrelay')}"], True
     for wanted in map(Requirement, metadata.requires("kvrelay") or []):
         if wanted.marker is not None and not wanted.marker.evaluate({"extra": ""}):
             continue
@@ -36,16 +36,16 @@ def check_libraries() -> Iterator[Finding]:
         try:
             found = metadata.version(wanted.name)
         except metadata.PackageNotFoundError:
-            sound = False
+            all_met = False
             yield Finding("fault", "Libraries", f"{wanted.name} is not installed", fix)
             continue
         if not wanted.specifier.contains(found, prereleases=True):
-            sound = False
+            all_met = False
             detail = f"{wanted.name} is {found}, and kvrelay needs {wanted.specifier}"
             yield Finding("fault", "Libraries", detail, fix)
         elif wanted.name in _NAMED_LIBRARIES:
             named.append(f"{wanted.name} {found}")
-    yield Finding("ok", "Libraries" if sound else "Other libraries", ", ".join(named))
+    yield Finding("ok", "Libraries" if all_met else "Other libraries", ", ".join(named))
 
 
 def check_processor(on_gpu: bool) -> Finding:
@@ -104,7 +104,7 @@ def check_shared_memory(uses_nccl: bool) -> Finding:
 
 
 def _vector_instructions() -> str | None:
-    """The best of those that the CPU core has code for."""
+    """The processor's best instruction set among those that the CPU core has code for."""
     if platform.machine() in ("aarch64", "arm64"):
         return "NEON"
     try:

@@ -42,7 +42,7 @@ class LinkFault(Exception):
 
 
 def check_link(sender: str, receiver: str, timeout_s: float) -> Iterator[Finding]:
-    """Over the transport that a cluster would choose for these devices."""
+    """Measures the transport that a cluster would choose for these devices."""
     on_gpu, nccl = sender != "cpu", sender != receiver
     path = f"{sender} to {receiver}" if nccl else f"two processes on {sender}"
     through_host = f"gloo{' through pinned memory' if on_gpu else ''}, {path}"
@@ -109,7 +109,7 @@ def _expect(event: EndEvent, kind: type[Expected]) -> Expected:
 
 @contextlib.asynccontextmanager
 async def _started(*arguments: str) -> AsyncIterator[Callable[[], Awaitable[EndEvent]]]:
-    """Starts one end's process, and gives a function that awaits its next event. Kills it after."""
+    """Runs one end's process, and gives a function that awaits its next event."""
     with tempfile.TemporaryFile() as log:
         pipe = asyncio.subprocess.PIPE
         process = await asyncio.create_subprocess_exec(

@@ -1,6 +1,6 @@
 """A process that the launcher starts: `python -m kvrelay.launch.child NAME FD`.
 
-The socket FD brings its settings, which keeps secrets off the command line, and takes its event
+The socket FD brings its settings, which keeps secrets off the command line, and takes its events
 back. When the launcher's end closes, for whatever reason, the child exits.
 """
 
@@ -62,7 +62,7 @@ class _EventSender(Observer):
         self._launcher.sendall(msgspec.json.encode(event) + b"\n")
 
     def started(self, description: dict[str, Any]) -> None:
-        logging.getLogger("kvrelay").setLevel(logging.INFO)  # the summary covers all up to here
+        logging.getLogger("kvrelay").setLevel(logging.INFO)  # the summary replaces the start-up log
         self.send(Started(description))
 
     def joined(self, worker: WorkerHandle) -> None:

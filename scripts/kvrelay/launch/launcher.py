@@ -132,7 +132,7 @@ class Launcher:
         log.warning("%s %s; restarting it in %g s", process.name, how, process.backoff_s)
 
     def _stop_all(self) -> None:
-        # They keep nothing that a gentler end would save.
+        # The children have no state to save, so SIGKILL loses nothing.
         children = [p.child for p in reversed(self._processes) if p.child is not None]
         for child in children:
             child.kill()

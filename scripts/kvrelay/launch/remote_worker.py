@@ -17,7 +17,7 @@ REACH_TIMEOUT_S = 60.0  # the proxy is starting too
 
 
 class RemoteWorkerSpec(Struct, frozen=True, tag=True):
-    worker: WorkerSpec  # the paths in its model mean nothing here
+    worker: WorkerSpec  # the paths in its model are those of the launcher's host
     model: str  # a hub name, or an absolute path
 
     @classmethod
@@ -27,6 +27,7 @@ class RemoteWorkerSpec(Struct, frozen=True, tag=True):
 
 
 def resolve_on_node(spec: RemoteWorkerSpec) -> WorkerSpec:
+    """Checks this node's GPUs and its route to the proxy, and finds its copy of the model."""
     from kvrelay.common.checkpoint.resolve import resolve_model
 
     worker = spec.worker
@@ -44,7 +45,7 @@ def resolve_on_node(spec: RemoteWorkerSpec) -> WorkerSpec:
 
 
 def _wait_for_proxy(proxy: Endpoint) -> None:
-    """A worker would try to join for ever, and behind a firewall the start would hang."""
+    """Fails if the proxy stays out of reach, where a worker would try to join for ever."""
     if proxy.host is None:
         return
     address = (proxy.host, int(proxy.url.rpartition(":")[2]))

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 
 class Site(Protocol):
+    """The hosts that a cluster's workers are placed and started on."""
+
     listen: str  # the proxy's control address
     join: str  # the same, as the workers reach it
     secret: str | None

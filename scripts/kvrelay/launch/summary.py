@@ -18,7 +18,7 @@ def print_summary(
     url: str,
     join_address: str | None,
 ) -> None:
-    """There is no `join_address` where the user does not know the cluster's secret."""
+    """`join_address` is None if the cluster's secret was generated, so that nobody can join."""
     workers = [worker for worker in cluster["workers"] if worker["state"] != "lost"]
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, width=200)
     transports = sorted({link["transport"] for link in cluster["links"]})

@@ -1,4 +1,4 @@
-"""A child as its supervisor sees it, and the kind that is a process on this host."""
+"""The launcher's handle on a child process, and its implementation for this host."""
 
 import contextlib
 import os

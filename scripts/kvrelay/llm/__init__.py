@@ -46,7 +46,10 @@ class SamplingParams(SamplingFields, kw_only=True):
 
 
 class LLM:
-    """For one thread at a time. A bad prompt or setting is a ValueError that names the field."""
+    """A model for offline generation, to be used by one thread at a time.
+
+    A bad prompt or sampling parameter raises a ValueError that names the field.
+    """
 
     def __init__(
         self,

@@ -48,7 +48,7 @@ class InProcessRun:
 
 
 class InProcessEngine:
-    """For one thread at a time."""
+    """A colocated worker and the proxy's cluster logic, run by one calling thread at a time."""
 
     def __init__(self, model: ModelInfo, options: EngineOptions) -> None:
         size = configs.parallel_size(options, WorkerOptions(), "colocated")
@@ -68,7 +68,7 @@ class InProcessEngine:
         self._cluster = Cluster(
             ClusterConfig(model=model), self._post, time.monotonic, self._calls.append, Observer()
         )
-        # A colocated worker is never asked to open one.
+        # A colocated worker is never asked to open a link.
         block_bytes = whole_block_bytes(self._runner.model, config)
         links = WorkerLinks(model.spec, [], block_bytes, 1, lambda _: None)
         self._worker = assemble_worker(

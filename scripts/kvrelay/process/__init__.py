@@ -1,1 +1,1 @@
-"""What every process shares, and the body of the proxy's."""
+"""Logging, imports and exit for all of kvrelay's processes, and the proxy's main function."""

@@ -1,4 +1,7 @@
-"""Quicker imports of the two libraries that take most of a start. For our own processes only."""
+"""Faster imports of torch and transformers, which take most of start-up.
+
+They change the whole interpreter's state, so only kvrelay's own processes use them.
+"""
 
 import gc
 import importlib
@@ -7,13 +10,13 @@ import sys
 
 
 def import_transformers_alone() -> None:
-    """Configs and tokenizers need no torch, which transformers would load with much of its own.
+    """Imports transformers with torch hidden, since configs and tokenizers need no torch.
 
     transformers looks for torch once, so this process can never build one of its models.
     """
     if "torch" in sys.modules or "transformers" in sys.modules:
         return
-    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # that torch is missing
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # it warns that torch is absent
     sys.modules["torch"] = None  # type: ignore[assignment]
     try:
         _import_uncollected("transformers")

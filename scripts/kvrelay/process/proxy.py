@@ -1,4 +1,4 @@
-"""The body of the proxy process."""
+"""The main function of the proxy process."""
 
 import asyncio
 import contextlib

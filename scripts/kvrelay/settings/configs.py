@@ -49,7 +49,7 @@ _KV_CACHE_DTYPES: dict[str, KvCacheDType] = {"auto": "auto", "fp8": "fp8", "fp8_
 
 
 def check_engine(engine: EngineOptions, worker: WorkerOptions, on_gpu: bool) -> None:
-    """All that can be refused before a model is downloaded."""
+    """Refuses the engine flags that are wrong for any model, before one is downloaded."""
     if engine.quantization not in (None, "int8"):
         raise ConfigError(
             f"--quantization {engine.quantization} is not supported: use int8. "
@@ -99,7 +99,7 @@ def worker_roles(counts: Mapping[Role, int | None]) -> list[Role]:
 
 
 def given_parallel_size(engine: EngineOptions, worker: WorkerOptions, role: Role) -> int | None:
-    """A role's own flag wins over the general one."""
+    """The size that a flag gives, if any. A role's own flag wins over the general one."""
     return getattr(worker, f"{role}_tensor_parallel_size", None) or engine.tensor_parallel_size
 
 
@@ -118,7 +118,10 @@ def max_links(worker: WorkerOptions, peers: int) -> int:
 
 
 def check_sized_roles(worker: WorkerOptions, roles: Collection[Role]) -> None:
-    """For a cluster that no other worker can join. A worker that changes role keeps its size."""
+    """Refuses a parallel size for a role with no workers, where no other worker can join.
+
+    Such a flag would have no effect, since a worker that changes role keeps its size.
+    """
     for role in ROLES:
         if role not in roles and getattr(worker, f"{role}_tensor_parallel_size", None):
             raise ConfigError(
@@ -143,7 +146,7 @@ def element_types(spec: ModelSpec, engine: EngineOptions) -> tuple[DType, KvCach
 def runner_config(
     model: ModelInfo, engine: EngineOptions, place: Place, roles: list[Budget], reserved_bytes: int
 ) -> RunnerConfig:
-    """The leader's. Large enough for any of the roles, so that a new role rebuilds nothing."""
+    """Rank 0's config. It has room for every role's budget, so a role change rebuilds nothing."""
     return RunnerConfig(
         model=model,
         device=place.device,

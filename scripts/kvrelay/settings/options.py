@@ -60,8 +60,12 @@ ClusterSecret = Annotated[
 ]
 ServerUrl = Annotated[str, Option(help="The server, with or without /v1.")]
 ServerApiKey = Annotated[str | None, Option(help="The server's API key.", envvar=API_KEY_VARIABLE)]
-_ForRole = Annotated[int | None, _count("Budgets by role", "For this role alone.")]
-_ThresholdForRole = Annotated[int | None, _count("Budgets by role", "For this role alone.", 0)]
+_ForRole = Annotated[
+    int | None, _count("Budgets by role", "Overrides the general flag for this role.")
+]
+_ThresholdForRole = Annotated[
+    int | None, _count("Budgets by role", "Overrides the general flag for this role.", 0)
+]
 
 
 class EngineOptions(Struct, frozen=True, kw_only=True):
@@ -72,13 +76,19 @@ class EngineOptions(Struct, frozen=True, kw_only=True):
     ] = "auto"
     kernels: Annotated[Kernels, _flag("Device", "auto: triton on a GPU, cpu on a CPU.")] = "auto"
     threads: Annotated[
-        int | None, _count("Device", "For each rank on a CPU. Default: an even share of the cores.")
+        int | None,
+        _count("Device", "Threads for each rank on a CPU. Default: the cores, split evenly."),
     ] = None
     enforce_eager: Annotated[bool, _flag("Device", "Use no CUDA graphs.", "--enforce-eager")] = (
         False
     )
     deterministic: Annotated[
-        bool, _flag("Device", "Make a GPU exact, as the CPU always is.", "--deterministic")
+        bool,
+        _flag(
+            "Device",
+            "Make results on a GPU batch-invariant, as they always are on the CPU.",
+            "--deterministic",
+        ),
     ] = False
     compile: Annotated[
         bool, _flag("Device", "Put the reference kernels through torch.compile.", "--compile")
@@ -86,10 +96,11 @@ class EngineOptions(Struct, frozen=True, kw_only=True):
 
     dtype: Annotated[
         Literal["auto", "bfloat16", "float16", "half", "float32", "float"],
-        _flag("Model", "Of the weights. auto: the checkpoint's."),
+        _flag("Model", "The weights' data type. auto: the checkpoint's."),
     ] = "auto"
     max_model_len: Annotated[
-        int | None, _count("Model", "Default: the model's, or what the pool holds.", 2)
+        int | None,
+        _count("Model", "The context length. Default: the model's, or what the KV pool holds.", 2),
     ] = None
     tensor_parallel_size: Annotated[
         int | None,
@@ -98,13 +109,15 @@ class EngineOptions(Struct, frozen=True, kw_only=True):
         ),
     ] = None
     quantization: Annotated[
-        str | None, _flag("Model", "int8: weights in 8 bits, made at load.")
+        str | None, _flag("Model", "int8: quantize the weights while they load.")
     ] = None
 
-    block_size: Annotated[int, _flag("KV pool", "Tokens; a power of two up to 256.")] = (
-        DEFAULT_BLOCK_SIZE
-    )
-    num_blocks: Annotated[int | None, _count("KV pool", "Default: sized from memory.")] = None
+    block_size: Annotated[
+        int, _flag("KV pool", "Tokens in a KV block: a power of two up to 256.")
+    ] = DEFAULT_BLOCK_SIZE
+    num_blocks: Annotated[
+        int | None, _count("KV pool", "KV blocks in each worker. Default: sized from memory.")
+    ] = None
     gpu_memory_utilization: Annotated[
         float | None,
         _flag(
@@ -114,20 +127,26 @@ class EngineOptions(Struct, frozen=True, kw_only=True):
         ),
     ] = None
     enable_prefix_caching: Annotated[bool, _flag("KV pool", "Reuse computed prefixes.")] = True
-    kv_cache_dtype: Annotated[str, _flag("KV pool", "auto, or fp8 for 8 bits an element.")] = "auto"
+    kv_cache_dtype: Annotated[str, _flag("KV pool", "The KV cache's data type: auto or fp8.")] = (
+        "auto"
+    )
 
     scheduling_policy: Annotated[
         SchedulingPolicy, _flag("Budgets", "priority: by a request's priority, lower first.")
     ] = "fcfs"
-    max_num_seqs: Annotated[int | None, _count("Budgets", "Sequences at once.")] = None
-    max_num_batched_tokens: Annotated[int | None, _count("Budgets", "Tokens in a step.")] = None
+    max_num_seqs: Annotated[
+        int | None, _count("Budgets", "The most sequences that run at once.")
+    ] = None
+    max_num_batched_tokens: Annotated[
+        int | None, _count("Budgets", "The most tokens in a step.")
+    ] = None
     long_prefill_token_threshold: Annotated[
-        int | None, _count("Budgets", "One prompt's tokens in a step; 0: no limit.", 0)
+        int | None, _count("Budgets", "The most tokens of one prompt in a step; 0: no limit.", 0)
     ] = None
 
 
 class WorkerOptions(Struct, frozen=True, kw_only=True):
-    """What an engine needs beyond that to be part of a cluster."""
+    """What a worker in a cluster needs beside its EngineOptions."""
 
     prefill_max_num_seqs: _ForRole = None
     prefill_max_num_batched_tokens: _ForRole = None
@@ -157,7 +176,9 @@ class WorkerOptions(Struct, frozen=True, kw_only=True):
 
 class ProxyOptions(Struct, frozen=True, kw_only=True):
     host: Annotated[str, _flag("HTTP", "The address to serve on.")] = DEFAULT_HOST
-    port: Annotated[int, _flag("HTTP", "0 picks a free one.", min=0, max=65535)] = DEFAULT_PORT
+    port: Annotated[
+        int, _flag("HTTP", "The port to serve on. 0 picks a free one.", min=0, max=65535)
+    ] = DEFAULT_PORT
     api_key: Annotated[
         str | None, _flag("HTTP", "Require this bearer token.", envvar=API_KEY_VARIABLE)
     ] = None
@@ -176,7 +197,7 @@ class ProxyOptions(Struct, frozen=True, kw_only=True):
     ] = DEFAULT_KV_TRANSPORT
     disaggregate: Annotated[
         Disaggregate,
-        _flag("Cluster", "auto: a decode worker prefills for itself when little is uncached."),
+        _flag("Cluster", "auto: a decode worker prefills prompts with few uncached tokens itself."),
     ] = DEFAULT_DISAGGREGATE
     local_prefill_tokens: Annotated[
         int | None,
@@ -202,11 +223,14 @@ class ProxyOptions(Struct, frozen=True, kw_only=True):
         ),
     ] = None
     worker_timeout: Annotated[
-        float, _flag("Cluster", "Seconds of silence after which a worker is given up.", min=1)
+        float, _flag("Cluster", "Seconds of silence after which a worker counts as lost.", min=1)
     ] = DEFAULT_WORKER_TIMEOUT_S
     no_worker_timeout: Annotated[
         float, _flag("Cluster", "Seconds that a request waits when there is no worker.", min=0)
     ] = DEFAULT_NO_WORKER_TIMEOUT_S
     max_tries: Annotated[
-        int, _flag("Cluster", "Workers that may die in a row under one request.", min=1)
+        int,
+        _flag(
+            "Cluster", "A request fails once this many workers in a row have died under it.", min=1
+        ),
     ] = DEFAULT_MAX_TRIES

@@ -1,4 +1,4 @@
-"""Gives each worker on this host its devices and its share of the cores."""
+"""Gives each worker on this host its devices and its threads."""
 
 import os
 import subprocess
@@ -22,7 +22,7 @@ for index in range(cuda.device_count()):
 class Place(Struct, frozen=True):
     """Where one worker runs."""
 
-    device: str  # its leader's
+    device: str  # of rank 0
     workers_on_device: int = 1  # the most ranks, its own included, on any one of its devices
     threads: int = 1  # for each rank
     followers: tuple[str, ...] = ()  # the devices of ranks 1 and up
@@ -43,7 +43,7 @@ def count_gpus() -> int:
 
 
 def gpu_memory_bytes() -> list[int]:
-    """Of each GPU. Another process asks, so that this one keeps no CUDA context on any."""
+    """Each GPU's total memory. A subprocess asks, so that this process opens no CUDA context."""
     asked = subprocess.run(
         [sys.executable, "-P", "-c", _ASK_MEMORY], capture_output=True, text=True
     )
@@ -98,7 +98,7 @@ def wants_gpus(device: str, gpus: str | None) -> bool:
 
 
 def count_all_gpus(device: str, size: int | None) -> int:
-    """The size of a worker with a rank on every GPU. `size` is the one that a flag gave."""
+    """The parallel size of a worker with a rank on every GPU. `size` is what a flag asked for."""
     wants_gpus(device, "all")
     if size not in (None, found := count_gpus()):
         raise ConfigError(

@@ -1,1 +1,1 @@
-"""The bodies of a worker's processes: its leader and its followers."""
+"""The main functions of a worker's processes: rank 0, its leader, and the follower ranks."""

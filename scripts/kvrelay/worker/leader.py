@@ -1,4 +1,4 @@
-"""The body of a worker process, which leads the worker's ranks."""
+"""The main function of a worker's rank 0, which schedules for all of its ranks."""
 
 import gc
 import logging
@@ -43,8 +43,8 @@ class WorkerSpec(Struct, frozen=True, kw_only=True, tag=True):
     worker: WorkerOptions
     join: str
     secret: str | None
-    peers: int = 0  # that it is known to have links with
-    peer_sizes: tuple[int, ...] = ()  # their parallel sizes, where no flag names them
+    peers: int = 0  # the other workers at start-up
+    peer_sizes: tuple[int, ...] = ()  # the peers' parallel sizes, where no flag names them
 
 
 def link_host(options: WorkerOptions, endpoint: Endpoint, secret: str | None) -> str:
@@ -65,7 +65,7 @@ def link_host(options: WorkerOptions, endpoint: Endpoint, secret: str | None) ->
 
 
 def exit_on_sigterm() -> None:
-    """Until a worker has joined, there is nothing to drain."""
+    """Makes SIGTERM exit at once: until a worker has joined, it has nothing to drain."""
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
 
 
@@ -147,7 +147,7 @@ def _lead(
 
 
 def reserved_bytes(spec: WorkerSpec) -> int:
-    """The GPU memory that each rank leaves for its strands and for its collectives."""
+    """The GPU memory that each rank leaves for its rank links and for its collectives."""
     from kvrelay.common.parallel.ranks import group_reserve_bytes
     from kvrelay.common.transfer.rank_links import worker_link_reserve_bytes
 
@@ -162,7 +162,7 @@ def reserved_bytes(spec: WorkerSpec) -> int:
 
 
 def _exit_now(error: Exception) -> None:
-    """The main thread may be stuck on the device, behind a collective that will never end."""
+    """Exits from any thread: the main one may be stuck in a collective that will never end."""
     log.error("%s, so this worker exits", error)
     os._exit(1)
 

@@ -16,7 +16,7 @@ def build_rank(setup: Setup, rendezvous: RendezvousStore) -> ModelRunner:
         if config.device != "cpu":
             configure_nccl(setup.link_host)
         select_device(config.device)
-        # Nothing interrupts NCCL's set-up, so none enters it while another can fail to get there.
+        # NCCL's set-up cannot be interrupted, so no rank enters it until all have their devices.
         rendezvous.publish(f"device/{config.shard.rank}", b"")
         for rank in range(config.shard.size):
             rendezvous.look_up(f"device/{rank}")

@@ -33,7 +33,7 @@ class _Prepared:
 
 
 class Driver:
-    """`records` is whole whenever `run` ends, by cancellation too."""
+    """Runs one load. `records` is complete whenever `run` ends, even by cancellation."""
 
     def __init__(
         self,
@@ -181,7 +181,7 @@ class Driver:
             raise ServerLost(f"the server is gone ({record.error})")
 
     async def _watch_loop(self) -> None:
-        """A token that arrives while this task cannot wake is timed late by as much."""
+        """Measures the event loop's lag, which is how late a token's arrival may be timed."""
         while True:
             before_s = self._now()
             await asyncio.sleep(TICK_S)

@@ -54,7 +54,7 @@ class Address:
 
 
 class Client:
-    """Must be made and closed within the event loop."""
+    """An HTTP client for one server. Make it and close it within the event loop."""
 
     def __init__(self, address: Address, timeout_s: float) -> None:
         self.address = address
@@ -124,7 +124,7 @@ class Client:
         return RequestFailed("the connection broke before the answer ended")
 
     def _sanitize(self, text: str) -> str:
-        """Servers quote the key in their errors, and errors are saved."""
+        """Hides the API key, which servers quote in their errors, since errors are saved."""
         if self.address.api_key is not None:
             text = text.replace(self.address.api_key, "(the API key)")
         return printable(text[:_ERROR_CHARS])

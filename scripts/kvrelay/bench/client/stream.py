@@ -66,7 +66,7 @@ def error_text(body: Any) -> str:
 
 
 class AnswerReader:
-    """Takes server-sent events with the time at which they were read."""
+    """Parses one answer's server-sent events, with the time at which each was read."""
 
     def __init__(self) -> None:
         self.texts: list[str] = []

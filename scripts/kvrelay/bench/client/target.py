@@ -151,7 +151,7 @@ async def _accepts(target: Target) -> bool:
     try:
         await _try(target)
     except RequestFailed as error:
-        # These say nothing of the request's form, and a poorer form must not be settled on.
+        # These say nothing of the request's form, and must not make us choose a poorer one.
         if error.silent or error.status in (401, 403, 404, 429, 502, 503, 504):
             raise
         return False
@@ -171,7 +171,7 @@ async def _try(target: Target, tokens: int = 4) -> Record:
 
 
 async def _find_workers(client: Client) -> tuple[dict[str, Any], ...]:
-    """Only kvrelay tells of them."""
+    """The server's workers, which only kvrelay reports."""
     with contextlib.suppress(RequestFailed):
         workers = _objects(await client.get("/cluster"), "workers")
         return tuple(

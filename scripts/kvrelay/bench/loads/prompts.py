@@ -81,7 +81,7 @@ class PromptHistory:
         if self._style.ids is None:
             self._texts.append("".join(answer.texts))
         else:
-            # A server that does not tell its ids gets others in their place.
+            # A server that does not return its token ids gets random ones in their place.
             filler = PromptSegment(f"answer to {self._ids[-8:]}", tokens)
             self._ids += answer.token_ids or self._random_ids(filler)
 

@@ -176,7 +176,7 @@ def _replay(options: LoadOptions) -> Load:
 
 
 def _scaled_turn(row: TraceRow, number: int, options: LoadOptions) -> Turn:
-    """Hashed blocks shrink with the prompt, so the share of it that is common stays the same."""
+    """Hashed blocks shrink with the prompt, so the shared fraction of it stays the same."""
     scale = options.input_scale or 1.0
     scaled = (row.input_tokens * scale, row.output_tokens * (options.output_scale or 1.0))
     if max(scaled) > MAX_TOKENS:

@@ -88,7 +88,7 @@ def _distributions(section: FigureBase, runs: list[Run], colors: list[str]) -> N
     panels.finish_tail(first, "Time to first token", limits.ttft_ms, deep=False)
     panels.finish_tail(gaps, "Each gap between tokens", limits.gap_ms, deep=True)
     panels.finish_tail(mean, "Time per output token", limits.tpot_ms, deep=False)
-    first.set_ylabel("share that took longer")
+    first.set_ylabel("fraction that took longer")
 
 
 def _draw_run(figure: Figure, run: Run) -> None:

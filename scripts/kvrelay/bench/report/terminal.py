@@ -1,4 +1,4 @@
-"""Prints lines and tables in which other people's text stays text."""
+"""Prints lines and tables, with control characters escaped and no markup interpreted."""
 
 from collections.abc import Iterable, Sequence
 

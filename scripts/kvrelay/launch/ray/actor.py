@@ -58,6 +58,6 @@ class WorkerActor:
 
 
 def _show_only_our_gpus() -> None:
-    """Ray does this too, unless the cluster is set not to."""
+    """Ray sets CUDA_VISIBLE_DEVICES too, unless the cluster is configured not to."""
     if gpus := ray.get_gpu_ids():
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, gpus))

@@ -5,7 +5,10 @@ from collections.abc import Mapping, Sequence
 
 
 def spread(needs: Sequence[int], free: Mapping[str, int]) -> list[str] | None:
-    """A node for each need, or None. The largest go first, each where the fewest already are."""
+    """A node for each worker, given the GPUs or CPUs that it needs, or None if they do not fit.
+
+    The largest workers are placed first, each on the node with the fewest workers so far.
+    """
     for pack in (False, True):
         left, taken = dict(free), Counter[str]()
         chosen = [""] * len(needs)

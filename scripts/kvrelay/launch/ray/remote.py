@@ -53,7 +53,7 @@ class NodeRequest:
             if any(amount >= self.amount for node, amount in free.items() if node != self.node):
                 other_nodes = {"ray.io/node-id": f"!{self.node}"}
                 return {"scheduling_strategy": "SPREAD", "label_selector": other_nodes}
-        # It has the model already.
+        # The last node has the model already.
         return {"scheduling_strategy": NodeAffinitySchedulingStrategy(self.node, soft=True)}
 
 
@@ -158,7 +158,7 @@ class RemoteChild:
 
 
 def explain(error: RayError, node: str) -> str:
-    """One line, from the pages that Ray says about a keeper that failed."""
+    """Condenses Ray's long report of a failed actor to one line."""
     if isinstance(error, RayTaskError) and isinstance(error.cause, ConfigError):
         return f"on node {node}: {error.cause}"
     if named := re.search(r"\bip[=:] ?([\d.]+)", str(error)):  # Ray may have chosen another

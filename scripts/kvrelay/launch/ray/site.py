@@ -30,11 +30,11 @@ from kvrelay.worker.leader import WorkerSpec
 if TYPE_CHECKING:
     from kvrelay.launch.gpu_plan import Plan, Planner
 
-RELEASE_WAIT_S = 5.0  # Ray is slow to count as free what a job that has just ended held
+RELEASE_WAIT_S = 5.0  # Ray is slow to release the resources of a job that has just ended
 
 
 class RayCluster:
-    """Make it while connected."""
+    """The `Site` of a Ray cluster. Ray must be connected for as long as it is used."""
 
     def __init__(
         self, listen: str | None, secret: str | None, gpus: str | None, engine: EngineOptions
@@ -64,7 +64,7 @@ class RayCluster:
         self.join = endpoint.url.replace("//0.0.0.0:", f"//{here}:")
 
     def gpu_memory_bytes(self) -> list[int]:
-        """Ray chooses a worker's cards, so each free one counts as the smallest."""
+        """Ray chooses a worker's GPUs, so each free one counts as the smallest."""
         self._free_gpus = {node: n for node, n in self._wait_for_free().items() if n}
         if not self._free_gpus:
             raise ConfigError("--gpus all: other jobs hold every GPU of the Ray cluster")
