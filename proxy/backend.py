@@ -1,4 +1,4 @@
-"""The contract between the HTTP routes and whatever generates the tokens."""
+"""The interface between the HTTP routes and whatever generates the tokens."""
 
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -39,7 +39,7 @@ class Delta:
 
     index: int  # the prompt's number * n + the choice
     tokens: list[int]  # empty only when max_tokens is 0
-    logprobs: list[Logprobs] | None  # one a token, if asked for
+    logprobs: list[Logprobs] | None  # one for each token, if asked for
     finish: FinishReason | None
 
 
@@ -48,7 +48,7 @@ class Breakdown:
     """Where one prompt's time went, summed over its attempts."""
 
     queue_ms: float = 0.0  # waiting for any worker, and in the queue of the one that prefills
-    decode_wait_ms: float = 0.0  # waiting for a decode worker's grant
+    decode_wait_ms: float = 0.0  # waiting for a decode worker to reserve blocks
     prefill_ms: float = 0.0
     transfer_ms: float = 0.0
     transfer_exposed_ms: float = 0.0  # from the first token until the decode worker had all KV
@@ -80,7 +80,7 @@ class Generation(Protocol):
         """
 
     def stop(self, index: int) -> None:
-        """End one choice, as a stop string does. It gives no further delta."""
+        """End one choice, as a stop string does. That choice gives no further delta."""
 
     def close(self) -> None:
         """Free everything, on the workers too. Safe to repeat."""

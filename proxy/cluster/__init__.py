@@ -1,1 +1,1 @@
-"""The proxy's side of the cluster: members, links, routing and failover."""
+"""The proxy's side of the cluster: workers, links, routing and failover."""

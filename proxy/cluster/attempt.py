@@ -1,4 +1,4 @@
-"""One try at some of a prompt's choices, from dispatch to its end on the workers."""
+"""One attempt to serve some of a prompt's choices, from dispatch to its end on the workers."""
 
 import enum
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from kvrelay.proxy.cluster.router import Route
 class Phase(enum.Enum):
     RESERVING = enum.auto()
     PREFILLING = enum.auto()
-    TRANSFERRING = enum.auto()  # what is left of it once the prefill is done
+    TRANSFERRING = enum.auto()  # prefilled, with KV still on its way
     DECODING = enum.auto()
 
 
@@ -25,9 +25,9 @@ class Task:
     prompt_state: PromptState
     choices: list[Choice]
     queued_s: float
-    stranded_s: float = 0.0  # with no worker that could take it
-    tries: int = 0  # in a row that ended with little progress
-    strikes: int = 0  # those of them whose failure it may have caused
+    no_worker_s: float = 0.0  # how long no worker could have served it
+    tries: int = 0  # consecutive failed attempts that made little progress
+    strikes: int = 0  # of those, the ones whose worker this request may have crashed
 
     def job(self, job_id: int, keys: list[bytes]) -> Job:
         prompt, (lead, *forks) = self.prompt_state.prompt, self.choices
@@ -49,13 +49,13 @@ class Task:
 
 
 class Attempt:
-    """Speaks to its route's workers, and keeps their load and the prompt's breakdown true."""
+    """Sends a job to its route's workers, and updates their load and the prompt's breakdown."""
 
     def __init__(self, task: Task, job: Job, route: Route, now_s: float) -> None:
         self.task = task
         self.job = job
         self.route = route
-        self.choices = {choice.number: choice for choice in task.choices}  # still going
+        self.choices = {choice.number: choice for choice in task.choices}  # unfinished
         self.phase = Phase.PREFILLING if route.link is None else Phase.RESERVING
         self.delivered = False
         self._phase_began_s = now_s
@@ -76,7 +76,7 @@ class Attempt:
         for choice in self.task.choices:
             choice.job = self.job.id
         for worker in (route.prefiller, route.decoder):
-            worker.take_on(self.job)
+            worker.add_job(self.job)
             if worker.id not in breakdown.workers:
                 breakdown.workers.append(worker.id)
         route.prefiller.prefill_tokens += route.uncached
@@ -84,14 +84,14 @@ class Attempt:
         route.decoder.context_tokens += self._context_tokens
         breakdown.attempts += 1
         breakdown.queue_ms += 1000 * (self._phase_began_s - self.task.queued_s)
-        order = m.Serve(self.job) if route.link is None else m.Reserve(self.job)
-        self.delivered = route.decoder.send(order)
+        message = m.Serve(self.job) if route.link is None else m.Reserve(self.job)
+        self.delivered = route.decoder.send(message)
 
     def granted(self, message: m.Granted, now_s: float) -> None:
         if self.phase is Phase.RESERVING and self.route.link is not None:
             self._enter(Phase.PREFILLING, now_s)
-            order = m.Prefill(self.job, self.route.link.id, message.have)
-            self.delivered = self.route.prefiller.send(order)
+            prefill = m.Prefill(self.job, self.route.link.id, message.have)
+            self.delivered = self.route.prefiller.send(prefill)
 
     def prefilled(self, message: m.Prefilled, now_s: float) -> None:
         if self.phase is not Phase.PREFILLING:
@@ -113,11 +113,11 @@ class Attempt:
         if self.phase is Phase.TRANSFERRING:
             self._breakdown.transfer_ms += 1000 * message.transfer_s
             self._breakdown.kv_bytes += message.kv_bytes
-            self.route.prefiller.let_go(self.job)
+            self.route.prefiller.remove_job(self.job)
             self._start_decoding(now_s)
 
     def drop(self, choice: Choice) -> None:
-        """Stop one choice. Until its forks exist, the worker is not told: they need its KV."""
+        """Stop one choice. Until its forks exist, the worker is not told, as they need its KV."""
         del self.choices[choice.number]
         if self.phase is Phase.DECODING and choice.finish is None:
             self.route.decoder.send(m.Cancel(self.job.id, choice.number))
@@ -133,7 +133,7 @@ class Attempt:
         route.decoder.sequences -= self._sequences
         route.decoder.context_tokens -= self._context_tokens
         for worker in (route.prefiller, route.decoder):
-            worker.let_go(self.job)
+            worker.remove_job(self.job)
         for choice in self.task.choices:
             choice.job = None
         self._enter(self.phase, now_s)

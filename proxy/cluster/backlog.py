@@ -1,4 +1,4 @@
-"""Tasks that no worker has yet. They wait here, so that any worker may turn out to serve them."""
+"""The proxy's queue of unrouted tasks. They are bound to no worker, so any may serve them."""
 
 import heapq
 import itertools
@@ -8,22 +8,22 @@ from kvrelay.proxy.cluster.attempt import Task
 
 class Backlog:
     def __init__(self) -> None:
-        self.parked: list[Task] = []  # no worker could take them, so they hold up nobody
-        self._line: list[tuple[int, int, int, Task]] = []
-        self._tickets = itertools.count()
+        self.parked: list[Task] = []  # tasks with no route, set aside so as not to block the queue
+        self._queue: list[tuple[int, int, int, Task]] = []
+        self._tie_breakers = itertools.count()
 
     def __len__(self) -> int:
-        return len(self._line) + len(self.parked)
+        return len(self._queue) + len(self.parked)
 
     def add(self, task: Task) -> None:
         prompt_state = task.prompt_state
-        place = (prompt_state.prompt.priority, prompt_state.arrival, next(self._tickets))
-        heapq.heappush(self._line, (*place, task))
+        sort_key = (prompt_state.prompt.priority, prompt_state.arrival, next(self._tie_breakers))
+        heapq.heappush(self._queue, (*sort_key, task))
 
     def first(self) -> Task | None:
-        """The next in line, with only those of its choices that are still wanted."""
-        while self._line:
-            task = self._line[0][-1]
+        """The head of the queue, without its choices that have ended."""
+        while self._queue:
+            task = self._queue[0][-1]
             task.choices = [choice for choice in task.choices if not choice.ended]
             if task.choices:
                 return task
@@ -31,7 +31,7 @@ class Backlog:
         return None
 
     def pop(self) -> Task:
-        return heapq.heappop(self._line)[-1]
+        return heapq.heappop(self._queue)[-1]
 
     def unpark(self) -> None:
         parked, self.parked = self.parked, []
@@ -39,10 +39,10 @@ class Backlog:
             self.add(task)
 
     def prune(self) -> None:
-        """Forget tasks whose clients have gone, which may never reach the head of the line."""
+        """Forget tasks whose clients have gone, which may never reach the head of the queue."""
         self.parked = [task for task in self.parked if _wanted(task)]
-        self._line = [entry for entry in self._line if _wanted(entry[-1])]
-        heapq.heapify(self._line)
+        self._queue = [entry for entry in self._queue if _wanted(entry[-1])]
+        heapq.heapify(self._queue)
 
 
 def _wanted(task: Task) -> bool:

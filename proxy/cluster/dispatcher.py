@@ -1,4 +1,4 @@
-"""A request's life cycle: admission, dispatch, tokens, and failover from the resume record."""
+"""A request's life cycle: admission, dispatch, tokens, and failover from its output so far."""
 
 import enum
 import itertools
@@ -13,7 +13,7 @@ from kvrelay.common.protocol.request import NO_TOKEN, Token
 from kvrelay.proxy.backend import Overloaded, Prompt, Rejected, Unavailable
 from kvrelay.proxy.cluster.attempt import Attempt, Phase, Task
 from kvrelay.proxy.cluster.backlog import Backlog
-from kvrelay.proxy.cluster.generation import Choice, Generation, PromptState
+from kvrelay.proxy.cluster.generation import Choice, ClusterGeneration, PromptState
 from kvrelay.proxy.cluster.meter import Meter
 from kvrelay.proxy.cluster.probation import CLEARING_TOKENS, is_suspect, may_join
 from kvrelay.proxy.cluster.router import Route, Router
@@ -21,9 +21,9 @@ from kvrelay.proxy.cluster.workers import WorkerHandle
 
 log = logging.getLogger(__name__)
 
-TRIES_PER_STRIKE = 4  # the bound on failures that a request cannot have caused
-TOKENS_PER_TURN = 32768  # hashed and sent before the event loop gets a turn
-TASK_TOKENS = 256  # what dispatching a task costs beside its tokens, in the same unit
+TRIES_PER_STRIKE = 4  # times `max_tries`: the limit on failures that the request did not cause
+TOKENS_PER_TURN = 32768  # hashed and sent before yielding to the event loop
+TASK_TOKENS = 256  # the fixed cost of dispatching a task, counted in tokens
 
 JobMessage = m.Granted | m.Prefilled | m.Arrived | m.Revoked | m.Failed
 
@@ -31,9 +31,9 @@ JobMessage = m.Granted | m.Prefilled | m.Arrived | m.Revoked | m.Failed
 class Cause(enum.Enum):
     """Why an attempt is tried again."""
 
-    PLAN = enum.auto()  # nothing failed
+    REROUTE = enum.auto()  # nothing failed
     LINK = enum.auto()
-    WORKER = enum.auto()  # which the request may have brought about
+    WORKER = enum.auto()  # a worker was lost, and the request may have crashed it
 
 
 class Dispatcher:
@@ -65,29 +65,27 @@ class Dispatcher:
     def queued(self) -> int:
         return len(self._backlog)
 
-    def check_room(self, prompts: int) -> None:
+    def check_capacity(self, prompts: int) -> None:
         # An idle server takes a batch of any size, which could otherwise never be served.
         if self.admitted and self.admitted + prompts > self._config.max_requests:
             self._counters["requests_shed"] += 1
             raise Overloaded(f"the queue is full ({self._config.max_requests} requests)")
 
-    def submit(self, prompts: list[Prompt]) -> Generation:
-        self.check_room(len(prompts))
+    def submit(self, prompts: list[Prompt]) -> ClusterGeneration:
+        self.check_capacity(len(prompts))
         self.admitted += len(prompts)
         self._counters["requests"] += len(prompts)
         now_s = self._clock()
         prompt_states = [PromptState(prompt, next(self._arrivals), now_s) for prompt in prompts]
-        generation = Generation(prompt_states, self._stop, self._closed)
-        for prompt_state, choices in itertools.groupby(
-            generation.choices, lambda c: c.prompt_state
-        ):
-            self._backlog.add(Task(prompt_state, list(choices), now_s))
+        generation = ClusterGeneration(prompt_states, self._stop, self._closed)
+        for state, choices in itertools.groupby(generation.choices, lambda c: c.prompt_state):
+            self._backlog.add(Task(state, list(choices), now_s))
         self._dispatch()
         return generation
 
     def on_tokens(self, tokens: list[Token]) -> None:
         attempts, now_s = self.attempts, self._clock()
-        firsts, gaps_s = 0, []
+        first_tokens, gaps_s = 0, []
         for token in tokens:
             if (attempt := attempts.get(token.job)) is None:
                 continue
@@ -99,15 +97,15 @@ class Dispatcher:
                 if token.position == 1:
                     self.meter.second_token(gaps_s[-1])
             elif token.token != NO_TOKEN:
-                firsts += 1
-                if not choice.prompt_state.answered:
-                    choice.prompt_state.answered = True
+                first_tokens += 1
+                if not choice.prompt_state.has_first_token:
+                    choice.prompt_state.has_first_token = True
                     self.meter.first_token(now_s - choice.prompt_state.arrived_s)
             choice.last_token_s = now_s
             choice.generation.add(choice, token)
             if choice.ended:
                 self._drop(attempt, choice)
-        self.meter.tokens(firsts + len(gaps_s), gaps_s)
+        self.meter.tokens(first_tokens + len(gaps_s), gaps_s)
         for attempt in [a for a in self._on_probation if a.progress >= CLEARING_TOKENS]:
             self._leave_probation(attempt)
 
@@ -127,33 +125,34 @@ class Dispatcher:
             case m.Arrived():
                 attempt.arrived(message, self._clock())
             case m.Revoked():
-                self.retry([attempt], Cause.PLAN)
+                self.retry([attempt], Cause.REROUTE)
             case m.Failed(_, reason):
                 self._fail(attempt.task, Rejected(reason))
 
-    def jobs_of(self, member: WorkerHandle) -> list[Attempt]:
-        return [self.attempts[job] for job in member.jobs]
+    def jobs_of(self, worker: WorkerHandle) -> list[Attempt]:
+        return [self.attempts[job] for job in worker.jobs]
 
     def retry(self, attempts: list[Attempt], cause: Cause) -> None:
-        """End attempts and queue what is left of them."""
+        """End attempts and queue their unfinished choices."""
         for attempt in attempts:
-            if attempt.job.id in self.attempts:  # else it went with a sibling that failed
+            if attempt.job.id in self.attempts:  # otherwise it ended when its request failed
                 self._retry(attempt, cause)
-        self.reconsider()
+        self.retry_parked()
 
     def end_fallbacks(self) -> None:
-        """A link is up again: prompts that wait on a worker doing both take the usual path."""
+        """Once a link is up again, reroute the fallback attempts that are not prefilled yet."""
         waiting = [
             attempt
             for attempt in self.attempts.values()
             if attempt.route.fallback
             and attempt.phase is Phase.PREFILLING
-            and attempt not in self._on_probation  # moved, it could kill a worker unblamed
+            # A rerouted suspect could crash the worker that it left, and get no strike.
+            and attempt not in self._on_probation
         ]
-        self.retry(waiting, Cause.PLAN)
+        self.retry(waiting, Cause.REROUTE)
 
-    def reconsider(self) -> None:
-        """Look again at tasks that had no route."""
+    def retry_parked(self) -> None:
+        """Queue again the tasks that had no route."""
         self._backlog.unpark()
         self._dispatch_soon()
 
@@ -161,9 +160,9 @@ class Dispatcher:
         """Fail tasks that have had no worker for too long. Queueing alone fails nothing."""
         self._backlog.prune()
         for task in self._backlog.parked:
-            stranded = not self._router.fitting(_context(task))
-            task.stranded_s = task.stranded_s + elapsed_s if stranded else 0.0
-            if task.stranded_s >= self._config.no_worker_timeout_s:
+            unservable = not self._router.fitting(_context(task))
+            task.no_worker_s = task.no_worker_s + elapsed_s if unservable else 0.0
+            if task.no_worker_s >= self._config.no_worker_timeout_s:
                 self._fail(task, no_worker(self._config))
 
     def _retry(self, attempt: Attempt, cause: Cause) -> None:
@@ -172,17 +171,17 @@ class Dispatcher:
         tries, strikes = task.tries, task.strikes
         if attempt.progress >= CLEARING_TOKENS:
             tries = strikes = 0
-        tries += cause is not Cause.PLAN
+        tries += cause is not Cause.REROUTE
         if cause is Cause.WORKER and attempt.delivered and attempt.phase is not Phase.RESERVING:
             strikes += 1
         limit = self._config.max_tries
         if strikes >= limit or tries >= limit * TRIES_PER_STRIKE:
             self._fail(task, Unavailable(f"the request's workers failed {tries} times in a row"))
             return
-        self._counters["reroutes" if cause is Cause.PLAN else "failovers"] += 1
-        going = list(attempt.choices.values())
-        unbegun = [choice for choice in going if not choice.tokens]
-        for group in [*([choice] for choice in going if choice.tokens), unbegun]:
+        self._counters["reroutes" if cause is Cause.REROUTE else "failovers"] += 1
+        unfinished = list(attempt.choices.values())
+        unstarted = [choice for choice in unfinished if not choice.tokens]
+        for group in [*([choice] for choice in unfinished if choice.tokens), unstarted]:
             self._backlog.add(Task(task.prompt_state, group, self._clock(), 0.0, tries, strikes))
 
     def _dispatch_soon(self) -> None:
@@ -206,8 +205,8 @@ class Dispatcher:
             prompt = task.prompt_state.prompt
             decodes = prompt.sampling.max_tokens - len(task.choices[0].tokens) > 1
             routes = self._router.candidates(workers, decodes)
-            if roomy := [route for route in routes if route.decoder.has_room]:
-                self._start(self._backlog.pop(), roomy)
+            if available := [route for route in routes if route.decoder.has_capacity]:
+                self._start(self._backlog.pop(), available)
                 budget -= TASK_TOKENS + len(prompt.tokens)
             elif routes:
                 return  # until an attempt ends
@@ -254,13 +253,13 @@ class Dispatcher:
 
     def _leave_probation(self, attempt: Attempt) -> None:
         self._on_probation.remove(attempt)
-        self.reconsider()
+        self.retry_parked()
 
     def _fail(self, task: Task, error: Exception) -> None:
         self._counters["requests_failed"] += 1
         task.choices[0].generation.fail(error)
 
-    def _closed(self, generation: Generation) -> None:
+    def _closed(self, generation: ClusterGeneration) -> None:
         self.admitted -= len(generation.prompt_states)
         for prompt_state in generation.prompt_states:
             total_s = self._clock() - prompt_state.arrived_s

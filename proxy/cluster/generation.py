@@ -1,4 +1,4 @@
-"""What one HTTP request has been given so far, and how much of it the client has read."""
+"""The tokens generated so far for one HTTP request, and how many the client has read."""
 
 import asyncio
 from collections.abc import Callable
@@ -18,14 +18,14 @@ class PromptState:
     arrived_s: float
     report: PromptReport = field(default_factory=PromptReport)
     prefilled: bool = False
-    answered: bool = False  # one of its choices has a token
+    has_first_token: bool = False  # one of its choices has a token
 
 
 @dataclass(eq=False, slots=True)
 class Choice:
-    """Its tokens are the resume record's output and the reader's backlog in one."""
+    """One of a prompt's `n` choices. `tokens` serves both failover and the client's reads."""
 
-    generation: "Generation"
+    generation: "ClusterGeneration"
     prompt_state: PromptState
     index: int  # in the request
     number: int  # among the prompt's choices
@@ -33,28 +33,24 @@ class Choice:
     unread_logprobs: list[Logprobs] = field(default_factory=list)
     read: int = 0
     finish: FinishReason | None = None
-    ended: bool = False  # finished, stopped or failed: no worker need go on with it
-    job: int | None = None  # the attempt that serves it
+    ended: bool = False  # finished, stopped or failed: no worker should continue it
+    job: int | None = None  # the job id of its current attempt
     last_token_s: float = 0.0
 
 
-class Generation:
-    """A reader that falls behind holds no more than the answer itself, and holds up nobody."""
+class ClusterGeneration:
+    """Implements `Generation`. A slow client costs only its own tokens' memory, and delays none."""
 
     def __init__(
         self,
         prompt_states: list[PromptState],
         on_stop: Callable[[list[Choice]], None],
-        on_close: Callable[["Generation"], None],
+        on_close: Callable[["ClusterGeneration"], None],
     ) -> None:
         self.prompt_states = prompt_states
         self.reports = [prompt_state.report for prompt_state in prompt_states]
-        numbered = [
-            (prompt_state, n)
-            for prompt_state in prompt_states
-            for n in range(prompt_state.prompt.n)
-        ]
-        self.choices = [Choice(self, q, index, n) for index, (q, n) in enumerate(numbered)]
+        numbered = [(state, n) for state in prompt_states for n in range(state.prompt.n)]
+        self.choices = [Choice(self, state, i, n) for i, (state, n) in enumerate(numbered)]
         self.outcome: Outcome = "completed"  # final once it is closed
         self._on_stop = on_stop
         self._on_close = on_close
@@ -121,11 +117,11 @@ class Generation:
         self.choices = []  # they point back here, and a cycle would wait for the collector
 
     def _end(self, choices: list[Choice]) -> None:
-        going = [choice for choice in choices if not choice.ended]
-        for choice in going:
+        unfinished = [choice for choice in choices if not choice.ended]
+        for choice in unfinished:
             choice.ended = True
-        self._unended -= len(going)
-        self._on_stop(going)
+        self._unended -= len(unfinished)
+        self._on_stop(unfinished)
         self._wake()
 
     def _wake(self) -> None:

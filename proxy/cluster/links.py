@@ -13,7 +13,7 @@ LONGEST_BACKOFF_S = 30.0
 
 
 @dataclass(eq=False, slots=True)
-class Link:
+class LinkHandle:
     id: int
     sender: WorkerHandle
     receiver: WorkerHandle
@@ -44,22 +44,22 @@ class _Backoff:
 
 class LinkTable:
     def __init__(
-        self, members: WorkerRegistry, transport: Transport | None, ids: Iterator[int]
+        self, workers: WorkerRegistry, transport: Transport | None, ids: Iterator[int]
     ) -> None:
-        self.by_id: dict[int, Link] = {}
-        self._members = members
+        self.by_id: dict[int, LinkHandle] = {}
+        self._workers = workers
         self._transport = transport
         self._ids = ids
         self._backoffs: dict[tuple[WorkerHandle, WorkerHandle], _Backoff] = {}
 
-    def of(self, member: WorkerHandle) -> list[Link]:
-        return [link for link in self.by_id.values() if member in (link.sender, link.receiver)]
+    def of(self, worker: WorkerHandle) -> list[LinkHandle]:
+        return [link for link in self.by_id.values() if worker in (link.sender, link.receiver)]
 
     def missing(self) -> list[tuple[WorkerHandle, WorkerHandle]]:
         """The pairs that should have a link up and do not."""
         up = {(link.sender, link.receiver) for link in self.by_id.values() if link.up}
-        receivers = self._members.working("decode")
-        pairs = ((s, r) for s in self._members.working("prefill") for r in receivers)
+        receivers = self._workers.working("decode")
+        pairs = ((s, r) for s in self._workers.working("prefill") for r in receivers)
         return [pair for pair in pairs if pair not in up]
 
     def open_missing(self, now_s: float) -> None:
@@ -71,33 +71,33 @@ class LinkTable:
                 untried.update(pair)
             elif backoff.until_s > now_s:
                 continue
-            link = Link(next(self._ids), *pair, self._choose_transport(*pair))
-            if not any(_must_take_turns(link, other) for other in opening):
+            link = LinkHandle(next(self._ids), *pair, self._choose_transport(*pair))
+            if not any(_must_wait_for(link, other) for other in opening):
                 opening.append(link)
                 self.by_id[link.id] = link
                 peer_size = link.sender.hardware.parallel_size
                 link.receiver.send(m.Listen(link.id, link.transport, peer_size))
-        for member in self._members.all():
-            member.warm = member.warm or member not in untried
+        for worker in self._workers.all():
+            worker.ready = worker.ready or worker not in untried
 
-    def mark_up(self, link: Link, end: WorkerHandle) -> None:
+    def mark_up(self, link: LinkHandle, end: WorkerHandle) -> None:
         link.ends_up.add(end)
         if link.up:
             self._backoffs.pop((link.sender, link.receiver), None)
 
-    def back_off(self, link: Link, now_s: float) -> None:
+    def back_off(self, link: LinkHandle, now_s: float) -> None:
         pair = (link.sender, link.receiver)
         last = self._backoffs.get(pair)
         wait_s = min(2 * last.wait_s, LONGEST_BACKOFF_S) if last else FIRST_BACKOFF_S
         self._backoffs[pair] = _Backoff(wait_s, now_s + wait_s)
 
-    def close(self, link: Link) -> None:
+    def close(self, link: LinkHandle) -> None:
         del self.by_id[link.id]
         link.sender.send(m.CloseLink(link.id))
         link.receiver.send(m.CloseLink(link.id))
 
-    def forget(self, member: WorkerHandle) -> None:
-        self._backoffs = {pair: b for pair, b in self._backoffs.items() if member not in pair}
+    def forget(self, worker: WorkerHandle) -> None:
+        self._backoffs = {pair: b for pair, b in self._backoffs.items() if worker not in pair}
 
     def _choose_transport(self, sender: WorkerHandle, receiver: WorkerHandle) -> Transport:
         ours, theirs = ({rank.device_id for rank in w.hardware.ranks} for w in (sender, receiver))
@@ -105,11 +105,11 @@ class LinkTable:
         return self._transport or ("nccl" if separate_gpus else "gloo")
 
 
-def _must_take_turns(link: Link, other: Link) -> bool:
+def _must_wait_for(link: LinkHandle, other: LinkHandle) -> bool:
     """A worker opens one link at a time, and the whole cluster one NCCL link.
 
-    NCCL set-up holds a worker's one issuing thread until its pending transfers have ended, and
-    those may wait for a peer whose own thread is held by another set-up.
+    NCCL set-up blocks a worker's one `NcclThread` until its pending transfers have ended, and
+    those may wait for a peer whose own thread is blocked by another set-up.
     """
     shares_an_end = {link.sender, link.receiver} & {other.sender, other.receiver}
     return bool(shares_an_end) or link.transport == other.transport == "nccl"

@@ -1,4 +1,4 @@
-"""The points in a request's life at which something may measure it."""
+"""The hooks through which metrics observe a request's life cycle."""
 
 from typing import Literal
 
@@ -8,22 +8,22 @@ Outcome = Literal["completed", "cancelled", "rejected", "failed"]
 
 
 class Meter:
-    """Measures nothing. A prompt's times count from its admission."""
+    """The base class records nothing. A prompt's times count from its admission."""
 
     def prefilled(self, prompt_tokens: int, cached_tokens: int) -> None:
-        """Once for a prompt, however many attempts it takes."""
+        """Called once for a prompt, however many attempts it takes."""
 
     def first_token(self, ttft_s: float) -> None:
-        """Once for a prompt, however many choices it has."""
+        """Called once for a prompt, however many choices it has."""
 
     def second_token(self, gap_s: float) -> None:
-        """Once for each choice. The gap is among those given to `tokens` as well."""
+        """Called once for each choice. The gap is among those given to `tokens` as well."""
 
     def tokens(self, count: int, gaps_s: list[float]) -> None:
-        """Once for each step of a worker, so that a token costs no call of its own."""
+        """Called once for each step of a worker, so that a token costs no call of its own."""
 
     def ended(self, outcome: Outcome, total_s: float, breakdown: Breakdown) -> None:
-        """Once for a prompt."""
+        """Called once for a prompt."""
 
     def tick(self) -> None:
-        """Several times a second."""
+        """Called several times a second."""

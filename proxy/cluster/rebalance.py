@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from kvrelay.common.config import Role
 from kvrelay.proxy.cluster.workers import WorkerHandle
 
-# A worker moves only if the side that it leaves stays well short of the load that would call
-# it back, so a steady load moves it once.
+# A worker changes role only if its old role stays well below the load that would move it back,
+# so a steady load moves it at most once.
 PREFILL_SATURATED = 0.9
 PREFILL_SPARE = 0.5
 DECODE_SPARE = 0.7
@@ -15,26 +15,26 @@ STREAMS_WORTH_SPREADING = 2.0
 
 @dataclass(slots=True)
 class _Window:
-    """Sums over time."""
+    """Each load integrated over the window's time."""
 
     seconds: float = 0.0
-    prefill_busy: float = 0.0  # the share of prefill workers with work
-    decode_full: float = 0.0  # the share of seats or blocks that decoding sequences take
-    streams: float = 0.0  # for each decode worker
+    prefill_busy: float = 0.0  # the fraction of prefill workers with work
+    decode_full: float = 0.0  # the fraction of running slots or blocks used for decoding
+    streams: float = 0.0  # running sequences for each decode worker
 
 
 class Rebalancer:
     def __init__(self, window_s: float) -> None:
         self._window_s = window_s
         self._window = _Window()
-        self._shape: tuple[list[WorkerHandle], list[WorkerHandle]] = ([], [])
+        self._workers: tuple[list[WorkerHandle], list[WorkerHandle]] = ([], [])
 
     def observe(
         self, prefillers: list[WorkerHandle], decoders: list[WorkerHandle], elapsed_s: float
     ) -> tuple[WorkerHandle, Role] | None:
-        """Take a sample. After a whole window with one shape, maybe name a move."""
-        if (prefillers, decoders) != self._shape:
-            self._shape, self._window = (prefillers, decoders), _Window()
+        """Take a sample. After a whole window with the same workers, maybe return a role change."""
+        if (prefillers, decoders) != self._workers:
+            self._workers, self._window = (prefillers, decoders), _Window()
         if not prefillers or not decoders:
             return None
         window = self._window
@@ -63,7 +63,7 @@ class Rebalancer:
 
 
 def _fullness(worker: WorkerHandle) -> float:
-    """Reservations do not count: they pile up when it is the prefill side that is short."""
+    """Reservations do not count: they pile up when prefill is the bottleneck."""
     stats = worker.stats
     blocks = (stats.blocks_held - stats.blocks_reserved) / worker.hardware.blocks_total
     return max(stats.running / stats.max_num_seqs, blocks)

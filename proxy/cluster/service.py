@@ -19,12 +19,12 @@ from kvrelay.common.protocol.endpoint import MAX_FRAME_BYTES, ClusterKeys, Endpo
 from kvrelay.proxy.backend import Overloaded, Prompt
 from kvrelay.proxy.cluster.cluster import Cluster, Observer
 from kvrelay.proxy.cluster.dispatcher import no_worker
-from kvrelay.proxy.cluster.generation import Generation
+from kvrelay.proxy.cluster.generation import ClusterGeneration
 
 log = logging.getLogger(__name__)
 
 TICK_S = 0.2
-ANSWER_WAIT_S = 2.0  # for fresh figures; a worker that is slower is shown with its last ones
+ANSWER_WAIT_S = 2.0  # for fresh stats; a slower worker is shown with its previous ones
 MESSAGES_PER_TURN = 16
 
 
@@ -51,7 +51,7 @@ class ClusterService:
         router.maxmsgsize = MAX_FRAME_BYTES
         router.linger = 0
         if secret is not None:
-            self._guard(router, ClusterKeys.derive(secret))
+            self._enable_curve(router, ClusterKeys.derive(secret))
         self._socket = zmq.asyncio.Socket.from_socket(router)
         self._url = endpoint.url
         self._pings = itertools.count(1)
@@ -61,7 +61,7 @@ class ClusterService:
 
     @property
     def max_model_len(self) -> int:
-        return self.cluster.members.max_model_len
+        return self.cluster.workers.max_model_len
 
     @property
     def healthy(self) -> bool:
@@ -69,12 +69,12 @@ class ClusterService:
 
     @property
     def honours_priority(self) -> bool:
-        identity = self.cluster.members.identity
+        identity = self.cluster.workers.identity
         return identity is not None and identity.scheduling_policy == "priority"
 
     async def wait_available(self) -> None:
         config, dispatcher = self.cluster.config, self.cluster.dispatcher
-        dispatcher.check_room(1)
+        dispatcher.check_capacity(1)
         if self.healthy:
             return
         if dispatcher.admitted + self._waiting_for_workers >= config.max_requests:
@@ -89,12 +89,12 @@ class ClusterService:
         finally:
             self._waiting_for_workers -= 1
 
-    def submit(self, prompts: list[Prompt]) -> Generation:
+    def submit(self, prompts: list[Prompt]) -> ClusterGeneration:
         return self.cluster.dispatcher.submit(prompts)
 
     async def describe(self) -> dict[str, Any]:
         ping = m.Ping(next(self._pings))
-        asked = [worker for worker in self.cluster.members.all() if worker.send(ping)]
+        asked = [worker for worker in self.cluster.workers.all() if worker.send(ping)]
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(ANSWER_WAIT_S):
                 while any(w.last_ping < ping.number and not w.unreachable for w in asked):
@@ -135,15 +135,15 @@ class ClusterService:
                     self.cluster.receive(peer, message)
                 except Exception:
                     log.exception("cannot handle a worker's %s", type(message).__name__)
-                    self.cluster.expel(peer)
+                    self.cluster.drop_worker(peer)
                 self._changed.set()
             if not count % MESSAGES_PER_TURN:
-                await asyncio.sleep(0)  # a receive that need not wait gives no one else a turn
+                await asyncio.sleep(0)  # a receive that is ready does not yield to the loop
 
     async def _tick(self) -> None:
         while True:
             await asyncio.sleep(TICK_S)
-            # Not the clock's time: a pause of the proxy's own is no worker's silence.
+            # A fixed step, so that a pause of the proxy does not count as the workers' silence.
             self.cluster.tick(TICK_S)
             self._changed.set()
 
@@ -154,7 +154,7 @@ class ClusterService:
     def _defer(self, call: Callable[[], None]) -> None:
         asyncio.get_running_loop().call_soon(call)
 
-    def _guard(self, router: zmq.Socket[bytes], keys: ClusterKeys) -> None:
+    def _enable_curve(self, router: zmq.Socket[bytes], keys: ClusterKeys) -> None:
         self._authenticator = ThreadAuthenticator(self._context, log=logging.getLogger("zmq.auth"))
         self._authenticator.start()
         self._authenticator.configure_curve_callback("*", _OnlyOurWorkers(keys))

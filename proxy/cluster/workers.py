@@ -1,4 +1,4 @@
-"""The registry of workers: who is in, who may join, and what each is doing."""
+"""The registry of workers: which have joined, which may join, and each one's load."""
 
 from collections import deque
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from kvrelay.common.config import ModelInfo, Role
 from kvrelay.common.protocol import messages as m
 from kvrelay.common.protocol.request import Job
 
-LEAST_SPARE_SEATS = 4
+MIN_SPARE_SLOTS = 4
 LOST_SHOWN = 16
 LOST_SHOWN_S = 60.0
 _GAUGES = ("running", "waiting", "blocks_held", "blocks_reserved", "blocks_cached", "transfers")
@@ -27,22 +27,23 @@ class WorkerHandle:
     stats: m.Stats
     post: Callable[[bytes, m.Message], bool]
 
-    warm: bool = False  # its first links have been opened, or have failed
+    ready: bool = False  # its first links have been opened, or have failed
     draining: bool = False
     dismissed: bool = False
     unreachable: bool = False
     lost_at_s: float | None = None
     silent_s: float = 0.0
     stats_at_s: float = 0.0  # when `stats` came
-    last_ping: int = 0  # that it has answered
+    last_ping: int = 0  # the number of the last ping that it answered
 
     cache: set[bytes] = field(default_factory=set)
-    coming: dict[bytes, int] = field(default_factory=dict)  # keys of its jobs, which it will cache
-    jobs: dict[int, None] = field(default_factory=dict)  # that depend on it, oldest first
-    prefill_tokens: int = 0  # given to it and not yet computed
-    sequences: int = 0  # that it decodes or will decode
-    context_tokens: int = 0  # in their prompts
-    recent_tokens: float = 0.0  # new to its cache, fading as the cluster takes on more
+    # The block keys of its jobs, which it will soon have cached, with a count of jobs for each.
+    pending_keys: dict[bytes, int] = field(default_factory=dict)
+    jobs: dict[int, None] = field(default_factory=dict)  # job ids, oldest first
+    prefill_tokens: int = 0  # routed to it and not yet computed
+    sequences: int = 0  # how many it decodes or will decode
+    context_tokens: int = 0  # in those sequences' prompts
+    recent_tokens: float = 0.0  # uncached tokens routed to it, decaying with the cluster's traffic
     last_picked: int = 0
 
     def send(self, message: m.Message) -> bool:
@@ -50,23 +51,23 @@ class WorkerHandle:
             self.unreachable = True
         return not self.unreachable
 
-    def take_on(self, job: Job) -> None:
+    def add_job(self, job: Job) -> None:
         if job.id not in self.jobs:
             self.jobs[job.id] = None
             for key in job.keys:
-                self.coming[key] = self.coming.get(key, 0) + 1
+                self.pending_keys[key] = self.pending_keys.get(key, 0) + 1
 
-    def let_go(self, job: Job) -> None:
+    def remove_job(self, job: Job) -> None:
         if job.id in self.jobs:
             del self.jobs[job.id]
             for key in job.keys:
-                if (others := self.coming.pop(key) - 1) > 0:
-                    self.coming[key] = others
+                if (others := self.pending_keys.pop(key) - 1) > 0:
+                    self.pending_keys[key] = others
 
-    def cached_tokens(self, keys: list[bytes], in_time: bool) -> int:
-        """How much of a prompt it has, or `in_time` will have once its present jobs have run."""
-        coming = self.coming if in_time else {}
-        misses = (i for i, key in enumerate(keys) if key not in self.cache and key not in coming)
+    def cached_tokens(self, keys: list[bytes], include_pending: bool) -> int:
+        """The length of a prompt's prefix in its cache, and optionally in `pending_keys`."""
+        pending = self.pending_keys if include_pending else {}
+        misses = (i for i, key in enumerate(keys) if key not in self.cache and key not in pending)
         return next(misses, len(keys)) * self.identity.block_size
 
     @property
@@ -74,12 +75,12 @@ class WorkerHandle:
         return not (self.draining or self.unreachable)
 
     @property
-    def has_room(self) -> bool:
-        """It gets enough to refill a seat at once. The rest wait at the proxy, bound to nobody."""
+    def has_capacity(self) -> bool:
+        """It queues just enough to refill a running slot at once. The proxy keeps the rest."""
         max_running = self.stats.max_num_seqs
-        spare_seats = max(LEAST_SPARE_SEATS, max_running // 4)
+        spare_slots = max(MIN_SPARE_SLOTS, max_running // 4)
         return (
-            self.sequences < max_running + spare_seats
+            self.sequences < max_running + spare_slots
             and self.context_tokens < 2 * self.pool_tokens
         )
 
@@ -93,7 +94,7 @@ class WorkerHandle:
             return "lost"
         if self.draining:
             return "draining"
-        return "ready" if self.warm else "starting"
+        return "ready" if self.ready else "starting"
 
     def describe(self) -> dict[str, Any]:
         return {
@@ -116,7 +117,7 @@ class WorkerRegistry:
     def __init__(self, model: ModelInfo) -> None:
         self.by_peer: dict[bytes, WorkerHandle] = {}
         self.max_model_len = model.spec.max_positions
-        self.identity: m.Identity | None = None  # it outlasts the workers, as requests do
+        self.identity: m.Identity | None = None  # kept with no workers, as requests may be waiting
         self._model = model
         self._lost: deque[WorkerHandle] = deque(maxlen=LOST_SHOWN)
 
@@ -126,8 +127,8 @@ class WorkerRegistry:
     def working(self, role: Role | None = None) -> list[WorkerHandle]:
         return [w for w in self.by_peer.values() if w.takes_work and role in (None, w.role)]
 
-    def objection(self, identity: m.Identity) -> str | None:
-        """Why a worker may not join. The first worker settles what the checkpoint does not."""
+    def refusal_reason(self, identity: m.Identity) -> str | None:
+        """Why a worker may not join. Fields that the checkpoint leaves open follow the first."""
         if identity.model != self._model.fingerprint:
             return f"model differs: the cluster serves {self._model.name}"
         ours, theirs = asdict(self.identity or identity), asdict(identity)
@@ -147,25 +148,25 @@ class WorkerRegistry:
                     return f"its {name} is {theirs}, and that of worker {worker.id} is {ours}"
         return None
 
-    def add(self, member: WorkerHandle) -> None:
-        self.by_peer[member.peer] = member
-        self.identity = member.identity
-        self._measure_context()
+    def add(self, worker: WorkerHandle) -> None:
+        self.by_peer[worker.peer] = worker
+        self.identity = worker.identity
+        self._update_max_model_len()
 
-    def remove(self, member: WorkerHandle, now_s: float) -> None:
-        del self.by_peer[member.peer]
-        member.unreachable = True
-        member.cache = set()
-        if not member.dismissed:
-            member.lost_at_s = now_s
-            member.stats = replace(member.stats, **dict.fromkeys(_GAUGES, 0))
-            self._lost.append(member)
-        self._measure_context()
+    def remove(self, worker: WorkerHandle, now_s: float) -> None:
+        del self.by_peer[worker.peer]
+        worker.unreachable = True
+        worker.cache = set()
+        if not worker.dismissed:
+            worker.lost_at_s = now_s
+            worker.stats = replace(worker.stats, **dict.fromkeys(_GAUGES, 0))
+            self._lost.append(worker)
+        self._update_max_model_len()
 
     def recently_lost(self, now_s: float) -> list[WorkerHandle]:
         return [w for w in self._lost if now_s - (w.lost_at_s or 0.0) < LOST_SHOWN_S]
 
-    def _measure_context(self) -> None:
+    def _update_max_model_len(self) -> None:
         # The smallest, so that a request can fail over to any worker.
         self.max_model_len = min(
             (w.hardware.max_model_len for w in self.by_peer.values()), default=self.max_model_len

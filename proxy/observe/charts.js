@@ -1,7 +1,7 @@
 // Draws a latency's last two minutes.
 
 const SPAN_S = 120;
-const JOINED_S = 5; // points further apart have a quiet spell between them, and get no line
+const JOINED_S = 5; // points further apart had no traffic between them, and get no line
 const MARGIN = { left: 48, right: 4, top: 6, bottom: 20 };
 
 function roundUp(value) {
@@ -18,10 +18,10 @@ function drawLatency(name, report) {
   const { width, height } = chart.getBoundingClientRect();
   const [left, right] = [MARGIN.left, width - MARGIN.right];
   const [top, bottom] = [MARGIN.top, height - MARGIN.bottom];
-  const moments = report.history.filter((moment) => moment[name].count && moment.age_s <= SPAN_S);
-  const mostMs = roundUp(Math.max(1, ...moments.map((moment) => moment[name].p99_ms)));
+  const samples = report.history.filter((sample) => sample[name].count && sample.age_s <= SPAN_S);
+  const maxMs = roundUp(Math.max(1, ...samples.map((sample) => sample[name].p99_ms)));
   const x = (ageS) => right - ((right - left) * ageS) / SPAN_S;
-  const y = (ms) => bottom - ((bottom - top) * ms) / mostMs;
+  const y = (ms) => bottom - ((bottom - top) * ms) / maxMs;
   const label = (text, atX, atY, anchor) =>
     shape("text", { x: atX, y: atY, "text-anchor": anchor }, text);
 
@@ -30,14 +30,14 @@ function drawLatency(name, report) {
     label("1 min ago", x(60), height - 3, "middle"),
     label("now", right, height - 3, "end"),
   ];
-  for (const ms of moments.length ? [0, mostMs / 2, mostMs] : [0]) {
+  for (const ms of samples.length ? [0, maxMs / 2, maxMs] : [0]) {
     parts.push(shape("line", { x1: left, x2: right, y1: y(ms), y2: y(ms) }));
     parts.push(label(ms ? duration(ms) : "0", left - 6, y(ms) + 4, "end"));
   }
-  if (!moments.length) parts.push(label("Nothing in the last two minutes", x(60), bottom / 2, "middle"));
-  for (const quantile of moments.length ? ["p99", "p50"] : []) {
-    const points = moments.map((moment) => `${x(moment.age_s)},${y(moment[name][`${quantile}_ms`])}`);
-    const joined = (index) => index && moments[index - 1].age_s - moments[index].age_s <= JOINED_S;
+  if (!samples.length) parts.push(label("Nothing in the last two minutes", x(60), bottom / 2, "middle"));
+  for (const quantile of samples.length ? ["p99", "p50"] : []) {
+    const points = samples.map((sample) => `${x(sample.age_s)},${y(sample[name][`${quantile}_ms`])}`);
+    const joined = (index) => index && samples[index - 1].age_s - samples[index].age_s <= JOINED_S;
     const line = points.map((point, index) => (joined(index) ? "L" : "M") + point).join("");
     const dots = points.map((point) => `M${point}h0`).join("");
     parts.push(shape("path", { class: quantile, d: line, "stroke-width": 1.5 }));

@@ -1,7 +1,7 @@
 // Polls /status, asks for the API key when that is refused, and shows when the server is down.
 
 const POLL_MS = 1000;
-const PATIENCE_MS = 4000;
+const TIMEOUT_MS = 4000;
 const KEY_ITEM = "kvrelay-api-key";
 const CONNECTIONS = { live: "Live", unready: "Not serving", down: "Offline", locked: "Locked" };
 
@@ -18,9 +18,9 @@ function showVerdict({ verdict, ...report }) {
   byId("verdict").dataset.bottleneck = verdict.bottleneck;
   setText(byId("headline"), verdict.headline);
   setText(byId("evidence"), verdict.evidence);
-  const pieces = verdict.advice.split("`");
-  if (byId("advice").textContent !== pieces.join("")) {
-    byId("advice").replaceChildren(...pieces.map((text, i) => (i % 2 ? element("code", "", text) : text)));
+  const parts = verdict.advice.split("`");
+  if (byId("advice").textContent !== parts.join("")) {
+    byId("advice").replaceChildren(...parts.map((text, i) => (i % 2 ? element("code", "", text) : text)));
   }
   setText(byId("open"), figure(report.requests_open));
   setText(byId("request-rate"), figure(report.requests_per_s));
@@ -38,7 +38,7 @@ function showConnection(state) {
 class Dashboard {
   key = withStorage((storage) => storage.getItem(KEY_ITEM));
   report = null;
-  heardAt = null;
+  updatedAt = null;
 
   call(path, options) {
     const headers = { ...options.headers };
@@ -66,18 +66,18 @@ class Dashboard {
 
   async refresh() {
     try {
-      const response = await this.call("status?history=true", { signal: AbortSignal.timeout(PATIENCE_MS) });
+      const response = await this.call("status?history=true", { signal: AbortSignal.timeout(TIMEOUT_MS) });
       if (response.status === 401) return this.lock();
       if (!response.ok) throw new Error(`It answered ${response.status}.`);
       this.report = await response.json();
     } catch (error) {
       const cause = error.name === "Error" ? `${error.message} ` : "";
-      const stale = this.report ? `The figures below are from ${this.heardAt.toLocaleTimeString()}. ` : "";
+      const stale = this.report ? `The figures below are from ${this.updatedAt.toLocaleTimeString()}. ` : "";
       setText(byId("outage-detail"), `${cause}${stale}This page keeps trying.`);
       showConnection("down");
       return "down";
     }
-    this.heardAt = new Date();
+    this.updatedAt = new Date();
     showConnection(this.report.healthy ? "live" : "unready");
     this.draw();
     return "live";

@@ -50,6 +50,6 @@ function duration(ms) {
   return ms < 1000 ? `${figure(ms)} ms` : `${figure(ms / 1000)} s`;
 }
 
-function percent(share) {
-  return share === null ? "–" : `${Math.round(100 * share)}%`;
+function percent(fraction) {
+  return fraction === null ? "–" : `${Math.round(100 * fraction)}%`;
 }

@@ -1,10 +1,10 @@
-"""A histogram of durations, cheap enough to take every token's gap."""
+"""A histogram of durations, cheap enough to record every inter-token latency."""
 
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from itertools import accumulate
 
-# Fine enough for a live quantile to be within an eighth. Prometheus gets only the round ones.
+# Fine enough for a live quantile to be within 12.5%. Prometheus gets only the round bounds.
 _STEPS = (
     1, 1.1, 1.2, 1.35, 1.5, 1.65, 1.8, 2, 2.25, 2.5, 2.75, 3, 3.3, 3.6, 4, 4.5, 5, 5.5, 6, 6.75,
     7.5, 8.25, 9,
@@ -12,8 +12,8 @@ _STEPS = (
 _ROUND_STEPS = (1, 2, 3, 5, 7.5)
 
 
-def _bounds_s(steps: Sequence[float], least_power: int) -> tuple[float, ...]:
-    decades = range(least_power, 3)
+def _bounds_s(steps: Sequence[float], min_power: int) -> tuple[float, ...]:
+    decades = range(min_power, 3)
     return (*(float(f"{step}e{power}") for power in decades for step in steps), 1000.0)
 
 
@@ -22,10 +22,10 @@ EXPORTED_BOUNDS_S = _bounds_s(_ROUND_STEPS, -3)
 
 
 class Histogram:
-    """prometheus-client's own takes locks and walks its buckets, once for each value."""
+    """Replaces prometheus-client's histogram, which locks and scans its buckets for each value."""
 
     def __init__(self) -> None:
-        self.counts = [0] * (len(BOUNDS_S) + 1)  # the last is for what passes every bound
+        self.counts = [0] * (len(BOUNDS_S) + 1)  # the last bucket is unbounded
         self.sum_s = 0.0
 
     def add(self, *durations_s: float) -> None:
@@ -35,17 +35,17 @@ class Histogram:
         self.sum_s += sum(durations_s)
 
     def cumulative(self) -> list[tuple[float, int]]:
-        """How many were at most each exported bound, the last of which is infinity."""
+        """The cumulative count at each exported bound, the last of which is infinity."""
         totals = dict(zip((*BOUNDS_S, float("inf")), accumulate(self.counts), strict=True))
         return [(bound_s, totals[bound_s]) for bound_s in (*EXPORTED_BOUNDS_S, float("inf"))]
 
 
-def quantile_s(counts: Iterable[int], share: float) -> float | None:
-    """Interpolated within its bucket. None if nothing was counted."""
+def quantile_s(counts: Iterable[int], fraction: float) -> float | None:
+    """A quantile, interpolated within its bucket. None if nothing was counted."""
     totals = [0, *accumulate(counts)]
     if not totals[-1]:
         return None
-    rank = share * totals[-1]
+    rank = fraction * totals[-1]
     bucket = bisect_left(totals, rank) - 1
     if bucket == len(BOUNDS_S):
         return BOUNDS_S[-1]

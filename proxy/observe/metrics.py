@@ -1,6 +1,6 @@
 """The Prometheus series, read from the cluster at each scrape.
 
-Nothing is kept for a label, so a worker's series leave with the worker.
+No state is kept for each label, so a worker's series disappear when it leaves.
 """
 
 from collections import Counter
@@ -44,8 +44,8 @@ _CLUSTER_COUNTERS = MappingProxyType(
 _WORKER_GAUGES = MappingProxyType(
     {
         "running": "Sequences being computed.",
-        "waiting": "Sequences that wait for a seat, for blocks or for KV.",
-        "max_num_seqs": "Seats for sequences.",
+        "waiting": "Sequences that wait for a running slot, for blocks or for KV.",
+        "max_num_seqs": "The most sequences that may run at once.",
         "blocks_held": "KV blocks in use by a sequence or a transfer.",
         "blocks_reserved": "Of the blocks held, those that wait for another worker's KV.",
         "blocks_cached": "Evictable blocks in the prefix cache.",
@@ -59,10 +59,10 @@ _WORKER_COUNTERS = MappingProxyType(
         "tokens_sampled": "Tokens sampled.",
         "kv_bytes_sent": "KV sent to other workers.",
         "kv_bytes_received": "KV received from other workers.",
-        "preemptions": "Sequences that gave up their blocks.",
+        "preemptions": "Sequences preempted to free their KV blocks.",
         "steps": "Steps launched.",
         "kv_tokens_read": "Tokens of context read by attention, once a step.",
-        "attention_pairs": "Pairs of a query and a key.",
+        "attention_pairs": "Query-key pairs computed by attention.",
         "malformed_messages": "Frames from the proxy that the worker could not use.",
     }
 )
@@ -78,7 +78,7 @@ def build_registry(cluster: Cluster, tally: Tally) -> CollectorRegistry:
 
 
 class _ClusterCollector(Collector):
-    """Asks no worker anything: their figures are those of their last heartbeats."""
+    """A scrape sends nothing to the workers: their figures come from their last heartbeats."""
 
     def __init__(self, cluster: Cluster, tally: Tally) -> None:
         self._cluster = cluster
@@ -96,7 +96,7 @@ class _ClusterCollector(Collector):
         for name, text, histogram in (
             ("time_to_first_token", "From admission to a prompt's first token.", tally.ttft),
             ("inter_token_latency", "Each gap between two tokens of a choice.", tally.itl),
-            ("second_token_gap", "The first gap, which holds the hand-over.", tally.second_gap),
+            ("second_token_gap", "The first gap, with the KV hand-over in it.", tally.second_gap),
             ("request_duration", "From admission to a completed prompt's end.", tally.end_to_end),
         ):
             yield HistogramMetricFamily(
@@ -136,7 +136,7 @@ class _ClusterCollector(Collector):
         cluster = self._cluster
         yield GaugeMetricFamily("kvrelay_healthy", "1 while /health is 200.", cluster.healthy)
         yield InfoMetricFamily("kvrelay_model", "The model.", {"name": cluster.config.model.name})
-        present = Counter((worker.role, worker.state) for worker in cluster.members.all())
+        present = Counter((worker.role, worker.state) for worker in cluster.workers.all())
         workers = GaugeMetricFamily("kvrelay_workers", "Workers now.", labels=["role", "state"])
         for role in get_args(Role):
             for state in _STATES:
@@ -146,7 +146,7 @@ class _ClusterCollector(Collector):
     def _workers(self) -> Iterator[Metric]:
         families: dict[str, GaugeMetricFamily | CounterMetricFamily] = {}
         info = InfoMetricFamily("kvrelay_worker", "Where a worker runs.", labels=_WORKER_LABELS)
-        for worker in self._cluster.members.all():
+        for worker in self._cluster.workers.all():
             stats, hardware, labels = worker.stats, worker.hardware, [worker.id, worker.role]
             work = Work.since(Stats(), worker, self._cluster.config.model.spec)
             gauges = [(name, text, getattr(stats, name)) for name, text in _WORKER_GAUGES.items()]
@@ -173,7 +173,7 @@ class _ClusterCollector(Collector):
     def _links(self) -> Iterator[Metric]:
         names = ["sender", "receiver", "transport"]
         up = GaugeMetricFamily("kvrelay_link_up", "1 if up, 0 while it opens.", labels=names)
-        moved = CounterMetricFamily("kvrelay_link_kv_bytes", "KV given to the link.", labels=names)
+        moved = CounterMetricFamily("kvrelay_link_kv_bytes", "KV sent over the link.", labels=names)
         for link in self._cluster.links.by_id.values():
             labels = [link.sender.id, link.receiver.id, link.transport]
             up.add_metric(labels, link.up)

@@ -1,4 +1,4 @@
-"""Keeps the cluster's recent past, and reports on it without asking any worker."""
+"""Keeps recent snapshots of the cluster, and builds `/status` without asking any worker."""
 
 from collections import deque
 from collections.abc import Callable
@@ -6,27 +6,27 @@ from typing import get_args
 
 from kvrelay.common.config import Role
 from kvrelay.proxy.cluster.cluster import Cluster
-from kvrelay.proxy.observe.report import LONGEST_WINDOW_S, Latency, Moment, Report
+from kvrelay.proxy.observe.report import LONGEST_WINDOW_S, HistoryPoint, Latency, Report
 from kvrelay.proxy.observe.snapshot import Snapshot
 from kvrelay.proxy.observe.tally import Tally
 from kvrelay.proxy.observe.verdict import judge
 from kvrelay.proxy.observe.window import Window, decode_step_s, latency
 
-MOMENT_S = 1.0
-MOMENTS = 120
+HISTORY_STEP_S = 1.0
+HISTORY_POINTS = 120
 _SLACK_S = 0.05  # ticks are not exactly on time
 
 
 class Monitor(Tally):
-    """Set it as the dispatcher's meter. `clock` is the cluster's."""
+    """Install a Monitor as the dispatcher's meter. `clock` must be the cluster's clock."""
 
     def __init__(self, cluster: Cluster, clock: Callable[[], float]) -> None:
         super().__init__()
         self._cluster = cluster
         self._clock = clock
-        self._moment_began = self._snapshot()
-        self._snapshots = deque([self._moment_began])
-        self._moments: deque[tuple[float, Latency, Latency]] = deque(maxlen=MOMENTS)
+        self._point_began = self._snapshot()
+        self._snapshots = deque([self._point_began])
+        self._history: deque[tuple[float, Latency, Latency]] = deque(maxlen=HISTORY_POINTS)
         self._best_steps_s: dict[str, float] = {}
 
     def tick(self) -> None:
@@ -34,20 +34,20 @@ class Monitor(Tally):
         self._snapshots.append(now)
         while now.at_s - self._snapshots[0].at_s > LONGEST_WINDOW_S + _SLACK_S:
             self._snapshots.popleft()
-        began = self._moment_began
-        if now.at_s - began.at_s >= MOMENT_S - _SLACK_S:
+        began = self._point_began
+        if now.at_s - began.at_s >= HISTORY_STEP_S - _SLACK_S:
             ttft, itl = latency(began.ttft, now.ttft), latency(began.itl, now.itl)
-            self._moments.append((now.at_s, ttft, itl))
-            self._note_best_steps(began, now)
-            self._moment_began = now
+            self._history.append((now.at_s, ttft, itl))
+            self._update_best_steps(began, now)
+            self._point_began = now
 
     def report(self, window_s: float, history: bool = False) -> Report:
         cluster, now = self._cluster, self._snapshot()
         recent = [s for s in self._snapshots if now.at_s - s.at_s <= window_s + _SLACK_S]
         window = Window(cluster, [*recent, now])
         first, load = window.first, window.load(self._best_steps_s)
-        members = cluster.members.all() + cluster.members.recently_lost(now.at_s)
-        members.sort(key=lambda worker: get_args(Role).index(worker.role))
+        workers = cluster.workers.all() + cluster.workers.recently_lost(now.at_s)
+        workers.sort(key=lambda worker: get_args(Role).index(worker.role))
         prompt_tokens = now.prompt_tokens - first.prompt_tokens
         cached_tokens = now.cached_tokens - first.cached_tokens
         return Report(
@@ -64,18 +64,18 @@ class Monitor(Tally):
             ttft=latency(first.ttft, now.ttft),
             itl=latency(first.itl, now.itl),
             second_gap=latency(first.second_gap, now.second_gap),
-            workers=[window.worker(worker) for worker in members],
+            workers=[window.worker(worker) for worker in workers],
             links=[window.link(link) for link in cluster.links.by_id.values()],
             history=[
-                Moment(age_s=round(now.at_s - at_s, 2), ttft=ttft, itl=itl)
-                for at_s, ttft, itl in (self._moments if history else ())
+                HistoryPoint(age_s=round(now.at_s - at_s, 2), ttft=ttft, itl=itl)
+                for at_s, ttft, itl in (self._history if history else ())
             ],
         )
 
     def _snapshot(self) -> Snapshot:
         return Snapshot.take(self._cluster, self, self._clock())
 
-    def _note_best_steps(self, before: Snapshot, after: Snapshot) -> None:
+    def _update_best_steps(self, before: Snapshot, after: Snapshot) -> None:
         known, self._best_steps_s = self._best_steps_s, {}
         for worker in before.workers.keys() & after.workers.keys():
             step_s = decode_step_s(before.workers[worker].stats, after.workers[worker].stats)

@@ -44,7 +44,7 @@ function showBreakdown({ usage, breakdown: [parts] }, firstMs, lastMs) {
   const tokens = usage.completion_tokens;
   const rows = [
     ["First token", duration(firstMs)],
-    ["Mean gap", duration(tokens > 1 ? (lastMs - firstMs) / (tokens - 1) : null)],
+    ["Time per token", duration(tokens > 1 ? (lastMs - firstMs) / (tokens - 1) : null)],
     ["Tokens", `${usage.prompt_tokens} in, ${tokens} out`],
     ["Queue", duration(parts.queue_ms)],
     ["Wait for decode", duration(parts.decode_wait_ms)],

@@ -42,8 +42,8 @@ class WorkerReport(Struct, kw_only=True):
     role: Role
     state: str
     host: str
-    device: str  # its leader's
-    devices: list[str] = []  # of each rank
+    device: str  # rank 0's
+    devices: list[str] = []  # one for each rank
     kernels: str
     notices: tuple[str, ...]
     # At its last heartbeat.
@@ -71,8 +71,8 @@ class LinkReport(Struct, kw_only=True):
     kv_bytes_per_s: float
 
 
-class Moment(Struct, kw_only=True):
-    """About one second of the past."""
+class HistoryPoint(Struct, kw_only=True):
+    """The latencies of about one second, for the dashboard's charts."""
 
     age_s: float
     ttft: Latency
@@ -82,17 +82,17 @@ class Moment(Struct, kw_only=True):
 class Report(Struct, kw_only=True):
     model: str
     healthy: bool
-    window_s: float  # what the figures cover: less than was asked for if the proxy is young
+    window_s: float  # the time covered: less than was asked for if the proxy has just started
     verdict: Verdict
     requests_open: int
     phases: Phases
     requests_per_s: float  # completed
     output_tokens_per_s: float
     prompt_tokens_per_s: float
-    cached_share: float | None  # of the prompt tokens
+    cached_share: float | None  # the fraction of prompt tokens that hit a prefix cache
     ttft: Latency
     itl: Latency
     second_gap: Latency
     workers: list[WorkerReport]
     links: list[LinkReport]
-    history: list[Moment]
+    history: list[HistoryPoint]

@@ -1,4 +1,4 @@
-"""The cluster at one instant, from what the proxy has been told already."""
+"""The cluster at one instant, from the proxy's own state and the last heartbeats."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -10,12 +10,12 @@ from kvrelay.proxy.cluster.cluster import Cluster
 from kvrelay.proxy.observe.report import Phases
 from kvrelay.proxy.observe.tally import Tally
 
-# Every request waits one round trip for its grant. Only a longer wait shows a lack of room.
+# Every request waits one round trip for its reservation. A longer wait means that decode is full.
 GRANT_GRACE_S = 0.05
 
 
 @dataclass(frozen=True, slots=True)
-class Reading:
+class WorkerSnapshot:
     """A worker's last heartbeat."""
 
     role: Role
@@ -26,10 +26,10 @@ class Reading:
 @dataclass(frozen=True, slots=True)
 class Snapshot:
     at_s: float
-    workers: dict[str, Reading]
+    workers: dict[str, WorkerSnapshot]
     link_bytes: dict[int, int]
     phases: Phases
-    ungranted: int  # requests that a decode worker has no room for
+    ungranted: int  # requests that are unrouted, or overdue for a decode worker's reservation
     ttft: tuple[int, ...]
     itl: tuple[int, ...]
     second_gap: tuple[int, ...]
@@ -44,7 +44,9 @@ class Snapshot:
         phases = [attempt.phase for attempt in attempts]
         return cls(
             at_s=now_s,
-            workers={w.id: Reading(w.role, w.stats, w.stats_at_s) for w in cluster.members.all()},
+            workers={
+                w.id: WorkerSnapshot(w.role, w.stats, w.stats_at_s) for w in cluster.workers.all()
+            },
             link_bytes={link.id: link.kv_bytes for link in cluster.links.by_id.values()},
             phases=Phases(
                 unrouted=cluster.dispatcher.queued,

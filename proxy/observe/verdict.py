@@ -1,7 +1,7 @@
-"""Names the side that holds requests up, and says what to add.
+"""Names the cluster's bottleneck, and says what to add.
 
-Two signs mislead, and neither is used. A decode worker is always busy, even with one stream. And
-its seats fill with reservations whenever the prefill side or the link is slow.
+Two misleading signals are ignored. A decode worker is always busy, even with one sequence. And
+its running slots fill with reservations whenever prefill or the link is slow.
 """
 
 from collections.abc import Callable
@@ -11,10 +11,10 @@ from statistics import fmean
 from kvrelay.common.config import Role
 from kvrelay.proxy.observe.report import Phases, Verdict
 
-SATURATED = 0.85  # a share of the time, or of the room
+SATURATED = 0.85  # a fraction of the time, of the running slots or of the KV pool
 QUEUE = 0.5  # requests waiting, on average
-CROWD_STREAMS = 4.0  # on one worker; with fewer, slow steps have some other cause
-CROWD_SLOWDOWN = 2.0
+LARGE_BATCH = 4.0  # sequences on one worker; with fewer, slow steps have another cause
+LARGE_BATCH_SLOWDOWN = 2.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,18 +22,18 @@ class WorkerLoad:
     """Means over the window."""
 
     role: Role
-    busy: float = 0.0  # the share of the time with something to compute
+    busy: float = 0.0  # the fraction of the time with something to compute
     running: float = 0.0
     waiting: float = 0.0
-    seats_taken: float = 0.0  # the share that running sequences take, without reservations
-    pool_taken: float = 0.0  # the same for blocks
-    transferring: float = 0.0  # the share of the time with KV under way
+    slots_used: float = 0.0  # running sequences over `max_num_seqs`, without reservations
+    pool_used: float = 0.0  # the fraction of KV blocks held, without reservations
+    transferring: float = 0.0  # the fraction of the time with a KV transfer in flight
     preemptions: int = 0
-    slowdown: float = 1.0  # its decode steps' time over the best that it has shown
+    slowdown: float = 1.0  # its decode step time, divided by its best so far
 
 
 @dataclass(frozen=True, kw_only=True)
-class Load:
+class ClusterLoad:
     workers: list[WorkerLoad]  # those that take work
     linked: bool = True  # some link is up
     served: bool = False  # a token was generated
@@ -49,7 +49,7 @@ class Load:
         return [worker for worker in self.workers if worker.role == role]
 
 
-def judge(load: Load) -> Verdict:
+def judge(load: ClusterLoad) -> Verdict:
     if not load.workers:
         return Verdict(
             "no workers",
@@ -59,14 +59,15 @@ def judge(load: Load) -> Verdict:
         )
     if not (load.requests or load.served):
         return Verdict("idle", "Idle", "No request was in progress.", "Nothing to add.")
-    # In this order, because each fault also gives the signs of those after it.
-    rules: tuple[Callable[[Load], Verdict | None], ...] = (
-        _no_hand_over, _slow_link, _prefill_short, _decode_full, _decode_crowded, _colocated_short,
+    # In this order, because each bottleneck also shows the symptoms of those after it.
+    rules: tuple[Callable[[ClusterLoad], Verdict | None], ...] = (
+        _no_hand_over, _slow_link, _prefill_saturated, _decode_full, _decode_batches_large,
+        _colocated_saturated,
     )  # fmt: skip
     return next(filter(None, (rule(load) for rule in rules)), None) or _neither(load)
 
 
-def _no_hand_over(load: Load) -> Verdict | None:
+def _no_hand_over(load: ClusterLoad) -> Verdict | None:
     prefillers, decoders = load.side("prefill"), load.side("decode")
     if prefillers and decoders:
         if load.linked:
@@ -83,12 +84,12 @@ def _no_hand_over(load: Load) -> Verdict | None:
     return Verdict(
         missing,
         f"There is no {missing} worker",
-        "The other workers do both jobs, so prompts and streams delay each other.",
+        "The other workers both prefill and decode, so the two delay each other.",
         f"Add a {missing} worker.",
     )
 
 
-def _slow_link(load: Load) -> Verdict | None:
+def _slow_link(load: ClusterLoad) -> Verdict | None:
     senders, stalled = load.side("prefill"), load.phases.transfer
     if not senders or not stalled:
         return None
@@ -109,19 +110,19 @@ def _slow_link(load: Load) -> Verdict | None:
     )
 
 
-def _prefill_short(load: Load) -> Verdict | None:
+def _prefill_saturated(load: ClusterLoad) -> Verdict | None:
     if not (workers := load.side("prefill")):
         return None
     busy = fmean(worker.busy for worker in workers)
-    # Prompts that share a step wait for one another too. And while prefill never rests, those
-    # that wait for a grant would only wait for it instead.
+    # Prompts that share a step wait for one another too. And while prefill is saturated, requests
+    # that wait for a reservation would otherwise wait for prefill, so they count as well.
     queued = sum(w.waiting + max(0.0, w.running - 1) for w in workers) + load.ungranted
     if busy < SATURATED or queued < QUEUE:
         return None
     advice = "Add a prefill worker."
     decoders = load.side("decode")
-    if decoders and _taken(decoders) >= SATURATED:
-        advice += " Streams nearly fill the decode side too, so it will be next."
+    if decoders and _decode_usage(decoders) >= SATURATED:
+        advice += " The decode side is nearly full too, so it will be the next bottleneck."
     return Verdict(
         "prefill",
         "Prefill is the bottleneck",
@@ -130,21 +131,21 @@ def _prefill_short(load: Load) -> Verdict | None:
     )
 
 
-def _decode_full(load: Load) -> Verdict | None:
+def _decode_full(load: ClusterLoad) -> Verdict | None:
     if not (workers := load.side("decode")):
         return None
     preemptions = sum(worker.preemptions for worker in workers)
     if load.ungranted < QUEUE and not preemptions:
         return None
-    slots_used = fmean(worker.seats_taken for worker in workers)
-    pool = fmean(worker.pool_taken for worker in workers)
-    evidence = f"Streams took {slots_used:.0%} of the decode seats and {pool:.0%} of the pool"
+    slots_used = fmean(worker.slots_used for worker in workers)
+    pool = fmean(worker.pool_used for worker in workers)
+    evidence = f"Decoding used {slots_used:.0%} of the running slots and {pool:.0%} of the KV pool"
     if load.ungranted >= QUEUE:
-        evidence += f"; {load.ungranted:.1f} requests waited for room on average"
+        evidence += f"; {load.ungranted:.1f} requests waited for a reservation on average"
     if preemptions:
         evidence += f"; preemptions: {preemptions}"
     remedy = (
-        "enlarge its pool with `--gpu-memory-utilization` or `--num-blocks`"
+        "enlarge its KV pool with `--gpu-memory-utilization` or `--num-blocks`"
         if preemptions or pool >= slots_used
         else "raise `--decode-max-num-seqs`"
     )
@@ -153,20 +154,23 @@ def _decode_full(load: Load) -> Verdict | None:
     )
 
 
-def _decode_crowded(load: Load) -> Verdict | None:
-    if (evidence := _crowding(load.side("decode"))) is None:
+def _decode_batches_large(load: ClusterLoad) -> Verdict | None:
+    if (evidence := _large_batch_evidence(load.side("decode"))) is None:
         return None
     return Verdict(
-        "decode", "Decode is the bottleneck", evidence, "Add a decode worker for faster streams."
+        "decode",
+        "Decode is the bottleneck",
+        evidence,
+        "Add a decode worker to lower the inter-token latency.",
     )
 
 
-def _colocated_short(load: Load) -> Verdict | None:
+def _colocated_saturated(load: ClusterLoad) -> Verdict | None:
     if not (workers := load.side("colocated")):
         return None
     queued = load.phases.unrouted + sum(worker.waiting for worker in workers)
     preemptions = sum(worker.preemptions for worker in workers)
-    evidence = _crowding(workers)
+    evidence = _large_batch_evidence(workers)
     if queued >= QUEUE or preemptions:
         evidence = f"On average {queued:.1f} requests were queued; preemptions: {preemptions}."
     if evidence is None:
@@ -179,33 +183,35 @@ def _colocated_short(load: Load) -> Verdict | None:
     )
 
 
-def _neither(load: Load) -> Verdict:
-    signs = []
+def _neither(load: ClusterLoad) -> Verdict:
+    signals = []
     if workers := load.side("prefill"):
-        signs.append(f"prefill was busy {fmean(w.busy for w in workers):.0%} of the time")
+        signals.append(f"prefill was busy {fmean(w.busy for w in workers):.0%} of the time")
     if workers := load.side("decode") + load.side("colocated"):
-        signs.append(f"streams took {_taken(workers):.0%} of the room for them")
+        signals.append(
+            f"decoding used {_decode_usage(workers):.0%} of its running slots or KV pool"
+        )
     return Verdict(
         "neither",
         "Neither side is the bottleneck",
-        f"No queue persisted: {', and '.join(signs)}.",
+        f"No queue persisted: {', and '.join(signals)}.",
         "Nothing to add at this load.",
     )
 
 
-def _taken(workers: list[WorkerLoad]) -> float:
-    return fmean(max(worker.seats_taken, worker.pool_taken) for worker in workers)
+def _decode_usage(workers: list[WorkerLoad]) -> float:
+    return fmean(max(worker.slots_used, worker.pool_used) for worker in workers)
 
 
-def _crowding(workers: list[WorkerLoad]) -> str | None:
-    """Nothing queues while seats are left, but a large batch slows every stream in it."""
+def _large_batch_evidence(workers: list[WorkerLoad]) -> str | None:
+    """Evidence that large batches slow decoding, which happens before anything queues."""
     if not workers:
         return None
-    streams = fmean(worker.running for worker in workers)
+    batch_size = fmean(worker.running for worker in workers)
     slowdown = fmean(worker.slowdown for worker in workers)
-    if streams < CROWD_STREAMS or slowdown < CROWD_SLOWDOWN:
+    if batch_size < LARGE_BATCH or slowdown < LARGE_BATCH_SLOWDOWN:
         return None
     return (
-        f"With {streams:.0f} streams to a worker, a step took {slowdown:.1f} times as long as "
-        "at its best."
+        f"With {batch_size:.0f} sequences on each worker, a step took {slowdown:.1f} times as long "
+        "as the fastest so far."
     )

@@ -37,13 +37,13 @@ def test_a_real_cluster_reports_its_work(tiny_cluster):
 @pytest.mark.parametrize("columns", [80, 140])
 def test_the_table_has_every_worker_on_a_line_and_ends_with_the_verdict(serve, columns):
     served = serve(*["prefill"] * 2, *["decode"] * 4, node={"blocks": 256})
-    served.sim.crowd(40, 64, 2)
+    served.sim.submit_many(40, 64, 2)
     served.sim.play(20)
     lines = status(served.url, "--window", "2", columns=columns).splitlines()
     for node in served.sim.nodes:
         (row,) = (line.split() for line in lines if line.startswith(node.worker.id))
         assert row[1] == node.worker.role and ("here" in row) == (columns == 140)
-        assert str(node.member.stats.waiting) in row
+        assert str(node.handle.stats.waiting) in row
     assert lines[2].split()[-2:] == ["FLOP/s", "GB/s"] and not lines[3 + len(served.sim.nodes)]
     assert any("and 2 more" in line for line in lines)
     assert (lines[-3], lines[-1]) == ("Prefill is the bottleneck", "Add a prefill worker.")
@@ -51,8 +51,8 @@ def test_the_table_has_every_worker_on_a_line_and_ends_with_the_verdict(serve, c
 
 def test_a_workers_strings_are_not_obeyed(serve):
     served = serve("colocated")
-    member = served.sim.nodes[0].member
-    member.hardware = replace(member.hardware, host="[red]\x1b[2J", notices=("\x1b]0;x\x07",))
+    handle = served.sim.nodes[0].handle
+    handle.hardware = replace(handle.hardware, host="[red]\x1b[2J", notices=("\x1b]0;x\x07",))
     output = status(served.url, columns=140)
     assert "\x1b" not in output and r"[red]\x1b[2J" in output and r"\x1b]0;x\x07" in output
 

@@ -1,4 +1,4 @@
-"""Simulated clusters under watch, in states that each have one true bottleneck."""
+"""A simulated cluster with the metrics and status routes attached."""
 
 from fastapi import FastAPI
 
@@ -6,7 +6,7 @@ from kvrelay.proxy.observe.routes import add_observe_routes
 from support.simulation import Simulation
 
 
-class Watched(Simulation):
+class MonitoredSimulation(Simulation):
     """Its devices take one step a tick, so work takes time and queues can form."""
 
     def __init__(self, *roles, **options):
@@ -36,7 +36,7 @@ class Watched(Simulation):
             for request in self.requests:
                 request.read()
 
-    def crowd(self, requests, prompt_tokens, max_tokens):
+    def submit_many(self, requests, prompt_tokens, max_tokens):
         return [self.submit(self.text(prompt_tokens), max_tokens) for _ in range(requests)]
 
     def verdict(self):

@@ -8,7 +8,7 @@ import uvicorn
 from fastapi import Request, Response
 
 from kvrelay.proxy.api.auth import RequireApiKey
-from support.scenes import Watched
+from support.scenes import MonitoredSimulation
 
 
 class Served:
@@ -42,7 +42,7 @@ def serve():
     servers = []
 
     def start(*roles, key=None, **options):
-        servers.append(Served(Watched(*roles, **options), key))
+        servers.append(Served(MonitoredSimulation(*roles, **options), key))
         return servers[-1]
 
     yield start

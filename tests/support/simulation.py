@@ -216,8 +216,8 @@ class Node:
         return self.worker.stats()
 
     @property
-    def member(self):
-        return self._sim.cluster.members.by_peer[self.peer]
+    def handle(self):
+        return self._sim.cluster.workers.by_peer[self.peer]
 
     def join(self):
         self.peer = self._sim.random.randbytes(8)
@@ -383,13 +383,13 @@ class Simulation:
         dispatcher = self.cluster.dispatcher
         assert (dispatcher.attempts, dispatcher.admitted, dispatcher.queued) == ({}, 0, 0)
         for node in self.nodes:
-            stats, member = node.stats, node.member
+            stats, handle = node.stats, node.handle
             assert node.worker.idle
             assert (stats.running, stats.waiting, stats.blocks_held) == (0, 0, 0)
-            assert len(member.cache) == stats.blocks_cached
-            assert not member.jobs and not member.coming
-            assert (member.prefill_tokens, member.sequences, member.context_tokens) == (0, 0, 0)
-            assert set(node.links.open) == {link.id for link in self.cluster.links.of(member)}
+            assert len(handle.cache) == stats.blocks_cached
+            assert not handle.jobs and not handle.pending_keys
+            assert (handle.prefill_tokens, handle.sequences, handle.context_tokens) == (0, 0, 0)
+            assert set(node.links.open) == {link.id for link in self.cluster.links.of(handle)}
 
     def _post(self, peer, message):
         node = next((node for node in self.nodes if node.peer == peer), None)

@@ -20,7 +20,7 @@ from kvrelay.common.transfer.rank_links import whole_block_bytes
 from kvrelay.common.transfer.worker_links import WorkerLinks
 from kvrelay.proxy.backend import Delta, Prompt
 from kvrelay.proxy.cluster.cluster import Cluster, Observer
-from kvrelay.proxy.cluster.generation import Generation
+from kvrelay.proxy.cluster.generation import ClusterGeneration
 from kvrelay.settings import configs
 from kvrelay.settings.options import EngineOptions, WorkerOptions
 from kvrelay.settings.placement import place_workers
@@ -34,7 +34,7 @@ _ABORT_S = 10.0
 class InProcessRun:
     """A generation whose `read` runs the engine until there is something to return."""
 
-    def __init__(self, generation: Generation, work: Callable[[], None]) -> None:
+    def __init__(self, generation: ClusterGeneration, work: Callable[[], None]) -> None:
         self.reports = generation.reports
         self.stop = generation.stop
         self.close = generation.close

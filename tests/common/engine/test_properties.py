@@ -34,7 +34,7 @@ def random_cluster(seed):
 
 
 def submit_random(sim, stems):
-    rng, room = sim.random, sim.cluster.members.max_model_len
+    rng, room = sim.random, sim.cluster.workers.max_model_len
     prompt = rng.choice(stems)[: rng.randrange(30)] + sim.text(rng.randint(1, 15))
     return sim.submit(
         prompt,
@@ -50,16 +50,16 @@ def submit_random(sim, stems):
 
 def disturb(sim):
     node = sim.random.choice(sim.nodes)
-    member = sim.cluster.members.by_peer.get(node.peer)
+    handle = sim.cluster.workers.by_peer.get(node.peer)
     fault = sim.random.choice(["kill", "freeze", "drain", "role", "link"])
     if fault in ("kill", "drain"):
         getattr(node, fault)()
         sim.add(node.worker.role)
-    elif fault == "freeze" and member is not None:
-        member.silent_s = 99  # the proxy drops it at the next tick, although it is alive
+    elif fault == "freeze" and handle is not None:
+        handle.silent_s = 99  # the proxy drops it at the next tick, although it is alive
         sim.cluster.tick(0)
-    elif fault == "role" and member is not None:
-        sim.cluster.set_role(member, sim.random.choice(ROLES))
+    elif fault == "role" and handle is not None:
+        sim.cluster.set_role(handle, sim.random.choice(ROLES))
     elif node.links.open:
         node.links.close(sim.random.choice(list(node.links.open)), "broken")
 

@@ -18,7 +18,7 @@ def reach(sim, phase):
     attempts = sim.cluster.dispatcher.attempts
     sim.run(until=lambda: [attempt.phase for attempt in attempts.values()] == [phase])
     (route,) = [attempt.route for attempt in attempts.values()]
-    node_of = {node.member: node for node in sim.nodes}
+    node_of = {node.handle: node for node in sim.nodes}
     return {"prefill": node_of[route.prefiller], "decode": node_of[route.decoder]}
 
 
@@ -26,7 +26,7 @@ def reach(sim, phase):
 @pytest.mark.parametrize("fault", ["kill", "freeze"])
 @pytest.mark.parametrize("role", ["prefill", "decode"])
 @pytest.mark.parametrize("phase", Phase)
-def test_a_stream_goes_on_the_same(phase, role, fault, seed):
+def test_a_stream_resumes_with_the_same_tokens(phase, role, fault, seed):
     sim = Simulation(*TWO_OF_EACH, seed=seed)
     request = sim.submit(sim.text(70), 40, n=1 + seed % 2)
     victim = reach(sim, phase)[role]
@@ -73,7 +73,7 @@ def test_a_worker_restarted_within_a_heartbeat_is_not_its_old_self():
     sim.assert_clean()
 
 
-def test_a_broken_link_is_opened_again_and_only_crossing_jobs_restart():
+def test_a_broken_link_is_opened_again_and_only_its_hand_overs_restart():
     sim = Simulation("prefill", "decode")
     p, d = sim.nodes
     d.device_paused = True
@@ -170,7 +170,7 @@ def test_a_worker_that_differs_is_refused_by_name(field):
     stranger = sim.add("decode", identity=field)
     sim.run()
     assert stranger.refusal.startswith(f"{next(iter(field))} differs")
-    assert len(sim.cluster.members.all()) == 1
+    assert len(sim.cluster.workers.all()) == 1
 
 
 @pytest.mark.parametrize("field", [{"token_limit": 3}, {"eos_token_ids": (3,)}], ids=str)
@@ -195,7 +195,7 @@ def test_a_worker_that_only_rounds_differently_joins_with_a_warning(hardware, wa
     outbox = sim.add("colocated").outbox
     outbox[0].hardware = replace(outbox[0].hardware, **hardware)
     sim.run()
-    assert len(sim.cluster.members.working()) == 2
+    assert len(sim.cluster.workers.working()) == 2
     assert warning in caplog.text if warning else not caplog.text
 
 
@@ -220,8 +220,8 @@ def test_two_full_workers_swap_roles(seed):
     requests = [sim.submit(sim.text(50), 10) for _ in range(6)]
     for _ in range(15 * seed):
         sim.step()
-    sim.cluster.set_role(p.member, "decode")
-    sim.cluster.set_role(d.member, "prefill")
+    sim.cluster.set_role(p.handle, "decode")
+    sim.cluster.set_role(d.handle, "prefill")
     sim.assert_clean()
     for request in requests:
         request.assert_same()
@@ -233,8 +233,8 @@ def test_a_role_change_keeps_the_cache():
     p, d = sim.nodes
     prompt = sim.text(41)
     sim.ask(prompt)
-    sim.cluster.set_role(p.member, "decode")
-    sim.cluster.set_role(d.member, "prefill")
+    sim.cluster.set_role(p.handle, "decode")
+    sim.cluster.set_role(d.handle, "prefill")
     sim.run()
     assert sim.ask(prompt).report.cached_tokens == 40
 
@@ -249,7 +249,7 @@ def test_the_queue_is_bounded_until_clients_have_read():
     sim.ask(sim.text(9))
 
 
-def test_a_failed_over_request_keeps_its_place_in_line():
+def test_a_failed_over_request_keeps_its_place_in_the_queue():
     sim = Simulation("colocated", node={"max_num_seqs": 1})
     first = sim.submit(sim.text(9), 30)
     victim = reach(sim, Phase.DECODING)["decode"]
@@ -338,5 +338,5 @@ def test_a_worker_that_sends_a_malformed_message_costs_no_request():
     sim.cluster.reject_frame(reach(sim, Phase.DECODING)["decode"].peer, "it lacks a field")
     sim.assert_clean()
     request.assert_same()
-    assert len(sim.cluster.members.working()) == 2
+    assert len(sim.cluster.workers.working()) == 2
     assert sim.cluster.counters["failovers"] == 1

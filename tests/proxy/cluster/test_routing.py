@@ -66,7 +66,7 @@ def test_a_request_goes_only_to_workers_that_can_hold_it():
     sim.add("decode", blocks=10)
     sim.wait(1)
     request.assert_same()
-    assert sim.cluster.members.max_model_len == 40
+    assert sim.cluster.workers.max_model_len == 40
 
 
 @pytest.mark.parametrize(("mode", "prefilled_on_d"), [("always", 0), ("auto", 13)])

@@ -69,7 +69,7 @@ def test_a_prompt_streams_through_a_real_cluster(page, tiny_cluster):
 
 def test_sixteen_workers_fit_any_width_and_both_schemes(page, serve):
     served = serve(*["prefill"] * 4, *["decode"] * 10, *["colocated"] * 2, node={"blocks": 256})
-    served.sim.crowd(12, 32, 20)
+    served.sim.submit_many(12, 32, 20)
     served.sim.play(10)
     page.goto(served.url)
     expect(page.locator(".card")).to_have_count(16)
@@ -116,9 +116,9 @@ def test_the_key_is_asked_for_and_an_outage_is_shown(page, serve):
 
 def test_strings_stay_text_and_a_broken_answer_says_so(page, serve):
     served = serve("colocated")
-    member = served.sim.nodes[0].member
-    member.id = MARKUP
-    member.hardware = replace(member.hardware, host=MARKUP, notices=(MARKUP,))
+    handle = served.sim.nodes[0].handle
+    handle.id = MARKUP
+    handle.hardware = replace(handle.hardware, host=MARKUP, notices=(MARKUP,))
     refusal = {"error": {"message": "this model has no chat template"}}
     page.route("**/v1/chat/completions", lambda route: route.fulfill(status=400, json=refusal))
     text = {"choices": [{"text": MARKUP}]}

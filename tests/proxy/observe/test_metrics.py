@@ -16,7 +16,7 @@ from kvrelay.common.models.shapes import SHAPES
 from kvrelay.common.protocol import messages as m
 from kvrelay.proxy.observe.histogram import Histogram, quantile_s
 from kvrelay.proxy.observe.work import Work
-from support.scenes import Watched
+from support.scenes import MonitoredSimulation
 from support.simulation import BLOCK, TICK_S
 
 
@@ -37,9 +37,11 @@ class Scrape:
 
 
 def test_latencies_are_those_of_the_clock():
-    sim = Watched("prefill", "decode")
+    sim = MonitoredSimulation("prefill", "decode")
     sim.nodes[0].links_paused = True
-    (request,) = sim.crowd(1, 32, 5)  # two chunks, so the first token comes at the second tick
+    (request,) = sim.submit_many(
+        1, 32, 5
+    )  # two chunks, so the first token comes at the second tick
     sim.play(4)
     sim.nodes[0].links_paused = False
     sim.play(6)
@@ -67,7 +69,7 @@ def test_latencies_are_those_of_the_clock():
 
 
 def test_a_prompt_counts_once_whatever_its_choices_and_attempts():
-    sim = Watched("prefill", "decode", "decode")
+    sim = MonitoredSimulation("prefill", "decode", "decode")
     prompt = sim.text(18)
     request = sim.submit(prompt, 8, n=3)
     sim.play(5)
@@ -88,8 +90,8 @@ def test_a_prompt_counts_once_whatever_its_choices_and_attempts():
 
 
 def test_each_outcome_is_counted_and_only_completed_prompts_are_timed():
-    sim = Watched("colocated", no_worker_timeout_s=0.5)
-    stopped, left, rejected, _ = sim.crowd(4, 4, 50)
+    sim = MonitoredSimulation("colocated", no_worker_timeout_s=0.5)
+    stopped, left, rejected, _ = sim.submit_many(4, 4, 50)
     sim.play(3)
     stopped.generation.stop(0)  # as a stop string does
     left.hang_up()
@@ -108,7 +110,7 @@ def test_each_outcome_is_counted_and_only_completed_prompts_are_timed():
 
 
 def test_departed_workers_leave_no_series_and_clusters_share_none():
-    sim, other = Watched("prefill", "decode"), Watched("colocated")
+    sim, other = MonitoredSimulation("prefill", "decode"), MonitoredSimulation("colocated")
     series = len(Scrape(sim).samples)
     for _ in range(5):
         sim.nodes[-1].kill()
@@ -122,23 +124,23 @@ def test_departed_workers_leave_no_series_and_clusters_share_none():
 
 
 def test_every_figure_of_a_worker_is_exported():
-    value = Scrape(Watched("colocated"))
+    value = Scrape(MonitoredSimulation("colocated"))
     names = {sample.name.removesuffix("_total") for sample in value.samples}
     fields = [re.sub("_s$", "_seconds", field) for field in m.Stats.__struct_fields__]
     assert {f"kvrelay_worker_{field}" for field in fields} <= names
 
 
 def test_a_workers_strings_cannot_add_a_series():
-    sim = Watched("colocated")
-    host, member = 'a"} 1\nkvrelay_healthy 7\n\\', sim.nodes[0].member
-    member.hardware = replace(member.hardware, host=host)
+    sim = MonitoredSimulation("colocated")
+    host, handle = 'a"} 1\nkvrelay_healthy 7\n\\', sim.nodes[0].handle
+    handle.hardware = replace(handle.hardware, host=host)
     value = Scrape(sim)
     assert value("worker_info", host=host) == value("healthy") == 1
 
 
 def test_rates_cover_the_window_and_nothing_is_sent_to_workers():
-    sim = Watched("prefill", "decode", node={"blocks": 256})
-    sim.crowd(3, 4, 200)
+    sim = MonitoredSimulation("prefill", "decode", node={"blocks": 256})
+    sim.submit_many(3, 4, 200)
     sim.play(30)
     client = TestClient(sim.app)
     report = client.get("/status", params={"window_s": 2, "history": True}).json()
@@ -157,8 +159,8 @@ def test_rates_cover_the_window_and_nothing_is_sent_to_workers():
         assert client.get("/status", params={"window_s": bad}).is_client_error
 
 
-def test_the_past_that_is_kept_is_bounded():
-    sim = Watched("colocated")
+def test_the_history_is_bounded():
+    sim = MonitoredSimulation("colocated")
     sim.play(round(130 / TICK_S))
     report = sim.monitor.report(1000, history=True)
     assert (round(report.window_s), len(report.history)) == (60, 120)
@@ -195,30 +197,30 @@ def test_work_is_what_torch_counts_for_the_same_model():
         model(torch.zeros(1, tokens, dtype=torch.long), logits_to_keep=1)
     weights = sum(m.weight.numel() for m in model.modules() if isinstance(m, torch.nn.Linear))
 
-    member = Watched("colocated").nodes[0].member
-    member.stats = m.Stats(
+    handle = MonitoredSimulation("colocated").nodes[0].handle
+    handle.stats = m.Stats(
         steps=1, tokens_prefilled=tokens, tokens_sampled=1, kv_tokens_read=tokens,
         attention_pairs=tokens**2,  # eager attention computes the masked half too
     )  # fmt: skip
-    work = Work.since(m.Stats(), member, spec)
+    work = Work.since(m.Stats(), handle, spec)
     assert work.flops == pytest.approx(counter.get_total_flops(), abs=tokens * spec.head_dim)
-    assert work.memory_bytes == 4 * weights + 2 * tokens * member.hardware.block_bytes // BLOCK
+    assert work.memory_bytes == 4 * weights + 2 * tokens * handle.hardware.block_bytes // BLOCK
 
 
 def test_work_counts_a_tokens_own_experts_and_8_bit_weights():
-    dense, member = SHAPES["shape:tiny"], Watched("colocated").nodes[0].member
+    dense, handle = SHAPES["shape:tiny"], MonitoredSimulation("colocated").nodes[0].handle
     # Two experts of half the width are as much work as the plain MLP, but for the router.
     experts = Experts(count=8, per_token=2, width=dense.intermediate_size // 2, normalise=True)
     sparse, routers = replace(dense, experts=experts), dense.num_layers * 8 * dense.hidden_size
     mlps = dense.num_layers * 3 * dense.intermediate_size * dense.hidden_size
 
     def work(spec, tokens):
-        member.stats = m.Stats(steps=1, tokens_decoded=tokens, tokens_sampled=tokens)
-        total = Work.since(m.Stats(), member, spec)
-        return total.flops, total.memory_bytes - tokens * (member.hardware.block_bytes // BLOCK)
+        handle.stats = m.Stats(steps=1, tokens_decoded=tokens, tokens_sampled=tokens)
+        total = Work.since(m.Stats(), handle, spec)
+        return total.flops, total.memory_bytes - tokens * (handle.hardware.block_bytes // BLOCK)
 
     flops, weight_bytes = work(dense, 1)
     assert work(sparse, 1) == (flops + 2 * routers, weight_bytes + 4 * routers)
     assert work(sparse, 500)[1] == weight_bytes + 4 * (routers + 3 * mlps)  # all eight are read
-    member.identity = replace(member.identity, quantization="int8")
+    handle.identity = replace(handle.identity, quantization="int8")
     assert work(dense, 1) == (flops, weight_bytes // 4)
