@@ -87,7 +87,7 @@ class _ClusterCollector(Collector):
     def collect(self) -> Iterator[Metric]:
         yield from self._latencies()
         yield from self._requests()
-        yield from self._membership()
+        yield from self._overview()
         yield from self._workers()
         yield from self._links()
 
@@ -132,7 +132,7 @@ class _ClusterCollector(Collector):
             "kvrelay_requests_unrouted", "Prompts that have no worker yet.", dispatcher.queued
         )
 
-    def _membership(self) -> Iterator[Metric]:
+    def _overview(self) -> Iterator[Metric]:
         cluster = self._cluster
         yield GaugeMetricFamily("kvrelay_healthy", "1 while /health is 200.", cluster.healthy)
         yield InfoMetricFamily("kvrelay_model", "The model.", {"name": cluster.config.model.name})

@@ -133,12 +133,12 @@ class FakeLinks:
         self._runner = runner
         self._events = events
 
-    def listen(self, link, transport, peer_size=1):
+    def listen(self, link, transport, peer_size):
         self._wires[link] = deque()
         self._events.append(LinkListening(link, "somewhere"))
-        self.connect(link, transport, "")
+        self.connect(link, transport, "", peer_size)
 
-    def connect(self, link, transport, address, peer_size=1):
+    def connect(self, link, transport, address, peer_size):
         self.open[link] = deque()
         self._events.append(LinkReady(link))
 

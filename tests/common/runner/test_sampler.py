@@ -123,9 +123,9 @@ def test_a_reused_row_keeps_nothing_of_its_last_sequence(drive, features):
     driver = drive()
     noisy = {**FEATURES["all"], "min_tokens": 99, "temperature": 5.0, "top_k": 9, "seed": 1}
     driver.generate([seq_with(noisy, length=40)], 30)
-    longer, tenant = seq_with(FEATURES["all"], row=1, length=70), seq_with(features, length=2)
-    driver.generate([longer, tenant], 20)
-    assert tenant.output == oracle(tenant.prompt, tenant.sampling, 20)
+    longer, successor = seq_with(FEATURES["all"], row=1, length=70), seq_with(features, length=2)
+    driver.generate([longer, successor], 20)
+    assert successor.output == oracle(successor.prompt, successor.sampling, 20)
 
 
 @pytest.mark.parametrize("features", [{}, {**FEATURES["all"], "grammar": "any"}])

@@ -55,8 +55,8 @@ def test_a_very_popular_prefix_spreads_out():
     sim.ask([*prefix, 1])
     requests = [sim.submit(prefix + sim.text(40), 4) for _ in range(60)]
     sim.assert_clean()
-    shares = Counter(worker for r in requests for worker in r.report.breakdown.workers)
-    assert len(shares) == 4 and min(shares.values()) >= 15
+    counts = Counter(worker for r in requests for worker in r.report.breakdown.workers)
+    assert len(counts) == 4 and min(counts.values()) >= 15
 
 
 def test_a_request_goes_only_to_workers_that_can_hold_it():
