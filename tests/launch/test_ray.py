@@ -24,7 +24,7 @@ def serve(host, *flags):
 
 def ours(host):
     lines = host.command_lines().items()
-    return {pid: line for pid, line in lines if "-m kvrelay" in line or "ray::Keeper" in line}
+    return {pid: line for pid, line in lines if "-m kvrelay" in line or "ray::WorkerActor" in line}
 
 
 @pytest.fixture(scope="module")
@@ -90,7 +90,7 @@ def test_a_killed_worker_and_a_killed_actor_are_replaced(nodes, server, cluster,
     assert tokens == expected and cluster.describe()["counters"]["failovers"] == 1
 
     node = nodes[prefill["host"]]
-    (actor,) = [pid for pid, line in ours(node).items() if "ray::Keeper" in line]
+    (actor,) = [pid for pid, line in ours(node).items() if "ray::WorkerActor" in line]
     node.run(f"kill -9 {actor}")
     until(lambda: prefill["pid"] not in ours(node), "the worker to end with its actor")
     server.wait_for("lost its actor")
