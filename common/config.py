@@ -6,100 +6,23 @@ from typing import Literal
 
 from msgspec import Struct
 
+from kvrelay.common.checkpoint.formats import Quantization
+from kvrelay.common.errors import ConfigError as ConfigError  # the documented path
+from kvrelay.common.models.cuts import Shard
+from kvrelay.common.models.spec import DType, ModelSpec
+
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 Role = Literal["prefill", "decode", "colocated"]
-DType = Literal["bfloat16", "float16", "float32"]
 Kernels = Literal["auto", "triton", "cpu", "reference"]
 Transport = Literal["nccl", "gloo"]
 SchedulingPolicy = Literal["fcfs", "priority"]
-Quantization = Literal["int8"]
 KvCacheDType = Literal["auto", "fp8"]
-
-
-class ConfigError(Exception):
-    """A setting or a checkpoint that cannot work. The message is whole and meant for the user."""
 
 
 def cache_dir() -> Path:
     """Where files that can be made again are kept, such as the compiled C core."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kvrelay"
-
-
-class Llama3Rope(Struct, frozen=True, tag=True):
-    factor: float
-    low_freq_factor: float
-    high_freq_factor: float
-    original_max_positions: int
-
-
-class LinearRope(Struct, frozen=True, tag=True):
-    factor: float
-
-
-class YarnRope(Struct, frozen=True, tag=True):
-    factor: float
-    original_max_positions: int
-    attention_factor: float  # multiplies the cosines and the sines
-    beta_fast: float = 32.0
-    beta_slow: float = 1.0
-    truncate: bool = True
-
-
-class Experts(Struct, frozen=True, kw_only=True):
-    """A mixture of gated MLPs. A token takes those with the highest softmax of its router."""
-
-    count: int
-    per_token: int
-    width: int  # one expert's intermediate size
-    normalise: bool  # the chosen shares are scaled to sum to 1
-    dense_layers: tuple[int, ...] = ()  # these have one plain MLP instead
-
-
-class Fp8Weights(Struct, frozen=True):
-    """The checkpoint stores matrices in float8 e4m3, with scales."""
-
-    block: tuple[int, int] | None = None  # rows and columns to a scale; None: a row or a matrix
-
-
-class ModelSpec(Struct, frozen=True, kw_only=True):
-    """The shape of a decoder. Every family is one of these."""
-
-    family: str
-    vocab_size: int
-    hidden_size: int
-    intermediate_size: int
-    num_layers: int
-    num_heads: int
-    num_kv_heads: int
-    head_dim: int
-    max_positions: int
-    rms_eps: float
-    rope_theta: float
-    rope_scaling: Llama3Rope | LinearRope | YarnRope | None = None
-    qkv_bias: bool = False
-    out_bias: bool = False
-    mlp_bias: bool = False
-    qk_norm: bool = False
-    tied_embeddings: bool = False
-    checkpoint_dtype: DType = "bfloat16"  # of the tensors that are not in 8 bits
-    sliding_window: int = 0  # a query sees this many keys, its own included; 0: all
-    experts: Experts | None = None
-    fp8: Fp8Weights | None = None
-
-    def has_experts(self, layer: int) -> bool:
-        return self.experts is not None and layer not in self.experts.dense_layers
-
-    @property
-    def expert_layers(self) -> int:
-        return sum(map(self.has_experts, range(self.num_layers)))
-
-
-class Shard(Struct, frozen=True):
-    """One rank's place in a tensor-parallel worker. Rank 0 leads."""
-
-    rank: int = 0
-    size: int = 1
 
 
 class ModelInfo(Struct, frozen=True, kw_only=True):
@@ -116,6 +39,7 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
     # and max_new_tokens.
     sampling_defaults: dict[str, float]
     fingerprint: str  # equal for one checkpoint wherever it is stored and whatever it is called
+    weights_stamp: str = ""  # of the files in weights_dir, when the fingerprint was taken
 
 
 Disaggregate = Literal["always", "auto"]

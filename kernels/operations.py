@@ -1,124 +1,77 @@
-"""The operations that a decoder is built from, in PyTorch or in Triton."""
+"""The operations that layers are written in. Every executor implements them."""
 
-from typing import Protocol
+from typing import Protocol, TypeVar
 
-import torch
-from torch import Tensor
-
-from kvrelay.kernels.interface import Batch, Matrix, SamplingRows
-
-# Below this a temperature counts as 0, since dividing by it could overflow float32.
-LEAST_TEMPERATURE = 1e-30
+# Both are the executor's own, and a layer can do nothing with them but pass them on.
+Rows = TypeVar("Rows")  # activations: one row for each token of a step, however many there are
+Weight = TypeVar("Weight")  # a vector, a table, or a matrix with its bias
+_Weight = TypeVar("_Weight", contravariant=True)
 
 
-class Operations(Protocol):
-    """Each operation computes in float32 and rounds its result to the type of its inputs.
+class Operations(Protocol[Rows, _Weight]):
+    """An executor may run the calls at once, or record them once and replay the recording.
 
-    The pool is [layers, blocks, 2, kv_heads, block_size, head_dim], keys before values, and a
-    cache is one layer of it. It has the activations' type, or is float8 e4m3: see `FP8_MAX`.
-    Tensors are contiguous unless a method says otherwise. The results for a padding token are
-    finite, and it writes nothing to the pool.
+    So the calls that a model makes must not depend on the step. Arithmetic is in float32, and
+    each result is rounded to the executor's type of activations. Shapes are those of one row.
+
+    An operation with `into` adds its result to those rows in place, and returns them.
     """
 
     @property
-    def capturable(self) -> bool:
-        """Whether a decode-only step can be held in a CUDA graph."""
+    def parallel(self) -> bool:
+        """Whether there are other ranks, so that `all_reduce` has work to do."""
 
-    def embed(self, tokens: Tensor, embedding: Matrix, first: int, dtype: torch.dtype) -> Tensor:
-        """Look tokens up in a part of the vocabulary. Those outside it give zeros.
+    def embed(self, table: _Weight, first_token: int) -> Rows:
+        """Look the step's tokens up in [rows, hidden]. Tokens outside those rows give zeros."""
 
-        tokens: [T] int32. embedding: [rows, hidden], from token `first` on.
-        Returns [T, hidden] in `dtype`.
-        """
+    def norm(self, x: Rows, weight: _Weight, eps: float) -> Rows:
+        """RMSNorm of whole rows."""
 
-    def embed_norm(
-        self, tokens: Tensor, embedding: Tensor, weight: Tensor, eps: float
-    ) -> tuple[Tensor, Tensor]:
-        """Look tokens up, and return their RMSNorm and the embeddings, each [T, hidden].
+    def add(self, x: Rows, into: Rows) -> Rows: ...
 
-        tokens: [T] int32. embedding: [vocab, hidden]. weight: [hidden].
-        """
+    def all_reduce(self, x: Rows) -> Rows:
+        """Sum over the ranks in place, and return x."""
 
-    def add_norm(
-        self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float
-    ) -> tuple[Tensor, Tensor]:
-        """Return the RMSNorm of x + residual, and that sum.
+    def linear(self, x: Rows, matrix: _Weight, into: Rows | None = None) -> Rows:
+        """[in] to [out], with the matrix's bias if it has one."""
 
-        x, residual: [T, hidden]; None adds nothing. weight: [hidden].
-        """
+    def gated_linear(self, x: Rows, matrix: _Weight) -> Rows:
+        """[in] to silu(gate) * up, [out], from a gated matrix."""
 
-    def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None) -> Tensor:
-        """x: [T, in]. weight: [out, in]. bias: [out]. Returns [T, out]."""
-
-    def logits(self, x: Tensor, weight: Matrix) -> Tensor:
-        """x: [K, hidden]. weight: [vocab, hidden]. Returns [K, vocab] float32."""
-
-    def rope_write(
+    def write_kv(
         self,
-        qkv: Tensor,
-        q_norm: Tensor | None,
-        k_norm: Tensor | None,
+        qkv: Rows,
+        cache: int,
+        rope: _Weight,
+        q_norm: _Weight | None,
+        k_norm: _Weight | None,
         eps: float,
-        rope: Tensor,
-        cache: Tensor,
-        batch: Batch,
-    ) -> Tensor:
-        """Normalise and rotate queries and keys, and write keys and values to their slots.
+    ) -> Rows:
+        """Normalise and rotate each head of q and k, and write k and v to a cache.
 
-        qkv: [T, (heads + 2 * kv_heads) * head_dim]. q_norm, k_norm: [head_dim], both or neither.
-        rope: [positions, head_dim] float32, cosines then sines.
-        Returns the queries, [T, heads, head_dim].
+        qkv: [(heads + 2 * kv_heads) * head_dim]. It is used up.
+        rope: [positions, head_dim]. q_norm, k_norm: [head_dim], both or neither.
+        Returns the queries, [heads * head_dim].
         """
 
-    def attend(self, queries: Tensor, cache: Tensor, batch: Batch, window: int = 0) -> Tensor:
-        """Causal attention over the cache, which already holds the batch's own keys and values.
+    def attend(self, queries: Rows, cache: int, window: int) -> Rows:
+        """Causal attention over a cache that `write_kv` has filled. The shape is unchanged.
 
-        queries and the result: [T, heads, head_dim]. Padding gives zeros.
         window: a query sees this many keys, its own included; 0: all.
         """
 
-    def silu_mul(self, gate_up: Tensor) -> Tensor:
-        """[T, 2 * width], gate then up, to silu(gate) * up: [T, width]."""
+    def route(self, x: Rows, router: _Weight, per_token: int, normalise: bool) -> tuple[Rows, Rows]:
+        """Each token's experts, best first, and their routing weights, each [per_token].
 
-    def route(
-        self, logits: Tensor, per_token: int, normalise: bool, marks: Tensor | None = None
-    ) -> tuple[Tensor, Tensor]:
-        """Each token's experts, best first and the lowest among equals, and their shares.
-
-        A share is the softmax over all experts or, with `normalise`, over those chosen.
-        logits: [T, experts] float32. Returns int32 and float32, each [T, per_token].
-        marks: [T] int32, negative for padding. It is routed like the first token, so that no
-        expert's weights are read for it alone.
+        A routing weight is the softmax over all experts or, with `normalise`, over those chosen.
         """
 
     def mix_experts(
-        self, x: Tensor, chosen: Tensor, shares: Tensor, gate_up: Matrix, down: Matrix
-    ) -> Tensor:
-        """The sum of the chosen experts' gated MLPs, weighted by their shares.
-
-        x and the result: [T, hidden]. chosen, shares: from `route`.
-        gate_up: [experts, 2 * width, hidden]. down: [experts, hidden, width].
-        """
-
-    def gather_blocks(
-        self, pool: Tensor, blocks: Tensor, out: Tensor, heads: range | None = None
-    ) -> None:
-        """Copy these KV heads of the blocks, or all heads.
-
-        blocks: [N] int32. out: [N, bytes] uint8, each row a block's layers in order. It starts on
-        a 16-byte boundary, or a whole number of heads past one.
-        """
-
-    def scatter_blocks(
-        self, pool: Tensor, blocks: Tensor, data: Tensor, heads: range | None = None
-    ) -> None:
-        """The inverse of `gather_blocks`."""
-
-    def sample(
-        self, logits: Tensor, rows: Tensor, positions: Tensor, params: SamplingRows
-    ) -> Tensor:
-        """Choose a token from each row as `SamplingRows` describes. NaN bans a token, like -inf.
-
-        logits: [K, V] float32, with any stride between rows. rows: [K] int32 into params, or -1
-        for padding, which is sampled greedily. positions: [K] int32. Returns [K] int32.
-        """
+        self,
+        x: Rows,
+        routing: tuple[Rows, Rows],
+        gate_up: _Weight,
+        down: _Weight,
+        into: Rows | None = None,
+    ) -> Rows:
+        """The chosen experts' gated MLPs, summed with their routing weights: [hidden]."""

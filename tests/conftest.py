@@ -18,11 +18,14 @@ if not HAS_GPU:
 
 def pytest_addoption(parser):
     parser.addoption("--full-chaos", action="store_true", help="2,000 requests and 50 faults")
+    parser.addoption("--long", action="store_true", help="also run the tests marked long")
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("long") and not item.config.getoption("--long"):
+        pytest.skip("runs with --long")
 
 
 @pytest.fixture(scope="session")

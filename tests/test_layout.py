@@ -20,7 +20,10 @@ MAY_IMPORT = {
     "common": ("kvrelay.common", "kvrelay.kernels"),
     "prefill_node": ("kvrelay.prefill_node", "kvrelay.common", "kvrelay.kernels"),
     "decode_node": ("kvrelay.decode_node", "kvrelay.common", "kvrelay.kernels"),
-    "proxy": ("kvrelay.proxy", "kvrelay.common.config", "kvrelay.common.protocol"),
+    "proxy": (
+        "kvrelay.proxy",
+        *(f"kvrelay.common.{name}" for name in ("config", "errors", "models", "protocol")),
+    ),
 }
 # The groups of scripts/kvrelay. Each may import the top-level folders and the groups before it.
 GROUPS = ("settings", "process", "worker", "launch", "llm", "doctor", "bench", "checks", "cli")

@@ -6,7 +6,8 @@ from typing import Any
 from kvrelay.common.checkpoint import files
 from kvrelay.common.checkpoint.sources import CONFIG_FILE, Source
 from kvrelay.common.checkpoint.tokenizer import TokenizerIds
-from kvrelay.common.config import ConfigError, ModelSpec
+from kvrelay.common.config import ConfigError
+from kvrelay.common.models.spec import ModelSpec
 
 GENERATION_FILE = "generation_config.json"
 _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "max_new_tokens")

@@ -1,7 +1,6 @@
 """Gives the rows of a model's tensors a chunk at a time, from its files or from a seed."""
 
 import math
-import os
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,8 +11,13 @@ import torch
 from torch import Tensor
 
 from kvrelay.common.checkpoint import files
-from kvrelay.common.checkpoint.layout import Piece
-from kvrelay.common.config import ConfigError, ModelInfo, ModelSpec
+from kvrelay.common.checkpoint.fingerprint import fingerprint, stamp
+from kvrelay.common.checkpoint.formats.plain import Dummy
+from kvrelay.common.checkpoint.matching import check_tensors, locate_tensors
+from kvrelay.common.config import ModelInfo
+from kvrelay.common.errors import ConfigError
+from kvrelay.common.models.spec import ModelSpec
+from kvrelay.common.models.tensors import TensorSlice
 
 CHUNK_ELEMENTS = 400_000
 
@@ -21,21 +25,20 @@ CHUNK_ELEMENTS = 400_000
 _SKIP_BYTES = 16 << 10
 # Prime, so that the rows of a dummy matrix all start at different places in the noise.
 _NOISE_PERIOD = 1_048_573
-_FP8_NOISE_GAIN = 128.0
 
 
 class Reader(Protocol):
-    def fp8_block(self, piece: Piece) -> tuple[int, int] | None:
-        """The rows and columns that share a scale, or None if the tensor is not in FP8."""
+    def shape(self, name: str) -> tuple[int, ...] | None:
+        """None if there is no such tensor."""
 
-    def scales(self, piece: Piece) -> Tensor:
-        """[row blocks, column blocks] float32 on the host, for the whole of an FP8 tensor."""
+    def check_unchanged(self) -> None:
+        """Raise ConfigError unless all that was read so far is of the model that was asked for."""
 
-    def chunks(self, piece: Piece) -> Iterator[tuple[slice, Tensor]]:
-        """Runs of the piece's rows, as stored. Each is read-only, and valid until the next."""
+    def chunks(self, part: TensorSlice) -> Iterator[tuple[slice, Tensor]]:
+        """Runs of the slice's rows, as stored. Each is read-only, and valid until the next."""
 
-    def fill(self, piece: Piece, out: Tensor) -> None:
-        """Copy the piece, unscaled, to the contiguous [rows, columns] `out`."""
+    def fill(self, part: TensorSlice, out: Tensor) -> None:
+        """Copy the slice, as stored, to the contiguous [rows, columns] `out`."""
 
 
 class Files:
@@ -43,30 +46,35 @@ class Files:
 
     def __init__(self, model: ModelInfo) -> None:
         assert model.weights_dir is not None
+        self._name, self._folder = model.name, Path(model.weights_dir)
         try:
-            self._tensors = files.locate_tensors(Path(model.weights_dir), model.spec)
-            files.check_tensors(model.spec, self._tensors)
+            self._stamp = stamp(self._folder)
+            self._tensors = check_tensors(model.spec, locate_tensors(self._folder, model.spec))
+            touched = self._stamp != model.weights_stamp
+            if touched and fingerprint(model.spec, self._tensors.values()) != model.fingerprint:
+                raise ConfigError(
+                    f"the weights in {self._folder} are no longer those that the server started "
+                    "with. Put those back, or restart the server to serve the new ones."
+                )
         except ConfigError as error:
             raise ConfigError(f"Cannot load {model.name}: {error}") from error
-        self._spec = model.spec
         self._buffer = torch.empty(0, dtype=torch.uint8, device="cpu")
 
-    def fp8_block(self, piece: Piece) -> tuple[int, int] | None:
-        scales = self._tensors.get(piece.name + files.SCALES)
-        return files.scale_block(self._spec, piece.shape, scales) if scales else None
+    def shape(self, name: str) -> tuple[int, ...] | None:
+        return self._tensors[name].shape if name in self._tensors else None
 
-    def scales(self, piece: Piece) -> Tensor:
-        stored = self._tensors[piece.name + files.SCALES]
-        shape = (*stored.shape, 1, 1)[:2]
-        scales = torch.empty(shape, dtype=_dtype(stored), device="cpu")
-        _read(stored, scales, 0)
-        return scales.float()
+    def check_unchanged(self) -> None:
+        if stamp(self._folder) != self._stamp:
+            raise ConfigError(
+                f"Cannot load {self._name}: the weights in {self._folder} were changed while "
+                "they were being read."
+            )
 
-    def chunks(self, piece: Piece) -> Iterator[tuple[slice, Tensor]]:
-        stored = self._tensors[piece.name]
-        dtype, length, columns = _dtype(stored), piece.row_length, piece.columns
+    def chunks(self, part: TensorSlice) -> Iterator[tuple[slice, Tensor]]:
+        stored = self._tensors[part.name]
+        dtype, length, columns = torch_dtype(stored.dtype), part.row_length, part.columns
         skip = (length - len(columns)) * dtype.itemsize >= _SKIP_BYTES
-        for place, rows in _runs(piece):
+        for place, rows in _runs(part):
             if skip:
                 chunk = self._scratch(dtype, len(rows), len(columns))
                 _read(stored, chunk, rows.start * length + columns.start, stride=length)
@@ -76,13 +84,17 @@ class Files:
                 _read(stored, chunk, rows.start * length)
                 yield place, chunk[:, columns.start : columns.stop]
 
-    def fill(self, piece: Piece, out: Tensor) -> None:
-        stored = self._tensors[piece.name]
-        if out.is_cpu and out.dtype == _dtype(stored) and len(piece.columns) == piece.row_length:
-            for place, rows in _runs(piece):
-                _read(stored, out[place], rows.start * piece.row_length)
+    def fill(self, part: TensorSlice, out: Tensor) -> None:
+        stored = self._tensors[part.name]
+        if (
+            out.is_cpu
+            and out.dtype == torch_dtype(stored.dtype)
+            and len(part.columns) == part.row_length
+        ):
+            for place, rows in _runs(part):
+                _read(stored, out[place], rows.start * part.row_length)
         else:
-            _copy(self.chunks(piece), out)
+            _copy(self.chunks(part), out)
 
     def _scratch(self, dtype: torch.dtype, *shape: int) -> Tensor:
         size_bytes = math.prod(shape) * dtype.itemsize
@@ -100,63 +112,52 @@ class Noise:
     def __init__(self, spec: ModelSpec, device: str) -> None:
         uniform = np.random.default_rng(0).random(_NOISE_PERIOD, dtype=np.float32)
         self._noise = torch.from_numpy((uniform - 0.5) * 12**0.5)  # variance 1
-        self._fp8 = spec.fp8
         self._device = device
-        self._matrix_noise: dict[tuple[int, bool], Tensor] = {}
+        self._dummies: dict[str, Dummy] = {}
+        for fused in spec.held_tensors():
+            for part in fused.slices:
+                self._dummies |= spec.weight_format.dummies(part, fused.kind)
+        self._matrix_noise: dict[tuple[int, float, str], Tensor] = {}
 
-    def fp8_block(self, piece: Piece) -> tuple[int, int] | None:
-        if self._fp8 is None or not piece.name.endswith("_proj.weight"):
-            return None
-        return self._fp8.block or (1, piece.row_length)
+    def shape(self, name: str) -> tuple[int, ...] | None:
+        return self._dummies[name].shape if name in self._dummies else None
 
-    def scales(self, piece: Piece) -> Tensor:
-        block = self.fp8_block(piece)
-        assert block is not None
-        shape = files.scale_grid(piece.shape, block)
-        noise = self._stretch(piece, 0, math.prod(shape)).view(shape)
-        gain: float = piece.row_length**-0.5 / _FP8_NOISE_GAIN
-        return (1 + 0.1 * noise) * gain
+    def check_unchanged(self) -> None:
+        pass
 
-    def chunks(self, piece: Piece) -> Iterator[tuple[slice, Tensor]]:
-        length = piece.row_length
-        for place, rows in _runs(piece):
-            count = len(rows) * length
-            if len(piece.shape) == 1:
-                chunk = 0.1 * self._stretch(piece, rows.start, count)
-                chunk += 0 if piece.name.endswith(".bias") else 1
+    def chunks(self, part: TensorSlice) -> Iterator[tuple[slice, Tensor]]:
+        length, dummy = part.row_length, self._dummies[part.name]
+        for place, rows in _runs(part):
+            start, count = _phase(part, rows.start * length), len(rows) * length
+            if dummy.mean or len(part.shape) == 1:  # these are small
+                places = torch.arange(start, start + count, device="cpu") % _NOISE_PERIOD
+                chunk = dummy.deviation * self._noise[places] + dummy.mean
             else:
-                start = _phase(piece, rows.start * length)
-                chunk = self._tiled(length, bool(self.fp8_block(piece)))[start : start + count]
-            yield place, chunk.view(-1, length)[:, piece.columns.start : piece.columns.stop]
+                chunk = self._tiled(length, dummy)[start : start + count]
+            yield place, chunk.view(-1, length)[:, part.columns.start : part.columns.stop]
 
-    def fill(self, piece: Piece, out: Tensor) -> None:
-        _copy(self.chunks(piece), out)
+    def fill(self, part: TensorSlice, out: Tensor) -> None:
+        _copy(self.chunks(part), out)
 
-    def _stretch(self, piece: Piece, start: int, count: int) -> Tensor:
-        places = _phase(piece, start) + torch.arange(count, device="cpu")
-        return self._noise[places % _NOISE_PERIOD]
-
-    def _tiled(self, length: int, fp8: bool) -> Tensor:
+    def _tiled(self, length: int, dummy: Dummy) -> Tensor:
         """Noise for rows of this length, repeated so that any chunk is a view of it."""
-        if (length, fp8) not in self._matrix_noise:
-            if fp8:
-                noise = (self._noise * _FP8_NOISE_GAIN).to(torch.float8_e4m3fn)
-            else:
-                noise = self._noise * length**-0.5  # a product keeps the size of its input
-            repeats = 2 + max(length, CHUNK_ELEMENTS) // _NOISE_PERIOD
-            self._matrix_noise[length, fp8] = noise.repeat(repeats).to(self._device)
-        return self._matrix_noise[length, fp8]
+        repeats = 2 + max(length, CHUNK_ELEMENTS) // _NOISE_PERIOD
+        key = repeats, dummy.deviation, dummy.dtype
+        if key not in self._matrix_noise:
+            noise = (self._noise * dummy.deviation).to(torch_dtype(dummy.dtype))
+            self._matrix_noise[key] = noise.repeat(repeats).to(self._device)
+        return self._matrix_noise[key]
 
 
-def _phase(piece: Piece, element: int) -> int:
-    return (element - zlib.crc32(piece.name.encode())) % _NOISE_PERIOD
+def _phase(part: TensorSlice, element: int) -> int:
+    return (element - zlib.crc32(part.name.encode())) % _NOISE_PERIOD
 
 
-def _runs(piece: Piece) -> Iterator[tuple[slice, range]]:
-    """For each chunk, its place among the piece's rows and its rows in the whole tensor."""
-    step = max(1, CHUNK_ELEMENTS // piece.row_length)
-    for start in range(0, len(piece.rows), step):
-        rows = piece.rows[start : start + step]
+def _runs(part: TensorSlice) -> Iterator[tuple[slice, range]]:
+    """For each chunk, its place among the slice's rows and its rows in the whole tensor."""
+    step = max(1, CHUNK_ELEMENTS // part.row_length)
+    for start in range(0, len(part.rows), step):
+        rows = part.rows[start : start + step]
         yield slice(start, start + len(rows)), rows
 
 
@@ -165,25 +166,13 @@ def _copy(chunks: Iterator[tuple[slice, Tensor]], out: Tensor) -> None:
         out[place].copy_(chunk)
 
 
-def _dtype(stored: files.StoredTensor) -> torch.dtype:
-    dtype: torch.dtype = getattr(torch, files.TORCH_DTYPES[stored.dtype])
+def torch_dtype(name: str) -> torch.dtype:
+    """name: as safetensors spells it."""
+    dtype: torch.dtype = getattr(torch, files.ELEMENT_TYPES[name].torch_name)
     return dtype
 
 
 def _read(stored: files.StoredTensor, out: Tensor, start: int, stride: int = 0) -> None:
     """Fill the host's `out` from element `start`. With a stride, its rows lie that far apart."""
-    spans = out.view(torch.uint8).numpy().reshape(len(out) if stride else 1, -1)
-    offset, stride_bytes = stored.offset + start * out.itemsize, stride * out.itemsize
-    try:
-        with stored.path.open("rb", buffering=0) as file:
-            for span in spans:
-                done = 0
-                while done < len(span):
-                    if not (count := os.preadv(file.fileno(), [span[done:].data], offset + done)):
-                        raise ConfigError(
-                            f"{stored.path} is truncated: it ends inside {stored.name}."
-                        )
-                    done += count
-                offset += stride_bytes
-    except OSError as error:
-        raise ConfigError(f"Cannot read {stored.path}: {error.strerror}.") from error
+    rows = out.view(torch.uint8).numpy().reshape(len(out) if stride else 1, -1)
+    files.read_into(stored, (row.data for row in rows), start * out.itemsize, stride * out.itemsize)

@@ -1,18 +1,20 @@
 """Finds and checks a checkpoint. This needs transformers, so workers skip it."""
 
-import hashlib
+from pathlib import Path
 
-import msgspec
 import transformers
 from msgspec.structs import replace
 
-from kvrelay.common.checkpoint import files, fp8_config, layout
+from kvrelay.common.checkpoint import files
 from kvrelay.common.checkpoint.blame import blame
+from kvrelay.common.checkpoint.fingerprint import fingerprint, stamp, tensor_digest
+from kvrelay.common.checkpoint.formats.config import ADVICE, refuse_kv_scales
 from kvrelay.common.checkpoint.generation import (
     eos_ids,
     read_generation_config,
     sampling_defaults,
 )
+from kvrelay.common.checkpoint.matching import EMBEDDING, HEAD, check_tensors, locate_tensors
 from kvrelay.common.checkpoint.sources import CONFIG_FILE, Source, find_source
 from kvrelay.common.checkpoint.tokenizer import (
     TOKENIZER_FILE,
@@ -21,10 +23,12 @@ from kvrelay.common.checkpoint.tokenizer import (
     inspect_tokenizer,
     stand_in_dir,
 )
-from kvrelay.common.config import ConfigError, ModelInfo, ModelSpec
-from kvrelay.common.models import families
-from kvrelay.common.models.rope_config import refuse_repeated_rope
+from kvrelay.common.config import ModelInfo
+from kvrelay.common.errors import ConfigError
+from kvrelay.common.models.hf_config.rope import refuse_repeated_rope
+from kvrelay.common.models.hf_config.spec import build_spec, find_family, refuse_unimplemented
 from kvrelay.common.models.shapes import SHAPE_PREFIX, SHAPES
+from kvrelay.common.models.spec import ModelSpec
 
 _MODELOPT_FILE = "hf_quant_config.json"
 
@@ -53,7 +57,7 @@ def _resolve_shape(name: str, dummy: bool) -> ModelInfo:
         token_limit=spec.vocab_size,
         eos_token_ids=(spec.vocab_size - 1,),
         sampling_defaults={},
-        fingerprint=_fingerprint(spec, []),
+        fingerprint=fingerprint(spec, []),
     )
 
 
@@ -61,15 +65,15 @@ def _resolve_checkpoint(name: str, dummy: bool) -> ModelInfo:
     # Everything small is checked first, so that no refusal follows a long download.
     source = find_source(name)
     config = files.read_json(source.folder / CONFIG_FILE, refuse_repeated_rope)
-    family = families.find_family(config)
-    families.refuse_unimplemented(config)
+    family = find_family(config)
+    refuse_unimplemented(config)
     if _MODELOPT_FILE in source.files:
         raise ConfigError(
-            f"ModelOpt's quantization ({_MODELOPT_FILE}) is not implemented. {fp8_config.ADVICE}"
+            f"ModelOpt's quantization ({_MODELOPT_FILE}) is not implemented. {ADVICE}"
         )
     with blame(f"transformers cannot read {CONFIG_FILE}"):
         filled = transformers.AutoConfig.from_pretrained(source.folder, trust_remote_code=False)
-    spec = families.build_spec(family, {**config, **filled.to_dict()})
+    spec = build_spec(family, {**config, **filled.to_dict()})
 
     generation = read_generation_config(source)
     defaults = sampling_defaults(generation)
@@ -86,8 +90,11 @@ def _resolve_checkpoint(name: str, dummy: bool) -> ModelInfo:
         raise _lacking(source, f"it has no tokenizer ({TOKENIZER_FILE}).")
 
     tensors: list[files.StoredTensor] = []
+    weights_stamp = ""
     if not dummy:
-        spec, tensors = _match_weights(spec, _find_weights(source, spec))
+        _fetch_weights(source)
+        weights_stamp = stamp(source.folder)  # before any read, so that it shows a later change
+        spec, tensors = _match_weights(spec, source.folder)
     return ModelInfo(
         name=name,
         spec=spec,
@@ -97,15 +104,17 @@ def _resolve_checkpoint(name: str, dummy: bool) -> ModelInfo:
         eos_token_ids=eos_token_ids,
         special_token_ids=tokenizer.special,
         sampling_defaults=defaults,
-        fingerprint=_fingerprint(spec, tensors),
+        fingerprint=fingerprint(spec, tensors),
+        weights_stamp=weights_stamp,
     )
 
 
-def _find_weights(source: Source, spec: ModelSpec) -> dict[str, files.StoredTensor]:
+def _fetch_weights(source: Source) -> None:
     if files.SINGLE_FILE in source.files:
         source.fetch([files.SINGLE_FILE])
     elif files.INDEX_FILE in source.files:
         source.fetch([files.INDEX_FILE])
+        refuse_kv_scales(files.read_index(source.folder))
         source.fetch(files.shard_names(source.folder))
     elif any(file.startswith("pytorch_model") and file.endswith(".bin") for file in source.files):
         raise ConfigError(
@@ -119,29 +128,20 @@ def _find_weights(source: Source, spec: ModelSpec) -> dict[str, files.StoredTens
         )
     else:
         raise _lacking(source, f"it has no weights ({files.SINGLE_FILE} or {files.INDEX_FILE}).")
-    return files.locate_tensors(source.folder, spec)
 
 
-def _match_weights(
-    spec: ModelSpec, tensors: dict[str, files.StoredTensor]
-) -> tuple[ModelSpec, list[files.StoredTensor]]:
+def _match_weights(spec: ModelSpec, folder: Path) -> tuple[ModelSpec, list[files.StoredTensor]]:
     """Check the tensors, and believe them over the config about their type and the tied head."""
-    if (
-        spec.tied_embeddings
-        and layout.HEAD in tensors
-        and files.sample_digest([tensors[layout.HEAD]])
-        != files.sample_digest([tensors[layout.EMBEDDING]])
-    ):
-        spec = replace(spec, tied_embeddings=False)  # as transformers does
-    used = files.check_tensors(spec, tensors)
-    names = (layout.layer_parts(spec, 0)["qkv"].pieces[0].name, layout.EMBEDDING, layout.FINAL_NORM)
-    dtype = next(tensors[name].dtype for name in names if tensors[name].dtype in files.DTYPES)
-    return replace(spec, checkpoint_dtype=files.DTYPES[dtype]), used
-
-
-def _fingerprint(spec: ModelSpec, tensors: list[files.StoredTensor]) -> str:
-    digest = hashlib.sha256(msgspec.json.encode(spec) + files.sample_digest(tensors))
-    return digest.hexdigest()[:32]
+    stored = locate_tensors(folder, spec)
+    head, embedding = stored.by_name.get(HEAD), stored.by_name.get(EMBEDDING)
+    if spec.tied_embeddings and head and embedding and head is not embedding:
+        tied = tensor_digest(head) == tensor_digest(embedding)  # transformers also compares them
+        spec = replace(spec, tied_embeddings=tied)
+    used = check_tensors(spec, stored)
+    projection = next(fused for fused in spec.held_tensors() if fused.kind == "projection")
+    names = (projection.slices[0].name, EMBEDDING, *used)
+    dtype = next(used[name].dtype for name in names if used[name].dtype in files.FLOAT_DTYPES)
+    return replace(spec, checkpoint_dtype=files.ELEMENT_TYPES[dtype].torch_name), [*used.values()]
 
 
 def _lacking(source: Source, what: str) -> ConfigError:

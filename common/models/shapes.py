@@ -4,105 +4,87 @@ from types import MappingProxyType
 
 from msgspec.structs import replace
 
-from kvrelay.common.config import Experts, Fp8Weights, Llama3Rope, ModelSpec
+from kvrelay.common.checkpoint.formats.fp8 import Fp8
+from kvrelay.common.models.layers.attention import Attention
+from kvrelay.common.models.layers.layer import Layer, Mlp
+from kvrelay.common.models.layers.mlp import Experts, GatedMlp
+from kvrelay.common.models.layers.norm import RmsNorm
+from kvrelay.common.models.rope import Llama3Rope, Rope
+from kvrelay.common.models.spec import ModelSpec
 
 SHAPE_PREFIX = "shape:"
 
-_TINY = ModelSpec(
-    family="llama",
-    vocab_size=512,
-    hidden_size=64,
-    intermediate_size=128,
-    num_layers=2,
-    num_heads=4,
-    num_kv_heads=2,
-    head_dim=16,
-    max_positions=4096,
-    rms_eps=1e-5,
-    rope_theta=10_000.0,
-    checkpoint_dtype="float16",  # Triton's interpreter cannot compute in bfloat16
-)
-_QWEN3_8B = ModelSpec(
-    family="qwen3",
-    vocab_size=151_936,
-    hidden_size=4096,
-    intermediate_size=12_288,
-    num_layers=36,
-    num_heads=32,
-    num_kv_heads=8,
-    head_dim=128,
-    max_positions=40_960,
-    rms_eps=1e-6,
-    rope_theta=1_000_000.0,
-    qk_norm=True,
-)
-_LLAMA_8B = ModelSpec(
-    family="llama",
-    vocab_size=128_256,
-    hidden_size=4096,
-    intermediate_size=14_336,
-    num_layers=32,
-    num_heads=32,
-    num_kv_heads=8,
-    head_dim=128,
-    max_positions=131_072,
-    rms_eps=1e-5,
-    rope_theta=500_000.0,
-    rope_scaling=Llama3Rope(8.0, 1.0, 4.0, 8192),
-)
-_MISTRAL_7B = ModelSpec(  # v0.1, the release with a window
-    family="mistral",
-    vocab_size=32_000,
-    hidden_size=4096,
-    intermediate_size=14_336,
-    num_layers=32,
-    num_heads=32,
-    num_kv_heads=8,
-    head_dim=128,
-    max_positions=32_768,
-    rms_eps=1e-5,
-    rope_theta=10_000.0,
-    sliding_window=4096,
-)
+_EPS, _QWEN3_EPS = 1e-5, 1e-6
+
+
+def _uniform(
+    family: str, vocab: int, positions: int, hidden: int, layers: int, mixer: Attention, mlp: Mlp
+) -> ModelSpec:
+    eps = mixer.qk_norm_eps or _EPS
+    layer = Layer(
+        mixer_norm=RmsNorm("input_layernorm", eps),
+        mixer=mixer,
+        mlp_norm=RmsNorm("post_attention_layernorm", eps),
+        mlp=mlp,
+    )
+    return ModelSpec(
+        family=family,
+        vocab_size=vocab,
+        hidden_size=hidden,
+        max_positions=positions,
+        layers=(layer,) * layers,
+        final_norm=RmsNorm("model.norm", eps),
+    )
+
+
+def _tiny(family: str, mlp: Mlp) -> ModelSpec:
+    mixer = Attention(heads=4, kv_heads=2, head_dim=16, rope=Rope(1e4))
+    spec = _uniform(family, 512, 4096, 64, 2, mixer, mlp)
+    return replace(spec, checkpoint_dtype="float16")  # Triton's interpreter has no bfloat16
+
+
+def _qwen3(hidden: int, layers: int, heads: int, kv_heads: int, mlp: Mlp) -> ModelSpec:
+    mixer = Attention(
+        heads=heads, kv_heads=kv_heads, head_dim=128, rope=Rope(1e6), qk_norm_eps=_QWEN3_EPS
+    )
+    family = "qwen3_moe" if isinstance(mlp, Experts) else "qwen3"
+    return _uniform(family, 151_936, 40_960, hidden, layers, mixer, mlp)
+
+
+def _llama_3_1(hidden: int, layers: int, heads: int, width: int) -> ModelSpec:
+    rope = Rope(5e5, Llama3Rope(8.0, 1.0, 4.0, 8192))
+    mixer = Attention(heads=heads, kv_heads=8, head_dim=128, rope=rope)
+    return _uniform("llama", 128_256, 131_072, hidden, layers, mixer, GatedMlp(width=width))
+
+
+def _mistral(family: str, theta: float, window: int, mlp: Mlp) -> ModelSpec:
+    mixer = Attention(heads=32, kv_heads=8, head_dim=128, rope=Rope(theta), window=window)
+    return _uniform(family, 32_000, 32_768, 4096, 32, mixer, mlp)
+
+
+def _experts(count: int, per_token: int, width: int) -> Experts:
+    return Experts(count=count, per_token=per_token, width=width, normalise=True)
+
+
+_QWEN3_06B = _qwen3(hidden=1024, layers=28, heads=16, kv_heads=8, mlp=GatedMlp(width=3072))
+_QWEN3_8B = _qwen3(hidden=4096, layers=36, heads=32, kv_heads=8, mlp=GatedMlp(width=12_288))
 
 SHAPES = MappingProxyType(
     {
-        "shape:tiny": _TINY,
-        "shape:tiny-moe": replace(
-            _TINY,
-            family="mixtral",
-            experts=Experts(count=4, per_token=2, width=128, normalise=True),
-        ),
-        "shape:qwen3-0.6b": replace(
-            _QWEN3_8B,
-            hidden_size=1024,
-            intermediate_size=3072,
-            num_layers=28,
-            num_heads=16,
-            tied_embeddings=True,
-        ),
+        "shape:tiny": _tiny("llama", GatedMlp(width=128)),
+        "shape:tiny-moe": _tiny("mixtral", _experts(4, per_token=2, width=128)),
+        "shape:qwen3-0.6b": replace(_QWEN3_06B, tied_embeddings=True),
         "shape:qwen3-8b": _QWEN3_8B,
-        "shape:qwen3-8b-fp8": replace(_QWEN3_8B, fp8=Fp8Weights(block=(128, 128))),
-        "shape:qwen3-30b-a3b": replace(
-            _QWEN3_8B,
-            family="qwen3_moe",
-            hidden_size=2048,
-            intermediate_size=6144,
-            num_layers=48,
-            num_kv_heads=4,
-            experts=Experts(count=128, per_token=8, width=768, normalise=True),
+        "shape:qwen3-8b-fp8": replace(_QWEN3_8B, weight_format=Fp8(block=(128, 128))),
+        "shape:qwen3-30b-a3b": _qwen3(
+            hidden=2048, layers=48, heads=32, kv_heads=4, mlp=_experts(128, per_token=8, width=768)
         ),
-        "shape:llama-3.1-8b": _LLAMA_8B,
-        "shape:llama-3.1-70b": replace(
-            _LLAMA_8B, hidden_size=8192, intermediate_size=28_672, num_layers=80, num_heads=64
-        ),
-        "shape:mistral-7b": _MISTRAL_7B,
-        "shape:mixtral-8x7b": replace(
-            _MISTRAL_7B,
-            family="mixtral",
-            rope_theta=1_000_000.0,
-            sliding_window=0,
-            experts=Experts(count=8, per_token=2, width=14_336, normalise=True),
+        "shape:llama-3.1-8b": _llama_3_1(hidden=4096, layers=32, heads=32, width=14_336),
+        "shape:llama-3.1-70b": _llama_3_1(hidden=8192, layers=80, heads=64, width=28_672),
+        # v0.1, the release with a window
+        "shape:mistral-7b": _mistral("mistral", theta=1e4, window=4096, mlp=GatedMlp(width=14_336)),
+        "shape:mixtral-8x7b": _mistral(
+            "mixtral", theta=1e6, window=0, mlp=_experts(8, per_token=2, width=14_336)
         ),
     }
 )

@@ -5,13 +5,14 @@ import os
 from collections.abc import Callable
 from contextlib import closing
 from functools import partial
-from typing import Literal, get_args
+from typing import get_args
 
 import torch
 
-from kvrelay.common.config import ConfigError, RunnerConfig
+from kvrelay.common.config import RunnerConfig
+from kvrelay.common.errors import ConfigError
 from kvrelay.common.parallel.ranks import GlooRanks
-from kvrelay.common.runner.interface import Model
+from kvrelay.common.runner.load import ChosenKernels, load_model, weights_dtype
 from kvrelay.common.runner.pool_size import (
     PoolSize,
     check_weights_fit,
@@ -25,12 +26,10 @@ from kvrelay.common.runner.runner import GraphsFactory, ModelRunner
 from kvrelay.common.runner.warm_up import run_one_step, warm_up
 from kvrelay.kernels.interface import Ranks
 
-ChosenKernels = Literal["cpu", "triton", "reference"]
-
 _TRIAL_BLOCKS = 16
 _SHARED_GPU_NOTICE = (
-    "Ranks that share a GPU cannot use NCCL, so they add through gloo and host memory, with no "
-    "CUDA graphs. That is slow: give each rank a GPU of its own."
+    "Ranks that share a GPU cannot use NCCL, so they all-reduce through gloo and host memory, with "
+    "no CUDA graphs. That is slow: give each rank a GPU of its own."
 )
 
 
@@ -48,17 +47,16 @@ def build_runner(
     kernels, notices = choose_kernels(config, on_gpu)
     # Beside the C core or a GPU, torch's host work is too small to share out.
     torch.set_num_threads(config.threads if kernels == "reference" and not on_gpu else 1)
-    # On a CPU only the C core computes well from 16-bit weights.
-    stored = config.model.spec.checkpoint_dtype if on_gpu or kernels == "cpu" else "float32"
     share_bytes = gpu_share_bytes(config) if on_gpu else host_share_bytes(config)
-    check_weights_fit(config, config.dtype or stored, share_bytes)
+    dtype = weights_dtype(config, kernels)
+    check_weights_fit(config, dtype, share_bytes)
     host_waits = on_gpu and isinstance(ranks, GlooRanks)
     if host_waits:
         notices.append(_SHARED_GPU_NOTICE)
     try:
         _agree_on_kernels(config, ranks, kernels)
-        model, dtype, capturable = _load_model(config, kernels, ranks)
-        if not (on_gpu and capturable) or config.enforce_eager or host_waits:
+        model = load_model(config, kernels, ranks)
+        if not (on_gpu and model.capturable) or config.enforce_eager or host_waits:
             graphs = None
         make = partial(
             ModelRunner, model, config, graphs,
@@ -238,18 +236,3 @@ def _why_triton_cannot_use(gpu: str) -> str:
             f"{' '.join(str(error).split()).rstrip('.')}."
         )
     return ""
-
-
-def _load_model(
-    config: RunnerConfig, kernels: ChosenKernels, ranks: Ranks | None
-) -> tuple[Model, str, bool]:
-    """The model, the name of its weights' dtype, and whether a graph can hold its step."""
-    if kernels == "cpu":
-        from kvrelay.common.models.native import NativeModel
-
-        dtype = config.dtype or config.model.spec.checkpoint_dtype
-        return NativeModel(config, ranks), dtype, False
-    from kvrelay.common.models.decoder import Decoder
-
-    decoder = Decoder(config, kernels, ranks)
-    return decoder, str(decoder.dtype).removeprefix("torch."), decoder.capturable

@@ -6,22 +6,23 @@ from pathlib import Path
 import psutil
 import torch
 
-from kvrelay.common.checkpoint.layout import check_quantization
-from kvrelay.common.checkpoint.layout import weight_bytes as weight_bytes
-from kvrelay.common.config import ConfigError, DType, RunnerConfig
+from kvrelay.common.config import RunnerConfig
+from kvrelay.common.errors import ConfigError
+from kvrelay.common.models.costs import weight_bytes
 from kvrelay.common.models.partition import check_parallel_size, parallel_sizes
+from kvrelay.common.models.spec import DType
 
 HOST_POOL_BYTES = 768 << 20
 
 # A process's CUDA context, libraries and graph executables lie outside torch's allocator. The
-# card's free memory cannot measure them while other workers start, so they get an allowance.
+# GPU's free memory cannot measure them while other workers start, so they get an allowance.
 CONTEXT_BYTES = 768 << 20
 GRAPH_BYTES = 8 << 20  # for each padded batch size
 # For fragmentation by shapes that were not profiled, and for penalties over long contexts.
 HEADROOM_BYTES = 384 << 20
 
 # The worker and the proxy keep a record of each block, so a small model does not fill a large
-# card. Without --num-blocks, its pool stops at the lower of these, or at a few contexts if more.
+# GPU. Without --num-blocks, its pool stops at the lower of these, or at a few contexts if more.
 PLENTY_TOKENS = 1 << 22
 PLENTY_BLOCKS = 1 << 19
 _LEAST_CONTEXTS = 4
@@ -66,7 +67,6 @@ def check_weights_fit(config: RunnerConfig, dtype: DType, share_bytes: int) -> N
     """Refuse before loading what could only end in an out-of-memory failure."""
     spec, quantization, size = config.model.spec, config.quantization, config.shard.size
     check_parallel_size(spec, size)
-    check_quantization(config.model, quantization)
     size_bytes = weight_bytes(spec, dtype, quantization, size)
     if size_bytes <= share_bytes:
         return
@@ -76,10 +76,10 @@ def check_weights_fit(config: RunnerConfig, dtype: DType, share_bytes: int) -> N
         if (part_bytes := weight_bytes(spec, dtype, quantization, more)) < share_bytes:
             remedies.append(f"--tensor-parallel-size {more} ({_size(part_bytes)} a GPU)")
             break
-    if not quantization and not spec.fp8:
+    if not quantization and not spec.weight_format.label:
         remedies.append(f"--quantization int8 ({_size(weight_bytes(spec, dtype, 'int8', size))})")
     remedies += ["fewer workers on the device", "or a smaller model"]
-    form = quantization or ("FP8" if spec.fp8 else dtype)
+    form = quantization or spec.weight_format.label or dtype
     each, whose = (f" on each of {size} ranks", "rank") if size > 1 else ("", "worker")
     raise ConfigError(
         f"The weights of {config.model.name} take {_size(size_bytes)} in {form}{each}, but this "
@@ -110,7 +110,7 @@ def size_gpu_pool(
 ) -> PoolSize:
     """`working_bytes` is the most that torch held in this process without the pool.
 
-    The size follows from the card's total and this process's own use. Free memory, which moves
+    The size follows from the GPU's total and this process's own use. Free memory, which moves
     while other workers start, only decides whether to refuse.
     """
     share_bytes = gpu_share_bytes(config)

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from itertools import groupby
 
-from kvrelay.common.config import ModelSpec, Shard
-from kvrelay.common.models.partition import kv_heads, parallel_sizes
+from kvrelay.common.models.cuts import Axis, Shard
+from kvrelay.common.models.partition import parallel_sizes
+from kvrelay.common.models.spec import ModelSpec
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,19 +18,19 @@ class RankLink:
 
 
 def plan_rank_links(
-    heads: int, sender_size: int, receiver_size: int, link: int = 0
+    heads: Axis, sender_size: int, receiver_size: int, link: int = 0
 ) -> list[RankLink]:
     """Every receiver gets each of its heads once, straight from a rank that holds it.
 
     Ranks that hold replicas of a head take turns, from receiver to receiver and from link to link.
     """
-    holders: list[list[int]] = [[] for _ in range(heads)]
+    holders: list[list[int]] = [[] for _ in range(heads.units)]
     for sender in range(sender_size):
-        for head in kv_heads(heads, Shard(sender, sender_size)):
+        for head in heads.held_units(Shard(sender, sender_size)):
             holders[head].append(sender)
     rank_links = []
     for receiver in range(receiver_size):
-        wanted = kv_heads(heads, Shard(receiver, receiver_size))
+        wanted = heads.held_units(Shard(receiver, receiver_size))
         for senders, run in groupby(wanted, holders.__getitem__):
             first, *rest = run
             sender = senders[(link + receiver) % len(senders)]
@@ -37,14 +38,14 @@ def plan_rank_links(
     return rank_links
 
 
-def heads_by_rank_link(heads: int, shard: Shard, peer_size: int) -> list[list[range]]:
+def heads_by_rank_link(heads: Axis, shard: Shard, peer_size: int) -> list[list[range]]:
     """The heads on each of one rank's rank links, for each plan that a link with a peer can have.
 
     The first plan receives. The others send, one for each turn among the replicas of a head.
     """
     inward = plan_rank_links(heads, peer_size, shard.size)
     layouts = [[rank_link.heads for rank_link in inward if rank_link.receiver == shard.rank]]
-    for turn in range(max(1, shard.size // heads)):
+    for turn in range(max(1, shard.size // heads.units)):
         outward = plan_rank_links(heads, shard.size, peer_size, turn)
         layouts.append([rank_link.heads for rank_link in outward if rank_link.sender == shard.rank])
     return layouts
@@ -55,6 +56,6 @@ def possible_heads(spec: ModelSpec, shard: Shard) -> set[range]:
     return {
         heads
         for peer_size in parallel_sizes(spec)
-        for layout in heads_by_rank_link(spec.num_kv_heads, shard, peer_size)
+        for layout in heads_by_rank_link(spec.kv_heads, shard, peer_size)
         for heads in layout
     }

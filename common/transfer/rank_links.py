@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterable
 
 from torch import Tensor
 
-from kvrelay.common.config import ModelSpec, RunnerConfig, Shard
+from kvrelay.common.config import RunnerConfig
 from kvrelay.common.engine.links import LinkEvent, LinkListening
-from kvrelay.common.models.partition import kv_heads
+from kvrelay.common.models.cuts import Shard
+from kvrelay.common.models.spec import ModelSpec
 from kvrelay.common.parallel import messages as pm
 from kvrelay.common.runner.interface import BlockStore, HeadStore
 from kvrelay.common.transfer.device import Device
@@ -17,9 +18,9 @@ from kvrelay.common.transfer.staging import blocks_per_transfer
 
 def worker_link_reserve_bytes(spec: ModelSpec, size: int, peer_sizes: Iterable[int]) -> int:
     """The most device memory that a worker link with any of those peers takes on one rank."""
-    heads = spec.num_kv_heads
+    heads = spec.kv_heads
     return max(
-        sum(link_reserve_bytes(len(carried) / heads) for carried in layout)
+        sum(link_reserve_bytes(len(carried) / heads.units) for carried in layout)
         for peer_size in peer_sizes
         for rank in range(size)
         for layout in heads_by_rank_link(heads, Shard(rank, size), peer_size)
@@ -28,8 +29,8 @@ def worker_link_reserve_bytes(spec: ModelSpec, size: int, peer_sizes: Iterable[i
 
 def whole_block_bytes(store: BlockStore, config: RunnerConfig) -> int:
     """A block's size with every KV head once, which is the same at any tensor-parallel size."""
-    heads = config.model.spec.num_kv_heads
-    return store.block_bytes * heads // len(kv_heads(heads, config.shard))
+    heads = config.model.spec.kv_heads
+    return store.block_bytes * heads.units // len(heads.held_units(config.shard))
 
 
 class RankLinks:
@@ -45,7 +46,7 @@ class RankLinks:
         timeout_s: float = LINK_TIMEOUT_S,
     ) -> None:
         spec = config.model.spec
-        own = kv_heads(spec.num_kv_heads, config.shard)
+        own = spec.kv_heads.held_units(config.shard)
         self.block_bytes = whole_block_bytes(store, config)
         self.max_blocks = blocks_per_transfer(self.block_bytes)
         self._on_event = on_event

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from kvrelay.common.config import ModelSpec, Transport
+from kvrelay.common.config import Transport
 from kvrelay.common.engine.links import (
     LinkClosed,
     LinkEvent,
@@ -13,6 +13,7 @@ from kvrelay.common.engine.links import (
     TransferDone,
 )
 from kvrelay.common.models.partition import parallel_sizes
+from kvrelay.common.models.spec import ModelSpec
 from kvrelay.common.parallel import messages as pm
 from kvrelay.common.transfer.plan import plan_rank_links
 
@@ -141,7 +142,7 @@ class WorkerLinks:
                 self._ranks[rank_link.sender if sends else rank_link.receiver],
                 (rank_link.heads.start, rank_link.heads.stop),
             )
-            for rank_link in plan_rank_links(self._spec.num_kv_heads, *sizes, link)
+            for rank_link in plan_rank_links(self._spec.kv_heads, *sizes, link)
         ]
         worker_link = self._worker_links[link] = _WorkerLink(link, transport, sends, ends)
         return worker_link

@@ -1,6 +1,18 @@
 """The declarations of core.h, for ctypes."""
 
-from ctypes import CDLL, POINTER, Structure, c_float, c_int, c_int32, c_int64, c_void_p
+from ctypes import (
+    CDLL,
+    POINTER,
+    Structure,
+    Union,
+    c_float,
+    c_int,
+    c_int32,
+    c_int64,
+    c_size_t,
+    c_void_p,
+)
+from typing import Any
 
 WEIGHT_TYPES = ("bfloat16", "float16", "float32", "int8", "float8_e4m3fn")
 SLICE_TOKENS = 576
@@ -20,25 +32,66 @@ def _fields(kind: type, names: str) -> list[tuple[str, type]]:
     return [(name, kind) for name in names.split()]
 
 
-class Shape(Structure):
-    _fields_ = (
-        *_fields(c_int32, "vocab_size first_token held_tokens hidden_size intermediate_size"),
-        *_fields(c_int32, "num_layers num_heads num_kv_heads head_dim"),
-        *_fields(c_int32, "block_size qk_norm fp8_pool sliding_window"),
-        *_fields(c_int32, "num_experts experts_per_token expert_width normalise_shares"),
-        ("rms_eps", c_float),
-    )
+class PoolShape(Structure):
+    _fields_ = _fields(c_int32, "caches kv_heads head_dim block_size fp8")
 
 
 class Weights(Structure):
-    _fields_ = (*_fields(c_void_p, "values bias scales"), *_fields(c_int32, "type group"))
-
-
-class LayerWeights(Structure):
     _fields_ = (
-        *_fields(Weights, "qkv out router gate_up down"),
-        *_fields(c_void_p, "attention_norm q_norm k_norm mlp_norm"),
+        *_fields(c_void_p, "values bias scales"),
+        *_fields(c_int32, "type group count outputs inputs gated"),
     )
+
+
+class Rows(Structure):
+    _fields_ = (("data", c_void_p), ("stride", c_size_t), ("width", c_int32))
+
+
+# Each operation's arguments, in the order of OpKind.
+_ARGUMENTS: dict[str, list[tuple[str, type]]] = {
+    "embed": [("table", c_void_p), ("out", Rows), ("first_token", c_int32)],
+    "norm": [*_fields(Rows, "x out"), ("weight", c_void_p), ("eps", c_float)],
+    "add": _fields(Rows, "x out"),
+    "linear": [("matrix", c_void_p), *_fields(Rows, "x out"), ("accumulate", c_int32)],
+    "write_kv": [
+        ("qkv", Rows),
+        *_fields(c_void_p, "rope q_norm k_norm"),
+        ("eps", c_float),
+        ("cache", c_int32),
+    ],
+    "attend": [*_fields(Rows, "queries out"), *_fields(c_int32, "cache window")],
+    "route": [*_fields(Rows, "scores chosen weights"), ("normalise", c_int32)],
+    "mix_experts": [
+        *_fields(c_void_p, "gate_up down"),
+        *_fields(Rows, "x chosen weights out"),
+        *_fields(c_int32, "experts accumulate"),
+    ],
+    "all_reduce": [("rows", Rows)],
+    "keep_rows": [("rows", Rows)],
+    "keep_tokens": [],
+    "output": [("rows", Rows)],
+}
+_STRUCTURES = {
+    kind: type(kind, (Structure,), {"_fields_": fields}) for kind, fields in _ARGUMENTS.items()
+}
+
+
+class _Arguments(Union):
+    _fields_ = tuple(_STRUCTURES.items())
+
+
+class Op(Structure):
+    _fields_ = (("kind", c_int32), ("arguments", _Arguments))
+
+
+def make_op(kind: str, arguments: dict[str, Any]) -> Op:
+    # ctypes would take an unknown name silently, and leave a missing one at zero.
+    assert arguments.keys() == dict(_ARGUMENTS[kind]).keys()
+    return Op(list(_ARGUMENTS).index(kind), _Arguments(**{kind: _STRUCTURES[kind](**arguments)}))
+
+
+class Program(Structure):
+    _fields_ = (("ops", POINTER(Op)), *_fields(c_int32, "count vocab_size positions"))
 
 
 class Batch(Structure):
@@ -60,15 +113,15 @@ def declare_functions(library: CDLL) -> CDLL:
     address, count = c_void_p, c_int32
     logits = [address, c_int64, count, count]
     signatures: dict[str, tuple[type | None, list[type]]] = {
-        "core_create": (address, [POINTER(Shape), address, count, address, count]),
-        "core_destroy": (None, [address]),
-        "core_load_embedding": (c_int, [address, POINTER(Weights)]),
-        "core_load_layer": (c_int, [address, count, POINTER(LayerWeights)]),
-        "core_load_head": (c_int, [address, address, POINTER(Weights)]),
+        "core_create": (address, [POINTER(PoolShape), count]),
+        "core_pack": (address, [address, POINTER(Weights)]),
+        "core_take_rows": (address, [address, count, POINTER(c_size_t)]),
+        "core_load_program": (c_int, [address, POINTER(Program)]),
         "core_allocate_pool": (c_int, [address, count]),
+        "core_destroy": (None, [address]),
         "core_begin": (c_int, [address, POINTER(Batch), address]),
-        "core_advance": (count, [address]),
-        "core_logits": (None, [address, address, count, address]),
+        "core_advance": (count, [address, POINTER(c_int32)]),
+        "core_matmul": (None, [address, address, address, count, address]),
         "core_sample": (
             c_int,
             [address, *logits, address, address, POINTER(SamplingRows), address],
@@ -82,8 +135,14 @@ def declare_functions(library: CDLL) -> CDLL:
     return library
 
 
+def check_address(address: int | None) -> int:
+    if not address:
+        raise MemoryError("The CPU core is out of memory.")
+    return address
+
+
 def check_status(status: int) -> None:
     if status == _NO_MEMORY:
-        raise MemoryError("The CPU core is out of memory.")
+        check_address(None)
     if status:
         raise ValueError(f"The CPU core refused a call: {_MISTAKES[status]}.")

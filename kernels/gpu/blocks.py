@@ -52,7 +52,7 @@ def _copy_blocks_kernel(
 def copy_blocks(
     pool: Tensor, blocks: Tensor, packed: Tensor, heads: range | None, *, gather: bool
 ) -> None:
-    """As `Operations.gather_blocks`, which gives the shapes."""
+    """As `TensorKernels.gather_blocks`, which gives the shapes."""
     layers, pool_blocks, _, kv_heads, block_size, head_dim = pool.shape
     heads = range(kv_heads) if heads is None else heads
     head_bytes = block_size * head_dim * pool.itemsize

@@ -39,7 +39,7 @@ def _embed_kernel(
 
 
 def embed(tokens: Tensor, embedding: Matrix, first: int, dtype: torch.dtype, gpu: Gpu) -> Tensor:
-    """As `Operations.embed`, which gives the shapes."""
+    """As `TensorKernels.embed`, which gives the shapes."""
     values, scales, group = unpack(embedding)
     num_rows, hidden = values.shape
     out = values.new_empty((len(tokens), hidden), dtype=dtype)
@@ -61,14 +61,13 @@ def embed(tokens: Tensor, embedding: Matrix, first: int, dtype: torch.dtype, gpu
     return out
 
 
-@triton.jit(do_not_specialize=["num_tokens"], do_not_specialize_on_alignment=["tokens_ptr"])
+@triton.jit(do_not_specialize=["num_tokens"])
 def _norm_kernel(
     x_ptr,
-    tokens_ptr,  # None, or the rows of x to take
     residual_ptr,  # None, or what to add to x
     weight_ptr,
     normed_ptr,
-    sum_ptr,
+    sum_ptr,  # None if residual_ptr is
     num_tokens,
     eps,
     HIDDEN: tl.constexpr,
@@ -80,36 +79,26 @@ def _norm_kernel(
     mask = (rows < num_tokens) & (columns < HIDDEN)
     offsets = rows * HIDDEN + columns
     weight = tl.load(weight_ptr + columns, columns < HIDDEN, other=0.0).to(tl.float32)
-    if tokens_ptr is None:
-        x = tl.load(x_ptr + offsets, mask, other=0.0)
-    else:
-        tokens = tl.maximum(tl.load(tokens_ptr + rows, rows < num_tokens, other=0), 0)
-        x = tl.load(x_ptr + tokens.to(tl.int64) * HIDDEN + columns, mask, other=0.0)
+    x = tl.load(x_ptr + offsets, mask, other=0.0)
     if residual_ptr is not None:
         residual = tl.load(residual_ptr + offsets, mask, other=0.0)
         x = (x.to(tl.float32) + residual.to(tl.float32)).to(x.dtype)
-    tl.store(sum_ptr + offsets, x, mask)
+        tl.store(sum_ptr + offsets, x, mask)
     wide = x.to(tl.float32)
     scale = tl.rsqrt(tl.sum(wide * wide, 1, keep_dims=True) / HIDDEN + eps)
     tl.store(normed_ptr + offsets, wide * scale * weight, mask)
 
 
-def norm(
-    x: Tensor, tokens: Tensor | None, residual: Tensor | None, weight: Tensor, eps: float
-) -> tuple[Tensor, Tensor]:
-    """Return the RMSNorm of x[tokens] + residual, and that sum, each [T, hidden].
-
-    x: [T, hidden], or [vocab, hidden] with tokens: [T]. residual: [T, hidden]. weight: [hidden].
-    """
-    num_tokens, hidden = (x if tokens is None else tokens).shape[0], x.shape[1]
-    normed, total = x.new_empty((num_tokens, hidden)), x.new_empty((num_tokens, hidden))
+def norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """As `TensorKernels.add_norm`, which gives the shapes."""
+    num_tokens, hidden = x.shape
+    normed, total = torch.empty_like(x), None if residual is None else torch.empty_like(x)
     columns = power_of_two(hidden)
     rows = max(1, _LEAST_ELEMENTS // columns)
     launch.launch(
         _norm_kernel,
         (ceil_div(num_tokens, rows),),
         x,
-        tokens,
         residual,
         weight,
         normed,
@@ -122,7 +111,7 @@ def norm(
         num_warps=4 if columns <= 2048 else 8,
         enable_fp_fusion=False,  # so that every row of a tile rounds alike
     )
-    return normed, total
+    return normed, x if total is None else total
 
 
 @triton.jit(do_not_specialize=["num_tokens"])

@@ -93,7 +93,7 @@ def rope_write(
     batch: Batch,
     gpu: Gpu,
 ) -> Tensor:
-    """As `Operations.rope_write`, which gives the shapes."""
+    """As `TensorKernels.rope_write`, which gives the shapes."""
     _, _, kv_heads, block_size, head_dim = cache.shape
     num_tokens, all_heads = qkv.shape[0], qkv.shape[1] // head_dim
     heads = all_heads - 2 * kv_heads

@@ -64,7 +64,7 @@ def _route_kernel(
 def route(
     logits: Tensor, per_token: int, normalise: bool, marks: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    """As `Operations.route`, which gives the shapes."""
+    """As `TensorKernels.route`, which gives the shapes."""
     num_tokens, experts = logits.shape
     chosen = logits.new_empty((num_tokens, per_token), dtype=torch.int32)
     weights = logits.new_empty((num_tokens, per_token))

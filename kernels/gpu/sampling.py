@@ -28,7 +28,7 @@ from kvrelay.kernels.gpu.shortlist import (
 )
 from kvrelay.kernels.gpu.tiling import ceil_div, power_of_two
 from kvrelay.kernels.interface import SamplingRows
-from kvrelay.kernels.operations import LEAST_TEMPERATURE
+from kvrelay.kernels.tensor_kernels import LEAST_TEMPERATURE
 
 _CHUNK_GROUPS = tl.constexpr(16)
 _CHUNK = tl.constexpr(_CHUNK_GROUPS.value * GROUP.value)

@@ -1,4 +1,4 @@
-"""Matrix products with weights that may be in 8 bits, and a mixture of experts made of them."""
+"""Matmuls with weights that may be in 8 bits, and a mixture of experts made of them."""
 
 import torch
 from torch import Tensor
@@ -34,22 +34,24 @@ def linear(x: Tensor, weight: Matrix, bias: Tensor | None, dtype: torch.dtype) -
 
 
 def route(logits: Tensor, per_token: int, normalise: bool) -> tuple[Tensor, Tensor]:
-    """As `Operations.route`, which gives the shapes."""
+    """As `TensorKernels.route`, which gives the shapes."""
     chosen = logits.argsort(dim=1, descending=True, stable=True)[:, :per_token]
-    shares = logits.softmax(1).gather(1, chosen)
+    routing_weights = logits.softmax(1).gather(1, chosen)
     if normalise:
-        shares /= shares.sum(1, keepdim=True)
-    return chosen.int(), shares
+        routing_weights /= routing_weights.sum(1, keepdim=True)
+    return chosen.int(), routing_weights
 
 
-def mix_experts(x: Tensor, chosen: Tensor, shares: Tensor, gate_up: Matrix, down: Matrix) -> Tensor:
-    """As `Operations.mix_experts`, which gives the shapes."""
+def mix_experts(
+    x: Tensor, chosen: Tensor, routing_weights: Tensor, gate_up: Matrix, down: Matrix
+) -> Tensor:
+    """As `TensorKernels.mix_experts`, which gives the shapes."""
     total = torch.zeros_like(x, dtype=torch.float32)
     for expert in chosen.unique().tolist():
         tokens, places = (chosen == expert).nonzero(as_tuple=True)
         inner = silu_mul(linear(x[tokens], _expert(gate_up, expert), None, x.dtype))
         output = linear(inner, _expert(down, expert), None, x.dtype)
-        total[tokens] += shares[tokens, places, None] * output
+        total[tokens] += routing_weights[tokens, places, None] * output
     return total.to(x.dtype)
 
 

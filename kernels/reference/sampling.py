@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from kvrelay.kernels.interface import SamplingRows
-from kvrelay.kernels.operations import LEAST_TEMPERATURE
+from kvrelay.kernels.tensor_kernels import LEAST_TEMPERATURE
 
 _LOW32 = 2**32 - 1
 _LOW64 = 2**64 - 1

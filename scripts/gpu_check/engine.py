@@ -12,14 +12,16 @@ from triton import knobs
 from gpu_check.report import Check, Figure
 from gpu_check.rig import Rig
 from kvrelay.common.checkpoint.resolve import resolve_model
-from kvrelay.common.config import ModelSpec
+from kvrelay.common.models.costs import StepCosts, Steps, element_bytes
 from kvrelay.common.models.shapes import SHAPES
+from kvrelay.common.models.spec import DType, ModelSpec
+from kvrelay.common.models.tensors import Linear
 from kvrelay.common.protocol.request import Logprobs, Sampling
 from kvrelay.llm.in_process import InProcessEngine
 from kvrelay.proxy.backend import Prompt
 from kvrelay.settings.options import EngineOptions
 
-_ITEM_BYTES = 2
+_DTYPE: DType = "bfloat16"  # the size of every shape's elements
 _SOLO_CONTEXT = 32
 _RANDOM = Sampling(max_tokens=24, seed=1, temperature=0.9, top_k=50, top_p=0.9)
 
@@ -122,24 +124,19 @@ def measure_serving(rig: Rig) -> None:
 
 def decode_step_bytes(spec: ModelSpec, kv_tokens: float) -> float:
     """The matrices that a step reads, and the keys and values of that many tokens."""
-    qkv, rest = _layer_elements(spec)
-    kv_elements = kv_tokens * 2 * spec.num_kv_heads * spec.head_dim
-    head = spec.vocab_size * spec.hidden_size
-    return _ITEM_BYTES * (spec.num_layers * (qkv + rest + kv_elements) + head)
+    costs = StepCosts(spec, _DTYPE)
+    step = Steps(count=1, tokens=1, sampled=1, attention_pairs=kv_tokens, kv_tokens_read=kv_tokens)
+    return costs.weight_bytes_read(step) + element_bytes(_DTYPE) * costs.kv_elements_read(step)
 
 
 def prefill_flops(spec: ModelSpec, tokens: int) -> int:
     """Only what is needed: of the last layer, a prompt takes no more than its keys and values."""
-    qkv, rest = _layer_elements(spec)
-    attention = 2 * spec.num_heads * spec.head_dim * tokens * (tokens + 1)
-    return (spec.num_layers - 1) * (2 * tokens * (qkv + rest) + attention) + 2 * tokens * qkv
-
-
-def _layer_elements(spec: ModelSpec) -> tuple[int, int]:
-    """Of a layer's QKV matrix, and of its other matrices."""
-    queries, keys = spec.num_heads * spec.head_dim, spec.num_kv_heads * spec.head_dim
-    rest = queries + 3 * spec.intermediate_size
-    return spec.hidden_size * (queries + 2 * keys), spec.hidden_size * rest
+    pairs = tokens * (tokens + 1) // 2
+    step = Steps(count=1, tokens=tokens, sampled=0, attention_pairs=pairs, kv_tokens_read=tokens)
+    qkv = spec.layers[-1].tensors(spec.hidden_size)["qkv"]
+    assert isinstance(qkv, Linear)
+    earlier = StepCosts(replace(spec, layers=spec.layers[:-1]), _DTYPE)
+    return earlier.flops(step) + 2 * tokens * qkv.elements
 
 
 def _decode_step(

@@ -13,14 +13,17 @@ from torch.nn import functional
 from gpu_check.report import Figure
 from gpu_check.rig import Rig
 from kvrelay.common.checkpoint.resolve import resolve_model
-from kvrelay.common.config import ModelSpec, RunnerConfig
-from kvrelay.common.models.decoder import Decoder
-from kvrelay.common.models.rope import rope_table
+from kvrelay.common.config import RunnerConfig
+from kvrelay.common.models.layers.attention import Attention
+from kvrelay.common.models.rope_table import rope_table
 from kvrelay.common.models.shapes import SHAPES
-from kvrelay.kernels.gpu.operations import TritonOperations
+from kvrelay.common.models.spec import ModelSpec
+from kvrelay.common.runner.interface import Model
+from kvrelay.common.runner.load import load_model
+from kvrelay.kernels.gpu.kernels import TritonKernels
 from kvrelay.kernels.interface import Batch, SamplingRows
-from kvrelay.kernels.operations import Operations
-from kvrelay.kernels.reference.operations import ReferenceOperations
+from kvrelay.kernels.reference.kernels import ReferenceKernels
+from kvrelay.kernels.tensor_kernels import TensorKernels
 
 _BLOCK_SIZE = 16
 _LAYERS = 2  # of a model whose two forms are compared: more would only add rounding
@@ -56,17 +59,17 @@ def _batch(rig: Rig, tables: Tensor, entries: list[_Entry], decodes: int) -> Bat
 
 def _decoder(
     rig: Rig, shape: str, kernels: Literal["triton", "reference"], tables: Tensor, compile: bool
-) -> Decoder:
+) -> Model:
     model = resolve_model(shape, dummy=True)
     config = RunnerConfig(
-        model=replace(model, spec=replace(model.spec, num_layers=_LAYERS)),
+        model=replace(model, spec=replace(model.spec, layers=model.spec.layers[:_LAYERS])),
         device=str(rig.device),
         dtype="bfloat16" if rig.dtype == torch.bfloat16 else "float16",
         block_size=_BLOCK_SIZE,
         max_model_len=tables.shape[1] * _BLOCK_SIZE,
         compile=compile,
     )
-    decoder = Decoder(config, kernels)
+    decoder = load_model(config, kernels)
     decoder.allocate_pool(tables.numel())
     return decoder
 
@@ -91,33 +94,33 @@ def check_shapes(rig: Rig) -> None:
         rig.check_close(what, logits(shape, "triton"), logits(shape, "reference"), _DECODER_ERROR)
 
 
-def _attention_inputs(rig: Rig, spec: ModelSpec) -> tuple[Tensor, Batch, Batch]:
+def _attention_inputs(rig: Rig, mixer: Attention) -> tuple[Tensor, Batch, Batch]:
     """A random cache, a batch that decodes at its sequences' ends, and one that prefills one."""
     sequences, tokens = rig.sizes.attention_sequences, rig.sizes.attention_tokens
     tables = _tables(rig, sequences, tokens)
-    cache = rig.randn(tables.numel(), 2, spec.num_kv_heads, _BLOCK_SIZE, spec.head_dim)
+    cache = rig.randn(tables.numel(), 2, mixer.kv_heads, _BLOCK_SIZE, mixer.head_dim)
     decodes = _batch(rig, tables, [(tokens - 1, 1)] * sequences, sequences)
     return cache, decodes, _batch(rig, tables, [(0, tokens)], 0)
 
 
 @torch.inference_mode()
 def measure_attention(rig: Rig) -> None:
-    spec = SHAPES[rig.sizes.model]
+    mixer = SHAPES[rig.sizes.model].layers[0].mixer
     sequences, tokens = rig.sizes.attention_sequences, rig.sizes.attention_tokens
     bandwidth, matrix_flops = rig.copy_bytes_per_s, rig.matrix_flops
-    ops = TritonOperations(rig.device)
-    cache, decodes, prefill = _attention_inputs(rig, spec)
+    ops = TritonKernels(rig.device)
+    cache, decodes, prefill = _attention_inputs(rig, mixer)
 
     what = f"decode attention, {sequences} sequences of {tokens:,}"
-    queries = rig.randn(sequences, spec.num_heads, spec.head_dim)
+    queries = rig.randn(sequences, mixer.heads, mixer.head_dim)
     attend = partial(ops.attend, queries, cache, decodes)
-    expected = ReferenceOperations().attend(queries, cache, decodes)
+    expected = ReferenceKernels().attend(queries, cache, decodes)
     rig.check_close(what, attend(), expected, _ATTENTION_ERROR)
     share = cache.nbytes / rig.time_s(attend) / bandwidth
     rig.tell(Figure(what, 100 * share, "% of copy bandwidth", needed=80, aim=92))
 
     what = f"prefill attention, {tokens:,} tokens"
-    queries = rig.randn(tokens, spec.num_heads, spec.head_dim)
+    queries = rig.randn(tokens, mixer.heads, mixer.head_dim)
     attend = partial(ops.attend, queries, cache, prefill)
     # SDPA gets the same keys and values, in one piece: [2, 1, kv_heads, tokens, head_dim].
     dense = cache[prefill.block_tables[0]].permute(1, 2, 0, 3, 4).flatten(2, 3)[:, None]
@@ -133,20 +136,21 @@ def measure_attention(rig: Rig) -> None:
     rig.check_close(what, attend(), sdpa()[0].transpose(0, 1), _ATTENTION_ERROR)
     ours_s = rig.time_s(attend)
     rig.tell(Figure(what, rig.time_s(sdpa) / ours_s, "x the speed of SDPA", needed=0.7, aim=1))
-    flops = 2 * spec.num_heads * spec.head_dim * tokens * (tokens + 1)
+    flops = mixer.flops_per_key * tokens * (tokens + 1) // 2
     rig.tell(Figure(what, 100 * flops / ours_s / matrix_flops, "% of the matrix rate"))
 
 
-def _operations(rig: Rig, spec: ModelSpec) -> dict[str, Callable[[Operations], object]]:
+def _operations(rig: Rig, spec: ModelSpec) -> dict[str, Callable[[TensorKernels], object]]:
     """They run eagerly, as in a prefill step, so a short one's time may be that of its launch."""
+    mixer, mlp = spec.layers[0].mixer, spec.layers[0].mlp
     sequences, tokens = rig.sizes.attention_sequences, rig.sizes.attention_tokens
-    cache, decodes, prefill = _attention_inputs(rig, spec)
+    cache, decodes, prefill = _attention_inputs(rig, mixer)
     x, residual = rig.randn(2, tokens, spec.hidden_size)
-    weight, eps = rig.randn(spec.hidden_size), spec.rms_eps
-    gate_up = rig.randn(tokens, 2 * spec.intermediate_size)
-    qkv = rig.randn(tokens, (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_dim)
-    rope = rope_table(spec, tokens).to(rig.device)
-    queries = rig.randn(tokens, spec.num_heads, spec.head_dim)
+    weight, eps = rig.randn(spec.hidden_size), spec.final_norm.eps
+    gate_up = rig.randn(tokens, 2 * mlp.width)
+    qkv = rig.randn(tokens, (mixer.heads + 2 * mixer.kv_heads) * mixer.head_dim)
+    rope = rope_table(mixer.rope, mixer.head_dim, tokens).to(rig.device)
+    queries = rig.randn(tokens, mixer.heads, mixer.head_dim)
     logits = 3 * rig.randn(sequences, spec.vocab_size).float()
     ones = torch.ones(sequences, device=rig.device)
     params = SamplingRows(ones, 50 * ones.int(), 0.9 * ones, 0 * ones, decodes.rows.long())
@@ -171,7 +175,7 @@ def measure_baseline(rig: Rig) -> None:
     compiled = bool(rig.gpus)  # Inductor takes most of a minute on a CPU
     unit = f"x the speed of the {'compiled' if compiled else 'uncompiled'} reference"
     calls = max(1, rig.sizes.calls // 5)
-    ours, theirs = TritonOperations(rig.device), ReferenceOperations(compiled=compiled)
+    ours, theirs = TritonKernels(rig.device), ReferenceKernels(compiled=compiled)
     for what, run in _operations(rig, SHAPES[rig.sizes.model]).items():
         ours_s, theirs_s = (rig.time_s(partial(run, ops), calls) for ops in (ours, theirs))
         rig.tell(Figure(what, theirs_s / ours_s, unit))

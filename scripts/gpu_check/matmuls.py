@@ -6,10 +6,11 @@ import torch
 
 from gpu_check.report import Figure
 from gpu_check.rig import Rig
+from kvrelay.common.models.layers.mlp import Experts
 from kvrelay.common.models.shapes import SHAPES
-from kvrelay.kernels.gpu.operations import TritonOperations
+from kvrelay.kernels.gpu.kernels import TritonKernels
 from kvrelay.kernels.interface import Quantized
-from kvrelay.kernels.reference.operations import ReferenceOperations
+from kvrelay.kernels.reference.kernels import ReferenceKernels
 
 _ERROR = 0.02
 _FP8_GROUP = 128
@@ -17,15 +18,15 @@ _FP8_GROUP = 128
 
 @torch.inference_mode()
 def measure_products(rig: Rig) -> None:
-    ops = TritonOperations(rig.device)
+    ops = TritonKernels(rig.device)
     _measure_8_bits(rig, ops)
     _measure_experts(rig, ops)
 
 
-def _measure_8_bits(rig: Rig, ops: TritonOperations) -> None:
+def _measure_8_bits(rig: Rig, ops: TritonKernels) -> None:
     """On the gate and up matrix, which is too large for a card's L2 cache."""
     spec = SHAPES[rig.sizes.model]
-    rows, columns = 2 * spec.intermediate_size, spec.hidden_size
+    rows, columns = 2 * spec.layers[0].mlp.width, spec.hidden_size
     wide = rig.randn(rows, columns)
     forms = {"int8": (torch.int8, 1), "FP8": (torch.float8_e4m3fn, -(-columns // _FP8_GROUP))}
     for name, (dtype, groups) in forms.items():
@@ -34,16 +35,16 @@ def _measure_8_bits(rig: Rig, ops: TritonOperations) -> None:
         for tokens in (rig.sizes.streams // 4, rig.sizes.attention_tokens):
             what, x = f"{name} product, a batch of {tokens:,}", rig.randn(tokens, columns)
             product = partial(ops.linear, x, weight, None)
-            rig.check_close(what, product(), ReferenceOperations().linear(x, weight, None), _ERROR)
+            rig.check_close(what, product(), ReferenceKernels().linear(x, weight, None), _ERROR)
             ratio = rig.time_s(partial(ops.linear, x, wide, None)) / rig.time_s(product)
             rig.tell(Figure(what, ratio, "x the speed of 16 bits"))
 
 
-def _measure_experts(rig: Rig, ops: TritonOperations) -> None:
+def _measure_experts(rig: Rig, ops: TritonKernels) -> None:
     """Both forms get the same routing, since rounding can change a router's choice."""
     spec = SHAPES[rig.sizes.expert_model]
-    experts, hidden = spec.experts, spec.hidden_size
-    assert experts is not None
+    experts, hidden = spec.layers[0].mlp, spec.hidden_size
+    assert isinstance(experts, Experts)
     gate_up = rig.randn(experts.count, 2 * experts.width, hidden) * hidden**-0.5
     down = rig.randn(experts.count, hidden, experts.width) * experts.width**-0.5
     for tokens in (rig.sizes.streams, rig.sizes.attention_tokens):
@@ -55,7 +56,7 @@ def _measure_experts(rig: Rig, ops: TritonOperations) -> None:
             rig.randn(tokens, experts.count).float(), experts.per_token, True
         )
         mix = partial(ops.mix_experts, x, chosen, shares, gate_up, down)
-        expected = ReferenceOperations().mix_experts(x, chosen, shares, gate_up, down)
+        expected = ReferenceKernels().mix_experts(x, chosen, shares, gate_up, down)
         rig.check_close(what, mix(), expected, _ERROR)
         per_s, weights = 1 / rig.time_s(mix), 3 * hidden * experts.width
         if tokens == rig.sizes.streams:

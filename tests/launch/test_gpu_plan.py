@@ -5,9 +5,9 @@ import random
 import pytest
 
 from kvrelay.common.config import ConfigError
+from kvrelay.common.models.costs import weight_bytes
 from kvrelay.common.models.partition import parallel_sizes
 from kvrelay.common.models.shapes import SHAPES
-from kvrelay.common.runner.pool_size import weight_bytes
 from kvrelay.launch.gpu_plan import Planner
 from kvrelay.launch.ray.nodes import spread
 from kvrelay.settings import configs

@@ -10,7 +10,7 @@ from collections import deque
 from concurrent.futures import Future
 from functools import partial
 
-from kvrelay.common.config import Budget, ClusterConfig, ModelInfo, ModelSpec
+from kvrelay.common.config import Budget, ClusterConfig, ModelInfo
 from kvrelay.common.engine.engine import Engine
 from kvrelay.common.engine.links import LinkClosed, LinkListening, LinkReady, TransferDone
 from kvrelay.common.engine.pool import BlockPool
@@ -24,16 +24,14 @@ from kvrelay.decode_node.inbound import Inbound
 from kvrelay.prefill_node.outbound import Outbound
 from kvrelay.proxy.backend import Prompt, Rejected, Unavailable
 from kvrelay.proxy.cluster.cluster import Cluster, Observer
+from support.models.specs import reshaped
 
 VOCAB = 1000
 BLOCK = 4
 TICK_S = 0.2
 MODEL = ModelInfo(
     name="fake",
-    spec=ModelSpec(
-        family="llama", vocab_size=VOCAB, hidden_size=1, intermediate_size=1, num_layers=1,
-        num_heads=1, num_kv_heads=1, head_dim=2, max_positions=1 << 20, rms_eps=0, rope_theta=1,
-    ),
+    spec=reshaped(vocab_size=VOCAB, max_positions=1 << 20),
     weights_dir=None, tokenizer_dir="", token_limit=VOCAB, eos_token_ids=(), sampling_defaults={},
     fingerprint="fake",
 )  # fmt: skip

@@ -10,48 +10,48 @@
 #include "reserve.h"
 #include "span.h"
 
-#define BUNDLE_ROWS (8 * TILE_ROWS)
+#define RUN_ROWS (8 * TILE_ROWS)
 #define TASKS_PER_THREAD 4        // with fewer, spans become tasks
 #define SPLIT_BYTES (8 << 20)     // for their partials
 
-// Queries of one sequence that share a KV head, and so each read of a span. Row r of a run of
+// Queries of one sequence that share a KV head, and so each read of a span. Row r of consecutive
 // tokens is the token r / sharing, and that token's query head r % sharing of the KV head.
 typedef struct {
     int token, first_row, rows;
     int first_span, spans;  // those that its rows' windows touch
-    int first_piece;  // when split: its place among all spans of all bundles
+    int first_split;  // when split: its place among all spans of all query runs
     size_t first_partial;
-} Bundle;
+} QueryRun;
 
 struct Attention {
     Team *team;
     const KvPool *pool;
-    int sharing;  // query heads per KV head
-    int window;
     char *scratch;
     size_t scratch_bytes;  // of each thread
     Partial *split_partials;
 
+    // The rest is of the operation that is running.
     const Token *tokens;
-    Bundle *bundles;
-    int bundle_count;
-    int pieces;  // 0 if not split
-
-    int layer;
+    int sharing;  // query heads per KV head
+    int window;
+    QueryRun *runs;
+    int run_count;
+    int splits;  // 0 if not split
+    int cache;
     Rows queries, out;
 };
 
-Attention *attention_create(Team *team, const KvPool *pool, int heads, int window, int max_tokens) {
+Attention *attention_create(Team *team, const KvPool *pool, int query_heads) {
     Attention *a = calloc(1, sizeof *a);
     if (!a) return NULL;
-    *a = (Attention){.team = team, .pool = pool, .sharing = heads / pool->heads};
-    a->window = window ? window : INT32_MAX;
-    a->scratch_bytes = (BUNDLE_ROWS + TILE_ROWS) * partial_bytes(pool->head_dim) +
+    *a = (Attention){.team = team, .pool = pool};
+    a->scratch_bytes = (RUN_ROWS + TILE_ROWS) * partial_bytes(pool->head_dim) +
                        span_scratch_bytes(pool->head_dim);
     a->scratch = reserve_bytes(team_size(team) * a->scratch_bytes);
     a->split_partials = reserve_bytes(SPLIT_BYTES);
-    a->bundles = calloc((size_t)max_tokens * CEIL_DIV(a->sharing, BUNDLE_ROWS), sizeof(Bundle));
-    if (a->scratch && a->split_partials && a->bundles) return a;
+    size_t per_token = CEIL_DIV(query_heads / pool->heads, RUN_ROWS);
+    a->runs = calloc(SLICE_TOKENS * per_token, sizeof(QueryRun));
+    if (a->scratch && a->split_partials && a->runs) return a;
     attention_destroy(a);
     return NULL;
 }
@@ -60,21 +60,21 @@ void attention_destroy(Attention *a) {
     if (!a) return;
     free(a->scratch);
     free(a->split_partials);
-    free(a->bundles);
+    free(a->runs);
     free(a);
 }
 
-static int row_token(const Attention *a, const Bundle *b, int row) {
+static int row_token(const Attention *a, const QueryRun *b, int row) {
     return b->token + (b->first_row + row) / a->sharing;
 }
 
 // The positions that a row sees.
-static Keys row_keys(const Attention *a, const Bundle *b, int row) {
+static Keys row_keys(const Attention *a, const QueryRun *b, int row) {
     int end = a->tokens[row_token(a, b, row)].position + 1;
     return (Keys){MAX(end - a->window, 0), end};
 }
 
-static Keys bundle_keys(const Attention *a, const Bundle *b) {
+static Keys run_keys(const Attention *a, const QueryRun *b) {
     return (Keys){row_keys(a, b, 0).first, row_keys(a, b, b->rows - 1).end};
 }
 
@@ -83,66 +83,67 @@ static Keys within(Keys keys, int start) {
     return (Keys){MAX(keys.first - start, 0), MIN(keys.end - start, SPAN_KEYS)};
 }
 
-static float *row_head(const Attention *a, const Bundle *b, int row, int head, Rows rows) {
+static float *row_head(const Attention *a, const QueryRun *b, int row, int head, Rows rows) {
     int query_head = head * a->sharing + (b->first_row + row) % a->sharing;
     return row_at(rows, row_token(a, b, row)) + query_head * a->pool->head_dim;
 }
 
-void attention_plan(Attention *a, const Token *tokens, int count) {
-    a->tokens = tokens;
-    a->bundle_count = 0;
-    int pieces = 0, longest = 0;
+// Divides the work for the first `count` tokens.
+static void plan(Attention *a, int count) {
+    const Token *tokens = a->tokens;
+    a->run_count = 0;
+    int splits = 0, longest = 0;
     size_t partials = 0;
     for (int token = 0, end; token < count; token = end) {
         for (end = token + 1; end < count; end++)
             if (tokens[end].table != tokens[token].table ||
                 tokens[end].position <= tokens[end - 1].position)
                 break;
-        for (int row = 0, rows = (end - token) * a->sharing; row < rows; row += BUNDLE_ROWS) {
-            Bundle *b = &a->bundles[a->bundle_count++];
-            *b = (Bundle){token, row, MIN(BUNDLE_ROWS, rows - row), 0, 0, pieces, partials};
-            Keys keys = bundle_keys(a, b);
+        for (int row = 0, rows = (end - token) * a->sharing; row < rows; row += RUN_ROWS) {
+            QueryRun *b = &a->runs[a->run_count++];
+            *b = (QueryRun){token, row, MIN(RUN_ROWS, rows - row), 0, 0, splits, partials};
+            Keys keys = run_keys(a, b);
             b->first_span = keys.first / SPAN_KEYS;
             b->spans = CEIL_DIV(keys.end, SPAN_KEYS) - b->first_span;
-            pieces += b->spans;
+            splits += b->spans;
             partials += (size_t)b->spans * b->rows * a->pool->heads;
             longest = MAX(longest, b->spans);
         }
     }
     int threads = team_size(a->team);
-    bool lopsided = longest * threads * TASKS_PER_THREAD > pieces * a->pool->heads;
+    bool lopsided = longest * threads * TASKS_PER_THREAD > splits * a->pool->heads;
     bool fits = partials * partial_bytes(a->pool->head_dim) <= SPLIT_BYTES;
-    a->pieces = threads > 1 && longest > 1 && lopsided && fits ? pieces : 0;
+    a->splits = threads > 1 && longest > 1 && lopsided && fits ? splits : 0;
 }
 
 static Partial *thread_partials(const Attention *a, int thread) {
     return (Partial *)(a->scratch + thread * a->scratch_bytes);
 }
 
-// Here and below, a span's `index` counts from the bundle's first.
-static SpanPlace span_place(const Attention *a, const Bundle *b, int head, int index) {
+// Here and below, a span's `index` counts from the query run's first.
+static SpanPlace span_place(const Attention *a, const QueryRun *b, int head, int index) {
     int start = (b->first_span + index) * SPAN_KEYS;
-    Keys keys = within(bundle_keys(a, b), start);
-    return (SpanPlace){a->tokens[b->token].table, a->layer, head, start, keys};
+    Keys keys = within(run_keys(a, b), start);
+    return (SpanPlace){a->tokens[b->token].table, a->cache, head, start, keys};
 }
 
 // The span that follows in the order of the tasks, which this thread will most likely run next.
-static SpanPlace next_place(const Attention *a, const Bundle *b, int head, int index) {
+static SpanPlace next_place(const Attention *a, const QueryRun *b, int head, int index) {
     if (index + 1 < b->spans) return span_place(a, b, head, index + 1);
-    if (b + 1 < a->bundles + a->bundle_count) return span_place(a, b + 1, head, 0);
-    return span_place(a, a->bundles, (head + 1) % a->pool->heads, 0);
+    if (b + 1 < a->runs + a->run_count) return span_place(a, b + 1, head, 0);
+    return span_place(a, a->runs, (head + 1) % a->pool->heads, 0);
 }
 
 // Stores each row's partial for one span in `partials`, or with `merge`, folds it into the one
 // there unless it is the row's first. Rows that see none of the span are left alone.
-static void attend_span(const Attention *a, const Bundle *b, int head, int index, int thread,
+static void attend_span(const Attention *a, const QueryRun *b, int head, int index, int thread,
                         Partial *partials, bool merge) {
     SpanPlace place = span_place(a, b, head, index);
     int dim = a->pool->head_dim, start = place.start, row = 0, end = b->rows;
     while (row_keys(a, b, row).end <= start) row++;
     while (row_keys(a, b, end - 1).first >= start + SPAN_KEYS) end--;
     if (row >= end) return;
-    Partial *fresh = partial_at(thread_partials(a, thread), BUNDLE_ROWS, dim);
+    Partial *fresh = partial_at(thread_partials(a, thread), RUN_ROWS, dim);
     Span span;
     span_find(&span, a->pool, place, next_place(a, b, head, index),
               (char *)partial_at(fresh, TILE_ROWS, dim));
@@ -165,7 +166,7 @@ static void attend_span(const Attention *a, const Bundle *b, int head, int index
     }
 }
 
-static void write_result(const Attention *a, const Bundle *b, int row, int head,
+static void write_result(const Attention *a, const QueryRun *b, int row, int head,
                          const Partial *total) {
     int dim = a->pool->head_dim;
     float *out = row_head(a, b, row, head, a->out), scale = 1 / total->weight;
@@ -173,10 +174,10 @@ static void write_result(const Attention *a, const Bundle *b, int row, int head,
         vec_store_first(out + d, vec_load(total->sum + d) * scale, dim - d);
 }
 
-static void run_bundle(const void *job, int index, int thread) {
+static void attend_run(const void *job, int index, int thread) {
     const Attention *a = job;
-    const Bundle *b = &a->bundles[index % a->bundle_count];
-    int head = index / a->bundle_count;
+    const QueryRun *b = &a->runs[index % a->run_count];
+    int head = index / a->run_count;
     Partial *totals = thread_partials(a, thread);
     for (int span = 0; span < b->spans; span++)
         attend_span(a, b, head, span, thread, totals, span > 0);
@@ -184,38 +185,42 @@ static void run_bundle(const void *job, int index, int thread) {
         write_result(a, b, row, head, partial_at(totals, row, a->pool->head_dim));
 }
 
-static Partial *piece_partials(const Attention *a, const Bundle *b, int head, int span) {
+static Partial *split_partials(const Attention *a, const QueryRun *b, int head, int span) {
     size_t index = b->first_partial + ((size_t)head * b->spans + span) * b->rows;
     return partial_at(a->split_partials, index, a->pool->head_dim);
 }
 
-static void run_piece(const void *job, int index, int thread) {
+static void attend_split(const void *job, int index, int thread) {
     const Attention *a = job;
-    int head = index / a->pieces, piece = index % a->pieces;
-    const Bundle *b = a->bundles;
-    while (piece >= b->first_piece + b->spans) b++;
-    int span = piece - b->first_piece;
-    attend_span(a, b, head, span, thread, piece_partials(a, b, head, span), false);
+    int head = index / a->splits, split = index % a->splits;
+    const QueryRun *b = a->runs;
+    while (split >= b->first_split + b->spans) b++;
+    int span = split - b->first_split;
+    attend_span(a, b, head, span, thread, split_partials(a, b, head, span), false);
 }
 
-static void merge_pieces(const void *job, int index, int thread) {
+static void merge_splits(const void *job, int index, int thread) {
     const Attention *a = job;
-    const Bundle *b = &a->bundles[index % a->bundle_count];
-    int head = index / a->bundle_count, dim = a->pool->head_dim;
+    const QueryRun *b = &a->runs[index % a->run_count];
+    int head = index / a->run_count, dim = a->pool->head_dim;
     for (int row = 0; row < b->rows; row++) {
         Keys keys = row_keys(a, b, row);
         int span = keys.first / SPAN_KEYS - b->first_span;
-        Partial *total = partial_at(piece_partials(a, b, head, span), row, dim);
+        Partial *total = partial_at(split_partials(a, b, head, span), row, dim);
         while (++span < CEIL_DIV(keys.end, SPAN_KEYS) - b->first_span)
-            partial_merge(total, partial_at(piece_partials(a, b, head, span), row, dim), dim);
+            partial_merge(total, partial_at(split_partials(a, b, head, span), row, dim), dim);
         write_result(a, b, row, head, total);
     }
 }
 
-void attention_run(Attention *a, int layer, Rows queries, Rows out) {
-    a->layer = layer;
-    a->queries = queries;
-    a->out = out;
-    team_run(a->team, run_piece, a, a->pieces * a->pool->heads);
-    team_run(a->team, a->pieces ? merge_pieces : run_bundle, a, a->bundle_count * a->pool->heads);
+void attention_run(Attention *a, const Attend *op, const Token *tokens, int count) {
+    a->tokens = tokens;
+    a->sharing = op->queries.width / a->pool->head_dim / a->pool->heads;
+    a->window = op->window ? op->window : INT32_MAX;
+    a->cache = op->cache;
+    a->queries = op->queries;
+    a->out = op->out;
+    plan(a, count);
+    team_run(a->team, attend_split, a, a->splits * a->pool->heads);
+    team_run(a->team, a->splits ? merge_splits : attend_run, a, a->run_count * a->pool->heads);
 }

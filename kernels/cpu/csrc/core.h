@@ -1,36 +1,124 @@
 // What the library exports. bindings.py mirrors this file.
+//
+// The core knows operations and no model. Its caller packs matrices, takes rows for activations,
+// and loads a program: a list of operations on those. Each step then runs that program.
 #pragma once
 
+#include <stddef.h>
 #include <stdint.h>
 
 #define EXPORT __attribute__((visibility("default")))
+
+// The most tokens that go through a program together, which keeps activations in cache.
+#define SLICE_TOKENS 576
 
 typedef enum {
     OK, NO_MEMORY, BAD_TOKEN, BAD_POSITION, BAD_BLOCK, BAD_ROW, BAD_LAYOUT, BAD_HEAD
 } Status;
 
-// One rank's part of a model. Of `vocab_size` tokens, it holds `held_tokens` from `first_token`.
-typedef struct {
-    int32_t vocab_size, first_token, held_tokens, hidden_size, intermediate_size;
-    int32_t num_layers, num_heads, num_kv_heads, head_dim;
-    int32_t block_size, qk_norm, fp8_pool, sliding_window;
-    int32_t num_experts, experts_per_token, expert_width, normalise_shares;
-    float rms_eps;
-} Shape;
+typedef struct Core Core;
+typedef struct Matrix Matrix;
 
-// A matrix to load. Its values are used up: their pages go back to the system as they are packed.
+// A block of the pool holds `block_size` tokens of each of its caches.
 typedef struct {
-    void *values;         // [out, in]
-    const float *bias;    // [out], or NULL
-    const float *scales;  // [out, in / group], for a type of 8 bits
+    int32_t caches, kv_heads, head_dim, block_size, fp8;
+} PoolShape;
+
+// Matrices to pack. The values are used up: their pages go back to the system as they are packed.
+typedef struct {
+    void *values;         // [count, rows, inputs]; a gated matrix has 2 * outputs rows, gates first
+    const float *bias;    // [count, rows], or NULL
+    const float *scales;  // [count, rows, inputs / group], for a type of 8 bits
     int32_t type, group;  // type: a WeightType
+    int32_t count, outputs, inputs, gated;
 } Weights;
 
-// If the router has values, `gate_up` and `down` are those of all the experts, one after another.
+// Activations: a row of `width` floats for each token, `stride` floats apart.
 typedef struct {
-    Weights qkv, out, router, gate_up, down;
-    const float *attention_norm, *q_norm, *k_norm, *mlp_norm;
-} LayerWeights;
+    float *data;
+    size_t stride;
+    int32_t width;
+} Rows;
+
+// The arguments of each operation. kernels/operations.py says what those that it names compute.
+// With `accumulate`, the result is added to `out`.
+typedef struct {
+    const Matrix *table;
+    Rows out;
+    int32_t first_token;
+} Embed;
+
+typedef struct {
+    Rows x, out;
+    const float *weight;
+    float eps;
+} Norm;
+
+typedef struct {
+    Rows x, out;
+} Add;
+
+typedef struct {
+    const Matrix *matrix;
+    Rows x, out;
+    int32_t accumulate;
+} Linear;
+
+// The queries stay in place, at the start of each row.
+typedef struct {
+    Rows qkv;
+    const float *rope;             // [positions, head_dim]: cosines, then sines
+    const float *q_norm, *k_norm;  // or NULL
+    float eps;
+    int32_t cache;
+} WriteKv;
+
+typedef struct {
+    Rows queries, out;
+    int32_t cache, window;
+} Attend;
+
+// `scores` is overwritten. `chosen` holds the experts' indices as floats.
+typedef struct {
+    Rows scores, chosen, weights;
+    int32_t normalise;
+} Route;
+
+typedef struct {
+    const Matrix *gate_up, *down;  // one for each expert
+    Rows x, chosen, weights, out;
+    int32_t experts, accumulate;
+} MixExperts;
+
+typedef enum {
+    EMBED, NORM, ADD, LINEAR, WRITE_KV, ATTEND, ROUTE, MIX_EXPERTS,
+    ALL_REDUCE,   // pauses the step: see `core_advance`
+    KEEP_ROWS,    // moves the rows of the batch's kept tokens to the front
+    KEEP_TOKENS,  // drops the other tokens, after a KEEP_ROWS for all rows that are still needed
+    OUTPUT,       // copies the rows to the step's result, after KEEP_TOKENS
+} OpKind;
+
+typedef struct {
+    int32_t kind;
+    union {
+        Embed embed;
+        Norm norm;
+        Add add;
+        Linear linear;
+        WriteKv write_kv;
+        Attend attend;
+        Route route;
+        MixExperts mix_experts;
+        Rows rows;  // for ALL_REDUCE, KEEP_ROWS and OUTPUT
+    };
+} Op;
+
+// All that the operations point to must outlive the core. Only batches are checked, against
+// `vocab_size` and `positions`, so the operations' sizes must fit one another.
+typedef struct {
+    const Op *ops;
+    int32_t count, vocab_size, positions;
+} Program;
 
 // As in kernels/interface.py.
 typedef struct {
@@ -47,29 +135,24 @@ typedef struct {
     int32_t num_rows;
 } SamplingRows;
 
-typedef struct Core Core;
+// These three give NULL without memory or threads. The last two's results belong to the core.
+EXPORT Core *core_create(const PoolShape *pool, int32_t threads);
+EXPORT const Matrix *core_pack(Core *core, const Weights *weights);
+// Room for SLICE_TOKENS rows, `stride` floats apart.
+EXPORT float *core_take_rows(Core *core, int32_t width, size_t *stride);
 
-// The most tokens that go through the layers together, which keeps activations in cache.
-#define SLICE_TOKENS 576
-
-// rope: [positions, head_dim], cosines then sines. partial: [SLICE_TOKENS, hidden_size], or NULL
-// if there are no other ranks. Both must outlive the core. Gives NULL without memory or threads.
-EXPORT Core *core_create(const Shape *shape, const float *rope, int32_t positions, float *partial,
-                         int32_t threads);
-EXPORT void core_destroy(Core *core);
-EXPORT Status core_load_embedding(Core *core, const Weights *weights);
-EXPORT Status core_load_layer(Core *core, int32_t index, const LayerWeights *weights);
-// After the embedding, which serves as the head if `weights` is NULL.
-EXPORT Status core_load_head(Core *core, const float *norm, const Weights *weights);
+EXPORT Status core_load_program(Core *core, const Program *program);  // once
 EXPORT Status core_allocate_pool(Core *core, int32_t blocks);
+EXPORT void core_destroy(Core *core);
 
 // One of these four may run at a time. A step that is begun may be left unfinished.
-EXPORT Status core_begin(Core *core, const Batch *batch, float *hidden);
-// Runs the step to its end and gives 0, or stops and gives a count of rows of `partial`. The
-// caller replaces those with their sum over the ranks, and calls again.
-EXPORT int32_t core_advance(Core *core);
-// logits: [count, held_tokens]
-EXPORT void core_logits(Core *core, float *hidden, int32_t count, float *logits);
+// result: [kept tokens, the width of the program's OUTPUT]
+EXPORT Status core_begin(Core *core, const Batch *batch, float *result);
+// Runs the step to its end and gives 0, or stops at an ALL_REDUCE, gives its index in `op`, and
+// gives a count of its rows. The caller sums those over the ranks in place, and calls again.
+EXPORT int32_t core_advance(Core *core, int32_t *op);
+// x: [count, inputs]. out: [count, outputs]. There may be any number of rows.
+EXPORT void core_matmul(Core *core, const Matrix *matrix, float *x, int32_t count, float *out);
 EXPORT Status core_sample(Core *core, const float *logits, int64_t stride, int32_t count,
                           int32_t vocab, const int32_t *rows, const int32_t *positions,
                           const SamplingRows *params, int32_t *out);

@@ -6,18 +6,20 @@
 
 #include <math.h>
 
-Mixture mixture_create(Team *team, Arena *arena, const Shape *s) {
-    size_t choices = (size_t)SLICE_TOKENS * s->experts_per_token;
-    Mixture m = {team, s->num_experts, s->experts_per_token, .normalise = s->normalise_shares};
-    m.ends = arena_take(arena, m.count * sizeof(int));
-    m.products = arena_take(arena, m.count * sizeof(Product));
-    m.experts = arena_take(arena, choices * sizeof(int));
+MixtureSize mixture_size_with(MixtureSize size, const MixExperts *op) {
+    return (MixtureSize){MAX(size.experts, op->experts), MAX(size.per_token, op->chosen.width),
+                         MAX(size.width, op->gate_up->outputs), MAX(size.hidden, op->out.width)};
+}
+
+Mixture mixture_create(Team *team, Arena *arena, MixtureSize size) {
+    size_t choices = (size_t)SLICE_TOKENS * size.per_token;
+    Mixture m = {.team = team};
+    m.ends = arena_take(arena, size.experts * sizeof(int));
+    m.matmuls = arena_take(arena, size.experts * sizeof(Matmul));
     m.places = arena_take(arena, choices * sizeof(int));
-    m.shares = arena_take(arena, choices * sizeof(float));
     m.tokens = arena_take(arena, choices * sizeof(int));
-    m.scores = take_rows(arena, SLICE_TOKENS, m.count);
-    m.gated = take_rows(arena, choices, s->expert_width);
-    m.results = take_rows(arena, choices, s->hidden_size);
+    m.gated = take_rows(arena, choices, size.width);
+    m.results = take_rows(arena, choices, size.hidden);
     return m;
 }
 
@@ -36,80 +38,77 @@ static float exponentiate(float *scores, int count) {
 }
 
 // A tie goes to the first expert. Even NaN scores give experts that exist.
-static void choose(const void *job, int token, int thread) {
-    const Mixture *m = job;
-    float *scores = row_at(m->scores, token), *shares = m->shares + token * m->per_token;
-    float total = exponentiate(scores, m->count), chosen = 0;
-    for (int k = 0; k < m->per_token; k++) {
+void route_token(const Route *op, int row) {
+    float *scores = row_at(op->scores, row), *weights = row_at(op->weights, row);
+    float total = exponentiate(scores, op->scores.width), chosen_total = 0;
+    for (int k = 0; k < op->chosen.width; k++) {
         int best = 0;
-        for (int expert = 1; expert < m->count; expert++)
+        for (int expert = 1; expert < op->scores.width; expert++)
             if (scores[expert] > scores[best]) best = expert;
-        m->experts[token * m->per_token + k] = best;
-        chosen += shares[k] = scores[best];
+        row_at(op->chosen, row)[k] = (float)best;
+        chosen_total += weights[k] = scores[best];
         scores[best] = -1;
     }
-    for (int k = 0; k < m->per_token; k++) shares[k] /= m->normalise ? chosen : total;
+    for (int k = 0; k < op->chosen.width; k++) weights[k] /= op->normalise ? chosen_total : total;
 }
 
-static void sort_choices(const Mixture *m, int choices) {
-    memset(m->ends, 0, m->count * sizeof(int));
-    for (int choice = 0; choice < choices; choice++) m->ends[m->experts[choice]]++;
-    for (int expert = 0, start = 0; expert < m->count; expert++) {
+static int expert_of(const MixExperts *op, int choice) {
+    return (int)row_at(op->chosen, choice / op->chosen.width)[choice % op->chosen.width];
+}
+
+static void sort_choices(const Mixture *m, const MixExperts *op, int choices) {
+    memset(m->ends, 0, op->experts * sizeof(int));
+    for (int choice = 0; choice < choices; choice++) m->ends[expert_of(op, choice)]++;
+    for (int expert = 0, start = 0; expert < op->experts; expert++) {
         int size = m->ends[expert];
         m->ends[expert] = start;
         start += size;
     }
     for (int choice = 0; choice < choices; choice++) {
-        m->places[choice] = m->ends[m->experts[choice]]++;
-        m->tokens[m->places[choice]] = choice / m->per_token;
+        m->places[choice] = m->ends[expert_of(op, choice)]++;
+        m->tokens[m->places[choice]] = choice / op->chosen.width;
     }
 }
 
-// One job holds the gate_up products of all the experts in use, or else their down products.
-static void run_products(const Mixture *m, const Mlp *mlps, Rows in, bool down) {
+// One job holds the gate_up matmuls of all the experts in use, or else their down matmuls.
+static void run_matmuls(const Mixture *m, const MixExperts *op, bool down) {
     int used = 0;
-    for (int expert = 0, start = 0; expert < m->count; start = m->ends[expert++]) {
+    for (int expert = 0, start = 0; expert < op->experts; start = m->ends[expert++]) {
         if (m->ends[expert] == start) continue;
-        Rows gated = rows_from(m->gated, start);
-        m->products[used++] = (Product){
-            .matrix = down ? &mlps[expert].down : &mlps[expert].gate_up,
-            .in = down ? gated : in,
+        Rows gated = rows_from(m->gated, start), results = rows_from(m->results, start);
+        m->matmuls[used++] = (Matmul){
+            .op = down ? (Linear){&op->down[expert], gated, results, false}
+                       : (Linear){&op->gate_up[expert], op->x, gated, false},
             .picks = down ? NULL : m->tokens + start,
             .count = m->ends[expert] - start,
-            .out = down ? rows_from(m->results, start) : gated,
-            .destination = OVERWRITE,
         };
     }
-    matmul_many(m->team, m->products, used);
+    matmul_many(m->team, m->matmuls, used);
 }
 
 typedef struct {
     const Mixture *mixture;
-    int size;
-    Rows out;
-    Destination destination;
-} Blend;
+    const MixExperts *op;
+} Combine;
 
-static void blend(const void *job, int token, int thread) {
-    const Blend *b = job;
-    const Mixture *m = b->mixture;
-    float *out = row_at(b->out, token);
-    for (int i = 0, left = b->size; left > 0; i += LANES, left -= LANES) {
-        vec sum = b->destination == ACCUMULATE ? vec_load_first(out + i, left, 0) : vec_splat(0);
-        for (int choice = token * m->per_token; choice < (token + 1) * m->per_token; choice++) {
-            vec result = vec_load_first(row_at(m->results, m->places[choice]) + i, left, 0);
-            sum = vec_fma(result, vec_splat(m->shares[choice]), sum);
+static void combine(const void *argument, int token, int thread) {
+    const Combine *job = argument;
+    const MixExperts *op = job->op;
+    const int *places = job->mixture->places + token * op->chosen.width;
+    float *out = row_at(op->out, token), *weights = row_at(op->weights, token);
+    for (int i = 0, left = op->out.width; left > 0; i += LANES, left -= LANES) {
+        vec sum = op->accumulate ? vec_load_first(out + i, left, 0) : vec_splat(0);
+        for (int k = 0; k < op->chosen.width; k++) {
+            vec result = vec_load_first(row_at(job->mixture->results, places[k]) + i, left, 0);
+            sum = vec_fma(result, vec_splat(weights[k]), sum);
         }
         vec_store_first(out + i, sum, left);
     }
 }
 
-void mixture_run(const Mixture *m, const Matrix *router, const Mlp *mlps, Rows in, int count,
-                 Rows out, Destination destination) {
-    matmul(m->team, router, in, count, m->scores, OVERWRITE);
-    team_run(m->team, choose, m, count);
-    sort_choices(m, count * m->per_token);
-    run_products(m, mlps, in, false);
-    run_products(m, mlps, in, true);
-    team_run(m->team, blend, &(Blend){m, router->inputs, out, destination}, count);
+void mixture_run(const Mixture *m, const MixExperts *op, int count) {
+    sort_choices(m, op, count * op->chosen.width);
+    run_matmuls(m, op, false);
+    run_matmuls(m, op, true);
+    team_run(m->team, combine, &(Combine){m, op}, count);
 }

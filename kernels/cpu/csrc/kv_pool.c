@@ -12,7 +12,7 @@ static size_t head_bytes(const KvPool *pool) {
 bool kv_allocate(KvPool *pool, int blocks) {
     // An odd count of heads spreads one head's blocks over all the sets of a cache. The columns
     // at the end are there because attention reads values a whole tile wide.
-    pool->block_stride = head_bytes(pool) * (pool->layers * pool->heads | 1);
+    pool->block_stride = head_bytes(pool) * (pool->caches * pool->heads | 1);
     pool->block_stride += ROUND_UP(TILE_COLS * element_bytes(pool->fp8), CACHE_LINE);
     free(pool->data);
     pool->data = reserve_bytes(blocks * pool->block_stride);
@@ -41,11 +41,11 @@ INLINE void write_elements(char *group, bool fp8, int first, int stride, const f
     }
 }
 
-void kv_write(const KvPool *pool, int slot, int layer, int head, const float *key,
+void kv_write(const KvPool *pool, int slot, int cache, int head, const float *key,
               const float *value) {
     int offset = slot % pool->block_size, tokens = group_tokens(pool), token = offset % tokens;
     int dim = pool->head_dim, place = (tokens + token) * dim;
-    char *group = kv_group(pool, slot / pool->block_size, offset, layer, head);
+    char *group = kv_group(pool, slot / pool->block_size, offset, cache, head);
     write_elements(group, pool->fp8, token, tokens, key, dim);
     if (pool->fp8) write_elements(group, true, place, 1, value, dim);
     else memcpy((float *)group + place, value, dim * sizeof(float));
@@ -55,14 +55,14 @@ void kv_gather(const KvPool *pool, const int32_t *blocks, int count, int first_h
                char *packed) {
     size_t bytes = heads * head_bytes(pool);
     for (int i = 0; i < count; i++)
-        for (int layer = 0; layer < pool->layers; layer++, packed += bytes)
-            memcpy(packed, kv_group(pool, blocks[i], 0, layer, first_head), bytes);
+        for (int cache = 0; cache < pool->caches; cache++, packed += bytes)
+            memcpy(packed, kv_group(pool, blocks[i], 0, cache, first_head), bytes);
 }
 
 void kv_scatter(const KvPool *pool, const int32_t *blocks, int count, int first_head, int heads,
                 const char *packed) {
     size_t bytes = heads * head_bytes(pool);
     for (int i = 0; i < count; i++)
-        for (int layer = 0; layer < pool->layers; layer++, packed += bytes)
-            memcpy(kv_group(pool, blocks[i], 0, layer, first_head), packed, bytes);
+        for (int cache = 0; cache < pool->caches; cache++, packed += bytes)
+            memcpy(kv_group(pool, blocks[i], 0, cache, first_head), packed, bytes);
 }

@@ -1,4 +1,4 @@
-// Products of float32 rows with a packed matrix.
+// Matmuls of float32 rows with a packed matrix.
 //
 // An output is one chain of multiply-adds in one lane, from its bias through the inputs in order.
 // In 8 bits each group of inputs is such a chain from 0, and their scaled sums are one from the
@@ -128,13 +128,13 @@ INLINE vec silu(vec x) {
 }
 
 // Finishes the tile's panel `index`, which is the matrix's `panel`, into the rows from `row`.
-static void write_panel(const Product *p, const Tile *t, int index, int panel, int row, int rows) {
-    const Matrix *m = p->matrix;
-    const bool gated = m->gated, accumulate = p->destination == ACCUMULATE;
+static void write_panel(const Matmul *p, const Tile *t, int index, int panel, int row, int rows) {
+    const Matrix *m = p->op.matrix;
+    const bool gated = m->gated, accumulate = p->op.accumulate;
     int column = panel * panel_outputs(m), left = MIN(panel_outputs(m), m->outputs - column);
     for (int v = index * TILE_VECS; left > 0; v++, column += LANES, left -= LANES) {
         for (int r = 0; r < rows; r++) {
-            float *to = row_at(p->out, row + r) + column;
+            float *to = row_at(p->op.out, row + r) + column;
             vec y = gated ? silu(t->sums[r][v]) * t->sums[r][v + TILE_VECS / 2] : t->sums[r][v];
             vec_store_first(to, accumulate ? y + vec_load_first(to, left, 0) : y, left);
         }
@@ -142,13 +142,13 @@ static void write_panel(const Product *p, const Tile *t, int index, int panel, i
 }
 
 // Row blocks start on whole tiles, so only the last has short ones.
-static int first_row(const Product *p, int block) {
+static int first_row(const Matmul *p, int block) {
     return MIN(p->count, CEIL_DIV(p->count, TILE_ROWS) * block / p->row_blocks * TILE_ROWS);
 }
 
 // A task's panels are far apart, so that consecutive tasks carry on the same streams of reads.
-static void run_block(const Product *p, int index) {
-    const Matrix *m = p->matrix;
+static void run_block(const Matmul *p, int index) {
+    const Matrix *m = p->op.matrix;
     int block = index / p->column_blocks, panel = index % p->column_blocks;
     int row = first_row(p, block), end = first_row(p, block + 1);
     int tiles = CEIL_DIV(end - row, TILE_ROWS);
@@ -169,9 +169,9 @@ static void run_block(const Product *p, int index) {
         int rows = (end - row) / tiles;
         for (int r = row; r < row + rows; r++)
             for (int i = 0; i < panel_outputs(m); i += CACHE_LINE / sizeof(float))
-                __builtin_prefetch(row_at(p->out, r) + panel * panel_outputs(m) + i, 1);
+                __builtin_prefetch(row_at(p->op.out, r) + panel * panel_outputs(m) + i, 1);
         for (int r = 0; r < rows; r++)
-            t.in[r] = row_at(p->in, p->picks ? p->picks[row + r] : row + r);
+            t.in[r] = row_at(p->op.x, p->picks ? p->picks[row + r] : row + r);
         run(&t, m->type, rows, panels);
         for (int i = 0; i < panels; i++) write_panel(p, &t, i, panel + i * t.spacing, row, rows);
         row += rows;
@@ -179,7 +179,7 @@ static void run_block(const Product *p, int index) {
 }
 
 typedef struct {
-    const Product *products;
+    const Matmul *matmuls;
     int count;
 } Job;
 
@@ -188,28 +188,27 @@ static void run_task(const void *argument, int index, int thread) {
     int low = 0;
     for (int high = job->count; high - low > 1;) {
         int middle = (low + high) / 2;
-        if (job->products[middle].first_task <= index) low = middle;
+        if (job->matmuls[middle].first_task <= index) low = middle;
         else high = middle;
     }
-    run_block(&job->products[low], index - job->products[low].first_task);
+    run_block(&job->matmuls[low], index - job->matmuls[low].first_task);
 }
 
-void matmul_many(Team *team, Product *products, int count) {
+void matmul_many(Team *team, Matmul *matmuls, int count) {
     int tasks = 0;
-    for (Product *p = products; p < products + count; p++) {
-        int tiles = BLOCK_BYTES / (p->matrix->inputs * (int)sizeof(float) * TILE_ROWS);
+    for (Matmul *p = matmuls; p < matmuls + count; p++) {
+        int tiles = BLOCK_BYTES / (p->op.matrix->inputs * (int)sizeof(float) * TILE_ROWS);
         int rows = MIN(MAX(tiles, LEAST_BLOCK_TILES), MOST_BLOCK_TILES) * TILE_ROWS;
-        int panels = panel_count(p->matrix), threads = CEIL_DIV(team_size(team), count);
+        int panels = panel_count(p->op.matrix), threads = CEIL_DIV(team_size(team), count);
         int columns = ROUND_UP(CEIL_DIV(panels, widest_tile(p->count)), threads);
         p->first_task = tasks;
         p->row_blocks = CEIL_DIV(p->count, rows);
         p->column_blocks = MIN(columns, panels);
         tasks += p->row_blocks * p->column_blocks;
     }
-    team_run(team, run_task, &(Job){products, count}, tasks);
+    team_run(team, run_task, &(Job){matmuls, count}, tasks);
 }
 
-void matmul(Team *team, const Matrix *m, Rows in, int count, Rows out, Destination destination) {
-    Product product = {m, in, NULL, count, out, .destination = destination};
-    matmul_many(team, &product, 1);
+void matmul(Team *team, const Linear *op, int count) {
+    matmul_many(team, &(Matmul){*op, .count = count}, 1);
 }

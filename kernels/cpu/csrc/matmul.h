@@ -1,23 +1,18 @@
-// Products of float32 rows with a packed matrix.
+// Matmuls of float32 rows with a packed matrix.
 #pragma once
 
 #include "matrix.h"
 #include "rows.h"
 
-typedef enum { OVERWRITE, ACCUMULATE } Destination;
-
-// in: [count, inputs]. out: [count, outputs]. A gated matrix gives silu(gate) * value.
-void matmul(Team *team, const Matrix *m, Rows in, int count, Rows out, Destination destination);
+// Of the first `count` rows. A gated matrix gives silu(gate) * value.
+void matmul(Team *team, const Linear *op, int count);
 
 typedef struct {
-    const Matrix *matrix;
-    Rows in;
-    const int *picks;  // which rows of `in` to take; NULL: the first `count`
+    Linear op;
     int count;
-    Rows out;
-    Destination destination;
+    const int *picks;  // which rows of x to take; NULL: the first `count`
     int first_task, row_blocks, column_blocks;  // filled in by `matmul_many`
-} Product;
+} Matmul;
 
-// Runs independent products as one job.
-void matmul_many(Team *team, Product *products, int count);
+// Runs independent matmuls as one job.
+void matmul_many(Team *team, Matmul *matmuls, int count);

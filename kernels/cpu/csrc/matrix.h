@@ -1,15 +1,16 @@
-// Weights in the type that they came in, packed in the order in which a product reads them.
+// Weights in the type that they came in, packed in the order in which a matmul reads them.
 //
 // A panel is TILE_COLS outputs wide and holds, for each input in turn, the weights of those
 // outputs. The last panel is padded with zeros.
 #pragma once
 
+#include "core.h"
 #include "narrow.h"
 #include "team.h"
 
 typedef enum { BFLOAT16, FLOAT16, FLOAT32, INT8, FLOAT8 } WeightType;
 
-typedef struct {
+struct Matrix {
     WeightType type;
     int outputs, inputs;
     // There are two rows of weights for each output, a gate and a value. The first half of a
@@ -20,7 +21,7 @@ typedef struct {
     char *panels;
     float *bias;  // [panels, TILE_COLS], if biased
     float *scales;  // in 8 bits: [panels, groups, TILE_COLS]
-} Matrix;
+};
 
 INLINE bool is_scaled(WeightType type) { return type == INT8 || type == FLOAT8; }
 

@@ -1,20 +1,18 @@
 // Activations: rows of floats.
 #pragma once
 
+#include "core.h"
 #include "reserve.h"
 #include "simd.h"
 
-typedef struct {
-    float *data;
-    size_t stride;
-} Rows;
-
 INLINE float *row_at(Rows rows, int index) { return rows.data + index * rows.stride; }
 
-INLINE Rows rows_from(Rows rows, int index) { return (Rows){row_at(rows, index), rows.stride}; }
+INLINE Rows rows_from(Rows rows, int index) {
+    return (Rows){row_at(rows, index), rows.stride, rows.width};
+}
 
 // Rows are an odd number of cache lines apart, so a tile's rows fall in different cache sets.
-INLINE Rows take_rows(Arena *arena, size_t count, size_t width) {
+INLINE Rows take_rows(Arena *arena, size_t count, int width) {
     size_t line = CACHE_LINE / sizeof(float), stride = (CEIL_DIV(width, line) | 1) * line;
-    return (Rows){arena_take(arena, count * stride * sizeof(float)), stride};
+    return (Rows){arena_take(arena, count * stride * sizeof(float)), stride, width};
 }

@@ -5,8 +5,8 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "model.h"
 #include "reserve.h"
+#include "state.h"
 
 // The noise spans less than 20, so a token this far below the best cannot win, and even a million
 // of them hold less mass than a float32 top_p can tell from none.

@@ -6,7 +6,7 @@
 static const char *find_group(const KvPool *pool, SpanPlace place, int key) {
     int position = place.start + key, size = pool->block_size;
     int block = place.table[position >> __builtin_ctz(size)];
-    return kv_group(pool, block, position & (size - 1), place.layer, place.head);
+    return kv_group(pool, block, position & (size - 1), place.cache, place.head);
 }
 
 // Copies blocks that are smaller than a group into whole groups.

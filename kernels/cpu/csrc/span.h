@@ -17,7 +17,7 @@ typedef struct {
 // Those keys, of the span from position `start`, of one head of the sequence with this table.
 typedef struct {
     const int32_t *table;
-    int layer, head, start;
+    int cache, head, start;
     Keys keys;
 } SpanPlace;
 

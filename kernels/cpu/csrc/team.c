@@ -1,7 +1,7 @@
 // A team of threads that runs numbered tasks.
 //
-// Each thread has a share of the tasks, and takes from the far end of the others' when its own is
-// empty. A job waits for its tasks, never for the threads, so one that is asleep or has lost its
+// Each thread has its own tasks, and takes from the far end of the others' when its own run out.
+// A job waits for its tasks, never for the threads, so one that is asleep or has lost its
 // core to another process delays nothing unless it is in the middle of a task.
 #include "team.h"
 
@@ -23,10 +23,10 @@
 #define OWN_LINE _Alignas(128)
 
 typedef struct {
-    OWN_LINE _Atomic uint64_t share;  // the next task in the low half, the end in the high half
+    OWN_LINE _Atomic uint64_t tasks;  // the next task in the low half, the end in the high half
     Team *team;
-    pthread_t thread;
-} Member;
+    pthread_t handle;
+} Thread;
 
 struct Team {
     int size;
@@ -39,7 +39,7 @@ struct Team {
     OWN_LINE atomic_int unfinished;
     OWN_LINE atomic_int helpers_asleep;
     atomic_bool caller_asleep;
-    Member members[];
+    Thread threads[];
 };
 
 // Tasks round to nearest and flush subnormals, whatever mode a library has left the thread in.
@@ -79,13 +79,13 @@ static void wake(Team *team, pthread_cond_t *condition) {
 }
 
 // Gives a task's index, or -1.
-static int claim(Member *member, bool from_end) {
-    uint64_t share = atomic_load(&member->share);
+static int claim(Thread *owner, bool from_end) {
+    uint64_t tasks = atomic_load(&owner->tasks);
     for (;;) {
-        uint32_t next = (uint32_t)share, end = (uint32_t)(share >> 32);
+        uint32_t next = (uint32_t)tasks, end = (uint32_t)(tasks >> 32);
         if (next >= end) return -1;
-        uint64_t rest = from_end ? share - ((uint64_t)1 << 32) : share + 1;
-        if (atomic_compare_exchange_weak(&member->share, &share, rest))
+        uint64_t rest = from_end ? tasks - ((uint64_t)1 << 32) : tasks + 1;
+        if (atomic_compare_exchange_weak(&owner->tasks, &tasks, rest))
             return (int)(from_end ? end - 1 : next);
     }
 }
@@ -94,8 +94,8 @@ static int claim(Member *member, bool from_end) {
 static void work(Team *team, int thread) {
     int done = 0;
     for (int i = 0; i < team->size; i++) {
-        Member *member = &team->members[(thread + i) % team->size];
-        for (int index; (index = claim(member, i > 0)) >= 0; done++)
+        Thread *owner = &team->threads[(thread + i) % team->size];
+        for (int index; (index = claim(owner, i > 0)) >= 0; done++)
             team->task(team->job, index, thread);
     }
     if (done && atomic_fetch_sub(&team->unfinished, done) == done &&
@@ -134,14 +134,14 @@ static void post(Team *team) {
 }
 
 static void *help(void *argument) {
-    Member *self = argument;
+    Thread *self = argument;
     Team *team = self->team;
     swap_float_mode(FLOAT_MODE);
     for (unsigned seen = 0;;) {
         await_job(team, seen);
         seen = atomic_load(&team->jobs_posted);
         if (atomic_load(&team->stopping)) return NULL;
-        work(team, (int)(self - team->members));
+        work(team, (int)(self - team->threads));
     }
 }
 
@@ -156,7 +156,7 @@ void team_run(Team *team, Task *task, const void *job, int count) {
         uint64_t size = (uint64_t)team->size, start = 0;
         for (uint64_t i = 0; i < size; i++) {
             uint64_t end = ((uint64_t)count * (i + 1) + size - 1) / size;
-            atomic_store_explicit(&team->members[i].share, end << 32 | start, memory_order_release);
+            atomic_store_explicit(&team->threads[i].tasks, end << 32 | start, memory_order_release);
             start = end;
         }
         post(team);
@@ -167,7 +167,7 @@ void team_run(Team *team, Task *task, const void *job, int count) {
 }
 
 Team *team_start(int threads) {
-    size_t bytes = sizeof(Team) + (size_t)threads * sizeof(Member);
+    size_t bytes = sizeof(Team) + (size_t)threads * sizeof(Thread);
     Team *team = reserve_bytes(bytes);
     if (!team) return NULL;
     memset(team, 0, bytes);
@@ -183,9 +183,9 @@ Team *team_start(int threads) {
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
     for (team->size = 1; team->size < threads; team->size++) {
-        Member *member = &team->members[team->size];
-        member->team = team;
-        if (pthread_create(&member->thread, &attributes, help, member)) break;
+        Thread *owner = &team->threads[team->size];
+        owner->team = team;
+        if (pthread_create(&owner->handle, &attributes, help, owner)) break;
     }
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     pthread_attr_destroy(&attributes);
@@ -198,7 +198,7 @@ void team_stop(Team *team) {
     if (!team) return;
     atomic_store(&team->stopping, true);
     post(team);
-    for (int i = 1; i < team->size; i++) pthread_join(team->members[i].thread, NULL);
+    for (int i = 1; i < team->size; i++) pthread_join(team->threads[i].handle, NULL);
     pthread_cond_destroy(&team->finished);
     pthread_cond_destroy(&team->posted);
     pthread_mutex_destroy(&team->lock);

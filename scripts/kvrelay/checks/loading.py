@@ -16,11 +16,13 @@ import typer
 from torch import Tensor
 
 from kvrelay.bench.report.terminal import Terminal, number
-from kvrelay.common.config import DEFAULT_MODEL, ConfigError, Quantization, RunnerConfig, Shard
-from kvrelay.common.models.decoder import Decoder
-from kvrelay.common.models.native import NativeModel
+from kvrelay.common.checkpoint.formats import Quantization
+from kvrelay.common.config import DEFAULT_MODEL, RunnerConfig
+from kvrelay.common.errors import ConfigError
+from kvrelay.common.models.costs import weight_bytes
+from kvrelay.common.models.cuts import Shard
 from kvrelay.common.models.partition import check_parallel_size
-from kvrelay.common.runner.pool_size import weight_bytes
+from kvrelay.common.runner.load import load_model
 from kvrelay.kernels.cpu.build import load_core
 from kvrelay.process.lifecycle import print_error
 from kvrelay.settings.options import DEFAULT_LOAD_FORMAT, LoadFormat
@@ -53,10 +55,7 @@ def _load(config: RunnerConfig, on_core: bool) -> tuple[int, float]:
         load_core()
     ranks = _NoPeers() if config.shard.size > 1 else None
     before_bytes, began_s = peak_bytes(), time.perf_counter()
-    if on_core:
-        NativeModel(config, ranks)
-    else:
-        Decoder(config, "reference", ranks)
+    load_model(config, "cpu" if on_core else "reference", ranks)
     return peak_bytes() - before_bytes, time.perf_counter() - began_s
 
 
@@ -102,7 +101,9 @@ def main(
             max_model_len=min(_CONTEXT, info.spec.max_positions),
             shard=Shard(tensor_parallel_size - 1, tensor_parallel_size),
         )
-        forms: list[Quantization | None] = [None] if info.spec.fp8 else [None, "int8"]
+        forms: list[Quantization | None] = (
+            [None] if info.spec.weight_format.label else [None, "int8"]
+        )
         rows = [measure(config(quantization=form), loader == "core") for form in forms]
     except ConfigError as error:
         print_error(str(error))

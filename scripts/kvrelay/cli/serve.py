@@ -11,8 +11,9 @@ from typing import Annotated, Any, Literal
 from msgspec.structs import replace
 from typer import Argument, Option
 
-from kvrelay.common.config import DEFAULT_MODEL, ConfigError, ModelInfo, ModelSpec, Role
+from kvrelay.common.config import DEFAULT_MODEL, ConfigError, ModelInfo, Role
 from kvrelay.common.models.partition import check_parallel_size
+from kvrelay.common.models.spec import ModelSpec
 from kvrelay.common.protocol.endpoint import Endpoint
 from kvrelay.launch.launcher import Launcher
 from kvrelay.launch.sites import ThisHost, on_ray

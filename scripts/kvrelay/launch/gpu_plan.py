@@ -5,10 +5,14 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from kvrelay.common.config import ConfigError, ModelSpec, Quantization, Role
-from kvrelay.common.models.partition import parallel_sizes, rank_spec
+from kvrelay.common.checkpoint.formats import Quantization
+from kvrelay.common.config import Role
+from kvrelay.common.errors import ConfigError
+from kvrelay.common.models.costs import element_bytes, token_kv_elements, weight_bytes
+from kvrelay.common.models.partition import parallel_sizes
+from kvrelay.common.models.spec import ModelSpec
 from kvrelay.common.parallel.ranks import group_reserve_bytes
-from kvrelay.common.runner.pool_size import CONTEXT_BYTES, HEADROOM_BYTES, weight_bytes
+from kvrelay.common.runner.pool_size import CONTEXT_BYTES, HEADROOM_BYTES
 from kvrelay.common.transfer.rank_links import worker_link_reserve_bytes
 from kvrelay.settings import configs
 from kvrelay.settings.options import EngineOptions, WorkerOptions
@@ -78,12 +82,11 @@ class Planner:
         self._utilization = configs.gpu_memory_utilization(engine)
         self._memory_bytes = memory_bytes
         dtype, cache = configs.element_types(spec, engine)
-        element_bytes = 1 if cache == "fp8" else 4 if dtype == "float32" else 2
-        head_bytes = 2 * spec.num_layers * spec.head_dim * element_bytes
+        kv_bytes = element_bytes(dtype if cache == "auto" else cache)
         self._sizes = parallel_sizes(spec)
         quantization: Quantization | None = "int8" if engine.quantization else None
         self._weight_bytes = {n: weight_bytes(spec, dtype, quantization, n) for n in self._sizes}
-        self._token_bytes = {n: head_bytes * rank_spec(spec, n).num_kv_heads for n in self._sizes}
+        self._token_bytes = {n: kv_bytes * token_kv_elements(spec, n) for n in self._sizes}
         self._link_bytes = functools.cache(functools.partial(worker_link_reserve_bytes, spec))
         self._least_tokens = max(
             engine.max_model_len or 0, (engine.num_blocks or 0) * engine.block_size or LEAST_TOKENS

@@ -9,7 +9,8 @@ from typing import Any
 from rich.console import Console
 from rich.table import Table
 
-from kvrelay.common.config import ApiConfig, ModelSpec
+from kvrelay.common.config import ApiConfig
+from kvrelay.common.models.spec import ModelSpec
 
 
 def print_summary(
@@ -70,8 +71,8 @@ def _table(workers: list[dict[str, Any]]) -> Table:
 
 
 def _weights(spec: ModelSpec, worker: dict[str, Any]) -> str | None:
-    if spec.fp8 is not None:
-        return "fp8, from the checkpoint"
+    if label := spec.weight_format.label:
+        return f"{label.lower()}, from the checkpoint"
     return None if worker["quantization"] == "none" else str(worker["quantization"])
 
 

@@ -15,15 +15,14 @@ from kvrelay.common.config import (
     Budget,
     ClusterConfig,
     ConfigError,
-    DType,
     KvCacheDType,
     ModelInfo,
-    ModelSpec,
     Role,
     RunnerConfig,
-    Shard,
 )
+from kvrelay.common.models.cuts import Shard
 from kvrelay.common.models.partition import check_parallel_size
+from kvrelay.common.models.spec import DType, ModelSpec
 from kvrelay.decode_node.policy import colocated_budget, decode_budget
 from kvrelay.prefill_node.policy import prefill_budget
 from kvrelay.settings.options import (

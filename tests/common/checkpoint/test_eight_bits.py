@@ -6,10 +6,18 @@ from safetensors.torch import load_file
 
 from kvrelay.common.checkpoint.resolve import resolve_model
 from kvrelay.common.checkpoint.weights import Weights
-from kvrelay.common.config import ConfigError, Shard
+from kvrelay.common.config import ConfigError
+from kvrelay.common.models.cuts import Shard
 from kvrelay.kernels.interface import Quantized
 from support.models.checkpoints import FP8_FORMATS, fp8_checkpoint, fp8_config
-from support.models.editing import assert_same, edit_tensors, everything, refusal, widened
+from support.models.editing import (
+    assert_same,
+    edit_tensors,
+    everything,
+    layer_tensors,
+    refusal,
+    widened,
+)
 
 LAYER = "model.layers.0"
 K = f"{LAYER}.self_attn.k_proj.weight"
@@ -61,7 +69,7 @@ def test_fp8_stays_in_8_bits_and_keeps_its_values(family, form, dtype):
     assert model.spec.checkpoint_dtype == dtype
     narrow = everything(Weights(model, torch.float32), model.spec)
     fields = ("gate_up", "down") if form == "fbgemm" else ("qkv", "out", "gate_up", "down")
-    assert in_8_bits(narrow) == matrices(*fields, layers=model.spec.num_layers)
+    assert in_8_bits(narrow) == matrices(*fields, layers=len(model.spec.layers))
     assert narrow["0.down"].values.dtype == torch.float8_e4m3fn
     assert_same(widened(narrow), load(twin))
     with pytest.raises(ConfigError, match="already in FP8"):
@@ -70,8 +78,11 @@ def test_fp8_stays_in_8_bits_and_keeps_its_values(family, form, dtype):
 
 def test_a_group_is_a_block_unless_a_cut_falls_inside_one():
     model = resolve_model(str(fp8_checkpoint("mixtral")[0]))
-    layers = [Weights(model, torch.float32, shard=Shard(0, size)).layer(0) for size in (1, 4)]
-    assert [(layer.qkv.group, layer.out.group) for layer in layers] == [(32, 32), (32, 16)]
+    layers = [
+        layer_tensors(Weights(model, torch.float32, shard=Shard(0, size)), model.spec, 0)
+        for size in (1, 4)
+    ]
+    assert [(layer["qkv"].group, layer["out"].group) for layer in layers] == [(32, 32), (32, 16)]
 
 
 def test_parts_of_one_matrix_may_be_stored_differently(checkpoint):

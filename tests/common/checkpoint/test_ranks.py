@@ -8,13 +8,17 @@ import torch
 from msgspec.structs import replace
 
 from kvrelay.common.checkpoint import readers
+from kvrelay.common.checkpoint.formats.fp8 import Fp8
+from kvrelay.common.checkpoint.formats.plain import Plain
 from kvrelay.common.checkpoint.resolve import resolve_model
 from kvrelay.common.checkpoint.weights import Weights
-from kvrelay.common.config import ConfigError, Fp8Weights, Shard
-from kvrelay.common.runner.pool_size import weight_bytes
+from kvrelay.common.config import ConfigError
+from kvrelay.common.models.costs import weight_bytes
+from kvrelay.common.models.cuts import Shard
 from kvrelay.kernels.interface import Quantized
 from support.models.checkpoints import fp8_checkpoint, tiny_checkpoint
 from support.models.editing import assert_same, everything, widened
+from support.models.specs import reshaped
 
 CASES = [
     ("llama", None),
@@ -33,8 +37,10 @@ CASES = [
 def model_for(name: str):
     if name.startswith("dummy"):
         model = resolve_model("shape:tiny-moe", dummy=True)
-        fp8 = Fp8Weights((24, 48)) if "fp8" in name else None
-        return replace(model, spec=replace(model.spec, vocab_size=509, qkv_bias=True, fp8=fp8))
+        form = Fp8((24, 48)) if "fp8" in name else Plain()
+        return replace(
+            model, spec=reshaped(model.spec, vocab_size=509, qkv_bias=True, weight_format=form)
+        )
     if name == "fp8":
         return resolve_model(str(fp8_checkpoint("qwen3_moe", block=(24, 48))[0]))
     return resolve_model(
@@ -47,8 +53,9 @@ def cut(name: str, whole: torch.Tensor, spec, rank: int, size: int) -> torch.Ten
     if field in ("embedding", "head"):
         return torch.nn.functional.pad(whole, (0, 0, 0, -len(whole) % size)).chunk(size)[rank]
     if field.startswith("qkv"):
-        heads = [spec.num_heads, spec.num_kv_heads, spec.num_kv_heads]
-        parts = whole.split([count * spec.head_dim for count in heads])
+        mixer = spec.layers[0].mixer
+        heads = [mixer.heads, mixer.kv_heads, mixer.kv_heads]
+        parts = whole.split([count * mixer.head_dim for count in heads])
         ways = [min(size, count) for count in heads]
         return torch.cat([p.chunk(n)[rank * n // size] for p, n in zip(parts, ways, strict=True)])
     if field.startswith("gate_up"):

@@ -7,12 +7,13 @@ from pathlib import Path
 
 import pytest
 import torch
+from msgspec.structs import asdict
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
-from kvrelay.common.checkpoint.layout import tensor_shapes
 from kvrelay.common.checkpoint.resolve import resolve_model
-from kvrelay.common.config import Llama3Rope, cache_dir
+from kvrelay.common.config import cache_dir
+from kvrelay.common.models.rope import Llama3Rope, Rope
 from kvrelay.common.models.shapes import SHAPES
 from support.models.checkpoints import EOS_IDS, SMOLLM, TOKENIZER_SIZE, tiny_checkpoint
 from support.models.editing import edit_tensors, refusal
@@ -30,24 +31,27 @@ def remove(folder: Path, *patterns: str) -> None:
 @pytest.mark.parametrize(
     ("family", "switches"),
     [
-        ("llama", {"qkv_bias", "out_bias", "mlp_bias"}),
+        ("llama", {"qkv_bias", "out_bias", "bias"}),
         ("llama3", set()),
         ("qwen2", {"qkv_bias"}),
-        ("qwen3", {"qk_norm", "tied_embeddings"}),
+        ("qwen3", {"tied_embeddings"}),
     ],
 )
 def test_each_family_is_described(family, switches):
     model = resolve_model(str(tiny_checkpoint(family)))
     spec = model.spec
-    assert {name for name in spec.__struct_fields__ if getattr(spec, name) is True} == switches
-    assert spec.rope_scaling == (Llama3Rope(8, 1, 4, 64) if family == "llama3" else None)
+    (layer,) = set(spec.layers)
+    fields = asdict(spec) | asdict(layer.mixer) | asdict(layer.mlp)
+    assert {name for name, value in fields.items() if value is True} == switches
+    assert layer.mixer.qk_norm_eps == (1e-6 if family == "qwen3" else 0)
+    assert layer.mixer.rope.scaling == (Llama3Rope(8, 1, 4, 64) if family == "llama3" else None)
     assert (model.token_limit, model.eos_token_ids) == (TOKENIZER_SIZE, EOS_IDS)
     assert (spec.vocab_size > model.token_limit) == (family == "qwen2")
 
 
 def test_a_real_model_resolves_by_name():
     model = resolve_model(SMOLLM)
-    assert (model.spec.num_layers, model.spec.checkpoint_dtype) == (30, "bfloat16")
+    assert (len(model.spec.layers), model.spec.checkpoint_dtype) == (30, "bfloat16")
     assert (model.token_limit, model.eos_token_ids) == (49_152, (2,))
     assert resolve_model(model.weights_dir).fingerprint == model.fingerprint
 
@@ -63,8 +67,8 @@ def test_a_config_from_before_transformers_5_means_the_same(checkpoint):
     old = {"rope_parameters": None, "head_dim": None, "dtype": None, "torch_dtype": "float16"}
     folder = checkpoint("llama3", **old, rope_theta=500_000, rope_scaling=scaling)
     spec = resolve_model(str(folder), dummy=True).spec
-    assert (spec.rope_theta, spec.rope_scaling) == (500_000, Llama3Rope(8, 1, 4, 64))
-    assert (spec.head_dim, spec.checkpoint_dtype) == (16, "float16")
+    assert spec.layers[0].mixer.rope == Rope(500_000, Llama3Rope(8, 1, 4, 64))
+    assert (spec.layers[0].mixer.head_dim, spec.checkpoint_dtype) == (16, "float16")
     assert resolve_model(str(folder)).spec.checkpoint_dtype == "float32"  # what the files hold
 
 
@@ -92,15 +96,6 @@ def test_a_window_that_is_named_but_unused_is_accepted(checkpoint):
         ({"rope_parameters": {"full_attention": {"rope_theta": 9}}}, "one kind of layer"),
         ({"shared_expert_intermediate_size": 64}, "shared_expert_intermediate_size"),
         ({"rope_parameters": {"rope_type": "llama3"}}, "factor"),
-        (
-            {
-                "use_sliding_window": True,
-                "sliding_window": 128,
-                "max_window_layers": 1,
-                "layer_types": None,
-            },
-            "sliding window",
-        ),
         ({"is_causal": False}, "is_causal"),
         ({"num_key_value_heads": 3}, "num_key_value_heads"),
         ({"hidden_size": "wide"}, "hidden_size"),
@@ -279,7 +274,7 @@ def test_a_stand_in_that_cannot_be_made_says_why(checkpoint, tmp_path, monkeypat
     ],
 )
 def test_built_in_shapes_have_their_models_sizes(name, billions):
-    count = sum(torch.Size(shape).numel() for shape in tensor_shapes(SHAPES[name]).values())
+    count = sum(torch.Size(fused.shape).numel() for fused in SHAPES[name].held_tensors())
     assert round(count / 1e9, 2) == billions
 
 
@@ -294,7 +289,7 @@ def test_built_in_shapes_resolve_only_as_dummies():
 
 def test_a_worker_does_not_import_transformers():
     code = (
-        "import sys, kvrelay.common.checkpoint.weights, kvrelay.common.models.rope,"
+        "import sys, kvrelay.common.runner.load,"
         "kvrelay.common.transfer.pair_links; sys.exit('transformers' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

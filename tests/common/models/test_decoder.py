@@ -9,7 +9,7 @@ import torch
 
 from kvrelay.common.checkpoint.resolve import resolve_model
 from kvrelay.common.config import ConfigError, RunnerConfig
-from kvrelay.common.models.decoder import Decoder
+from kvrelay.common.runner.load import load_model
 from kvrelay.kernels.gpu import launch
 from kvrelay.kernels.reference import matmul
 from support.kernels.batches import DEVICE, DTYPES, PADDING, Entry, make_batch
@@ -128,7 +128,7 @@ def test_the_interpreter_refuses_bfloat16_and_computes_such_checkpoints_in_float
 def test_triton_on_a_cpu_needs_the_interpreter(monkeypatch):
     monkeypatch.setattr(launch, "INTERPRETED", False)
     with pytest.raises(ConfigError, match="TRITON_INTERPRET"):
-        Decoder(RunnerConfig(model=resolve_model("shape:tiny", dummy=True)), "triton")
+        load_model(RunnerConfig(model=resolve_model("shape:tiny", dummy=True)), "triton")
 
 
 @pytest.mark.gpu

@@ -8,8 +8,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.qwen3.modeling_qwen3 import Qwen3RotaryEmbedding
 
 from kvrelay.common.checkpoint.resolve import resolve_model
-from kvrelay.common.config import Experts
-from kvrelay.common.models.rope import rope_table
+from kvrelay.common.models.layers.mlp import Experts, GatedMlp
+from kvrelay.common.models.rope_table import rope_table
 from support.models.editing import refusal
 
 SLIDING, FULL = "sliding_attention", "full_attention"
@@ -24,33 +24,38 @@ def spec_of(folder):
 
 
 @pytest.mark.parametrize(
-    ("family", "changes", "window"),
+    ("family", "changes", "windows"),
     [
-        ("mistral", {"sliding_window": 5}, 5),
-        ("mistral", {"sliding_window": 2048}, 0),
-        ("mistral", {"sliding_window": 5, "layer_types": [SLIDING, SLIDING]}, 5),
-        ("mistral", {"sliding_window": 5, "layer_types": [FULL, FULL]}, 0),
-        ("mixtral", {"sliding_window": 5}, 5),
-        ("qwen2", {**QWEN_WINDOW, "max_window_layers": 0}, 5),
-        ("qwen3", {**QWEN_WINDOW, "max_window_layers": 2}, 0),
-        ("qwen3_moe", {**QWEN_WINDOW, "max_window_layers": 3}, 5),
-        ("qwen3_moe", {"sliding_window": 5}, 0),
-        ("llama", {"sliding_window": 5, "use_sliding_window": False}, 0),
+        ("mistral", {"sliding_window": 5}, [5, 5]),
+        ("mistral", {"sliding_window": 2048}, [0, 0]),
+        ("mistral", {"sliding_window": 5, "layer_types": [SLIDING, SLIDING]}, [5, 5]),
+        ("mistral", {"sliding_window": 5, "layer_types": [FULL, FULL]}, [0, 0]),
+        ("mistral", {"sliding_window": 5, "layer_types": [SLIDING, FULL]}, [5, 0]),
+        ("mixtral", {"sliding_window": 5}, [5, 5]),
+        ("qwen2", {**QWEN_WINDOW, "max_window_layers": 0}, [5, 5]),
+        ("qwen2", {**QWEN_WINDOW, "max_window_layers": 1}, [0, 5]),
+        ("qwen3", {**QWEN_WINDOW, "max_window_layers": 2}, [0, 0]),
+        ("qwen3", {**QWEN_WINDOW, "layer_types": [SLIDING, FULL]}, [5, 0]),
+        ("qwen3_moe", {**QWEN_WINDOW, "max_window_layers": 3}, [5, 5, 5]),
+        ("qwen3_moe", {"sliding_window": 5}, [0, 0, 0]),
+        ("llama", {"sliding_window": 5, "use_sliding_window": False}, [0, 0]),
     ],
 )
-def test_the_window_is_the_one_that_transformers_applies(checkpoint, family, changes, window):
+def test_each_layers_window_is_the_one_that_transformers_applies(
+    checkpoint, family, changes, windows
+):
     folder = checkpoint(family, **changes)
-    assert spec_of(folder).sliding_window == window
+    assert [layer.mixer.window for layer in spec_of(folder).layers] == windows
     oracle = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
-    for layer in oracle(torch.arange(9)[None], output_attentions=True, use_cache=False).attentions:
-        assert layer[0, 0, -1].count_nonzero() == (window or 9)
+    layers = oracle(torch.arange(9)[None], output_attentions=True, use_cache=False).attentions
+    assert [layer[0, 0, -1].count_nonzero() for layer in layers] == [n or 9 for n in windows]
 
 
 def test_later_mistrals_have_no_window(checkpoint):
     path = checkpoint("mistral") / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"sliding_window": None}))
-    spec = spec_of(path.parent)
-    assert (spec.sliding_window, spec.head_dim) == (0, 16)
+    mixer = spec_of(path.parent).layers[0].mixer
+    assert (mixer.window, mixer.head_dim) == (0, 16)
 
 
 @pytest.mark.parametrize(
@@ -59,19 +64,20 @@ def test_later_mistrals_have_no_window(checkpoint):
         ({}, (1,)),
         ({"mlp_only_layers": None, "num_local_experts": None, "num_experts": 8}, ()),
         ({"mlp_only_layers": [3], "decoder_sparse_step": 2, "num_hidden_layers": 6}, (0, 2, 3, 4)),
-        ({"num_local_experts": 0}, None),
+        ({"num_local_experts": 0}, (0, 1, 2)),
     ],
 )
 def test_which_layers_have_experts(checkpoint, changes, dense):
     spec = spec_of(checkpoint("qwen3_moe", norm_topk_prob=True, **changes))
-    expected = Experts(count=8, per_token=3, width=64, normalise=True, dense_layers=dense)
-    assert spec.experts == (None if dense is None else expected)
+    experts = Experts(count=8, per_token=3, width=64, normalise=True)
+    for index, layer in enumerate(spec.layers):
+        assert layer.mlp == (GatedMlp(width=160) if index in dense else experts)
 
 
 @pytest.mark.parametrize(
     ("family", "changes", "cause"),
     [
-        ("mistral", {"layer_types": [FULL, SLIDING]}, "only some layers"),
+        ("mistral", {"layer_types": [SLIDING]}, "layer_types"),
         ("mixtral", {"sliding_window": 5, "layer_types": [FULL, FULL]}, "only some layers"),
         ("llama", {"sliding_window": 5}, "sliding_window 5"),
         ("qwen3", {"layer_types": [FULL, "linear_attention"]}, "linear_attention"),
@@ -112,14 +118,14 @@ def test_scaled_rope_equals_transformers(checkpoint, scaling, context, spelling)
     oracle = Qwen3RotaryEmbedding(AutoConfig.from_pretrained(folder))
     cos, sin = oracle(torch.zeros(1), positions[None])
     expected = torch.cat([cos[0, :, :16], sin[0, :, :16]], dim=1)
-    torch.testing.assert_close(rope_table(spec, 20_000)[positions], expected, rtol=0, atol=1e-6)
+    table = rope_table(spec.layers[0].mixer.rope, 32, 20_000)
+    torch.testing.assert_close(table[positions], expected, rtol=0, atol=1e-6)
 
 
 def test_attn_factor_can_cancel_yarns_own(checkpoint):
     rope = {"rope_type": "yarn", "factor": 4.0, "attn_factor": 0.8782488562869419}
-    assert spec_of(checkpoint(rope_parameters=rope)).rope_scaling.attention_factor == pytest.approx(
-        1
-    )
+    scaling = spec_of(checkpoint(rope_parameters=rope)).layers[0].mixer.rope.scaling
+    assert scaling.attention_factor == pytest.approx(1)
 
 
 def test_scaling_that_a_later_null_would_undo_is_refused(checkpoint):

@@ -9,7 +9,8 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from kvrelay.common.config import ConfigError, Shard
+from kvrelay.common.config import ConfigError
+from kvrelay.common.models.cuts import Shard
 from kvrelay.common.parallel import ranks as ranks_module
 from kvrelay.common.parallel.messages import Setup
 from kvrelay.common.parallel.ranks import GlooRanks, NcclRanks, group_reserve_bytes, join_ranks
@@ -22,7 +23,7 @@ from support.fake_graphs import FakeCuda
 from support.models.driving import TableModel, config_for, described_model
 from support.models.ranks import on_ranks
 
-MODEL = described_model(64, 64, num_heads=4, num_kv_heads=2)
+MODEL = described_model(64, 64, heads=4, kv_heads=2)
 
 
 def over_gloo(size, work):

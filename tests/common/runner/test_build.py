@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from kvrelay.common.config import ConfigError
-from kvrelay.common.models.decoder import Decoder
 from kvrelay.common.runner.build import build_runner, choose_kernels
 from kvrelay.decode_node.graphs import DecodeGraphs
 from kvrelay.kernels.cpu import build as core_build
+from kvrelay.kernels.eager import EagerExecutor
 from support.models.driving import config_for, described_model
 
 MODEL = described_model(64, 64, checkpoint_dtype="bfloat16")
@@ -70,7 +70,7 @@ def test_a_setting_that_cannot_be_honoured_is_refused(closing, monkeypatch, sett
 
 
 def test_weights_that_cannot_fit_are_refused_before_loading(closing):
-    huge = described_model(64, 64, hidden_size=1 << 16, intermediate_size=1 << 18, num_layers=999)
+    huge = described_model(64, 64, hidden_size=1 << 16, width=1 << 18, num_layers=999)
     with pytest.raises(ConfigError, match="The weights of described take"):
         build_runner(config_for(huge))
 
@@ -79,7 +79,7 @@ def test_running_out_of_memory_at_start_up_is_explained(closing, monkeypatch):
     def allocate_pool(model, num_blocks):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(Decoder, "allocate_pool", allocate_pool)
+    monkeypatch.setattr(EagerExecutor, "allocate_pool", allocate_pool)
     with pytest.raises(ConfigError, match="cpu ran out of memory"):
         build_runner(config_for(MODEL, kernels="reference"))
 

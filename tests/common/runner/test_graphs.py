@@ -7,9 +7,9 @@ import torch
 from msgspec.structs import replace
 
 from kvrelay.common.engine.step import PromptScoring
-from kvrelay.common.models.decoder import Decoder
 from kvrelay.common.runner import runner as runner_module
 from kvrelay.common.runner.build import build_runner
+from kvrelay.common.runner.load import load_model
 from kvrelay.common.runner.runner import ModelRunner
 from kvrelay.common.runner.staging import Staging
 from kvrelay.common.runner.stream import CudaStream
@@ -96,8 +96,8 @@ def test_the_sizes_cover_every_batch(cuda, max_rows, sizes):
 @interpreted
 def test_a_padded_batch_shrinks_from_nine_to_one(cuda, closing):
     config = config_for(small_model(), max_rows=10, num_blocks=20, max_model_len=16)
-    eager = closing(ModelRunner(Decoder(config, "reference"), config))
-    graphed = closing(ModelRunner(Decoder(config, "triton"), config, DecodeGraphs))
+    eager = closing(ModelRunner(load_model(config, "reference"), config))
+    graphed = closing(ModelRunner(load_model(config, "triton"), config, DecodeGraphs))
     assert_same_run(shrink_from_nine_to_one(graphed), shrink_from_nine_to_one(eager))
     # By size, from 10 down to 1. Sampling is eager while the featured sequence runs.
     assert [graph.replays for graph in cuda.graphs[0::2]] == [1, 2, 1, 1, 1]
@@ -210,12 +210,12 @@ def test_stale_padding_would_be_noticed(counting, monkeypatch):
 def test_the_reference_kernels_cannot_be_captured(cuda):
     config = config_for(small_model())
     with pytest.raises(CaptureError):
-        ModelRunner(Decoder(config, "reference"), config, DecodeGraphs)
+        ModelRunner(load_model(config, "reference"), config, DecodeGraphs)
 
 
 @interpreted
 def test_a_kernel_cannot_run_for_the_first_time_in_a_capture(cuda):
-    model = Decoder(config_for(small_model()), "triton")
+    model = load_model(config_for(small_model()), "triton")
     model.allocate_pool(1)
     blocks, data = torch.zeros(1, dtype=torch.int32), torch.empty(1, model.block_bytes).byte()
     with pytest.raises(CaptureError, match="compiled"), torch.cuda.graph(torch.cuda.CUDAGraph()):
@@ -269,7 +269,7 @@ def test_serving_needs_no_kernel_that_the_warm_up_did_not_compile(
     config = config_for(
         tiny_model(), max_rows=12, max_step_tokens=64, num_blocks=256, deterministic=deterministic
     )
-    model = Decoder(config, "triton")
+    model = load_model(config, "triton")
     sample = model.sample
     model.sample = lambda *args: sample(*args).zero_()  # no kernel has written the tokens
     runner = closing(ModelRunner(model, config))
@@ -317,7 +317,7 @@ def test_a_gpus_pool_takes_most_of_its_memory_budget(closing):
     before_bytes = torch.cuda.memory_reserved(0)
     # Its KV is wide enough for the memory, and not the cap on blocks, to limit the pool.
     model = described_model(
-        64, 64, num_layers=8, num_heads=8, num_kv_heads=8, head_dim=128, checkpoint_dtype="float16"
+        64, 64, num_layers=8, heads=8, kv_heads=8, head_dim=128, checkpoint_dtype="float16"
     )
     closing(build_runner(replace(gpu_config(num_blocks=None), model=model), DecodeGraphs))
     share_bytes = torch.cuda.mem_get_info(0)[1] // 5

@@ -8,9 +8,9 @@ import torch
 from msgspec.structs import replace
 
 from kvrelay.common.engine.step import PromptScoring
-from kvrelay.common.models.native import NativeModel
 from kvrelay.common.protocol.request import Sampling
 from kvrelay.common.runner import penalties
+from kvrelay.common.runner.load import load_model
 from kvrelay.common.runner.logprobs import LOWEST_LOGPROB, SCORING_SLICE_TOKENS
 from kvrelay.common.runner.rows import noise_key
 from kvrelay.common.runner.runner import ModelRunner
@@ -83,7 +83,9 @@ def drive(closing):
 
 @pytest.fixture(params=["cpu", "reference"])
 def sample(request):
-    return NativeModel(config_for(MODEL)).sample if request.param == "cpu" else reference_sample
+    return (
+        load_model(config_for(MODEL), "cpu").sample if request.param == "cpu" else reference_sample
+    )
 
 
 @pytest.mark.parametrize("feature", FEATURES)

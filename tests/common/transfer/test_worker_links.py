@@ -10,9 +10,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from kvrelay.common.config import Shard
 from kvrelay.common.engine.links import LinkClosed, LinkListening, LinkReady, TransferDone
-from kvrelay.common.models.partition import kv_heads
+from kvrelay.common.models.cuts import Shard
 from kvrelay.common.parallel import messages as pm
 from kvrelay.common.transfer.rank_links import RankLinks
 from kvrelay.common.transfer.worker_links import WorkerLinks
@@ -21,7 +20,7 @@ from support.link_ends import HOST, NO_DEADLINE_S, Events, until
 from support.models.driving import config_for, described_model
 
 HEADS, HEAD_BYTES, BLOCKS = 6, 32, 8
-MODEL = described_model(32, 32, num_heads=12, num_kv_heads=HEADS, intermediate_size=48)
+MODEL = described_model(32, 32, heads=12, kv_heads=HEADS, width=48)
 
 
 class HeadPool:
@@ -58,7 +57,7 @@ class Side:
         self.size, self.events = size, Events()
         generator = torch.Generator().manual_seed(seed)
         whole = torch.randint(256, (BLOCKS, HEADS, HEAD_BYTES), generator=generator).byte()
-        self._heads = [kv_heads(HEADS, Shard(rank, size)) for rank in range(size)]
+        self._heads = [MODEL.spec.kv_heads.held_units(Shard(rank, size)) for rank in range(size)]
         self.gpus = [fabric and FakeGpu(fabric) for _ in range(size)]
         self.pools = [HeadPool(whole[:, h], g) for h, g in zip(self._heads, self.gpus, strict=True)]
         self._calls = queue.SimpleQueue()

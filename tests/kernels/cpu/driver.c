@@ -14,9 +14,10 @@ enum { BFLOAT16, FLOAT16, FLOAT32, INT8, FLOAT8 };
 
 typedef struct {
     int tokens;  // few, unless it is to cross a span: an emulator is slow
-    int type, block_size, fp8_pool, window;
+    int type, block_size, fp8_pool;
+    int window;   // in the first layer
     int experts;  // in the second layer
-    int ranks;    // pauses for sums, as one rank of several does
+    int ranks;    // pauses for all-reduces, as one rank of several does
 } Variant;
 
 static const Variant VARIANTS[] = {
@@ -49,51 +50,96 @@ static void *random_weights(int type, int count, uint32_t *state) {
     return weights;
 }
 
-static Weights random_matrix(int type, int outputs, int inputs, const float *bias,
-                             uint32_t *state) {
-    int groups = inputs % 3 ? 1 : 3;
-    float *scales = type >= INT8 ? random_weights(FLOAT32, outputs * groups, state) : NULL;
-    for (int i = 0; scales && i < outputs * groups; i++) scales[i] /= 100;
-    void *values = random_weights(type, outputs * inputs, state);
-    return (Weights){values, bias, scales, type, inputs / groups};
+typedef struct {
+    Core *core;
+    Variant variant;
+    uint32_t state;
+    const float *bias;
+    Op ops[40];
+    int count;
+} Builder;
+
+static const Matrix *matrices(Builder *b, int type, int count, int outputs, int inputs, int gated) {
+    int rows = count * outputs * (1 + gated), groups = inputs % 3 ? 1 : 3;
+    float *scales = type >= INT8 ? random_weights(FLOAT32, rows * groups, &b->state) : NULL;
+    for (int i = 0; scales && i < rows * groups; i++) scales[i] /= 100;
+    void *values = random_weights(type, rows * inputs, &b->state);
+    const float *bias = count == 1 ? b->bias : NULL;
+    Weights w = {values, bias, scales, type, inputs / groups, count, outputs, inputs, gated};
+    const Matrix *packed = core_pack(b->core, &w);
+    require(packed != NULL, "pack");
+    free(values);
+    free(scales);
+    return packed;
 }
 
-static void free_matrix(Weights w) {
-    free(w.values);
-    free((void *)w.scales);
+static Rows rows(Builder *b, int width) {
+    Rows taken = {.width = width};
+    taken.data = core_take_rows(b->core, width, &taken.stride);
+    require(taken.data != NULL, "take rows");
+    return taken;
 }
 
-static void load_layer(Core *core, int index, int type, int experts, const float *norm,
-                       const float *bias, uint32_t *state) {
-    int mlps = experts ? experts : 1, width = experts ? WIDTH : MLP;
-    LayerWeights w = {.attention_norm = norm, .q_norm = norm, .k_norm = norm, .mlp_norm = norm};
-    w.qkv = random_matrix(type, QKV, HIDDEN, bias, state);
-    w.out = random_matrix(type, HIDDEN, HEADS * DIM, bias, state);
-    if (experts) w.router = random_matrix(FLOAT32, experts, HIDDEN, NULL, state);
-    w.gate_up = random_matrix(type, mlps * 2 * width, HIDDEN, experts ? NULL : bias, state);
-    w.down = random_matrix(type, mlps * HIDDEN, width, experts ? NULL : bias, state);
-    require(core_load_layer(core, index, &w) == OK, "load a layer");
-    Weights all[] = {w.qkv, w.out, w.router, w.gate_up, w.down};
-    for (int i = 0; i < 5; i++) free_matrix(all[i]);
+#define RECORD(b, ...) ((b)->ops[(b)->count++] = (Op){__VA_ARGS__})
+
+static Rows norm(Builder *b, Rows x, const float *weight) {
+    Rows out = rows(b, x.width);
+    RECORD(b, NORM, .norm = {x, out, weight, 1e-5f});
+    return out;
 }
 
-static Core *build(Variant v, int threads, const float *rope) {
-    static float partial[SLICE_TOKENS * HIDDEN];
-    Shape shape = {VOCAB, 0, VOCAB, HIDDEN, MLP, LAYERS, HEADS, KV_HEADS, DIM, v.block_size, 1,
-                   v.fp8_pool, v.window, v.experts, PER_TOKEN, WIDTH, v.ranks, 1e-5f};
-    Core *core = core_create(&shape, rope, TOKENS, v.ranks ? partial : NULL, threads);
-    require(core != NULL, "create");
-    uint32_t state = 1;
-    float norm[HIDDEN], *bias = random_weights(FLOAT32, QKV, &state);
-    for (int i = 0; i < HIDDEN; i++) norm[i] = 1 + bias[i];
-    for (int layer = 0; layer < LAYERS; layer++)
-        load_layer(core, layer, v.type, layer ? v.experts : 0, norm, bias, &state);
-    Weights embedding = random_matrix(v.type, VOCAB, HIDDEN, NULL, &state);
-    require(core_load_embedding(core, &embedding) == OK, "load the embedding");
-    require(core_load_head(core, norm, NULL) == OK, "load the head");
-    free_matrix(embedding);
-    free(bias);
-    return core;
+static Rows linear(Builder *b, int type, Rows x, Rows out, int gated, int accumulate) {
+    const Matrix *matrix = matrices(b, type, 1, out.width, x.width, gated);
+    RECORD(b, LINEAR, .linear = {matrix, x, out, accumulate});
+    return out;
+}
+
+static void experts(Builder *b, Rows x, Rows out, int accumulate) {
+    int type = b->variant.type;
+    Rows scores = linear(b, FLOAT32, x, rows(b, EXPERTS), 0, 0);
+    Rows chosen = rows(b, PER_TOKEN), weights = rows(b, PER_TOKEN);
+    RECORD(b, ROUTE, .route = {scores, chosen, weights, b->variant.ranks});
+    const Matrix *gate_up = matrices(b, type, EXPERTS, WIDTH, HIDDEN, 1);
+    const Matrix *down = matrices(b, type, EXPERTS, HIDDEN, WIDTH, 0);
+    RECORD(b, MIX_EXPERTS,
+           .mix_experts = {gate_up, down, x, chosen, weights, out, EXPERTS, accumulate});
+}
+
+static void all_reduce(Builder *b, Rows partial, Rows residual) {
+    if (!b->variant.ranks) return;
+    RECORD(b, ALL_REDUCE, .rows = partial);
+    RECORD(b, ADD, .add = {partial, residual});
+}
+
+// Loads a decoder, and gives its head. The builder must last as long as its core.
+static const Matrix *build(Builder *b, Variant v, int threads, const float *rope) {
+    static float gains[HIDDEN];
+    *b = (Builder){.variant = v, .state = 1};
+    b->core = core_create(&(PoolShape){LAYERS, KV_HEADS, DIM, v.block_size, v.fp8_pool}, threads);
+    require(b->core != NULL, "create");
+    const Matrix *table = matrices(b, v.type, 1, VOCAB, HIDDEN, 0);
+    b->bias = random_weights(FLOAT32, QKV, &b->state);
+    for (int i = 0; i < HIDDEN; i++) gains[i] = 1 + b->bias[i];
+    Rows residual = rows(b, HIDDEN), out = v.ranks ? rows(b, HIDDEN) : residual;
+    RECORD(b, EMBED, .embed = {table, residual, 0});
+    for (int layer = 0; layer < LAYERS; layer++) {
+        Rows qkv = linear(b, v.type, norm(b, residual, gains), rows(b, QKV), 0, 0);
+        Rows queries = {qkv.data, qkv.stride, HEADS * DIM}, attended = rows(b, HEADS * DIM);
+        RECORD(b, WRITE_KV, .write_kv = {qkv, rope, gains, gains, 1e-5f, layer});
+        RECORD(b, ATTEND, .attend = {queries, attended, layer, layer ? 0 : v.window});
+        all_reduce(b, linear(b, v.type, attended, out, 0, !v.ranks), residual);
+        Rows x = norm(b, residual, gains);
+        if (layer && v.experts) experts(b, x, out, !v.ranks);
+        else linear(b, v.type, linear(b, v.type, x, rows(b, MLP), 1, 0), out, 0, !v.ranks);
+        all_reduce(b, out, residual);
+    }
+    Rows hidden = norm(b, residual, gains);
+    RECORD(b, KEEP_ROWS, .rows = hidden);
+    RECORD(b, .kind = KEEP_TOKENS);
+    RECORD(b, OUTPUT, .rows = hidden);
+    require(core_load_program(b->core, &(Program){b->ops, b->count, VOCAB, TOKENS}) == OK, "load");
+    free((void *)b->bias);
+    return table;
 }
 
 // Fills the pool with NaN, and gives a table that runs through it backwards.
@@ -124,7 +170,9 @@ static void run(Variant variant, int block_size, int threads, int chunked, float
     uint32_t state = 2;
     memset(out, 0, TOKENS * (VOCAB + 1) * sizeof(float));
     for (int i = 0; i < TOKENS * DIM; i++) rope[i] = (float)draw(&state) * 0x1p-23f - 1;
-    Core *core = build(variant, threads, rope);
+    Builder builder;
+    const Matrix *head = build(&builder, variant, threads, rope);
+    Core *core = builder.core;
     int blocks = (TOKENS + block_size - 1) / block_size;
     prepare_pool(core, blocks, block_size, table);
     for (int t = 0; t < TOKENS; t++) {
@@ -138,8 +186,8 @@ static void run(Variant variant, int block_size, int threads, int chunked, float
         Batch batch = {tokens + t, positions + t, slots + t, (int32_t[]){0}, (int32_t[]){0, count},
                        table, NULL, count, 1, 1, blocks, count};
         require(core_begin(core, &batch, hidden) == OK, "begin");
-        while (core_advance(core)) require(variant.ranks, "no pause without ranks");
-        core_logits(core, hidden, count, out + t * VOCAB);
+        for (int32_t op; core_advance(core, &op);) require(variant.ranks, "no pause without ranks");
+        core_matmul(core, head, hidden, count, out + t * VOCAB);
     }
     sample(core, out, variant.tokens, out + TOKENS * VOCAB);
     core_destroy(core);

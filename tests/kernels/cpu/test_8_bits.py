@@ -1,7 +1,5 @@
 """Weights and KV in 8 bits give what transformers gives from the same values, widened."""
 
-import dataclasses
-
 import pytest
 import torch
 from transformers import DynamicCache
@@ -20,14 +18,15 @@ def assert_matches(stepper, oracle):
     torch.testing.assert_close(stepper.logits(Chunk(0, 0, TOKENS)), expected, atol=2e-4, rtol=0)
 
 
-def change_layers(monkeypatch, change):
-    load = Weights.layer
+def change_matrix(monkeypatch, module, change):
+    """`change` maps the matrix and the bias that are loaded for a module to others."""
+    load = Weights.linear
 
-    def changed(weights, index):
-        layer = load(weights, index)
-        return dataclasses.replace(layer, **change(layer))
+    def changed(weights, linear, prefix):
+        loaded = load(weights, linear, prefix)
+        return change(*loaded) if module in linear.outputs else loaded
 
-    monkeypatch.setattr(Weights, "layer", changed)
+    monkeypatch.setattr(Weights, "linear", changed)
 
 
 @pytest.mark.parametrize("family", [*FAMILIES, "odd"])
@@ -61,7 +60,7 @@ def test_every_byte_of_an_embedding_is_widened_and_scaled(dtype, scale, monkeypa
     scales = scale * (0.5 + torch.rand(384, 4, generator=torch.Generator().manual_seed(0)))
     chunk, found = Chunk(0, 0, range(384)), []
     for matrix in values.float() * scales.repeat_interleave(16, 1), Quantized(values, scales):
-        monkeypatch.setattr(Weights, "embedding", lambda _, matrix=matrix: matrix)
+        change_matrix(monkeypatch, "model.embed_tokens", lambda *_, matrix=matrix: (matrix, None))
         found.append(Stepper(tiny_checkpoint("llama")).logits(chunk))
     assert torch.equal(*found)
 
@@ -76,7 +75,7 @@ def test_every_byte_of_an_embedding_is_widened_and_scaled(dtype, scale, monkeypa
     ],
 )
 def test_a_malformed_matrix_is_an_error(change, message, monkeypatch):
-    change_layers(monkeypatch, lambda layer: {"out": change(layer.out)})
+    change_matrix(monkeypatch, "self_attn.o_proj", lambda out, bias: (change(out), bias))
     with pytest.raises(ValueError, match=message):
         Stepper(tiny_checkpoint("llama"))
 
@@ -119,7 +118,7 @@ def test_the_pool_clamps_and_rounds_to_even(monkeypatch):
     sizes = torch.cat([exact, ties, ties.nextafter(exact[1:]), ties.nextafter(exact[:-1]), beyond])
     values = torch.cat([sizes, -sizes])
     bias = torch.cat([torch.zeros(2048), values])
-    change_layers(monkeypatch, lambda layer: {"qkv": layer.qkv * 0, "qkv_bias": bias})
+    change_matrix(monkeypatch, "self_attn.q_proj", lambda qkv, _: (qkv * 0, bias))
     folder = tiny_checkpoint("llama", num_attention_heads=2, head_dim=512, num_hidden_layers=1)
     stepper = Stepper(folder, length=16, kv_cache_dtype="fp8")
     stepper.logits(Chunk(0, 0, [5]))

@@ -84,6 +84,7 @@ VARIANTS = {
     "int8 and an fp8 pool": (odd_checkpoint, INT8 | FP8_POOL, (1, 64)),
     "short window": (lambda: tiny_checkpoint("mistral"), FP8_POOL, (4,)),
     "long window": (lambda: windowed(300), {}, (2, 256)),
+    "some windows": (lambda: tiny_checkpoint("some_windows"), {}, (16,)),
     "experts": (odd_experts, {}, (16,)),
     "int8 experts": (odd_experts, INT8, (8,)),
     "fp8 experts": (lambda: fp8_checkpoint("mixtral", "block")[0], FP8_POOL, (32,)),

@@ -5,20 +5,19 @@ from functools import partial
 import pytest
 import torch
 
-from kvrelay.common.config import Shard
-from kvrelay.common.models.partition import kv_heads
+from kvrelay.common.models.cuts import Shard
 from support.kernels.core_steps import Chunk, Stepper, int32, odd_experts, random_tokens, same_bits
-from support.models.checkpoints import fp8_checkpoint, tiny_checkpoint
+from support.models.checkpoints import FAMILIES, fp8_checkpoint, tiny_checkpoint
 from support.models.ranks import on_ranks
 
 
 @pytest.mark.parametrize(
     ("checkpoint", "size", "settings"),
     [
+        *(pytest.param(partial(tiny_checkpoint, name), 2, {}, id=name) for name in FAMILIES),
         pytest.param(lambda: tiny_checkpoint("llama"), 4, {}, id="biases"),
         pytest.param(lambda: tiny_checkpoint("qwen3", vocab_size=389), 4, {}, id="padded and tied"),
         pytest.param(lambda: tiny_checkpoint("mistral"), 2, {"quantization": "int8"}, id="int8"),
-        pytest.param(lambda: tiny_checkpoint("mixtral"), 2, {}, id="experts"),
         pytest.param(odd_experts, 2, {"quantization": "int8"}, id="int8 experts"),
         pytest.param(lambda: fp8_checkpoint("qwen3_moe", "block")[0], 4, {}, id="fp8 experts"),
     ],
@@ -70,7 +69,10 @@ def test_heads_carry_a_sequence_between_parallel_sizes(settings):
     blocks = sender.tables[0, : 64 // sender.block_size]
 
     def work(shard, ranks):
-        stepper, heads = Stepper(folder, shard=shard, ranks=ranks, **settings), kv_heads(2, shard)
+        stepper, heads = (
+            Stepper(folder, shard=shard, ranks=ranks, **settings),
+            range(shard.rank // 2, shard.rank // 2 + 1),
+        )
         packed = torch.empty(len(blocks), stepper.model.block_bytes, dtype=torch.uint8)
         sender.model.gather_heads(blocks, heads, packed)
         stepper.model.scatter_blocks(blocks, packed)

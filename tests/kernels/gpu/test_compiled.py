@@ -33,7 +33,7 @@ def kernels():
 
 
 @pytest.mark.parametrize(
-    ("gpu", "left_out"), [("H100", set()), ("A100", {"embed", "route", "group", "combine"})]
+    ("gpu", "left_out"), [("H100", set()), ("A100", {"route", "group", "combine"})]
 )
 def test_every_kernel_compiles(kernels, gpu, left_out):
     names = {kernel["kernel"] for kernel in kernels if kernel["gpu"] == gpu}

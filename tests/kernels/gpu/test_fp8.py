@@ -5,7 +5,7 @@ import torch
 from transformers import AutoModelForCausalLM, DynamicCache
 
 from kvrelay.kernels.interface import FP8_MAX
-from kvrelay.kernels.reference.operations import ReferenceOperations
+from kvrelay.kernels.reference.kernels import ReferenceKernels
 from support.kernels.batches import DEVICE, DTYPES, Entry, make_batch
 from support.kernels.gpus import operations
 from support.models.checkpoints import tiny_checkpoint
@@ -44,7 +44,7 @@ def test_every_code_tie_and_neighbour_of_a_tie_is_encoded_as_torch_does(gpu):
     expected = values.clamp(-FP8_MAX, FP8_MAX).to(E4M3)
     number = ~values.isnan()  # the sign of a NaN is not kept
     assert len(expected.view(torch.uint8)[number].unique()) == 254
-    for ops in (operations(**gpu), ReferenceOperations()):
+    for ops in (operations(**gpu), ReferenceKernels()):
         actual = written(ops, torch.zeros_like(values), values)[1]
         assert torch.equal(actual.view(torch.uint8)[number], expected.view(torch.uint8)[number])
         assert torch.equal(actual.float().isnan(), ~number)
@@ -53,7 +53,7 @@ def test_every_code_tie_and_neighbour_of_a_tie_is_encoded_as_torch_does(gpu):
 def test_a_key_is_rounded_once():
     """In 16 bits this one would become the tie between 1 and 1.125, and then 1."""
     ones = torch.ones(128, dtype=DTYPES[-1])
-    for ops in (operations(), ReferenceOperations()):
+    for ops in (operations(), ReferenceKernels()):
         assert (written(ops, ones, ones, cosine=1.0626)[0].float() == 1.125).all()
 
 

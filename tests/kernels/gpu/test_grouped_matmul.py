@@ -6,11 +6,11 @@ from torch.testing import assert_close
 
 from kvrelay.kernels.interface import Quantized
 from kvrelay.kernels.reference import matmul as reference_matmul
-from kvrelay.kernels.reference.operations import ReferenceOperations
+from kvrelay.kernels.reference.kernels import ReferenceKernels
 from support.kernels.batches import DEVICE, DTYPES, int32
 from support.kernels.gpus import operations
 
-REFERENCE = ReferenceOperations()
+REFERENCE = ReferenceKernels()
 INT8, E4M3, HALF = torch.int8, torch.float8_e4m3fn, DTYPES[-1]
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 4e-2}
 

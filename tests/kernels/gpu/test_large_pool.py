@@ -5,7 +5,7 @@ import mmap
 import pytest
 import torch
 
-from kvrelay.kernels.gpu.operations import TritonOperations
+from kvrelay.kernels.gpu.kernels import TritonKernels
 from kvrelay.kernels.gpu.routing import Groups
 from kvrelay.kernels.interface import Quantized
 from support.kernels.batches import DEVICE, Entry, int32, make_batch
@@ -25,7 +25,7 @@ def untouched_pool():
 
 
 def test_the_last_block_behaves_like_the_first():
-    ops, pool = TritonOperations(torch.device(DEVICE)), untouched_pool()
+    ops, pool = TritonKernels(torch.device(DEVICE)), untouched_pool()
     qkv = torch.randn(17, 4 * 16).to(DEVICE, torch.float16)
     rope = torch.randn(16, 16).to(DEVICE)
     entries = [Entry(0, 15, 1), Entry(0, 0, 16)]
@@ -49,7 +49,7 @@ def test_the_last_expert_behaves_like_the_first():
     experts, shape = 2**18 + 1, (32, 256)  # the last starts at weight 2 ** 31
     values = untouched_pool().flatten().view(torch.int8)[: experts * 32 * 256].view(-1, *shape)
     weight = Quantized(values, torch.empty((experts, 32, 1)))
-    ops, x = TritonOperations(torch.device(DEVICE)), torch.ones((1, 256), dtype=torch.float16)
+    ops, x = TritonKernels(torch.device(DEVICE)), torch.ones((1, 256), dtype=torch.float16)
     for expert, value in ((0, 1), (experts - 1, 2)):
         values[expert], weight.scales[expert] = value, 0.5
         counts = torch.zeros(experts, dtype=torch.int32)

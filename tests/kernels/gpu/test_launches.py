@@ -5,9 +5,10 @@ from collections import Counter
 
 import pytest
 import torch
+from msgspec.structs import replace
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from kvrelay.common.config import Experts
+from kvrelay.common.models.shapes import SHAPES
 from support.kernels.batches import Filters, make_rows
 from support.kernels.launches import LAYERS, meta_decoder, recorded, run_copies, run_step
 
@@ -15,9 +16,9 @@ both_modes = pytest.mark.parametrize("deterministic", [False, True])
 MAX_ROWS, MAX_STEP_TOKENS = 256, 2048
 ODD = {
     "hidden_size": 42,
-    "intermediate_size": 75,
-    "num_heads": 3,
-    "num_kv_heads": 1,
+    "width": 75,
+    "heads": 3,
+    "kv_heads": 1,
     "head_dim": 12,
     "vocab_size": 387,
 }
@@ -39,12 +40,13 @@ class DeviceWork(TorchDispatchMode):
 
 
 @both_modes
-def test_a_decode_step_takes_nine_launches_a_layer_and_four_more(deterministic):
+def test_a_decode_step_takes_nine_launches_a_layer_and_five_more(deterministic):
     # Meta tensors hold no data, so any read by the host would raise.
     decoder = meta_decoder("qwen3-8b", deterministic=deterministic)
     with recorded() as launches, DeviceWork() as work:
         run_step(decoder, decodes=8)
     assert Counter([launch.name for launch in launches] + work.names) == {
+        "embed": 1,
         "norm": 2 * LAYERS + 1,
         "matmul" if deterministic else "mm": 4 * LAYERS + 1,
         "rope_write": LAYERS,
@@ -62,23 +64,24 @@ def test_a_layer_of_experts_takes_twelve_launches():
     names = Counter([launch.name for launch in launches if launch.grid[0]] + work.names)
     per_layer = {"mm": 3, "norm": 2, "product": 2}
     per_layer |= dict.fromkeys(["rope_write", "decode", "route", "group", "combine"], 1)
-    outside = Counter(["norm", "mm", "reduce_chunks", "choose"])
+    outside = Counter(["embed", "norm", "mm", "reduce_chunks", "choose"])
     assert names == Counter({name: LAYERS * n for name, n in per_layer.items()}) + outside
 
 
-def test_a_narrow_8_bit_product_fills_an_h100():
+def test_a_narrow_8_bit_matmul_fills_an_h100():
     decoder = meta_decoder("qwen3-8b", size=4, quantization="int8")
     with recorded() as launches:
         for tokens in (1, 16, 32, 64):
             run_step(decoder, decodes=tokens)
     grids = [launch.grid for launch in launches if launch.name == "product" and launch.grid[0]]
-    assert min(programs * splits for programs, splits in grids) >= 128  # of 132: shares are equal
+    assert min(programs * splits for programs, splits in grids) >= 128  # of 132: splits are equal
 
 
 @both_modes
-def test_one_mixed_step_compiles_every_tile_of_8_bit_products_and_experts(deterministic):
-    experts = Experts(count=4, per_token=2, width=128, normalise=True, dense_layers=(0,))
-    spec = {"experts": experts, "tied_embeddings": True, "sliding_window": 24}
+def test_one_mixed_step_compiles_every_tile_of_8_bit_matmuls_and_experts(deterministic):
+    dense, sparse = (SHAPES[name].layers[0] for name in ("shape:tiny", "shape:tiny-moe"))
+    spec = {"layers": (dense, replace(sparse, mixer=replace(sparse.mixer, window=24)))}
+    spec["tied_embeddings"] = True
     settings = {"quantization": "int8", "kv_cache_dtype": "fp8", "deterministic": deterministic}
     decoder = meta_decoder("tiny-moe", spec=spec, size=2, **settings)
     with recorded() as warm_up:
@@ -120,16 +123,16 @@ def test_one_mixed_step_compiles_all_that_serving_needs(shape, spec, block_size,
 
     warmed = {launch.key() for launch in warm_up}
     assert {launch.key() for launch in serving} == warmed
-    assert len(warmed) <= (14 if deterministic else 10)
+    assert len(warmed) <= (15 if deterministic else 11)
 
 
 @pytest.mark.parametrize(
     ("shape", "spec", "block_size"),
-    [("qwen3-8b", {"num_kv_heads": 32}, 16), ("tiny", ODD | {"num_kv_heads": 3}, 1)],
+    [("qwen3-8b", {"kv_heads": 32}, 16), ("tiny", ODD | {"kv_heads": 3}, 1)],
     ids=["real", "odd"],
 )
 def test_any_heads_travel_in_one_launch_of_the_kernel_for_whole_blocks(shape, spec, block_size):
-    decoder, heads = meta_decoder(shape, spec=spec, block_size=block_size), spec["num_kv_heads"]
+    decoder, heads = meta_decoder(shape, spec=spec, block_size=block_size), spec["kv_heads"]
     with recorded() as warm_up:
         run_copies(decoder, 1)
     blocks = torch.empty(2, dtype=torch.int32, device="meta")
@@ -157,6 +160,6 @@ def test_keys_do_tell_specialisations_apart():
     """The test above would be empty if they ignored alignment."""
     with recorded() as launches:
         run_step(meta_decoder("tiny"), decodes=1)
-    launch = launches[0]
+    launch = next(launch for launch in launches if launch.name == "norm")
     shifted = launch._replace(args=(launch.args[0].flatten()[1:], *launch.args[1:]))
     assert shifted.key() != launch.key()

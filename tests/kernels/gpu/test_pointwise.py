@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from kvrelay.kernels.gpu.operations import TritonOperations
-from kvrelay.kernels.reference.operations import ReferenceOperations
+from kvrelay.kernels.gpu.kernels import TritonKernels
+from kvrelay.kernels.reference.kernels import ReferenceKernels
 from support.kernels.batches import (
     DEVICE,
     DTYPES,
@@ -17,12 +17,12 @@ from support.kernels.batches import (
 )
 
 pytestmark = pytest.mark.parametrize("dtype", DTYPES, ids=str)
-REFERENCE = ReferenceOperations()
+REFERENCE = ReferenceKernels()
 
 
 @pytest.fixture
 def triton():
-    return TritonOperations(torch.device(DEVICE), deterministic=True)
+    return TritonKernels(torch.device(DEVICE), deterministic=True)
 
 
 @pytest.fixture
@@ -39,8 +39,6 @@ def test_norms(triton, randn, tokens, hidden):
     assert_close(triton.add_norm(*args), REFERENCE.add_norm(*args))
     args = (x, None, weight, 1e-4)
     assert_close(triton.add_norm(*args), REFERENCE.add_norm(*args))
-    args = (int32([tokens - 1, 0, -1, tokens // 2]), x, weight, 1e-4)
-    assert_close(triton.embed_norm(*args), REFERENCE.embed_norm(*args))
 
 
 @pytest.mark.parametrize("first", [0, 5])

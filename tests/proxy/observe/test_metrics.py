@@ -11,11 +11,12 @@ from msgspec.structs import replace
 from prometheus_client.parser import text_string_to_metric_families
 from torch.utils.flop_counter import FlopCounterMode
 
-from kvrelay.common.config import Experts
+from kvrelay.common.models.layers.mlp import Experts
 from kvrelay.common.models.shapes import SHAPES
 from kvrelay.common.protocol import messages as m
 from kvrelay.proxy.observe.histogram import Histogram, quantile_s
 from kvrelay.proxy.observe.work import Work
+from support.models.specs import reshaped
 from support.scenes import MonitoredSimulation
 from support.simulation import BLOCK, TICK_S
 
@@ -186,10 +187,11 @@ def test_work_is_what_torch_counts_for_the_same_model():
     from transformers import LlamaConfig, LlamaForCausalLM
 
     spec, tokens = SHAPES["shape:tiny"], 10
+    mixer, mlp = spec.layers[0].mixer, spec.layers[0].mlp
     config = LlamaConfig(
-        vocab_size=spec.vocab_size, hidden_size=spec.hidden_size, head_dim=spec.head_dim,
-        intermediate_size=spec.intermediate_size, num_hidden_layers=spec.num_layers,
-        num_attention_heads=spec.num_heads, num_key_value_heads=spec.num_kv_heads,
+        vocab_size=spec.vocab_size, hidden_size=spec.hidden_size, head_dim=mixer.head_dim,
+        intermediate_size=mlp.width, num_hidden_layers=len(spec.layers),
+        num_attention_heads=mixer.heads, num_key_value_heads=mixer.kv_heads,
         attn_implementation="eager",
     )  # fmt: skip
     model = LlamaForCausalLM(config)
@@ -203,16 +205,16 @@ def test_work_is_what_torch_counts_for_the_same_model():
         attention_pairs=tokens**2,  # eager attention computes the masked half too
     )  # fmt: skip
     work = Work.since(m.Stats(), handle, spec)
-    assert work.flops == pytest.approx(counter.get_total_flops(), abs=tokens * spec.head_dim)
+    assert work.flops == pytest.approx(counter.get_total_flops(), abs=tokens * mixer.head_dim)
     assert work.memory_bytes == 4 * weights + 2 * tokens * handle.hardware.block_bytes // BLOCK
 
 
 def test_work_counts_a_tokens_own_experts_and_8_bit_weights():
     dense, handle = SHAPES["shape:tiny"], MonitoredSimulation("colocated").nodes[0].handle
     # Two experts of half the width are as much work as the plain MLP, but for the router.
-    experts = Experts(count=8, per_token=2, width=dense.intermediate_size // 2, normalise=True)
-    sparse, routers = replace(dense, experts=experts), dense.num_layers * 8 * dense.hidden_size
-    mlps = dense.num_layers * 3 * dense.intermediate_size * dense.hidden_size
+    experts = Experts(count=8, per_token=2, width=128 // 2, normalise=True)
+    sparse, routers = reshaped(dense, mlp=experts), len(dense.layers) * 8 * dense.hidden_size
+    mlps = len(dense.layers) * 3 * 128 * dense.hidden_size
 
     def work(spec, tokens):
         handle.stats = m.Stats(steps=1, tokens_decoded=tokens, tokens_sampled=tokens)
@@ -223,4 +225,5 @@ def test_work_counts_a_tokens_own_experts_and_8_bit_weights():
     assert work(sparse, 1) == (flops + 2 * routers, weight_bytes + 4 * routers)
     assert work(sparse, 500)[1] == weight_bytes + 4 * (routers + 3 * mlps)  # all eight are read
     handle.identity = replace(handle.identity, quantization="int8")
-    assert work(dense, 1) == (flops, weight_bytes // 4)
+    rows = 2 * (128 + 64 + 256 + 64) + dense.vocab_size  # each has a float32 scale
+    assert work(dense, 1) == (flops, weight_bytes // 4 + 4 * rows)

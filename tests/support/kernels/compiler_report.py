@@ -2,7 +2,7 @@
 
 It needs no GPU, but must run without TRITON_INTERPRET. From the tests folder:
 
-    python -m operations.compiler_report H100 A100
+    python -m support.kernels.compiler_report H100 A100
 
 With --wide it takes every kind of kernel that the larger models launch, which takes minutes.
 """
@@ -19,13 +19,13 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 
-from kvrelay.common.config import Fp8Weights
+from kvrelay.common.checkpoint.formats.fp8 import Fp8
 from support.kernels.launches import GPUS, Launch, meta_decoder, recorded, run_copies, run_step
 
 SHAPES = ("qwen3-0.6b", "qwen3-8b", "llama-3.1-8b")
 INT8, FP8_CACHE = {"quantization": "int8"}, {"kv_cache_dtype": "fp8"}
-FP8_BLOCKS = {"spec": {"fp8": Fp8Weights((128, 128))}}
-# A shape, its settings, and by card the kernels to take: the first launch with these constants.
+FP8_BLOCKS = {"spec": {"weight_format": Fp8((128, 128))}}
+# A shape, its settings, and by GPU the kernels to take: the first launch with these constants.
 SAMPLES = [
     ("qwen3-8b", INT8, {"H100": {"product": {"ROWS": 16}}}),
     ("qwen3-8b", INT8, {"H100": {"product": {"ROWS": 64}}}),

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 
 from kvrelay.common.checkpoint.resolve import resolve_model
 from kvrelay.common.config import RunnerConfig
-from kvrelay.common.models.native import NativeModel
+from kvrelay.common.runner.load import load_model
 from kvrelay.kernels.interface import Batch, Ranks
 from support.models.checkpoints import tiny_checkpoint
 
@@ -75,7 +75,7 @@ class Stepper:
         **settings: Any,
     ) -> None:
         config = RunnerConfig(model=resolve_model(str(folder)), **settings)
-        self.model = NativeModel(config, ranks)
+        self.model = load_model(config, "cpu", ranks)
         self.block_size = config.block_size
         blocks = list(range(rows * -(-length // config.block_size)))
         random.Random(seed).shuffle(blocks)

@@ -1,10 +1,10 @@
-"""The Triton operations, on a card that a test describes."""
+"""The Triton kernels, on a GPU that a test describes."""
 
 from unittest import mock
 
 import torch
 
-from kvrelay.kernels.gpu.operations import TritonOperations
+from kvrelay.kernels.gpu.kernels import TritonKernels
 from kvrelay.kernels.gpu.tiling import Gpu
 from support.kernels.batches import DEVICE
 
@@ -15,4 +15,4 @@ def operations(deterministic=False, **gpu):
     real = Gpu.of(device)
     fields = {name: getattr(real, name) for name in Gpu.__slots__} | gpu
     with mock.patch.object(Gpu, "of", return_value=Gpu(**fields)):
-        return TritonOperations(device, deterministic=deterministic)
+        return TritonKernels(device, deterministic=deterministic)

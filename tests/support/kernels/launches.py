@@ -13,11 +13,14 @@ from triton.compiler import make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from kvrelay.common.checkpoint.resolve import resolve_model
-from kvrelay.common.config import RunnerConfig, Shard
-from kvrelay.common.models.decoder import Decoder
+from kvrelay.common.config import RunnerConfig
+from kvrelay.common.models.cuts import Shard
+from kvrelay.common.runner.interface import Model
+from kvrelay.common.runner.load import load_model
 from kvrelay.kernels.gpu import launch
 from kvrelay.kernels.gpu.tiling import Gpu
 from support.kernels.batches import Entry, Filters, make_batch, make_rows
+from support.models.specs import reshaped
 
 GPUS = {
     "H100": Gpu(90, 132, 227 << 10, has_fp8=True),
@@ -77,10 +80,10 @@ class MetaRanks(NamedTuple):
         return x.new_empty((self.size, *x.shape))
 
 
-def meta_decoder(shape: str, gpu: str = "H100", spec=None, size=1, **settings: Any) -> Decoder:
-    """A built-in shape, cut to LAYERS layers, on a device that holds no data."""
+def meta_decoder(shape: str, gpu: str = "H100", spec=None, size=1, **settings: Any) -> Model:
+    """A built-in shape, cut to LAYERS layers and `reshaped` by `spec`, on a device with no data."""
     model = resolve_model(f"shape:{shape}", dummy=True)
-    model = replace(model, spec=replace(model.spec, num_layers=LAYERS, **(spec or {})))
+    model = replace(model, spec=reshaped(model.spec, LAYERS, **(spec or {})))
     config = RunnerConfig(
         model=model, device="meta", max_model_len=64, shard=Shard(size - 1, size), **settings
     )
@@ -88,13 +91,13 @@ def meta_decoder(shape: str, gpu: str = "H100", spec=None, size=1, **settings: A
         mock.patch.object(Gpu, "of", return_value=GPUS[gpu]),
         mock.patch.object(launch, "INTERPRETED", False),
     ):
-        decoder = Decoder(config, "triton", MetaRanks(size) if size > 1 else None)
+        decoder = load_model(config, "triton", MetaRanks(size) if size > 1 else None)
     decoder.allocate_pool(16)
     return decoder
 
 
 def run_step(
-    decoder: Decoder, decodes: int, chunks: Sequence[int] = (), kept: int | None = None
+    decoder: Model, decodes: int, chunks: Sequence[int] = (), kept: int | None = None
 ) -> torch.Tensor:
     """Forward, logits and sample, for decodes and then chunks of the given lengths."""
     entries = [Entry(0, 0, count) for count in [1] * decodes + list(chunks)]
@@ -108,7 +111,7 @@ def run_step(
     )
 
 
-def run_copies(decoder: Decoder, count: int, skip: int = 0) -> None:
+def run_copies(decoder: Model, count: int, skip: int = 0) -> None:
     """Gather and scatter `count` blocks, through buffers that start `skip` blocks in."""
     blocks = torch.empty(skip + count, dtype=torch.int32, device="meta")[skip:]
     data = torch.empty((skip + count, decoder.block_bytes), dtype=torch.uint8, device="meta")[skip:]

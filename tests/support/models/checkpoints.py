@@ -9,6 +9,7 @@
 | mistral | a sliding window of 24; linear RoPE; 8 heads and 4 KV heads |
 | mixtral | 2 of 4 experts, with normalised shares, under their published names |
 | qwen3_moe | 3 of 8 experts, not normalised; a dense layer between two with experts; YaRN |
+| some_windows | a Qwen2 with a window of 24 in its first and last layers, and none between |
 
 Each divides among 4 ranks. `fp8_checkpoint` gives any of them in the published FP8 formats.
 """
@@ -28,7 +29,16 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedTokenizerFast
 from transformers.utils import logging as transformers_logging
 
-FAMILIES = ("llama", "llama3", "qwen2", "qwen3", "mistral", "mixtral", "qwen3_moe")
+FAMILIES = (
+    "llama",
+    "llama3",
+    "qwen2",
+    "qwen3",
+    "mistral",
+    "mixtral",
+    "qwen3_moe",
+    "some_windows",
+)
 FP8_FORMATS = ("block", "tensor", "ct-channel", "ct-tensor", "ct-block", "fbgemm")
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -107,6 +117,13 @@ _CONFIGS: dict[str, dict[str, Any]] = {
             "factor": 4.0,
             "original_max_position_embeddings": 512,
         },
+    },
+    "some_windows": {
+        "model_type": "qwen2",
+        "num_hidden_layers": 3,
+        "use_sliding_window": True,
+        "sliding_window": 24,
+        "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
     },
 }
 

@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM
 
 from kvrelay.common.checkpoint.resolve import resolve_model
 from kvrelay.common.config import RunnerConfig
-from kvrelay.common.models.decoder import Decoder
+from kvrelay.common.runner.load import load_model
 from support.kernels.batches import DEVICE, PADDING, Entry, int32, make_batch, shuffled_tables
 from support.models.checkpoints import tiny_checkpoint
 
@@ -20,7 +20,7 @@ FORMS = ["reference", "triton"]
 def load(kernels, family="qwen3", shape=None, ranks=None, folder=None, **settings):
     model = resolve_model(str(folder or tiny_checkpoint(family, **(shape or {}))))
     config = RunnerConfig(model=model, device=DEVICE, block_size=BLOCK_SIZE, **settings)
-    decoder = Decoder(config, kernels, ranks)
+    decoder = load_model(config, kernels, ranks)
     decoder.allocate_pool(TABLES.numel())
     nan = torch.full((TABLES.numel(), decoder.block_bytes), 0xFF, dtype=torch.uint8, device=DEVICE)
     decoder.scatter_blocks(TABLES.flatten().to(DEVICE), nan)

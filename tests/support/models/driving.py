@@ -6,11 +6,12 @@ from dataclasses import dataclass, field
 import torch
 
 from kvrelay.common.checkpoint.resolve import resolve_model
-from kvrelay.common.config import ModelInfo, ModelSpec, RunnerConfig
+from kvrelay.common.config import ModelInfo, RunnerConfig
 from kvrelay.common.engine.step import FED_FORWARD, RowSetup, StepPlan
 from kvrelay.common.protocol.request import Logprobs, Sampling
 from kvrelay.kernels.reference.sampling import sample as reference_sample
 from support.models.checkpoints import tiny_checkpoint
+from support.models.specs import reshaped
 
 BLOCK_SIZE = 4
 GREEDY = Sampling(max_tokens=1000)
@@ -37,17 +38,15 @@ def described_model(vocab_size: int, token_limit: int, **shape) -> ModelInfo:
     """A model with no files."""
     sizes = {
         "hidden_size": 32,
-        "intermediate_size": 64,
+        "width": 64,
         "num_layers": 1,
-        "num_heads": 2,
-        "num_kv_heads": 1,
+        "heads": 2,
+        "kv_heads": 1,
         "head_dim": 16,
         "max_positions": 4096,
         "checkpoint_dtype": "float32",
     }
-    spec = ModelSpec(
-        family="llama", vocab_size=vocab_size, rms_eps=1e-5, rope_theta=1e4, **{**sizes, **shape}
-    )
+    spec = reshaped(vocab_size=vocab_size, **sizes | shape)
     return ModelInfo(
         name="described",
         spec=spec,

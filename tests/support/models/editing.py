@@ -8,6 +8,8 @@ from safetensors.torch import load_file, save_file
 
 from kvrelay.common.checkpoint.resolve import resolve_model
 from kvrelay.common.config import ConfigError
+from kvrelay.common.models.spec import layer_prefix
+from kvrelay.common.models.tensors import Linear, Vector
 from kvrelay.kernels.interface import Quantized
 
 
@@ -25,12 +27,27 @@ def edit_tensors(folder: Path, edit) -> None:
     save_file(tensors, path)
 
 
+def loaded(weights, declarations, prefix="") -> dict:
+    """The tensors that are read for some declarations, as "qkv" and "qkv_bias"."""
+    found = {}
+    for key, declared in declarations.items():
+        if isinstance(declared, Vector):
+            found[key] = weights.vector(declared, prefix)
+        elif isinstance(declared, Linear):
+            found[key], found[f"{key}_bias"] = weights.linear(declared, prefix)
+    return {key: tensor for key, tensor in found.items() if tensor is not None}
+
+
+def layer_tensors(weights, spec, index) -> dict:
+    return loaded(weights, spec.layers[index].tensors(spec.hidden_size), layer_prefix(index))
+
+
 def everything(weights, spec) -> dict:
     """Every tensor of a rank, as "head" or "0.qkv"."""
-    found = {"embedding": weights.embedding(), "norm": weights.final_norm(), "head": weights.head()}
-    for index in range(spec.num_layers):
-        found |= {f"{index}.{name}": value for name, value in vars(weights.layer(index)).items()}
-    return {name: value for name, value in found.items() if value is not None}
+    found = loaded(weights, spec.outer_tensors())
+    for index in range(len(spec.layers)):
+        found |= {f"{index}.{key}": t for key, t in layer_tensors(weights, spec, index).items()}
+    return found
 
 
 def widened(tensors: dict) -> dict[str, torch.Tensor]:

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from kvrelay.common.config import Shard
+from kvrelay.common.models.cuts import Shard
 
 
 class ThreadRanks:

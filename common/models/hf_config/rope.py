@@ -3,8 +3,9 @@
 import math
 from typing import Any
 
-from kvrelay.common.config import ConfigError, LinearRope, Llama3Rope, YarnRope
-from kvrelay.common.models.config_keys import Config, count, positive, section, unimplemented
+from kvrelay.common.errors import ConfigError
+from kvrelay.common.models.hf_config.keys import Config, count, positive, section, unimplemented
+from kvrelay.common.models.rope import LinearRope, Llama3Rope, Rope, YarnRope
 
 _TYPES = ("default", "linear", "llama3", "yarn")
 _ORIGINAL = "original_max_position_embeddings"
@@ -49,8 +50,19 @@ def refuse_unimplemented_rope(config: Config) -> None:
         )
 
 
-def read_scaling(config: Config) -> Llama3Rope | LinearRope | YarnRope | None:
+def read_rope(config: Config) -> Rope:
     """config: as transformers gives it back, where both spellings are `rope_parameters`."""
+    return Rope(positive(section(config, "rope_parameters"), "rope_theta"), _scaling(config))
+
+
+def read_max_positions(config: Config) -> int:
+    scaling, positions = _scaling(config), count(config, "max_position_embeddings")
+    if isinstance(scaling, YarnRope):  # Qwen's model cards add YaRN and leave the length as it was
+        return max(positions, int(scaling.factor * scaling.original_max_positions))
+    return positions
+
+
+def _scaling(config: Config) -> Llama3Rope | LinearRope | YarnRope | None:
     rope = section(config, "rope_parameters")
     if _type(rope) == "default":
         return None

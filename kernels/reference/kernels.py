@@ -1,4 +1,4 @@
-"""The operations in plain PyTorch: the oracle of the tests, and the fallback on any device."""
+"""The kernels in plain PyTorch: the oracle of the tests, and the fallback on any device."""
 
 from collections.abc import Callable, Iterator
 from typing import ParamSpec, TypeVar
@@ -13,8 +13,8 @@ _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
 
-class ReferenceOperations:
-    """Implements `Operations`. With `compiled`, the pointwise parts go through torch.compile."""
+class ReferenceKernels:
+    """Implements `TensorKernels`. With `compiled`, the pointwise parts go through torch.compile."""
 
     capturable = False  # attention and sampling read lengths and parameters on the host
 
@@ -31,12 +31,6 @@ class ReferenceOperations:
         rows = tokens.clamp(min=0) - first
         nearest = rows.clamp(0, embedding.shape[0] - 1)
         return matmul.select(embedding, nearest).to(dtype).where((rows == nearest)[:, None], 0)
-
-    def embed_norm(
-        self, tokens: Tensor, embedding: Tensor, weight: Tensor, eps: float
-    ) -> tuple[Tensor, Tensor]:
-        embedded = embedding.index_select(0, tokens.clamp(min=0))
-        return self._rms_norm(embedded, weight, eps), embedded
 
     def add_norm(
         self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float
@@ -76,16 +70,16 @@ class ReferenceOperations:
         return self._silu_mul(gate_up)
 
     def route(
-        self, logits: Tensor, per_token: int, normalise: bool, marks: Tensor | None = None
+        self, logits: Tensor, per_token: int, normalise: bool, padding_mask: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        if marks is not None:
-            logits = logits.where(marks[:, None] >= 0, logits[:1])
+        if padding_mask is not None:
+            logits = logits.where(padding_mask[:, None] >= 0, logits[:1])
         return matmul.route(logits, per_token, normalise)
 
     def mix_experts(
-        self, x: Tensor, chosen: Tensor, shares: Tensor, gate_up: Matrix, down: Matrix
+        self, x: Tensor, chosen: Tensor, routing_weights: Tensor, gate_up: Matrix, down: Matrix
     ) -> Tensor:
-        return matmul.mix_experts(x, chosen, shares, gate_up, down)
+        return matmul.mix_experts(x, chosen, routing_weights, gate_up, down)
 
     def gather_blocks(
         self, pool: Tensor, blocks: Tensor, out: Tensor, heads: range | None = None

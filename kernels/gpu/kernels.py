@@ -1,4 +1,4 @@
-"""The operations on Triton kernels, with cuBLAS for plain products that need not be exact."""
+"""The Triton kernels, with cuBLAS for plain matmuls that need not be exact."""
 
 import torch
 from torch import Tensor
@@ -13,11 +13,11 @@ from kvrelay.kernels.gpu.tiling import Gpu
 from kvrelay.kernels.interface import Batch, Matrix, Quantized, SamplingRows
 
 
-class TritonOperations:
-    """Implements `Operations`, and never waits for the device.
+class TritonKernels:
+    """Implements `TensorKernels`, and never waits for the device.
 
     With `deterministic`, a token's results do not depend on its batch or on how its sequence was
-    chunked. Attention and products share counters on the device, so calls must not overlap.
+    chunked. Attention and matmuls share counters on the device, so calls must not overlap.
     """
 
     capturable = True
@@ -31,15 +31,10 @@ class TritonOperations:
     def embed(self, tokens: Tensor, embedding: Matrix, first: int, dtype: torch.dtype) -> Tensor:
         return pointwise.embed(tokens, embedding, first, dtype, self._gpu)
 
-    def embed_norm(
-        self, tokens: Tensor, embedding: Tensor, weight: Tensor, eps: float
-    ) -> tuple[Tensor, Tensor]:
-        return pointwise.norm(embedding, tokens, None, weight, eps)
-
     def add_norm(
         self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float
     ) -> tuple[Tensor, Tensor]:
-        return pointwise.norm(x, None, residual, weight, eps)
+        return pointwise.norm(x, residual, weight, eps)
 
     def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None) -> Tensor:
         if isinstance(weight, Quantized):
@@ -84,16 +79,18 @@ class TritonOperations:
         return pointwise.silu_mul(gate_up)
 
     def route(
-        self, logits: Tensor, per_token: int, normalise: bool, marks: Tensor | None = None
+        self, logits: Tensor, per_token: int, normalise: bool, padding_mask: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        return routing.route(logits, per_token, normalise, marks)
+        return routing.route(logits, per_token, normalise, padding_mask)
 
     def mix_experts(
-        self, x: Tensor, chosen: Tensor, shares: Tensor, gate_up: Matrix, down: Matrix
+        self, x: Tensor, chosen: Tensor, routing_weights: Tensor, gate_up: Matrix, down: Matrix
     ) -> Tensor:
         groups = routing.group(chosen, gate_up.shape[0])
         inner = self._grouped.multiply(x, gate_up, x.dtype, groups=groups, gated=True)
-        return routing.combine(self._grouped.multiply(inner, down, x.dtype, groups=groups), shares)
+        return routing.combine(
+            self._grouped.multiply(inner, down, x.dtype, groups=groups), routing_weights
+        )
 
     def gather_blocks(
         self, pool: Tensor, blocks: Tensor, out: Tensor, heads: range | None = None

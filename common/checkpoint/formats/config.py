@@ -1,23 +1,25 @@
-"""Reads a config's quantization settings: one of the FP8 formats, or a refusal."""
+"""Reads a config's quantization settings: a weight format, or a refusal."""
 
 from collections.abc import Iterable
 from typing import Any
 
-from kvrelay.common.config import ConfigError, Fp8Weights
-from kvrelay.common.models.config_keys import Config, section, unimplemented
+from kvrelay.common.checkpoint.formats import StoredFormat
+from kvrelay.common.checkpoint.formats.fp8 import Fp8
+from kvrelay.common.checkpoint.formats.plain import Plain
+from kvrelay.common.errors import ConfigError
+from kvrelay.common.models.hf_config.keys import Config, section, unimplemented
 
 ADVICE = "Use a 16-bit checkpoint, with --quantization int8 if need be, or an FP8 e4m3 one."
 _KV_ADVICE = "Use a checkpoint without them: --kv-cache-dtype fp8 needs none."
 _KV_SCALES = (".k_scale", ".v_scale", ".kv_scale", ".output_scale")
 
 
-def read_fp8(config: Config) -> Fp8Weights | None:
-    """Which matrices are in FP8, and whether a scale spans a row or a matrix, the files tell."""
+def read_format(config: Config) -> StoredFormat:
     # The second name is what compressed-tensors wrote at first, and the third is MLX's.
     keys = ("quantization_config", "compression_config", "quantization")
     key = next((key for key in keys if config.get(key)), None)
     if key is None:
-        return None
+        return Plain()
     settings = section(config, key)
     method = settings.get("quant_method")
     if method not in ("fp8", "fbgemm_fp8", "compressed-tensors"):
@@ -25,11 +27,11 @@ def read_fp8(config: Config) -> Fp8Weights | None:
     if settings.get("kv_cache_scheme"):
         raise unimplemented("KV scales (kv_cache_scheme)", _KV_ADVICE)
     if method == "compressed-tensors":
-        return Fp8Weights(_compressed_tensors_block(settings))
+        return Fp8(_compressed_tensors_block(settings))
     _require(settings, "fmt", None, "e4m3")
     _require(settings, "scale_fmt", None, "float", "ue8m0")
     _require(settings, "expert_dtype", None, "fp8")
-    return Fp8Weights(_block(settings, "weight_block_size"))
+    return Fp8(_block(settings, "weight_block_size"))
 
 
 def refuse_kv_scales(tensor_names: Iterable[str]) -> None:

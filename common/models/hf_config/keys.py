@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from kvrelay.common.config import ConfigError
+from kvrelay.common.errors import ConfigError
 
 Config = Mapping[str, Any]
 

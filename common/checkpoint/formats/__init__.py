@@ -1,0 +1,28 @@
+"""Weight formats. Each is one object that owns its tensors' names, cuts, size and unpacking.
+
+`Plain` gives the interface, and the others override it. They import no torch, so that the launcher
+and the proxy can size a model.
+"""
+
+from typing import Literal
+
+from kvrelay.common.checkpoint.formats.fp8 import Fp8
+from kvrelay.common.checkpoint.formats.int8 import Int8
+from kvrelay.common.checkpoint.formats.plain import Plain
+from kvrelay.common.errors import ConfigError
+
+StoredFormat = Plain | Fp8  # those that a checkpoint can be in
+Quantization = Literal["int8"]  # names those that are made at load
+
+_MADE_AT_LOAD = {"int8": Int8()}
+
+
+def format_in_memory(stored: StoredFormat, quantization: Quantization | None) -> Plain:
+    if quantization is None:
+        return stored
+    if stored.label:
+        raise ConfigError(
+            f"--quantization {quantization} needs a 16-bit or 32-bit checkpoint, and these weights "
+            f"are already in {stored.label}. Leave the flag out, and they stay so."
+        )
+    return _MADE_AT_LOAD[quantization]

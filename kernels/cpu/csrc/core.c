@@ -1,0 +1,72 @@
+// A core's memory: its packed matrices, its activations and its pool.
+#include <stdlib.h>
+
+#include "state.h"
+
+Core *core_create(const PoolShape *shape, int32_t threads) {
+    Core *core = calloc(1, sizeof *core);
+    if (!core) return NULL;
+    core->pool = (KvPool){.caches = shape->caches, .heads = shape->kv_heads, .fp8 = shape->fp8,
+                          .head_dim = shape->head_dim, .block_size = shape->block_size};
+    core->team = team_start(threads);
+    if (core->team) return core;
+    core_destroy(core);
+    return NULL;
+}
+
+void core_destroy(Core *core) {
+    team_stop(core->team);
+    attention_destroy(core->attention);
+    free(core->pool.data);
+    arena_free(&core->arena);
+    free(core->sampler_scratch);
+    free(core);
+}
+
+const Matrix *core_pack(Core *core, const Weights *w) {
+    Matrix *matrices = arena_take(&core->arena, w->count * sizeof(Matrix));
+    for (int i = 0; matrices && i < w->count; i++) {
+        Matrix *m = &matrices[i];
+        *m = (Matrix){w->type, w->outputs, w->inputs, w->gated, w->bias != NULL, .group = w->group};
+        char *memory = arena_take(&core->arena, matrix_bytes(m));
+        if (!memory) return NULL;
+        size_t row = (size_t)i * w->outputs * (w->gated ? 2 : 1);
+        size_t start = row * w->inputs * weight_bytes(m->type);
+        matrix_place(m, memory);
+        matrix_pack(core->team, m, (char *)w->values + start, w->bias ? w->bias + row : NULL,
+                    w->scales ? w->scales + row * group_count(m) : NULL);
+        discard_bytes(w->values, start);  // the pages that two matrices shared
+    }
+    return matrices;
+}
+
+float *core_take_rows(Core *core, int32_t width, size_t *stride) {
+    Rows rows = take_rows(&core->arena, SLICE_TOKENS, width);
+    *stride = rows.stride;
+    return rows.data;
+}
+
+void core_matmul(Core *core, const Matrix *m, float *x, int32_t count, float *out) {
+    Linear op = {m, {x, m->inputs, m->inputs}, {out, m->outputs, m->outputs}, false};
+    matmul(core->team, &op, count);
+}
+
+Status core_allocate_pool(Core *core, int32_t blocks) {
+    return kv_allocate(&core->pool, blocks) ? OK : NO_MEMORY;
+}
+
+Status core_gather(const Core *core, const int32_t *blocks, int32_t count, int32_t first_head,
+                   int32_t heads, void *out) {
+    if (!kv_has_blocks(&core->pool, blocks, count)) return BAD_BLOCK;
+    if (!kv_has_heads(&core->pool, first_head, heads)) return BAD_HEAD;
+    kv_gather(&core->pool, blocks, count, first_head, heads, out);
+    return OK;
+}
+
+Status core_scatter(const Core *core, const int32_t *blocks, int32_t count, int32_t first_head,
+                    int32_t heads, const void *in) {
+    if (!kv_has_blocks(&core->pool, blocks, count)) return BAD_BLOCK;
+    if (!kv_has_heads(&core->pool, first_head, heads)) return BAD_HEAD;
+    kv_scatter(&core->pool, blocks, count, first_head, heads, in);
+    return OK;
+}

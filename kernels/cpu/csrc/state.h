@@ -1,0 +1,32 @@
+// Everything that a core holds.
+#pragma once
+
+#include "attention.h"
+#include "core.h"
+#include "experts.h"
+
+// How far a step has come. Its tokens go through the whole program a slice at a time.
+typedef struct {
+    Batch batch;
+    float *result;  // where the next kept token's row goes
+    int next_token, next_entry, next_kept;
+    int count;                     // tokens in the slice
+    int keep[SLICE_TOKENS], kept;  // ascending places among them
+    int next_op;
+} Step;
+
+struct Core {
+    Team *team;
+    KvPool pool;
+    Arena arena;  // the weights and the activations
+
+    Program program;
+    Attention *attention;
+    Mixture mixture;
+
+    Step step;
+    Token tokens[SLICE_TOKENS];
+
+    void *sampler_scratch;
+    size_t sampler_bytes;
+};

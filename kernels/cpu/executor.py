@@ -1,0 +1,196 @@
+"""The executor that records a model's operations once, and has the C core run the recording."""
+
+import threading
+import weakref
+from collections.abc import Callable
+from ctypes import CDLL, c_int32, c_size_t
+
+import torch
+from torch import Tensor
+
+from kvrelay.kernels.cpu import bindings
+from kvrelay.kernels.cpu.bindings import check_address, check_status
+from kvrelay.kernels.cpu.recorder import CoreWeight, PackedMatrix, Recorder, SymbolicRows
+from kvrelay.kernels.executor import Executor, PoolShape
+from kvrelay.kernels.interface import Batch, Matrix, Quantized, Ranks, SamplingRows
+from kvrelay.kernels.operations import Operations
+
+
+def _address(tensor: Tensor, dtype: torch.dtype, *shape: int) -> int:
+    """C sees only the address, so this is the one place where a tensor's form can be checked."""
+    if tensor.dtype != dtype or tensor.shape != shape:
+        found = f"{tensor.dtype} {tuple(tensor.shape)}"
+        raise ValueError(f"The CPU core expected {dtype} {shape}, not {found}.")
+    if not (tensor.is_cpu and tensor.is_contiguous()):
+        raise ValueError("The CPU core takes contiguous tensors in host memory.")
+    return tensor.data_ptr()
+
+
+def _weights(matrix: Matrix) -> bindings.Weights:
+    shape = matrix.shape
+    values = matrix if isinstance(matrix, Tensor) else matrix.values
+    kind = str(values.dtype).removeprefix("torch.")
+    if kind not in bindings.WEIGHT_TYPES or (values.itemsize == 1) == (values is matrix):
+        raise ValueError(f"The CPU core cannot take a {type(matrix).__name__} of {kind}.")
+    native = bindings.Weights(
+        values=_address(values, values.dtype, *shape), type=bindings.WEIGHT_TYPES.index(kind)
+    )
+    if isinstance(matrix, Quantized):
+        groups = matrix.scales.shape[-1]
+        if not groups or shape[-1] % groups:
+            raise ValueError(f"{groups} scales do not divide a row of {shape[-1]} weights.")
+        native.scales = _address(matrix.scales, torch.float32, *shape[:-1], groups)
+        native.group = matrix.group
+    return native
+
+
+class CpuExecutor(Executor[CoreWeight]):
+    """A token's logits are the same bits in any batch, and on any number of threads.
+
+    Packing gives a matrix's pages back to the system, so that no weight is in memory twice.
+    """
+
+    def __init__(
+        self,
+        library: CDLL,
+        threads: int,
+        pool: PoolShape,
+        vocab_size: int,
+        dtype: torch.dtype,
+        ranks: Ranks | None,
+    ) -> None:
+        super().__init__(pool, vocab_size, dtype, ranks)
+        assert pool.block_size.bit_count() == 1
+        assert pool.dtype in (torch.float32, torch.float8_e4m3fn)
+        self._library = library
+        self._tensors: list[Tensor] = []  # the program points into them
+        self._stepping = threading.Lock()  # the threads and the activations serve one call
+        shape = bindings.PoolShape(
+            pool.caches, pool.kv_heads, pool.head_dim, pool.block_size, pool.dtype.itemsize == 1
+        )
+        self._core = library.core_create(shape, max(threads, 1))
+        if not self._core:
+            raise MemoryError(f"Not enough memory for {threads} threads.")
+        # At exit, a daemon thread may still be inside a step.
+        weakref.finalize(self, library.core_destroy, self._core).atexit = False
+
+    def take_tensor(self, tensor: Tensor) -> CoreWeight:
+        self._tensors.append(tensor.to("cpu", torch.float32).contiguous())
+        return self._tensors[-1]
+
+    def take_matrix(self, matrix: Matrix, bias: Tensor | None, gated: bool) -> CoreWeight:
+        *stack, rows, inputs = matrix.shape
+        (experts,), outputs = stack or (0,), rows // 2 if gated else rows
+        native = _weights(matrix)
+        native.count, native.outputs, native.inputs = experts or 1, outputs, inputs
+        native.gated = gated
+        if bias is not None:
+            bias = bias.float()
+            native.bias = _address(bias, torch.float32, *stack, rows)
+        address = check_address(self._library.core_pack(self._core, native))
+        return PackedMatrix(address, experts, outputs, inputs, gated)
+
+    def compile(
+        self,
+        forward: Callable[[Operations[SymbolicRows, CoreWeight]], SymbolicRows],
+        head: CoreWeight,
+    ) -> None:
+        recorder = Recorder(self._pool_shape, parallel=self._ranks is not None)
+        self._recording = recording = recorder.finish(forward(recorder), self._take_rows)
+        assert isinstance(head, PackedMatrix) and head.inputs == recording.output_width
+        self._head = head
+        program = bindings.Program(
+            recording.ops, len(recording.ops), self._vocab_size, recording.positions
+        )
+        check_status(self._library.core_load_program(self._core, program))
+
+    def _take_rows(self, width: int) -> bindings.Rows:
+        stride = c_size_t()
+        address = check_address(self._library.core_take_rows(self._core, width, stride))
+        return bindings.Rows(address, stride, width)
+
+    @property
+    def kv_layout(self) -> str:
+        element = str(self._pool_shape.dtype).removeprefix("torch.")
+        return f"{element} [layer, head, group of 16, keys by dimension then values by token]"
+
+    def allocate_pool(self, num_blocks: int) -> None:
+        if not 0 <= num_blocks * self._pool_shape.block_size < 2**31:
+            raise ValueError(f"A pool of {num_blocks} blocks cannot be indexed with 32 bits.")
+        with self._stepping:
+            check_status(self._library.core_allocate_pool(self._core, num_blocks))
+
+    def forward(self, batch: Batch, keep: Tensor | None) -> Tensor:
+        tokens, entries = batch.tokens.numel(), batch.rows.numel()
+        kept = tokens if keep is None else keep.numel()
+        table_rows, table_width = batch.block_tables.shape
+        native = bindings.Batch(
+            _address(batch.tokens, torch.int32, tokens),
+            _address(batch.positions, torch.int32, tokens),
+            _address(batch.slots, torch.int32, tokens),
+            _address(batch.rows, torch.int32, entries),
+            _address(batch.offsets, torch.int32, entries + 1),
+            _address(batch.block_tables, torch.int32, table_rows, table_width),
+            None if keep is None else _address(keep, torch.int32, kept),
+            *(tokens, entries, table_rows, table_width, kept),
+        )
+        hidden = torch.empty(kept, self._recording.output_width, dtype=torch.float32, device="cpu")
+        paused_at = c_int32()
+        with self._stepping:
+            check_status(self._library.core_begin(self._core, native, hidden.data_ptr()))
+            while count := self._library.core_advance(self._core, paused_at):
+                assert self._ranks is not None
+                partial = self._recording.all_reduces[paused_at.value][:count]
+                if (total := self._ranks.sum(partial)) is not partial:
+                    partial.copy_(total)
+        return hidden
+
+    def _rank_logits(self, hidden: Tensor) -> Tensor:
+        hidden, head, count = hidden.contiguous(), self._head, hidden.shape[0]
+        states = _address(hidden, torch.float32, count, head.inputs)
+        logits = hidden.new_empty(count, head.outputs)
+        with self._stepping:
+            self._library.core_matmul(self._core, head.address, states, count, logits.data_ptr())
+        return logits
+
+    def sample(
+        self, logits: Tensor, rows: Tensor, positions: Tensor, params: SamplingRows
+    ) -> Tensor:
+        count, vocab = logits.shape
+        if logits.dtype != torch.float32 or not logits.is_cpu or not vocab:
+            raise ValueError("The CPU core samples from float32 logits in host memory.")
+        if logits.stride(1) != 1:
+            logits = logits.contiguous()
+        size = params.temperature.numel()
+        native = bindings.SamplingRows(
+            _address(params.temperature, torch.float32, size),
+            _address(params.top_k, torch.int32, size),
+            _address(params.top_p, torch.float32, size),
+            _address(params.min_p, torch.float32, size),
+            _address(params.noise_key, torch.int64, size),
+            size,
+        )
+        chosen = rows.new_empty(count)
+        with self._stepping:
+            status = self._library.core_sample(
+                self._core,
+                *(logits.data_ptr(), logits.stride(0), count, vocab),
+                _address(rows, torch.int32, count),
+                _address(positions, torch.int32, count),
+                native,
+                chosen.data_ptr(),
+            )
+        check_status(status)
+        return chosen
+
+    def gather_heads(self, blocks: Tensor, heads: range, out: Tensor) -> None:
+        check_status(self._library.core_gather(self._core, *self._transfer(blocks, heads, out)))
+
+    def scatter_heads(self, blocks: Tensor, heads: range, data: Tensor) -> None:
+        check_status(self._library.core_scatter(self._core, *self._transfer(blocks, heads, data)))
+
+    def _transfer(self, blocks: Tensor, heads: range, packed: Tensor) -> tuple[int, ...]:
+        assert heads.step == 1
+        count, head_bytes = blocks.numel(), self.block_bytes // self._pool_shape.kv_heads
+        data = _address(packed, torch.uint8, count, head_bytes * len(heads))
+        return _address(blocks, torch.int32, count), count, heads.start, len(heads), data

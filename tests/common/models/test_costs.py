@@ -1,0 +1,32 @@
+"""Sizes and counts follow each layer's own description."""
+
+import pytest
+from msgspec.structs import replace
+
+from kvrelay.common.config import ConfigError
+from kvrelay.common.models.costs import StepCosts, Steps, token_kv_elements
+from kvrelay.common.models.layers.mlp import GatedMlp
+from kvrelay.common.models.partition import check_parallel_size, parallel_sizes
+from kvrelay.common.models.shapes import SHAPES
+
+TINY = SHAPES["shape:tiny"]
+FIRST = TINY.layers[0]
+
+
+def test_a_window_saves_work_in_its_own_layer_alone():
+    windowed = replace(TINY, layers=(FIRST, replace(FIRST, mixer=replace(FIRST.mixer, window=10))))
+    decode = Steps(count=1, tokens=1, sampled=1, attention_pairs=100, kv_tokens_read=100)
+    full, some = StepCosts(TINY, "float32"), StepCosts(windowed, "float32")
+    assert full.flops(decode) - some.flops(decode) == 90 * 4 * 4 * 16
+    assert (full.kv_elements_read(decode), some.kv_elements_read(decode)) == (200 * 64, 110 * 64)
+
+
+def test_a_token_takes_a_ranks_own_kv_heads_and_at_least_one():
+    assert [token_kv_elements(TINY, size) for size in (1, 2, 4)] == [128, 64, 64]
+
+
+def test_one_layer_can_rule_a_parallel_size_out():
+    spec = replace(TINY, layers=(FIRST, replace(FIRST, mlp=GatedMlp(width=30))))
+    assert (parallel_sizes(TINY), parallel_sizes(spec)) == ([1, 2, 4], [1, 2])
+    with pytest.raises(ConfigError, match=r"4 heads, 2 KV heads, .* 30 MLP columns"):
+        check_parallel_size(spec, 4)
