@@ -32,6 +32,7 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
     spec: ModelSpec
     weights_dir: str | None  # None: seeded random weights, the same in every process
     tokenizer_dir: str  # holds a tokenizer.json
+    tokenizer_digest: str  # of that file
     token_limit: int  # ids from here to spec.vocab_size are padding, and are never sampled
     eos_token_ids: tuple[int, ...]
     special_token_ids: tuple[int, ...] = ()  # by tokenizer.json or tokenizer_config.json

@@ -23,6 +23,7 @@ MAY_IMPORT = {
     "proxy": (
         "kvrelay.proxy",
         *(f"kvrelay.common.{name}" for name in ("config", "errors", "models", "protocol")),
+        *(f"kvrelay.common.checkpoint.{name}" for name in ("fingerprint", "tokenizer")),
     ),
 }
 # The groups of scripts/kvrelay. Each may import the top-level folders and the groups before it.

@@ -19,6 +19,7 @@ from kvrelay.common.errors import ConfigError
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
+TOKENIZER_FILE = "tokenizer.json"
 
 
 class ElementType(NamedTuple):

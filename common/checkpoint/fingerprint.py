@@ -10,6 +10,7 @@ import xxhash
 
 from kvrelay.common.checkpoint import files
 from kvrelay.common.checkpoint.files import StoredTensor
+from kvrelay.common.config import ModelInfo
 from kvrelay.common.errors import ConfigError
 from kvrelay.common.models.spec import ModelSpec
 
@@ -48,3 +49,20 @@ def stamp(folder: Path) -> str:
             raise ConfigError(f"cannot read {folder / name}: {error.strerror}.") from error
         seen.append((name, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
     return xxhash.xxh3_128_hexdigest(msgspec.json.encode(seen))
+
+
+def tokenizer_digest(folder: str | Path) -> str:
+    path = Path(folder) / files.TOKENIZER_FILE
+    try:
+        return xxhash.xxh3_128_hexdigest(path.read_bytes())
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}.") from error
+
+
+def check_tokenizer(model: ModelInfo) -> None:
+    """Call after loading it. A restarted process could otherwise read a later file."""
+    if tokenizer_digest(model.tokenizer_dir) != model.tokenizer_digest:
+        raise ConfigError(
+            f"The tokenizer in {model.tokenizer_dir} is no longer the one that the server started "
+            "with. Put that back, or restart the server to use the new one."
+        )

@@ -7,7 +7,12 @@ from msgspec.structs import replace
 
 from kvrelay.common.checkpoint import files
 from kvrelay.common.checkpoint.blame import blame
-from kvrelay.common.checkpoint.fingerprint import fingerprint, stamp, tensor_digest
+from kvrelay.common.checkpoint.fingerprint import (
+    fingerprint,
+    stamp,
+    tensor_digest,
+    tokenizer_digest,
+)
 from kvrelay.common.checkpoint.formats.config import ADVICE, refuse_kv_scales
 from kvrelay.common.checkpoint.generation import (
     eos_ids,
@@ -17,7 +22,6 @@ from kvrelay.common.checkpoint.generation import (
 from kvrelay.common.checkpoint.matching import EMBEDDING, HEAD, check_tensors, locate_tensors
 from kvrelay.common.checkpoint.sources import CONFIG_FILE, Source, find_source
 from kvrelay.common.checkpoint.tokenizer import (
-    TOKENIZER_FILE,
     TokenizerIds,
     find_tokenizer,
     inspect_tokenizer,
@@ -49,11 +53,13 @@ def _resolve_shape(name: str, dummy: bool) -> ModelInfo:
     if not dummy:
         raise ConfigError("a built-in shape has no weights. Add `--load-format dummy`.")
     spec = SHAPES[name]
+    tokenizer_dir = stand_in_dir(spec)
     return ModelInfo(
         name=name,
         spec=spec,
         weights_dir=None,
-        tokenizer_dir=str(stand_in_dir(spec)),
+        tokenizer_dir=str(tokenizer_dir),
+        tokenizer_digest=tokenizer_digest(tokenizer_dir),
         token_limit=spec.vocab_size,
         eos_token_ids=(spec.vocab_size - 1,),
         sampling_defaults={},
@@ -87,7 +93,7 @@ def _resolve_checkpoint(name: str, dummy: bool) -> ModelInfo:
         tokenizer_dir = stand_in_dir(spec)
         tokenizer, eos_token_ids = TokenizerIds(limit=spec.vocab_size), (spec.vocab_size - 1,)
     else:
-        raise _lacking(source, f"it has no tokenizer ({TOKENIZER_FILE}).")
+        raise _lacking(source, f"it has no tokenizer ({files.TOKENIZER_FILE}).")
 
     tensors: list[files.StoredTensor] = []
     weights_stamp = ""
@@ -100,6 +106,7 @@ def _resolve_checkpoint(name: str, dummy: bool) -> ModelInfo:
         spec=spec,
         weights_dir=None if dummy else str(source.folder),
         tokenizer_dir=str(tokenizer_dir),
+        tokenizer_digest=tokenizer_digest(tokenizer_dir),
         token_limit=tokenizer.limit,
         eos_token_ids=eos_token_ids,
         special_token_ids=tokenizer.special,

@@ -12,12 +12,12 @@ import transformers
 
 from kvrelay.common.checkpoint import files
 from kvrelay.common.checkpoint.blame import blame
+from kvrelay.common.checkpoint.files import TOKENIZER_FILE
 from kvrelay.common.checkpoint.sources import CONFIG_FILE, Source
 from kvrelay.common.checkpoint.stand_in_tokenizer import write_stand_in
 from kvrelay.common.config import ConfigError, cache_dir
 from kvrelay.common.models.spec import ModelSpec
 
-TOKENIZER_FILE = "tokenizer.json"
 _OLD_VOCABULARY_FILES = ("tokenizer.model", "vocab.json", "merges.txt")
 _TOKENIZER_SETTINGS_FILES = (
     "tokenizer_config.json",

@@ -10,6 +10,7 @@ from typing import Any, cast
 
 import msgspec
 
+from kvrelay.common.protocol.link_messages import ChannelMessage
 from kvrelay.common.protocol.messages import Message, Refused, ToProxy, ToWorker
 from kvrelay.common.protocol.schema import schema_digest
 
@@ -23,7 +24,9 @@ class Malformed(Exception):
 
 class Codec:
     def __init__(self) -> None:
-        self._header = _WITH_DIGEST + schema_digest(ToWorker, ToProxy)[:_DIGEST_BYTES]
+        # Workers that share a proxy's version must also understand one another's links.
+        digest = schema_digest(ToWorker, ToProxy, ChannelMessage)
+        self._header = _WITH_DIGEST + digest[:_DIGEST_BYTES]
         self._encoder = msgspec.msgpack.Encoder()
         self._refusal = msgspec.msgpack.Decoder(Refused)
         self._to_worker = msgspec.msgpack.Decoder(ToWorker)

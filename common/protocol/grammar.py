@@ -5,6 +5,8 @@ from pathlib import Path
 from llguidance import LLTokenizer, TokenizerWrapper
 from tokenizers import Tokenizer
 
+from kvrelay.common.checkpoint.files import TOKENIZER_FILE
+from kvrelay.common.checkpoint.fingerprint import check_tokenizer
 from kvrelay.common.config import ModelInfo
 from kvrelay.common.protocol.vocabulary import Vocabulary
 
@@ -26,7 +28,8 @@ class _LiteralTokenizer:
     bos_token_id = None
 
     def __init__(self, model: ModelInfo) -> None:
-        tokenizer = Tokenizer.from_file(str(Path(model.tokenizer_dir) / "tokenizer.json"))
+        tokenizer = Tokenizer.from_file(str(Path(model.tokenizer_dir) / TOKENIZER_FILE))
+        check_tokenizer(model)
         vocabulary = Vocabulary(tokenizer, model.spec.vocab_size)
         tags = [id_ for text, id_ in vocabulary.added.items() if text[0] + text[-1] == "<>"]
         control = {*vocabulary.special, *model.special_token_ids, *model.eos_token_ids, *tags}

@@ -14,6 +14,7 @@ class Identity(Struct, frozen=True, kw_only=True):
     """What all workers of a cluster must agree on. A refusal names the first field that differs."""
 
     model: str  # the checkpoint's fingerprint
+    tokenizer: str  # the digest of its tokenizer.json
     token_limit: Count
     eos_token_ids: tuple[int, ...]  # sorted
     # Every setting that changes the logits is here, except the tensor-parallel size.

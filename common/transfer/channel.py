@@ -24,6 +24,8 @@ from typing import Protocol, TypeVar
 import msgspec
 from torch._C._distributed_c10d import Store
 
+from kvrelay.common.protocol.link_messages import ChannelMessage, GroupEntry
+
 _TOKEN_BYTES = 16
 _ADDRESS = re.compile(r"\[?(?P<host>[^\[\]/]+)\]?:(?P<port>[0-9]{1,5})/(?P<token>[0-9a-f]{32})")
 _MAX_MESSAGE_BYTES = 1 << 16
@@ -37,39 +39,6 @@ class LinkError(Exception):
     """Ends a link. The message is for the user."""
 
 
-class LinkHello(msgspec.Struct, tag="Hello", frozen=True):
-    """This end has its staging buffers and is about to create the process group."""
-
-    transport: str
-    block_bytes: int
-    max_blocks: int
-
-
-class Begin(msgspec.Struct, tag=True, frozen=True):
-    """This end is about to post the transfer."""
-
-    number: int
-    count: int
-
-
-class Received(msgspec.Struct, tag=True, frozen=True):
-    """The receive has ended."""
-
-
-class Confirmed(msgspec.Struct, tag=True, frozen=True):
-    """The send was not aborted, so what was received is whole."""
-
-
-class Checksum(msgspec.Struct, tag=True, frozen=True):
-    crc32: int
-
-
-class _Entry(msgspec.Struct, tag=True, frozen=True):
-    key: str
-    value: bytes
-
-
-ChannelMessage = LinkHello | Begin | Received | Confirmed | Checksum | _Entry
 M = TypeVar("M", bound=ChannelMessage)
 
 
@@ -167,7 +136,7 @@ class Channel:
                     break
                 message = decoder.decode(body)
                 with self._changed:
-                    if isinstance(message, _Entry):
+                    if isinstance(message, GroupEntry):
                         self._entries[message.key] = message.value
                     else:
                         self._inbox.append(message)
@@ -194,7 +163,7 @@ class Channel:
 
     def publish(self, key: str, value: bytes) -> None:
         self._entries[key] = value
-        self.send(_Entry(key, value))
+        self.send(GroupEntry(key, value))
 
     def contains(self, key: str) -> bool:
         return key in self._entries

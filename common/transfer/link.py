@@ -14,16 +14,9 @@ import torch
 from torch import Tensor
 
 from kvrelay.common.engine.links import LinkClosed, LinkEvent, LinkReady, TransferDone
+from kvrelay.common.protocol.link_messages import Begin, Checksum, Confirmed, LinkHello, Received
 from kvrelay.common.runner.interface import BlockStore
-from kvrelay.common.transfer.channel import (
-    Begin,
-    Channel,
-    Checksum,
-    Confirmed,
-    LinkError,
-    LinkHello,
-    Received,
-)
+from kvrelay.common.transfer.channel import Channel, LinkError
 from kvrelay.common.transfer.staging import LinkStaging
 
 _PROBE_BYTES = 1 << 20

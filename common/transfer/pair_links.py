@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterable
 
 from kvrelay.common.config import Transport
 from kvrelay.common.engine.links import LinkClosed, LinkEvent
+from kvrelay.common.protocol.link_messages import LinkHello
 from kvrelay.common.runner.interface import BlockStore
-from kvrelay.common.transfer.channel import Channel, LinkError, LinkHello
+from kvrelay.common.transfer.channel import Channel, LinkError
 from kvrelay.common.transfer.device import CudaDevice, Device
 from kvrelay.common.transfer.gloo import GlooCommunicator
 from kvrelay.common.transfer.link import Communicator, LinkEnd, Transfer

@@ -132,6 +132,7 @@ class WorkerRegistry:
         if identity.model != self._model.fingerprint:
             return f"model differs: the cluster serves {self._model.name}"
         ours, theirs = asdict(self.identity or identity), asdict(identity)
+        ours["tokenizer"] = self._model.tokenizer_digest
         ours["token_limit"] = self._model.token_limit
         ours["eos_token_ids"] = tuple(sorted(self._model.eos_token_ids))
         for name in ours:

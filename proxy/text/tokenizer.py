@@ -2,6 +2,7 @@
 
 from tokenizers import Tokenizer
 
+from kvrelay.common.checkpoint.fingerprint import check_tokenizer
 from kvrelay.common.config import ModelInfo
 from kvrelay.common.protocol.vocabulary import Vocabulary
 from kvrelay.proxy.text.encoder import Encoder
@@ -19,6 +20,7 @@ class TextTokenizer:
         from kvrelay.common.checkpoint.tokenizer import load_tokenizer
 
         self.pretrained = load_tokenizer(model.tokenizer_dir)
+        check_tokenizer(model)
         self._native: Tokenizer = self.pretrained.backend_tokenizer
         self._native.no_truncation()
         self._native.no_padding()

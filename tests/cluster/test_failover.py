@@ -2,16 +2,19 @@
 
 import contextlib
 import os
+import shutil
 import signal
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from cluster.test_against_transformers import assert_greedy_matches
 from kvrelay.proxy.cluster.dispatcher import TRIES_PER_STRIKE
 from support.cluster import Cluster, until
 from support.gates import POISON_SEED
 from support.models.checkpoints import tiny_checkpoint
+from support.models.editing import edit_tensors
 
 SIGNALS = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP}
 
@@ -66,6 +69,22 @@ def test_experts_in_int8_over_an_fp8_cache_go_on_the_same(gates, text):
             os.kill(victim["pid"], signal.SIGKILL)
         assert outputs([*events, *stream])[0] == expected
         assert cluster.describe()["counters"]["failovers"] == 1
+
+
+def test_a_restarted_worker_serves_no_other_weights(tmp_path, text):
+    folder, prompt = shutil.copytree(tiny_checkpoint("some_windows"), tmp_path / "model"), text(60)
+    with Cluster(folder) as cluster:
+        assert_greedy_matches(cluster, prompt, 30)
+        expected, (victim,) = cluster.tokens(prompt, 30), cluster.workers("decode")
+        original = shutil.copy(folder / "model.safetensors", tmp_path)
+        edit_tensors(folder, lambda tensors: tensors["lm_head.weight"].neg_())
+        os.kill(victim["pid"], signal.SIGKILL)
+        until(lambda: "no longer those that the server" in cluster.command.output, "the refusal")
+        assert cluster.workers("decode") == []
+        assert cluster.tokens(prompt, 30) == expected
+        shutil.copy(original, folder)
+        cluster.wait_ready(2)
+        assert cluster.tokens(prompt, 30) == expected
 
 
 def test_a_seeded_schema_bound_stream_with_penalties_and_two_choices(

@@ -33,7 +33,7 @@ MODEL = ModelInfo(
     name="fake",
     spec=reshaped(vocab_size=VOCAB, max_positions=1 << 20),
     weights_dir=None, tokenizer_dir="", token_limit=VOCAB, eos_token_ids=(), sampling_defaults={},
-    fingerprint="fake",
+    fingerprint="fake", tokenizer_digest="fake",
 )  # fmt: skip
 
 
@@ -200,7 +200,7 @@ class Node:
                 **{"model": "fake", "dtype": "float32", "block_size": BLOCK, "kv_layout": "fake"}
                 | {"token_limit": VOCAB, "eos_token_ids": (), "kernels": "fake", "compile": False}
                 | {"deterministic": True, "quantization": "none", "kv_cache_dtype": "auto"}
-                | {"scheduling_policy": policy, **(identity or {})}
+                | {"tokenizer": "fake", "scheduling_policy": policy, **(identity or {})}
             ),
             m.Hardware(
                 host="here", pid=0, device="cpu", device_id=gpu, processor="fake", threads=1,

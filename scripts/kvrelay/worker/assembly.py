@@ -49,6 +49,7 @@ def assemble_worker(
     engine = Engine(scheduler, steps, grammars, options.scheduling_policy == "priority", send, wake)
     identity = Identity(
         model=config.model.fingerprint,
+        tokenizer=config.model.tokenizer_digest,
         token_limit=config.model.token_limit,
         eos_token_ids=tuple(sorted(config.model.eos_token_ids)),
         kernels=runner.kernels,

@@ -8,6 +8,7 @@ from llguidance import LLMatcher
 from msgspec.structs import replace
 from tokenizers import Tokenizer, normalizers
 
+from kvrelay.common.checkpoint.fingerprint import tokenizer_digest
 from kvrelay.common.protocol.grammar import load_grammar_vocabulary
 from kvrelay.common.protocol.vocabulary import Vocabulary
 from kvrelay.proxy.text import grammars
@@ -34,6 +35,7 @@ def parts(request, tmp_path_factory):
         model,
         spec=replace(model.spec, vocab_size=size),
         tokenizer_dir=str(folder),
+        tokenizer_digest=tokenizer_digest(folder),
         eos_token_ids=(tokenizer.token_to_id("<END>"), tokenizer.token_to_id("DONE")),
         special_token_ids=(tokenizer.token_to_id("[HIDDEN]"),),  # as tokenizer_config.json may say
     )

@@ -5,6 +5,7 @@ import shutil
 import pytest
 from msgspec.structs import replace
 
+from kvrelay.common.checkpoint.fingerprint import tokenizer_digest
 from kvrelay.common.config import ConfigError
 from support.api.served import CHAT, COMPLETIONS, HELLO
 from support.models.checkpoints import BOS_ID
@@ -140,6 +141,8 @@ def test_a_given_template_replaces_the_checkpoints_and_may_refuse(api, serve_fak
 def test_without_a_template_only_chat_is_refused(api, serve_fake, tmp_path):
     folder = shutil.copytree(api.model.tokenizer_dir, tmp_path / "base")
     (folder / "chat_template.jinja").unlink()
-    base = serve_fake(replace(api.model, tokenizer_dir=str(folder)))
+    base = serve_fake(
+        replace(api.model, tokenizer_dir=str(folder), tokenizer_digest=tokenizer_digest(folder))
+    )
     assert "--chat-template" in base.refused(CHAT)["message"]
     assert base.post(COMPLETIONS).status_code == 200

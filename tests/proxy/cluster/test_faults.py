@@ -173,7 +173,9 @@ def test_a_worker_that_differs_is_refused_by_name(field):
     assert len(sim.cluster.workers.all()) == 1
 
 
-@pytest.mark.parametrize("field", [{"token_limit": 3}, {"eos_token_ids": (3,)}], ids=str)
+@pytest.mark.parametrize(
+    "field", [{"tokenizer": "x"}, {"token_limit": 3}, {"eos_token_ids": (3,)}], ids=str
+)
 def test_even_the_first_worker_must_read_the_checkpoint_as_the_proxy_does(field):
     sim = Simulation()
     stranger = sim.add("colocated", identity=field)

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
+from kvrelay.common.checkpoint.fingerprint import tokenizer_digest
 from kvrelay.common.checkpoint.resolve import resolve_model
 from kvrelay.common.config import ModelInfo
 from support.models.checkpoints import tiny_checkpoint
@@ -74,4 +75,9 @@ def sentencepiece_tokenizer(style: str) -> Tokenizer:
 def _saved(tokenizer: PreTrainedTokenizerFast, template: str, folder: Path) -> ModelInfo:
     tokenizer.chat_template = template
     tokenizer.save_pretrained(folder)
-    return replace(plain_model(), tokenizer_dir=str(folder), token_limit=len(tokenizer))
+    return replace(
+        plain_model(),
+        tokenizer_dir=str(folder),
+        tokenizer_digest=tokenizer_digest(folder),
+        token_limit=len(tokenizer),
+    )

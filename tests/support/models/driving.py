@@ -52,6 +52,7 @@ def described_model(vocab_size: int, token_limit: int, **shape) -> ModelInfo:
         spec=spec,
         weights_dir=None,
         tokenizer_dir="",
+        tokenizer_digest="",
         token_limit=token_limit,
         eos_token_ids=(0,),
         sampling_defaults={},
@@ -104,7 +105,7 @@ class Seq:
     computed: int = 0
     mask: bytes | None = None
     logprobs: list[Logprobs] = field(default_factory=list)
-    seated: bool = False
+    set_up: bool = False
 
 
 class Driver:
@@ -123,8 +124,8 @@ class Driver:
         for seq in sorted(seqs, key=lambda seq: left[seq] > 1):
             tokens = seq.prompt + seq.output
             count = max(1, min(chunk, left[seq]))
-            if not seq.seated:
-                seq.seated = True
+            if not seq.set_up:
+                seq.set_up = True
                 plan.setups.append(
                     RowSetup(
                         seq.row, seq.sampling, seq.choice, len(seq.prompt), tokens, [*seq.blocks]

@@ -1,4 +1,4 @@
-"""A worker loads the weights that its cluster started with, or none."""
+"""A worker loads the weights and the tokenizer that its cluster started with, or none."""
 
 import shutil
 
@@ -8,7 +8,9 @@ from safetensors.torch import load_file, save_file
 from kvrelay.common.checkpoint.resolve import resolve_model
 from kvrelay.common.checkpoint.weights import Weights
 from kvrelay.common.config import ConfigError, RunnerConfig
+from kvrelay.common.protocol.grammar import load_grammar_vocabulary
 from kvrelay.common.runner.load import load_model
+from kvrelay.proxy.text.tokenizer import TextTokenizer
 from support.models.editing import edit_tensors, refusal
 
 
@@ -60,3 +62,12 @@ def test_a_bias_on_the_head_is_refused(checkpoint):
     folder = checkpoint("qwen2")
     edit_tensors(folder, lambda t: t.update({"lm_head.bias": t["lm_head.weight"][:, 0].clone()}))
     assert "lm_head.bias, which config.json has no place for" in refusal(folder)
+
+
+@pytest.mark.parametrize("load", [load_grammar_vocabulary, TextTokenizer])
+def test_a_tokenizer_that_was_replaced_is_refused(checkpoint, load):
+    folder = checkpoint()
+    model, path = resolve_model(str(folder)), folder / "tokenizer.json"
+    path.write_text(path.read_text().replace("<|begin|>", "<|start|>"))
+    with pytest.raises(ConfigError, match="no longer the one that the server started with"):
+        load(model)

@@ -1,0 +1,40 @@
+"""What the two ends of a link say to each other, beside the KV."""
+
+import msgspec
+
+
+class LinkHello(msgspec.Struct, tag="Hello", frozen=True):
+    """This end has its staging buffers and is about to create the process group."""
+
+    transport: str
+    block_bytes: int
+    max_blocks: int
+
+
+class Begin(msgspec.Struct, tag=True, frozen=True):
+    """This end is about to post the transfer."""
+
+    number: int
+    count: int
+
+
+class Received(msgspec.Struct, tag=True, frozen=True):
+    """The receive has ended."""
+
+
+class Confirmed(msgspec.Struct, tag=True, frozen=True):
+    """The send was not aborted, so what was received is whole."""
+
+
+class Checksum(msgspec.Struct, tag=True, frozen=True):
+    crc32: int
+
+
+class GroupEntry(msgspec.Struct, tag=True, frozen=True):
+    """An entry of the store through which the process group is set up."""
+
+    key: str
+    value: bytes
+
+
+ChannelMessage = LinkHello | Begin | Received | Confirmed | Checksum | GroupEntry
