@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from kvrelay.common.config import ConfigError
+from kvrelay.common.errors import ConfigError
 
 
 @contextmanager

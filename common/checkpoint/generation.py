@@ -6,7 +6,7 @@ from typing import Any
 from kvrelay.common.checkpoint import files
 from kvrelay.common.checkpoint.sources import CONFIG_FILE, Source
 from kvrelay.common.checkpoint.tokenizer import TokenizerIds
-from kvrelay.common.config import ConfigError
+from kvrelay.common.errors import ConfigError
 from kvrelay.common.models.spec import ModelSpec
 
 GENERATION_FILE = "generation_config.json"

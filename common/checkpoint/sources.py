@@ -8,7 +8,7 @@ from pathlib import Path
 import huggingface_hub as hub
 from huggingface_hub import errors
 
-from kvrelay.common.config import ConfigError
+from kvrelay.common.errors import ConfigError
 
 CONFIG_FILE = "config.json"
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from kvrelay.common.config import ConfigError
+from kvrelay.common.errors import ConfigError
 
 _START, _END = "<|im_start|>", "<|im_end|>"
 _SPACE = "Ġ"  # the byte-level alphabet's letter for a space

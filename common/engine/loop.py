@@ -10,9 +10,9 @@ from collections.abc import Callable
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
-from kvrelay.common.config import ConfigError
 from kvrelay.common.engine.links import LinkEvent
 from kvrelay.common.engine.worker import Worker
+from kvrelay.common.errors import ConfigError
 from kvrelay.common.protocol import messages as m
 from kvrelay.common.protocol.codec import Codec, Malformed
 from kvrelay.common.protocol.endpoint import MAX_FRAME_BYTES, ClusterKeys, Endpoint

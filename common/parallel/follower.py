@@ -12,8 +12,8 @@ from typing import NoReturn
 
 import msgspec
 
-from kvrelay.common.config import ConfigError
 from kvrelay.common.engine.step import Runner, StepPlan, StepResult
+from kvrelay.common.errors import ConfigError
 from kvrelay.common.parallel import messages as pm
 from kvrelay.common.parallel.pipe import Pipe
 from kvrelay.common.parallel.rendezvous import RendezvousStore

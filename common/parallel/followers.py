@@ -17,8 +17,8 @@ from queue import Empty, SimpleQueue
 import msgspec
 from msgspec.structs import replace
 
-from kvrelay.common.config import ConfigError
 from kvrelay.common.engine.links import LinkEvent
+from kvrelay.common.errors import ConfigError
 from kvrelay.common.models.cuts import Shard
 from kvrelay.common.parallel import messages as pm
 from kvrelay.common.parallel.pipe import Pipe, frame

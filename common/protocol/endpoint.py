@@ -9,7 +9,7 @@ from typing import Self
 import zmq
 from zmq.utils import z85
 
-from kvrelay.common.config import ConfigError
+from kvrelay.common.errors import ConfigError
 
 MAX_FRAME_BYTES = 256 << 20
 MIN_SECRET_CHARS = 16

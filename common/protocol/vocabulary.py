@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 from tokenizers import Tokenizer
 
-from kvrelay.common.config import ConfigError
+from kvrelay.common.errors import ConfigError
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _SENTENCEPIECE_STEPS = frozenset({"Metaspace", "Replace", "ByteFallback", "Fuse", "Strip"})

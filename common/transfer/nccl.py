@@ -15,7 +15,7 @@ from typing import TypeVar
 import psutil
 from torch import Tensor
 
-from kvrelay.common.config import ConfigError
+from kvrelay.common.errors import ConfigError
 from kvrelay.common.transfer.channel import Channel, ChannelStore, LinkError, resolve_host
 from kvrelay.common.transfer.device import Device, DeviceStream, PairGroup
 from kvrelay.common.transfer.staging import LinkStaging

@@ -12,7 +12,8 @@ import zmq
 import zmq.asyncio
 from zmq.auth.thread import ThreadAuthenticator
 
-from kvrelay.common.config import ClusterConfig, ConfigError
+from kvrelay.common.config import ClusterConfig
+from kvrelay.common.errors import ConfigError
 from kvrelay.common.protocol import messages as m
 from kvrelay.common.protocol.codec import Codec, Malformed
 from kvrelay.common.protocol.endpoint import MAX_FRAME_BYTES, ClusterKeys, Endpoint

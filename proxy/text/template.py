@@ -5,7 +5,7 @@ import json
 import re
 from typing import Any
 
-from kvrelay.common.config import ConfigError
+from kvrelay.common.errors import ConfigError
 from kvrelay.proxy.text.invalid import InvalidRequest
 from kvrelay.proxy.text.reasoning import THINK_CLOSE, THINK_OPEN, Thinking
 from kvrelay.proxy.text.tokenizer import TextTokenizer

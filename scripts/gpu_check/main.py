@@ -15,7 +15,7 @@ import typer
 from gpu_check.processes import StageProcess, run_together
 from gpu_check.report import GpuCheckReport, render, save
 from gpu_check.schedule import CPU_SIZES, GPU_SIZES, STAGES, plan_waves
-from kvrelay.common.config import ConfigError
+from kvrelay.common.errors import ConfigError
 from kvrelay.process.lifecycle import print_error
 
 _STAGES_HELP = "Default: all. " + " ".join(f"{name}: {s.subject}." for name, s in STAGES.items())

@@ -14,7 +14,7 @@ from kvrelay.bench.client.stream import AnswerReader
 from kvrelay.bench.client.target import find_target
 from kvrelay.bench.flags import LoadOptions, RunOptions
 from kvrelay.bench.loads.workloads import build_loads
-from kvrelay.common.config import ConfigError
+from kvrelay.common.errors import ConfigError
 
 SMALL = "--input-len 20 --output-len 3 --num-prompts"
 

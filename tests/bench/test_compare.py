@@ -9,7 +9,7 @@ import pytest
 
 from kvrelay.bench.client.requests import Address
 from kvrelay.bench.shapes import ParallelSizes, choose_shapes, given_flags
-from kvrelay.common.config import ConfigError
+from kvrelay.common.errors import ConfigError
 from kvrelay.settings.options import EngineOptions
 from support.cluster import Command, until
 

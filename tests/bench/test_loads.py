@@ -12,7 +12,7 @@ from kvrelay.bench.flags import LoadOptions, RunOptions, Workload
 from kvrelay.bench.loads.load import PromptSegment, Turn
 from kvrelay.bench.loads.prompts import PromptHistory, PromptStyle
 from kvrelay.bench.loads.workloads import build_loads
-from kvrelay.common.config import ConfigError
+from kvrelay.common.errors import ConfigError
 
 
 def load(**flags):

@@ -14,7 +14,7 @@ from kvrelay.bench.ranking import compare_verdict, conclude, ranked
 from kvrelay.bench.report.tables import print_result
 from kvrelay.bench.report.terminal import Terminal
 from kvrelay.bench.results import Series, load_result
-from kvrelay.common.config import ConfigError
+from kvrelay.common.errors import ConfigError
 
 # Written by the first release. They are never to be changed.
 RUN_V1 = Path(__file__).parent / "data" / "run_v1.json"

@@ -9,7 +9,7 @@ from kvrelay.bench.flags import LoadOptions, RunOptions
 from kvrelay.bench.loads.prompts import PromptHistory, PromptStyle
 from kvrelay.bench.loads.traces import read_trace
 from kvrelay.bench.loads.workloads import build_loads
-from kvrelay.common.config import ConfigError
+from kvrelay.common.errors import ConfigError
 
 HEADER = "TIMESTAMP,ContextTokens,GeneratedTokens\n"
 CSV = HEADER + "2024-03-19 23:59:58.2500000,1200,40\n2024-03-20 00:00:01.7500000,85,7\n"

@@ -12,7 +12,8 @@ from typer.testing import CliRunner
 from kvrelay import cli
 from kvrelay.cli import serve
 from kvrelay.common.checkpoint.resolve import resolve_model
-from kvrelay.common.config import ApiConfig, ConfigError
+from kvrelay.common.config import ApiConfig
+from kvrelay.common.errors import ConfigError
 from kvrelay.launch.summary import print_summary
 from kvrelay.settings import placement
 

@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 from kvrelay.cli import build_app, connection
 from kvrelay.cli import status as command
-from kvrelay.common.config import ConfigError
+from kvrelay.common.errors import ConfigError
 from support.cluster import until
 
 

@@ -13,7 +13,7 @@ import pytest
 from typer.testing import CliRunner
 
 from kvrelay import cli
-from kvrelay.common.config import ConfigError
+from kvrelay.common.errors import ConfigError
 from kvrelay.launch.launcher import next_backoff_s
 from kvrelay.settings import placement
 from support.cluster import Cluster, Command, until

@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 
 from kvrelay.cli import build_app
 from kvrelay.cli.doctor import examine
-from kvrelay.common.config import ConfigError
+from kvrelay.common.errors import ConfigError
 from kvrelay.common.transfer.pair_links import PairLinks
 from kvrelay.doctor import gpus, host, link, link_end
 from kvrelay.kernels.cpu import build

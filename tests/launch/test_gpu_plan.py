@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from kvrelay.common.config import ConfigError
+from kvrelay.common.errors import ConfigError
 from kvrelay.common.models.costs import weight_bytes
 from kvrelay.common.models.partition import parallel_sizes
 from kvrelay.common.models.shapes import SHAPES

@@ -10,7 +10,7 @@ import pytest
 from msgspec.structs import replace
 
 from kvrelay.common.checkpoint.resolve import resolve_model
-from kvrelay.common.config import ConfigError
+from kvrelay.common.errors import ConfigError
 from kvrelay.launch import remote_worker
 from kvrelay.launch.ray.nodes import spread
 from kvrelay.launch.remote_worker import RemoteWorkerSpec, resolve_on_node

@@ -5,7 +5,7 @@ import gc
 import psutil
 import pytest
 
-from kvrelay.common.config import ConfigError
+from kvrelay.common.errors import ConfigError
 from kvrelay.common.parallel.rendezvous import RankLost
 from kvrelay.llm import LLM, SamplingParams
 from kvrelay.settings.placement import Place

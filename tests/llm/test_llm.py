@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from kvrelay.common.config import ConfigError
+from kvrelay.common.errors import ConfigError
 from kvrelay.llm import LLM, SamplingParams, StructuredOutputsParams
 from support.api.served import HELLO, WEATHER
 from support.models.checkpoints import tiny_checkpoint

@@ -4,8 +4,8 @@ import socket
 import sys
 from concurrent.futures import Future
 
-from kvrelay.common.config import ConfigError
 from kvrelay.common.engine.step import StepResult
+from kvrelay.common.errors import ConfigError
 from kvrelay.common.parallel.follower import Follower
 from kvrelay.common.parallel.messages import Ready
 

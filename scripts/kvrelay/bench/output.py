@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 
 from kvrelay.bench.results import Result
-from kvrelay.common.config import ConfigError
+from kvrelay.common.errors import ConfigError
 
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 

@@ -10,7 +10,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
-from kvrelay.common.config import ConfigError
+from kvrelay.common.errors import ConfigError
 
 FORMAT_VERSION = 1
 

@@ -17,7 +17,7 @@ from typing import IO
 import psutil
 
 from kvrelay.bench.client.requests import Address, Client, RequestFailed
-from kvrelay.common.config import ConfigError
+from kvrelay.common.errors import ConfigError
 from kvrelay.settings.options import API_KEY_VARIABLE
 
 POLL_S = 0.1

@@ -30,7 +30,7 @@ from kvrelay.bench.ranking import conclude
 from kvrelay.bench.report.tables import print_result
 from kvrelay.bench.report.terminal import Terminal
 from kvrelay.bench.results import Limits, Record, Result, Run, Series
-from kvrelay.common.config import ConfigError
+from kvrelay.common.errors import ConfigError
 
 INTERRUPTED = "it was interrupted"
 

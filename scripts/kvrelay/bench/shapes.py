@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from kvrelay.bench.flags import flag_name
-from kvrelay.common.config import ConfigError
+from kvrelay.common.errors import ConfigError
 
 CPU_CHUNK_SIZES = "32,128,512"
 GPU_CHUNK_SIZES = "512,2048,8192"

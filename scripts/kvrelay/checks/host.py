@@ -17,7 +17,8 @@ import typer
 
 from kvrelay.bench.report.terminal import Terminal, number
 from kvrelay.checks.null_cluster import NullCluster, Pace, null_cluster
-from kvrelay.common.config import DEFAULT_BLOCK_SIZE, DEFAULT_MODEL, ConfigError, ModelInfo
+from kvrelay.common.config import DEFAULT_BLOCK_SIZE, DEFAULT_MODEL, ModelInfo
+from kvrelay.common.errors import ConfigError
 from kvrelay.process.lifecycle import print_error
 from kvrelay.settings.options import EngineOptions
 

@@ -17,7 +17,8 @@ import msgspec
 import psutil
 
 from kvrelay.bench.client.requests import Address, Client, RequestFailed
-from kvrelay.common.config import ConfigError, ModelInfo, Role
+from kvrelay.common.config import ModelInfo, Role
+from kvrelay.common.errors import ConfigError
 from kvrelay.settings.options import EngineOptions, WorkerOptions
 from kvrelay.settings.placement import Place
 from kvrelay.worker.leader import WorkerSpec

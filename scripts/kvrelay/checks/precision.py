@@ -16,7 +16,8 @@ from typing import Annotated, Any
 import typer
 
 from kvrelay.bench.report.terminal import Terminal, number
-from kvrelay.common.config import DEFAULT_MODEL, ConfigError
+from kvrelay.common.config import DEFAULT_MODEL
+from kvrelay.common.errors import ConfigError
 from kvrelay.llm import LLM, SamplingParams
 from kvrelay.process.lifecycle import print_error
 

@@ -10,7 +10,7 @@ import msgspec
 import typer
 
 from kvrelay.cli import bench, chat, compare, doctor, serve, status
-from kvrelay.common.config import ConfigError
+from kvrelay.common.errors import ConfigError
 from kvrelay.process.lifecycle import print_error
 
 _COMMANDS = (

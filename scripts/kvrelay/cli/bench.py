@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from kvrelay.bench.flags import LoadOptions, RunOptions
-from kvrelay.common.config import ConfigError
+from kvrelay.common.errors import ConfigError
 from kvrelay.settings.options import API_KEY_VARIABLE, DEFAULT_URL
 
 _ROUNDS, _ROUNDS_AGAINST = 1, 3

@@ -15,7 +15,8 @@ from kvrelay.bench.shapes import (
     choose_shapes,
     given_flags,
 )
-from kvrelay.common.config import DEFAULT_DISAGGREGATE, DEFAULT_MODEL, ConfigError, Disaggregate
+from kvrelay.common.config import DEFAULT_DISAGGREGATE, DEFAULT_MODEL, Disaggregate
+from kvrelay.common.errors import ConfigError
 from kvrelay.settings import configs
 from kvrelay.settings.options import (
     DEFAULT_KV_TRANSPORT,

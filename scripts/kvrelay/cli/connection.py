@@ -9,7 +9,7 @@ from urllib.request import getproxies, proxy_bypass
 import aiohttp
 
 from kvrelay.bench.client.requests import connect_failure
-from kvrelay.common.config import ConfigError
+from kvrelay.common.errors import ConfigError
 from kvrelay.settings.options import DEFAULT_URL
 
 TIMEOUT_S = 10.0

@@ -7,7 +7,7 @@ from typing import Annotated
 
 from typer import Exit, Option
 
-from kvrelay.common.config import ConfigError
+from kvrelay.common.errors import ConfigError
 from kvrelay.doctor.finding import Finding
 
 

@@ -11,7 +11,8 @@ from typing import Annotated, Any, Literal
 from msgspec.structs import replace
 from typer import Argument, Option
 
-from kvrelay.common.config import DEFAULT_MODEL, ConfigError, ModelInfo, Role
+from kvrelay.common.config import DEFAULT_MODEL, ModelInfo, Role
+from kvrelay.common.errors import ConfigError
 from kvrelay.common.models.partition import check_parallel_size
 from kvrelay.common.models.spec import ModelSpec
 from kvrelay.common.protocol.endpoint import Endpoint

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import msgspec
 from typer import Option
 
-from kvrelay.common.config import ConfigError
+from kvrelay.common.errors import ConfigError
 from kvrelay.proxy.observe.report import (
     DEFAULT_WINDOW_S,
     LONGEST_WINDOW_S,

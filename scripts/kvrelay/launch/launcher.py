@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from kvrelay.common.config import ConfigError
+from kvrelay.common.errors import ConfigError
 from kvrelay.launch.child import ChildEvent, Fatal, Frozen, Joined, LinkFailed, Started
 from kvrelay.launch.supervised import Child, LocalChild, read_events
 from kvrelay.process.proxy import ProxySpec

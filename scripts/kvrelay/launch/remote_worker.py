@@ -8,7 +8,7 @@ from typing import Self
 from msgspec import Struct
 from msgspec.structs import replace
 
-from kvrelay.common.config import ConfigError
+from kvrelay.common.errors import ConfigError
 from kvrelay.common.protocol.endpoint import Endpoint
 from kvrelay.settings.placement import wants_gpus
 from kvrelay.worker.leader import WorkerSpec

@@ -12,7 +12,8 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TextColumn
 
 from kvrelay.common.checkpoint.resolve import resolve_model
-from kvrelay.common.config import DEFAULT_MODEL, ConfigError
+from kvrelay.common.config import DEFAULT_MODEL
+from kvrelay.common.errors import ConfigError
 from kvrelay.llm.in_process import InProcessEngine
 from kvrelay.llm.outputs import CompletionOutput, Logprob, RequestOutput, ToolCall, request_output
 from kvrelay.proxy.api.parsing import convert

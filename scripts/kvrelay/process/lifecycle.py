@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from typing import NoReturn
 
-from kvrelay.common.config import ConfigError
+from kvrelay.common.errors import ConfigError
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
-from kvrelay.common.config import ApiConfig, ClusterConfig, ConfigError
+from kvrelay.common.config import ApiConfig, ClusterConfig
+from kvrelay.common.errors import ConfigError
 from kvrelay.common.protocol.endpoint import Endpoint
 
 if TYPE_CHECKING:

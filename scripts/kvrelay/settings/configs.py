@@ -14,12 +14,12 @@ from kvrelay.common.config import (
     ApiConfig,
     Budget,
     ClusterConfig,
-    ConfigError,
     KvCacheDType,
     ModelInfo,
     Role,
     RunnerConfig,
 )
+from kvrelay.common.errors import ConfigError
 from kvrelay.common.models.cuts import Shard
 from kvrelay.common.models.partition import check_parallel_size
 from kvrelay.common.models.spec import DType, ModelSpec

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 from msgspec import Struct
 
-from kvrelay.common.config import ConfigError
+from kvrelay.common.errors import ConfigError
 
 _ASK_MEMORY = """
 from torch import cuda

@@ -13,8 +13,9 @@ from typing import TYPE_CHECKING, get_args
 
 from msgspec import Struct
 
-from kvrelay.common.config import ConfigError, ModelInfo, Role, RunnerConfig
+from kvrelay.common.config import ModelInfo, Role, RunnerConfig
 from kvrelay.common.engine.links import LinkEvent
+from kvrelay.common.errors import ConfigError
 from kvrelay.common.models.partition import parallel_sizes
 from kvrelay.common.parallel.followers import Followers
 from kvrelay.common.parallel.messages import RankLinkCommand, Setup

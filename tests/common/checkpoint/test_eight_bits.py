@@ -6,7 +6,7 @@ from safetensors.torch import load_file
 
 from kvrelay.common.checkpoint.resolve import resolve_model
 from kvrelay.common.checkpoint.weights import Weights
-from kvrelay.common.config import ConfigError
+from kvrelay.common.errors import ConfigError
 from kvrelay.common.models.cuts import Shard
 from kvrelay.kernels.interface import Quantized
 from support.models.checkpoints import FP8_FORMATS, fp8_checkpoint, fp8_config

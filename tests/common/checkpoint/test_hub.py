@@ -10,7 +10,7 @@ import pytest
 from huggingface_hub import constants
 
 from kvrelay.common.checkpoint.resolve import resolve_model
-from kvrelay.common.config import ConfigError
+from kvrelay.common.errors import ConfigError
 
 NAME = "owner/model"
 COMMIT = "c" * 40

@@ -12,7 +12,7 @@ from kvrelay.common.checkpoint.formats.fp8 import Fp8
 from kvrelay.common.checkpoint.formats.plain import Plain
 from kvrelay.common.checkpoint.resolve import resolve_model
 from kvrelay.common.checkpoint.weights import Weights
-from kvrelay.common.config import ConfigError
+from kvrelay.common.errors import ConfigError
 from kvrelay.common.models.costs import weight_bytes
 from kvrelay.common.models.cuts import Shard
 from kvrelay.kernels.interface import Quantized

@@ -7,7 +7,8 @@ from safetensors.torch import load_file, save_file
 
 from kvrelay.common.checkpoint.resolve import resolve_model
 from kvrelay.common.checkpoint.weights import Weights
-from kvrelay.common.config import ConfigError, RunnerConfig
+from kvrelay.common.config import RunnerConfig
+from kvrelay.common.errors import ConfigError
 from kvrelay.common.protocol.grammar import load_grammar_vocabulary
 from kvrelay.common.runner.load import load_model
 from kvrelay.proxy.text.tokenizer import TextTokenizer

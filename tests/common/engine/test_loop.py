@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import zmq
 
-from kvrelay.common.config import ConfigError
 from kvrelay.common.engine.loop import WorkerLoop
+from kvrelay.common.errors import ConfigError
 from kvrelay.common.protocol import messages as m
 from kvrelay.common.protocol.codec import Codec
 from kvrelay.common.protocol.endpoint import Endpoint

@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from kvrelay.common.config import ConfigError
+from kvrelay.common.errors import ConfigError
 from kvrelay.common.models.costs import StepCosts, Steps, token_kv_elements
 from kvrelay.common.models.layers.mlp import GatedMlp
 from kvrelay.common.models.partition import check_parallel_size, parallel_sizes

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from kvrelay.common.checkpoint.resolve import resolve_model
-from kvrelay.common.config import ConfigError, RunnerConfig
+from kvrelay.common.config import RunnerConfig
+from kvrelay.common.errors import ConfigError
 from kvrelay.common.runner.load import load_model
 from kvrelay.kernels.gpu import launch
 from kvrelay.kernels.reference import matmul

@@ -13,8 +13,8 @@ import psutil
 import pytest
 
 from cluster.parallel_sizes import living
-from kvrelay.common.config import ConfigError
 from kvrelay.common.engine.step import StepPlan
+from kvrelay.common.errors import ConfigError
 from kvrelay.common.parallel.followers import Followers
 from kvrelay.common.parallel.lockstep import LockstepRunner
 from kvrelay.common.parallel.messages import Setup

@@ -9,7 +9,7 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from kvrelay.common.config import ConfigError
+from kvrelay.common.errors import ConfigError
 from kvrelay.common.models.cuts import Shard
 from kvrelay.common.parallel import ranks as ranks_module
 from kvrelay.common.parallel.messages import Setup

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 
-from kvrelay.common.config import ConfigError
+from kvrelay.common.errors import ConfigError
 from kvrelay.common.runner.build import build_runner, choose_kernels
 from kvrelay.decode_node.graphs import DecodeGraphs
 from kvrelay.kernels.cpu import build as core_build

@@ -7,7 +7,8 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from kvrelay.common.config import ConfigError, RunnerConfig
+from kvrelay.common.config import RunnerConfig
+from kvrelay.common.errors import ConfigError
 from kvrelay.common.models.cuts import Shard
 from kvrelay.common.models.shapes import SHAPES
 from kvrelay.common.runner import pool_size

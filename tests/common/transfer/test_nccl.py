@@ -7,8 +7,8 @@ from unittest import mock
 
 import pytest
 
-from kvrelay.common.config import ConfigError
 from kvrelay.common.engine.links import LinkReady
+from kvrelay.common.errors import ConfigError
 from kvrelay.common.transfer.nccl import configure_nccl
 from support.fake_nccl import FakeGpu
 from support.link_ends import HOST, join, ship, until

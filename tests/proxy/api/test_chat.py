@@ -6,7 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from kvrelay.common.checkpoint.fingerprint import tokenizer_digest
-from kvrelay.common.config import ConfigError
+from kvrelay.common.errors import ConfigError
 from support.api.served import CHAT, COMPLETIONS, HELLO
 from support.models.checkpoints import BOS_ID
 

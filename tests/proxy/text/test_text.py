@@ -9,7 +9,7 @@ import pytest
 from tokenizers import Tokenizer, decoders
 
 from kvrelay.common.checkpoint.resolve import resolve_model
-from kvrelay.common.config import ConfigError
+from kvrelay.common.errors import ConfigError
 from kvrelay.common.protocol.vocabulary import Vocabulary
 from kvrelay.proxy.text.detokenizer import Detokenizer, StopStrings
 from kvrelay.proxy.text.reasoning import ReasoningSplitter

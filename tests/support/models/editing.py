@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from kvrelay.common.checkpoint.resolve import resolve_model
-from kvrelay.common.config import ConfigError
+from kvrelay.common.errors import ConfigError
 from kvrelay.common.models.spec import layer_prefix
 from kvrelay.common.models.tensors import Linear, Vector
 from kvrelay.kernels.interface import Quantized

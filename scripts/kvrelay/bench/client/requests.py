@@ -11,7 +11,7 @@ import msgspec
 
 from kvrelay.bench.client.stream import AnswerReader, BadStream, error_text
 from kvrelay.bench.report.terminal import printable
-from kvrelay.common.config import ConfigError
+from kvrelay.common.errors import ConfigError
 from kvrelay.settings.options import DEFAULT_URL
 
 CONNECT_TIMEOUT_S = 20.0

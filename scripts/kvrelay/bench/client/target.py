@@ -15,7 +15,7 @@ from kvrelay.bench.flags import RunOptions
 from kvrelay.bench.loads.load import Load, PromptSegment, Turn
 from kvrelay.bench.loads.prompts import PromptHistory, PromptStyle
 from kvrelay.bench.results import Record
-from kvrelay.common.config import ConfigError
+from kvrelay.common.errors import ConfigError
 
 # In the order in which they are tried: the second needs the first.
 _EXTRAS = (

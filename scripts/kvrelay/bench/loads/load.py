@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass, replace
 
 from kvrelay.bench.flags import DEFAULT_NUM_PREFIXES, DEFAULT_TURNS
-from kvrelay.common.config import ConfigError
+from kvrelay.common.errors import ConfigError
 
 MAX_TOKENS = 1 << 24  # in a prompt or an answer: far past any context, and within memory
 

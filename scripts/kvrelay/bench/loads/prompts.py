@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 
 from kvrelay.bench.client.stream import AnswerReader
 from kvrelay.bench.loads.load import PromptSegment, Turn
-from kvrelay.common.config import ConfigError
+from kvrelay.common.errors import ConfigError
 
 # Each is one token in the common tokenizers. They are of one length, so that they cost the same
 # in a tokenizer that splits them too.

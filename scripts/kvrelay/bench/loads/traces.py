@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from kvrelay.bench.flags import DateOrder, TimeUnit
 from kvrelay.bench.loads.trace_cells import BadCell, Cell, make_cell, read_counts, read_times_s
-from kvrelay.common.config import ConfigError
+from kvrelay.common.errors import ConfigError
 
 HASH_BLOCK_TOKENS = 512
 

@@ -28,7 +28,7 @@ from kvrelay.bench.loads.load import (
     synthetic_conversations,
 )
 from kvrelay.bench.loads.traces import HASH_BLOCK_TOKENS, TraceRow, read_trace
-from kvrelay.common.config import ConfigError
+from kvrelay.common.errors import ConfigError
 
 _TRACE_ONLY = ("trace", "time_scale", "input_scale", "output_scale", "date_order", "time_unit")
 _WITH_TRACE = (*_TRACE_ONLY, "num_prompts", "max_concurrency", "temperature")

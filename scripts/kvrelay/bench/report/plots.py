@@ -16,7 +16,7 @@ from kvrelay.bench.report import panels
 from kvrelay.bench.report.tables import describe_load
 from kvrelay.bench.report.terminal import number, printable
 from kvrelay.bench.results import Result, Run, Series
-from kvrelay.common.config import ConfigError
+from kvrelay.common.errors import ConfigError
 
 WIDTH_INCHES = 12.0
 

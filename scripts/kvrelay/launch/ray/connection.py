@@ -8,7 +8,7 @@ import signal
 import socket
 from collections.abc import Iterator
 
-from kvrelay.common.config import ConfigError
+from kvrelay.common.errors import ConfigError
 
 CONNECT_TIMEOUT_S = 5
 _HOW = "Start one with `ray start --head`, or name its head with --ray-address HOST:PORT"

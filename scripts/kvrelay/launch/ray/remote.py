@@ -15,7 +15,7 @@ from ray._private.state import available_resources_per_node  # a developer API w
 from ray.exceptions import ActorDiedError, RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from kvrelay.common.config import ConfigError
+from kvrelay.common.errors import ConfigError
 from kvrelay.launch.child import Fatal
 from kvrelay.launch.ray.actor import WorkerActor
 from kvrelay.launch.supervised import ExitStatus

@@ -11,7 +11,7 @@ import msgspec
 import ray
 from ray.exceptions import GetTimeoutError, RayError
 
-from kvrelay.common.config import ConfigError
+from kvrelay.common.errors import ConfigError
 from kvrelay.common.protocol.endpoint import Endpoint
 from kvrelay.launch.ray.nodes import spread
 from kvrelay.launch.ray.remote import (
