@@ -16,8 +16,8 @@ from kvrelay.common.runner.load import ChosenKernels, load_model, weights_dtype
 from kvrelay.common.runner.pool_size import (
     PoolSize,
     check_weights_fit,
-    gpu_share_bytes,
-    host_share_bytes,
+    gpu_budget_bytes,
+    host_budget_bytes,
     size_gpu_pool,
     size_host_pool,
     wanted_context,
@@ -47,9 +47,9 @@ def build_runner(
     kernels, notices = choose_kernels(config, on_gpu)
     # Beside the C core or a GPU, torch's host work is too small to share out.
     torch.set_num_threads(config.threads if kernels == "reference" and not on_gpu else 1)
-    share_bytes = gpu_share_bytes(config) if on_gpu else host_share_bytes(config)
+    budget_bytes = gpu_budget_bytes(config) if on_gpu else host_budget_bytes(config)
     dtype = weights_dtype(config, kernels)
-    check_weights_fit(config, dtype, share_bytes)
+    check_weights_fit(config, dtype, budget_bytes)
     host_waits = on_gpu and isinstance(ranks, GlooRanks)
     if host_waits:
         notices.append(_SHARED_GPU_NOTICE)

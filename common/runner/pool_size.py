@@ -54,26 +54,26 @@ def host_memory_bytes() -> int:
     return min(limits)
 
 
-def host_share_bytes(config: RunnerConfig) -> int:
+def host_budget_bytes(config: RunnerConfig) -> int:
     return host_memory_bytes() // config.workers_on_device
 
 
-def gpu_share_bytes(config: RunnerConfig) -> int:
+def gpu_budget_bytes(config: RunnerConfig) -> int:
     total_bytes = torch.cuda.mem_get_info(config.device)[1]
     return int(total_bytes * config.gpu_memory_utilization / config.workers_on_device)
 
 
-def check_weights_fit(config: RunnerConfig, dtype: DType, share_bytes: int) -> None:
+def check_weights_fit(config: RunnerConfig, dtype: DType, budget_bytes: int) -> None:
     """Refuse before loading what could only end in an out-of-memory failure."""
     spec, quantization, size = config.model.spec, config.quantization, config.shard.size
     check_parallel_size(spec, size)
     size_bytes = weight_bytes(spec, dtype, quantization, size)
-    if size_bytes <= share_bytes:
+    if size_bytes <= budget_bytes:
         return
     remedies = []
     # Ranks on a CPU would share the same memory.
     for more in parallel_sizes(spec) if config.device != "cpu" else ():
-        if (part_bytes := weight_bytes(spec, dtype, quantization, more)) < share_bytes:
+        if (part_bytes := weight_bytes(spec, dtype, quantization, more)) < budget_bytes:
             remedies.append(f"--tensor-parallel-size {more} ({_size(part_bytes)} a GPU)")
             break
     if not quantization and not spec.weight_format.label:
@@ -83,7 +83,7 @@ def check_weights_fit(config: RunnerConfig, dtype: DType, share_bytes: int) -> N
     each, whose = (f" on each of {size} ranks", "rank") if size > 1 else ("", "worker")
     raise ConfigError(
         f"The weights of {config.model.name} take {_size(size_bytes)} in {form}{each}, but this "
-        f"{whose}'s share of the memory of {config.device} is {_size(share_bytes)}. "
+        f"{whose}'s share of the memory of {config.device} is {_size(budget_bytes)}. "
         f"Try {', '.join(remedies)}."
     )
 
@@ -99,7 +99,7 @@ def size_host_pool(config: RunnerConfig, block_bytes: int) -> PoolSize:
             )
         return _fit_context(config, config.num_blocks, "--num-blocks")
     context_blocks = -(-wanted_context(config) // config.block_size)
-    ceiling_blocks = host_share_bytes(config) // 4 // block_bytes
+    ceiling_blocks = host_budget_bytes(config) // 4 // block_bytes
     num_blocks = max(1, HOST_POOL_BYTES // block_bytes, min(context_blocks, ceiling_blocks))
     num_blocks = min(num_blocks, config.max_rows * context_blocks)
     return _fit_context(config, num_blocks, "--num-blocks")
@@ -113,15 +113,15 @@ def size_gpu_pool(
     The size follows from the GPU's total and this process's own use. Free memory, which moves
     while other workers start, only decides whether to refuse.
     """
-    share_bytes = gpu_share_bytes(config)
+    budget_bytes = gpu_budget_bytes(config)
     later_bytes = num_graphs * GRAPH_BYTES + HEADROOM_BYTES + config.reserved_bytes
     other_bytes = working_bytes + CONTEXT_BYTES + later_bytes
-    room_blocks = min((share_bytes - other_bytes) // block_bytes, _MAX_SLOTS // config.block_size)
+    room_blocks = min((budget_bytes - other_bytes) // block_bytes, _MAX_SLOTS // config.block_size)
     num_blocks = config.num_blocks or min(room_blocks, _plenty_blocks(config))
     if not 0 < num_blocks <= room_blocks:
         wanted = "a KV pool" if config.num_blocks is None else f"--num-blocks {num_blocks}"
         raise ConfigError(
-            f"This worker's share of {config.device} is {_size(share_bytes)}. Weights, steps and "
+            f"This worker's share of {config.device} is {_size(budget_bytes)}. Weights, steps and "
             f"links need {_size(other_bytes)} of it, which leaves no room for {wanted}. Raise "
             "--gpu-memory-utilization, or lower --max-num-batched-tokens or --max-num-seqs."
         )

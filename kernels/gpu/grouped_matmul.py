@@ -13,14 +13,14 @@ from kvrelay.kernels.gpu import launch
 from kvrelay.kernels.gpu.fp8 import unpack, widen
 from kvrelay.kernels.gpu.matmul import aligned, banded_tile
 from kvrelay.kernels.gpu.routing import Groups
-from kvrelay.kernels.gpu.tiling import Gpu, MatmulTile, ceil_div, power_of_two, product_tiles
+from kvrelay.kernels.gpu.tiling import Gpu, MatmulTile, ceil_div, matmul_tiles, power_of_two
 from kvrelay.kernels.interface import Matrix
 
 _MAX_SPLITS = 16
 
 
 @triton.jit(do_not_specialize=["num_rows"])
-def _product_kernel(
+def _grouped_matmul_kernel(
     x_ptr,
     weight_ptr,
     scales_ptr,  # None for weights in the type of x
@@ -228,7 +228,7 @@ class GroupedMatmul:
         def start(tile: MatmulTile, programs: int, splits: int) -> None:
             partials = programs * splits * tile.rows * tile.columns if splits > 1 else 1
             launch.launch(
-                _product_kernel,
+                _grouped_matmul_kernel,
                 (programs, splits),
                 x,
                 values,
@@ -260,7 +260,7 @@ class GroupedMatmul:
 
         kind = (values.shape, values.dtype, group, x.dtype, dtype, bias is None, per_token, gated)
         if kind not in self._tiles:
-            self._tiles[kind] = product_tiles(
+            self._tiles[kind] = matmul_tiles(
                 self._gpu, x.itemsize, values.itemsize, group, self._deterministic
             )
             # An empty grid compiles and loads a kernel, so that no later batch size compiles one.

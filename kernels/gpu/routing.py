@@ -62,7 +62,7 @@ def _route_kernel(
 
 
 def route(
-    logits: Tensor, per_token: int, normalise: bool, marks: Tensor | None
+    logits: Tensor, per_token: int, normalise: bool, padding_mask: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """As `TensorKernels.route`, which gives the shapes."""
     num_tokens, experts = logits.shape
@@ -73,7 +73,7 @@ def route(
         _route_kernel,
         (ceil_div(num_tokens, rows),),
         logits,
-        marks,
+        padding_mask,
         chosen,
         weights,
         num_tokens,
@@ -150,12 +150,12 @@ def _combine_kernel(
     tl.store(out_ptr + tokens * HIDDEN + columns, total, mask)
 
 
-def combine(outputs: Tensor, shares: Tensor) -> Tensor:
-    """Sum each token's expert outputs, weighted by `shares`, the routing weights.
+def combine(outputs: Tensor, routing_weights: Tensor) -> Tensor:
+    """Sum each token's expert outputs, with their routing weights.
 
-    outputs: [T * per_token, hidden]. shares: [T, per_token]. Returns [T, hidden].
+    outputs: [T * per_token, hidden]. routing_weights: [T, per_token]. Returns [T, hidden].
     """
-    (num_tokens, per_token), hidden = shares.shape, outputs.shape[1]
+    (num_tokens, per_token), hidden = routing_weights.shape, outputs.shape[1]
     out = outputs.new_empty((num_tokens, hidden))
     columns = min(power_of_two(hidden), _SUMS_PER_PROGRAM)
     rows = _SUMS_PER_PROGRAM // columns
@@ -163,7 +163,7 @@ def combine(outputs: Tensor, shares: Tensor) -> Tensor:
         _combine_kernel,
         (ceil_div(num_tokens, rows), ceil_div(hidden, columns)),
         outputs,
-        shares,
+        routing_weights,
         out,
         num_tokens,
         HIDDEN=hidden,

@@ -1,7 +1,7 @@
 """Tile sizes, which depend on the GPU and the model.
 
 A tile that changed with the batch would compile in the middle of serving, and would change the
-order of sums that deterministic mode keeps fixed. Only `product_tiles` offers several tiles, and
+order of sums that deterministic mode keeps fixed. Only `matmul_tiles` offers several tiles, and
 all of them are compiled on first use.
 """
 
@@ -113,7 +113,7 @@ class MatmulTile:
     splits: bool  # whether the summed dimension may be split among programs (split-K)
 
 
-def product_tiles(
+def matmul_tiles(
     gpu: Gpu, itemsize: int, weight_itemsize: int, group: int, deterministic: bool
 ) -> list[MatmulTile]:
     """The grouped matmul's tiles, fewest rows first. `group` is the number of inputs per scale.

@@ -1,4 +1,4 @@
-"""The stage that checks and times 8-bit products and experts, at the shapes of real models."""
+"""The stage that checks and times 8-bit matmuls and experts, at the shapes of real models."""
 
 from functools import partial
 
@@ -17,14 +17,14 @@ _FP8_GROUP = 128
 
 
 @torch.inference_mode()
-def measure_products(rig: Rig) -> None:
+def measure_matmuls(rig: Rig) -> None:
     ops = TritonKernels(rig.device)
     _measure_8_bits(rig, ops)
     _measure_experts(rig, ops)
 
 
 def _measure_8_bits(rig: Rig, ops: TritonKernels) -> None:
-    """On the gate and up matrix, which is too large for a card's L2 cache."""
+    """On the gate and up matrix, which is too large for a GPU's L2 cache."""
     spec = SHAPES[rig.sizes.model]
     rows, columns = 2 * spec.layers[0].mlp.width, spec.hidden_size
     wide = rig.randn(rows, columns)
@@ -33,10 +33,10 @@ def _measure_8_bits(rig: Rig, ops: TritonKernels) -> None:
         scales = (1 + torch.rand(rows, groups, device=rig.device)) / (40 * columns**0.5)
         weight = Quantized((30 * wide).clamp(-127, 127).to(dtype), scales)
         for tokens in (rig.sizes.streams // 4, rig.sizes.attention_tokens):
-            what, x = f"{name} product, a batch of {tokens:,}", rig.randn(tokens, columns)
-            product = partial(ops.linear, x, weight, None)
-            rig.check_close(what, product(), ReferenceKernels().linear(x, weight, None), _ERROR)
-            ratio = rig.time_s(partial(ops.linear, x, wide, None)) / rig.time_s(product)
+            what, x = f"{name} matmul, a batch of {tokens:,}", rig.randn(tokens, columns)
+            matmul = partial(ops.linear, x, weight, None)
+            rig.check_close(what, matmul(), ReferenceKernels().linear(x, weight, None), _ERROR)
+            ratio = rig.time_s(partial(ops.linear, x, wide, None)) / rig.time_s(matmul)
             rig.tell(Figure(what, ratio, "x the speed of 16 bits"))
 
 
@@ -52,11 +52,11 @@ def _measure_experts(rig: Rig, ops: TritonKernels) -> None:
             f"experts of {rig.sizes.expert_model}, {tokens:,} tokens",
             rig.randn(tokens, hidden),
         )
-        chosen, shares = ops.route(
+        chosen, routing_weights = ops.route(
             rig.randn(tokens, experts.count).float(), experts.per_token, True
         )
-        mix = partial(ops.mix_experts, x, chosen, shares, gate_up, down)
-        expected = ReferenceKernels().mix_experts(x, chosen, shares, gate_up, down)
+        mix = partial(ops.mix_experts, x, chosen, routing_weights, gate_up, down)
+        expected = ReferenceKernels().mix_experts(x, chosen, routing_weights, gate_up, down)
         rig.check_close(what, mix(), expected, _ERROR)
         per_s, weights = 1 / rig.time_s(mix), 3 * hidden * experts.width
         if tokens == rig.sizes.streams:

@@ -24,7 +24,7 @@ _BODIES = MappingProxyType(
         "nccl": "cluster:check_nccl",
         "gloo": "cluster:check_gloo",
         "parallel": "cluster:check_parallel",
-        "products": "matmuls:measure_products",
+        "products": "matmuls:measure_matmuls",
         "attention": "kernels:measure_attention",
         "serving": "engine:measure_serving",
         "baseline": "kernels:measure_baseline",

@@ -1,4 +1,4 @@
-"""What `--gpus all` chooses, from the memory of cards that are not there."""
+"""What `--gpus all` chooses, from the memory of GPUs that are not there."""
 
 import random
 
@@ -8,17 +8,17 @@ from kvrelay.common.errors import ConfigError
 from kvrelay.common.models.costs import weight_bytes
 from kvrelay.common.models.partition import parallel_sizes
 from kvrelay.common.models.shapes import SHAPES
-from kvrelay.launch.gpu_plan import Planner
+from kvrelay.launch.gpu_plan import GpuPlanner
 from kvrelay.launch.ray.nodes import spread
 from kvrelay.settings import configs
 from kvrelay.settings.options import EngineOptions, WorkerOptions
 
 
-def planner_for(shape, cards_gib, **flags):
+def planner_for(shape, gpus_gib, **flags):
     counts = {role: flags.pop(role, None) for role in configs.ROLES}
     own = {name: flags.pop(name) for name in WorkerOptions.__struct_fields__ if name in flags}
     options = (EngineOptions(**flags), WorkerOptions(**own))
-    return Planner(SHAPES[f"shape:{shape}"], *options, counts, [gib << 30 for gib in cards_gib])
+    return GpuPlanner(SHAPES[f"shape:{shape}"], *options, counts, [gib << 30 for gib in gpus_gib])
 
 
 def brief(plan):
@@ -53,13 +53,13 @@ def brief(plan):
         ("llama-3.1-8b", [80] * 7, {"decode_tensor_parallel_size": 4}, "3p1 1d4", "the one given"),
     ],
 )
-def test_the_choice_and_its_reason(shape, cards_gib, flags, expected, reason):
-    planner = planner_for(shape, cards_gib, **flags)
+def test_the_choice_and_its_reason(shape, gpus_gib, flags, expected, reason):
+    planner = planner_for(shape, gpus_gib, **flags)
     plan = planner.choose()
     assert brief(plan) == expected and reason in planner.explain(plan)
 
 
-def test_the_larger_card_decodes():
+def test_the_larger_gpus_decodes():
     assert planner_for("llama-3.1-8b", [80, 40]).choose().gpus == [1, 0]
 
 
@@ -78,9 +78,9 @@ def test_on_many_nodes_no_worker_spans_two():
         ([80] * 8, {"decode_tensor_parallel_size": 3}, "--decode-tensor-parallel-size 3 does not"),
     ],
 )
-def test_what_cannot_work_is_refused(cards_gib, flags, cause):
+def test_what_cannot_work_is_refused(gpus_gib, flags, cause):
     with pytest.raises(ConfigError, match=cause):
-        planner_for("llama-3.1-70b", cards_gib, **flags).choose()
+        planner_for("llama-3.1-70b", gpus_gib, **flags).choose()
 
 
 def test_every_plan_fits_and_keeps_to_what_was_given():
@@ -88,14 +88,14 @@ def test_every_plan_fits_and_keeps_to_what_was_given():
     for _ in range(300):
         shape = dice.choice(["qwen3-0.6b", "llama-3.1-8b", "qwen3-30b-a3b", "llama-3.1-70b"])
         spec = SHAPES[f"shape:{shape}"]
-        cards_gib = dice.choices(dice.sample([16, 24, 48, 80, 141], 2), k=dice.randint(1, 8))
+        gpus_gib = dice.choices(dice.sample([16, 24, 48, 80, 141], 2), k=dice.randint(1, 8))
         names = ["prefill", "decode", "tensor_parallel_size", "decode_tensor_parallel_size"]
         given = {name: dice.choice([1, 2]) for name in dice.sample(names, dice.randint(0, 2))}
         try:
-            plan = planner_for(shape, cards_gib, **given).choose()
+            plan = planner_for(shape, gpus_gib, **given).choose()
         except ConfigError:
             whole_gib = weight_bytes(spec, "bfloat16") / 2**30
-            assert given or whole_gib > 0.9 * max(cards_gib) - 4
+            assert given or whole_gib > 0.9 * max(gpus_gib) - 4
             continue
         planned += 1
         for group in plan.groups:
@@ -108,7 +108,7 @@ def test_every_plan_fits_and_keeps_to_what_was_given():
         for index in plan.gpus:
             sizes = [group.size for group in plan.groups if index in group.gpus]
             held_bytes = sum(weight_bytes(spec, "bfloat16", None, size) for size in sizes)
-            assert held_bytes < 0.9 * (cards_gib[index] << 30)
+            assert held_bytes < 0.9 * (gpus_gib[index] << 30)
         if shape == "qwen3-0.6b" and not given:
-            assert len(set(plan.gpus)) == len(cards_gib) and max(plan.sizes) == 1
+            assert len(set(plan.gpus)) == len(gpus_gib) and max(plan.sizes) == 1
     assert planned > 150

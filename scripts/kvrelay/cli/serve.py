@@ -94,9 +94,9 @@ def serve(
         places = [] if gpus == "all" else site.place(sizes)
         info = _resolve(model, load_format, _size_check(engine, worker_options))
         if gpus == "all":
-            from kvrelay.launch.gpu_plan import Planner
+            from kvrelay.launch.gpu_plan import GpuPlanner
 
-            planner = Planner(info.spec, engine, worker_options, counts, site.gpu_memory_bytes())
+            planner = GpuPlanner(info.spec, engine, worker_options, counts, site.gpu_memory_bytes())
             plan, places = site.place_on_all_gpus(planner)
             roles = plan.roles
         spec = ProxySpec(

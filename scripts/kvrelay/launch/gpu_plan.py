@@ -18,15 +18,15 @@ from kvrelay.settings import configs
 from kvrelay.settings.options import EngineOptions, WorkerOptions
 
 STEP_BYTES = 1 << 30  # for activations and graphs, which a worker measures only once it runs
-# A useful pool holds this many tokens, and is this share of its rank's memory.
+# A useful pool holds this many tokens, and is this fraction of its rank's memory.
 USEFUL_TOKENS = 16_384
-USEFUL_SHARE = 0.1
+USEFUL_FRACTION = 0.1
 LEAST_TOKENS = 1024
-PREFILL_SHARE = 0.4  # of the GPUs. The load decides what is best, and it is not known here.
+PREFILL_FRACTION = 0.4  # of the GPUs. The load decides what is best, and it is not known here.
 
 
 @dataclass(frozen=True)
-class Group:
+class RoleGroup:
     """The workers of one role."""
 
     role: Role
@@ -36,8 +36,8 @@ class Group:
 
 
 @dataclass(frozen=True)
-class Plan:
-    groups: tuple[Group, ...]  # in the order of `configs.ROLES`
+class GpuPlan:
+    groups: tuple[RoleGroup, ...]  # in the order of `configs.ROLES`
 
     @property
     def roles(self) -> list[Role]:
@@ -66,7 +66,7 @@ class Plan:
         return flags + [f"--gpus {','.join(map(str, self.gpus))}"] * name_gpus
 
 
-class Planner:
+class GpuPlanner:
     def __init__(
         self,
         spec: ModelSpec,
@@ -92,7 +92,7 @@ class Planner:
             engine.max_model_len or 0, (engine.num_blocks or 0) * engine.block_size or LEAST_TOKENS
         )
 
-    def choose(self, placeable: Callable[[Plan], bool] = lambda _: True) -> Plan:
+    def choose(self, placeable: Callable[[GpuPlan], bool] = lambda _: True) -> GpuPlan:
         plans = sorted(self._candidates(), key=self._preference)
         roomiest_first = sorted(plans, key=lambda plan: (-min(plan.sizes), plan.shared))
         for ranked, is_enough in ((plans, self._is_useful), (roomiest_first, self._fits)):
@@ -103,11 +103,13 @@ class Planner:
             raise self._too_large(plans)
         raise ConfigError(
             "--gpus all: the workers and sizes that were asked for do not go onto "
-            f"{self._cards()} with a GPU for each rank. Ask for fewer"
+            f"{self._describe_gpus()} with a GPU for each rank. Ask for fewer"
         )
 
-    def explain(self, plan: Plan, name_gpus: bool = True) -> str:
-        lines = [f"--gpus all, on {self._cards()}, chose: {' '.join(plan.flags(name_gpus))}"]
+    def explain(self, plan: GpuPlan, name_gpus: bool = True) -> str:
+        lines = [
+            f"--gpus all, on {self._describe_gpus()}, chose: {' '.join(plan.flags(name_gpus))}"
+        ]
         for group in plan.groups:
             tokens = round(self._pool_tokens(plan, group), -2)
             lines.append(
@@ -123,7 +125,7 @@ class Planner:
             lines.append(f"  Idle GPUs: {idle}, as no workers that fit add up to them all.")
         return "\n".join(lines)
 
-    def _candidates(self) -> Iterator[Plan]:
+    def _candidates(self) -> Iterator[GpuPlan]:
         found = len(self._memory_bytes)
         ascending = sorted(range(found), key=lambda index: self._memory_bytes[index])
         descending = sorted(range(found), key=lambda index: -self._memory_bytes[index])
@@ -137,8 +139,8 @@ class Planner:
                         best = set(descending[:ranks])
                         yield from _deal(shape, [index for index in ascending if index in best])
                     elif roles == ["prefill", "decode"] and counts == (1, 1):
-                        yield Plan(
-                            tuple(Group(r, 1, n, tuple(descending[:n])) for r, _, n in shape)
+                        yield GpuPlan(
+                            tuple(RoleGroup(r, 1, n, tuple(descending[:n])) for r, _, n in shape)
                         )
 
     def _sizes_for(self, role: Role) -> list[int]:
@@ -156,36 +158,38 @@ class Planner:
         )
         return all(given is None for given in (*self._counts.values(), *own_sizes))
 
-    def _is_fallback(self, plan: Plan) -> bool:
+    def _is_fallback(self, plan: GpuPlan) -> bool:
         return [group.role for group in plan.groups] != self._roles
 
     def _given_size(self, role: Role) -> int | None:
         return configs.given_parallel_size(self._engine, self._worker, role)
 
-    def _share_bytes(self, plan: Plan, group: Group) -> int:
+    def _rank_bytes(self, plan: GpuPlan, group: RoleGroup) -> int:
         smallest = min(self._memory_bytes[index] for index in group.gpus)
         return int(smallest * self._utilization) // (2 if plan.shared else 1)
 
-    def _pool_tokens(self, plan: Plan, group: Group) -> int:
+    def _pool_tokens(self, plan: GpuPlan, group: RoleGroup) -> int:
         links = configs.max_links(self._worker, len(plan.sizes) - 1)
         reserved_bytes = links * self._link_bytes(group.size, frozenset([1, *plan.sizes]))
         reserved_bytes += group_reserve_bytes(tuple(f"cuda:{i}" for i in range(group.size)))
         other_bytes = CONTEXT_BYTES + HEADROOM_BYTES + STEP_BYTES + reserved_bytes
-        room_bytes = self._share_bytes(plan, group) - self._weight_bytes[group.size] - other_bytes
+        room_bytes = self._rank_bytes(plan, group) - self._weight_bytes[group.size] - other_bytes
         return room_bytes // self._token_bytes[group.size]
 
-    def _fits(self, plan: Plan, group: Group) -> bool:
+    def _fits(self, plan: GpuPlan, group: RoleGroup) -> bool:
         return self._pool_tokens(plan, group) >= self._least_tokens
 
-    def _is_useful(self, plan: Plan, group: Group) -> bool:
+    def _is_useful(self, plan: GpuPlan, group: RoleGroup) -> bool:
         """A pool or a size that the user set has only to fit."""
         if self._engine.num_blocks or (self._given_size(group.role) and not plan.shared):
             return self._fits(plan, group)
-        by_share = USEFUL_SHARE * self._share_bytes(plan, group) / self._token_bytes[group.size]
-        return self._pool_tokens(plan, group) >= max(self._least_tokens, USEFUL_TOKENS, by_share)
+        by_fraction = (
+            USEFUL_FRACTION * self._rank_bytes(plan, group) / self._token_bytes[group.size]
+        )
+        return self._pool_tokens(plan, group) >= max(self._least_tokens, USEFUL_TOKENS, by_fraction)
 
-    def _preference(self, plan: Plan) -> tuple[float, ...]:
-        """Lower is better. Among equals the first wins, which gives decode the larger cards."""
+    def _preference(self, plan: GpuPlan) -> tuple[float, ...]:
+        """Lower is better. Among equals the first wins, which gives decode the larger GPUs."""
         sizes = [group.size for group in plan.groups]
         prefill_gpus = sum(len(group.gpus) for group in plan.groups if group.role == "prefill")
         return (
@@ -194,45 +198,47 @@ class Planner:
             -len(set(plan.gpus)),
             max(sizes),
             sum(sizes),
-            abs(prefill_gpus / len(plan.gpus) - PREFILL_SHARE),
+            abs(prefill_gpus / len(plan.gpus) - PREFILL_FRACTION),
         )
 
-    def _why_this_size(self, plan: Plan, group: Group) -> str:
+    def _why_this_size(self, plan: GpuPlan, group: RoleGroup) -> str:
         if self._given_size(group.role):
             return "The size is the one given."
         if not self._is_useful(plan, group):
             return "That is little, and no other size leaves more."
-        smaller = [Group(group.role, 1, n, group.gpus) for n in self._sizes if n < group.size]
+        smaller = [RoleGroup(group.role, 1, n, group.gpus) for n in self._sizes if n < group.size]
         if any(self._is_useful(plan, one) for one in smaller):
             return "A smaller size would fit, but would leave GPUs idle."
         return "This is the smallest size with a useful pool."
 
-    def _too_large(self, plans: list[Plan]) -> ConfigError:
-        def worst(plan: Plan) -> Group:
+    def _too_large(self, plans: list[GpuPlan]) -> ConfigError:
+        def worst(plan: GpuPlan) -> RoleGroup:
             return min(plan.groups, key=lambda group: self._pool_tokens(plan, group))
 
         nearest = max(plans, key=lambda plan: self._pool_tokens(plan, worst(plan)))
         group = worst(nearest)
         return ConfigError(
-            f"--gpus all: the model does not fit on {self._cards()}. At best, with "
+            f"--gpus all: the model does not fit on {self._describe_gpus()}. At best, with "
             f"{' '.join(nearest.flags(name_gpus=False))}, a rank has "
-            f"{_gib(self._share_bytes(nearest, group))} and its weights take "
+            f"{_gib(self._rank_bytes(nearest, group))} and its weights take "
             f"{_gib(self._weight_bytes[group.size])}, which leaves no room for its steps and "
             f"{self._least_tokens:,} tokens of KV. Try 8-bit weights, a higher "
             "--gpu-memory-utilization, fewer workers or more GPUs"
         )
 
-    def _cards(self) -> str:
+    def _describe_gpus(self) -> str:
         sizes = list(map(_gib, sorted(self._memory_bytes, reverse=True)))
         return " and ".join(f"{sizes.count(size)} x {size}" for size in dict.fromkeys(sizes))
 
 
-def _deal(shape: list[tuple[Role, int, int]], gpus: list[int]) -> Iterator[Plan]:
+def _deal(shape: list[tuple[Role, int, int]], gpus: list[int]) -> Iterator[GpuPlan]:
     """Each way to give every role one run of `gpus`."""
     for order in itertools.permutations(shape):
         rest = iter(gpus)
         runs = {role: tuple(itertools.islice(rest, count * size)) for role, count, size in order}
-        yield Plan(tuple(Group(role, count, size, runs[role]) for role, count, size in shape))
+        yield GpuPlan(
+            tuple(RoleGroup(role, count, size, runs[role]) for role, count, size in shape)
+        )
 
 
 def _gib(size_bytes: int) -> str:

@@ -17,7 +17,7 @@ from kvrelay.settings.placement import Place
 from kvrelay.worker.leader import WorkerSpec, link_host
 
 if TYPE_CHECKING:
-    from kvrelay.launch.gpu_plan import Plan, Planner
+    from kvrelay.launch.gpu_plan import GpuPlan, GpuPlanner
 
 
 class Site(Protocol):
@@ -30,7 +30,7 @@ class Site(Protocol):
 
     def gpu_memory_bytes(self) -> list[int]: ...
 
-    def place_on_all_gpus(self, planner: "Planner") -> tuple["Plan", list[Place]]:
+    def place_on_all_gpus(self, planner: "GpuPlanner") -> tuple["GpuPlan", list[Place]]:
         """Choose the workers for `--gpus all`, say why, and place them."""
 
     def place(self, sizes: Sequence[int]) -> list[Place]: ...
@@ -59,7 +59,7 @@ class ThisHost:
     def gpu_memory_bytes(self) -> list[int]:
         return placement.gpu_memory_bytes()
 
-    def place_on_all_gpus(self, planner: "Planner") -> tuple["Plan", list[Place]]:
+    def place_on_all_gpus(self, planner: "GpuPlanner") -> tuple["GpuPlan", list[Place]]:
         plan = planner.choose()
         print(planner.explain(plan), flush=True)
         gpus = ",".join(map(str, plan.gpus))

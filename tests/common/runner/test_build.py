@@ -85,23 +85,23 @@ def test_running_out_of_memory_at_start_up_is_explained(closing, monkeypatch):
 
 
 @pytest.fixture
-def card(monkeypatch):
+def gpu(monkeypatch):
     """What torch and Triton say of a GPU."""
     triton = pytest.importorskip("triton")
-    card = mock.Mock()
-    card.capability.return_value = (8, 0)
-    monkeypatch.setattr(torch.cuda, "get_device_capability", card.capability)
+    gpu = mock.Mock()
+    gpu.capability.return_value = (8, 0)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", gpu.capability)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "Tesla T4")
-    monkeypatch.setattr(triton.runtime, "driver", card.driver)
-    return card
+    monkeypatch.setattr(triton.runtime, "driver", gpu.driver)
+    return gpu
 
 
 @pytest.mark.parametrize("problem", ["Tesla T4 has 7.5", "no C compiler"])
-def test_a_gpu_that_triton_cannot_use_gets_the_reference_unless_triton_was_asked_for(card, problem):
+def test_a_gpu_that_triton_cannot_use_gets_the_reference_unless_triton_was_asked_for(gpu, problem):
     if "T4" in problem:
-        card.capability.return_value = (7, 5)
+        gpu.capability.return_value = (7, 5)
     else:
-        card.driver.active.get_current_target.side_effect = RuntimeError(problem)
+        gpu.driver.active.get_current_target.side_effect = RuntimeError(problem)
     kernels, (notice,) = choose_kernels(config_for(MODEL), on_gpu=True)
     assert kernels == "reference" and problem in notice
     for settings in ({"kernels": "triton"}, {"deterministic": True}):
@@ -109,7 +109,7 @@ def test_a_gpu_that_triton_cannot_use_gets_the_reference_unless_triton_was_asked
             choose_kernels(config_for(MODEL, **settings), on_gpu=True)
 
 
-def test_a_gpu_gets_triton_if_it_is_installed(monkeypatch, card):
+def test_a_gpu_gets_triton_if_it_is_installed(monkeypatch, gpu):
     assert choose_kernels(config_for(MODEL), on_gpu=True) == ("triton", [])
     with pytest.raises(ConfigError, match="--kernels cpu cannot run on cuda:0"):
         choose_kernels(config_for(MODEL, kernels="cpu", device="cuda:0"), on_gpu=True)

@@ -1,4 +1,4 @@
-"""Pool sizes on a host, and on a fake of a card that several workers share."""
+"""Pool sizes on a host, and on a fake of a GPU that several workers share."""
 
 import math
 from contextlib import nullcontext
@@ -176,13 +176,13 @@ def test_a_number_of_blocks_is_honoured_if_it_fits(start):
         ({"num_blocks": 3_000_000}, 3_000_000),
     ],
 )
-def test_a_tiny_model_does_not_fill_the_card(start, monkeypatch, settings, num_blocks):
+def test_a_tiny_model_does_not_fill_the_gpu(start, monkeypatch, settings, num_blocks):
     monkeypatch.setattr(Worker, "block_bytes", 4096)
     runner = start(**settings)
     assert (runner.num_blocks, runner.notices) == (num_blocks, [])
 
 
-def test_a_card_without_room_is_refused(start):
+def test_a_gpu_without_room_is_refused(start):
     with pytest.raises(ConfigError, match="no room for a KV pool"):
         start(workers_on_device=4)
     with pytest.raises(ConfigError, match="other programs"):

@@ -67,7 +67,7 @@ def test_chunks_that_end_around_a_tile_edge(deterministic, capability):
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_split_decodes_merge_and_can_run_again(dtype):
-    # The long one has more shares than one pass of the merge takes.
+    # The long one has more splits than one pass of the merge takes.
     entries = [Entry(0, 700, 1), Entry(1, 63, 1), Entry(2, 128, 1)]
     ops = operations(multiprocessors=132)
     queries, cache, batch = make_case(entries, 3, (3, 1, 128, 16), dtype)

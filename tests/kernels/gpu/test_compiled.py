@@ -12,7 +12,7 @@ import pytest
 from support.kernels.compiler_report import SHAPES, launches_of
 from support.kernels.launches import GPUS
 
-ON_TENSOR_CORES = {"prefill", "decode", "matmul", "product"}
+ON_TENSOR_CORES = {"prefill", "decode", "matmul", "grouped_matmul"}
 STREAMING = {"norm", "rope_write", "silu_mul", "copy_blocks", "reduce_chunks", "embed", "combine"}
 
 
@@ -57,7 +57,7 @@ def test_an_l40s_runs_the_tiles_of_an_a100_and_has_room_for_them(kernels):
     assert most <= GPUS["L40S"].shared_bytes
 
 
-def test_products_use_tensor_cores_fed_by_asynchronous_16_byte_loads(kernels):
+def test_matmuls_use_tensor_cores_fed_by_asynchronous_16_byte_loads(kernels):
     for kernel in kernels:
         if kernel["kernel"] in ON_TENSOR_CORES:
             # Hopper's own instruction is for tiles of 64 rows or more.
@@ -67,7 +67,7 @@ def test_products_use_tensor_cores_fed_by_asynchronous_16_byte_loads(kernels):
             # Triton copies 8 bytes at a time for 8-bit values in attention, and for 8-bit weights
             # that go to Hopper's instruction.
             in_8_bits = {"torch.int8", "torch.uint8"} & set(kernel["types"])
-            if not in_8_bits or (kernel["kernel"] == "product" and not wide):
+            if not in_8_bits or (kernel["kernel"] == "grouped_matmul" and not wide):
                 assert not kernel["narrow_async_loads"], kernel
 
 

@@ -1,4 +1,4 @@
-"""Products with 8-bit weights, routing and experts, against their references."""
+"""Matmuls with 8-bit weights, routing and experts, against their references."""
 
 import pytest
 import torch
@@ -27,7 +27,7 @@ def randn(*shape, dtype=HALF):
 
 
 def matrix(*shape, dtype, group=None):
-    """Its products are about as large as its inputs."""
+    """Its outputs are about as large as its inputs."""
     width = shape[-1]
     if dtype not in (INT8, E4M3):
         return randn(*shape, dtype=dtype) / width**0.5
@@ -45,15 +45,15 @@ def check(actual, expected):
     ("tokens", "out", "width", "stored", "group", "dtype", "multiprocessors"),
     [
         (1, 75, 42, INT8, None, torch.float32, 132),
-        (3, 70, 640, INT8, None, HALF, 132),  # five shares
+        (3, 70, 640, INT8, None, HALF, 132),  # five splits
         (17, 40, 896, E4M3, 128, HALF, 2),  # the last share is short
-        (40, 130, 192, E4M3, 96, HALF, 132),  # shares and steps that end within a group
+        (40, 130, 192, E4M3, 96, HALF, 132),  # splits and steps that end within a group
         (5, 20, 24, INT8, 8, HALF, 1),
         (1100, 130, 24, E4M3, None, HALF, 1),  # more rows than a band
     ],
     ids=str,
 )
-def test_8_bit_products(tokens, out, width, stored, group, dtype, multiprocessors):
+def test_8_bit_matmuls(tokens, out, width, stored, group, dtype, multiprocessors):
     ops = operations(multiprocessors=multiprocessors)
     x, bias = randn(tokens, width, dtype=dtype), randn(out, dtype=dtype)
     weight = matrix(out, width, dtype=stored, group=group)
@@ -119,7 +119,7 @@ def mixture(tokens, experts, per_token, hidden, width, stored, group=None, dtype
     ("case", "multiprocessors"),
     [
         ((1, 5, 2, 42, 75, torch.float32, None, torch.float32), 1),
-        ((2, 4, 2, 264, 40, INT8), 132),  # with shares
+        ((2, 4, 2, 264, 40, INT8), 132),  # with splits
         ((20, 9, 3, 64, 32, E4M3, 16), 1),  # an expert with two tiles
         ((350, 5, 3, 24, 70, HALF), 1),  # more choices than grouping takes at once
     ],
@@ -132,13 +132,15 @@ def test_experts(case, multiprocessors):
 
 
 @pytest.mark.usefixtures("dot_treats_rows_alike")
-def test_deterministic_products_do_not_depend_on_the_batch():
+def test_deterministic_matmuls_do_not_depend_on_the_batch():
     ops = operations(deterministic=True, multiprocessors=132)
-    x, chosen, shares, *weights = mixture(70, 4, 2, 256, 16, E4M3, 16)
+    x, chosen, routing_weights, *weights = mixture(70, 4, 2, 256, 16, E4M3, 16)
     head = matrix(20, 512, dtype=INT8)
 
     def run(part):
-        mixed = ops.mix_experts(x[part], chosen[part].clone(), shares[part].clone(), *weights)
+        mixed = ops.mix_experts(
+            x[part], chosen[part].clone(), routing_weights[part].clone(), *weights
+        )
         return ops.logits(torch.cat((mixed, x[part]), 1), head)
 
     assert torch.equal(run(slice(67, 69)), run(slice(None))[67:69])
@@ -147,8 +149,8 @@ def test_deterministic_products_do_not_depend_on_the_batch():
 @pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [1, 24, 60, 700])
 @pytest.mark.parametrize("stored", [INT8, E4M3, torch.bfloat16], ids=str)
-def test_full_size_products_repeat_bit_for_bit(stored, tokens):
-    """The interpreter runs programs one by one, so only a GPU can show a race among shares."""
+def test_full_size_matmuls_repeat_bit_for_bit(stored, tokens):
+    """The interpreter runs programs one by one, so only a GPU can show a race among splits."""
     ops, group = operations(), 128 if stored == E4M3 else None
     x, *rest = mixture(tokens, 16, 4, 2048, 384, stored, group)
     weight = matrix(768, 2048, dtype=stored, group=group)

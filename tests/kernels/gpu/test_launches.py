@@ -62,7 +62,7 @@ def test_a_layer_of_experts_takes_twelve_launches():
     with recorded() as launches, DeviceWork() as work:
         run_step(decoder, decodes=8)
     names = Counter([launch.name for launch in launches if launch.grid[0]] + work.names)
-    per_layer = {"mm": 3, "norm": 2, "product": 2}
+    per_layer = {"mm": 3, "norm": 2, "grouped_matmul": 2}
     per_layer |= dict.fromkeys(["rope_write", "decode", "route", "group", "combine"], 1)
     outside = Counter(["embed", "norm", "mm", "reduce_chunks", "choose"])
     assert names == Counter({name: LAYERS * n for name, n in per_layer.items()}) + outside
@@ -73,7 +73,9 @@ def test_a_narrow_8_bit_matmul_fills_an_h100():
     with recorded() as launches:
         for tokens in (1, 16, 32, 64):
             run_step(decoder, decodes=tokens)
-    grids = [launch.grid for launch in launches if launch.name == "product" and launch.grid[0]]
+    grids = [
+        launch.grid for launch in launches if launch.name == "grouped_matmul" and launch.grid[0]
+    ]
     assert min(programs * splits for programs, splits in grids) >= 128  # of 132: splits are equal
 
 
@@ -93,7 +95,7 @@ def test_one_mixed_step_compiles_every_tile_of_8_bit_matmuls_and_experts(determi
             run_step(decoder, 3, [MAX_STEP_TOKENS - 3], kept)
         run_step(decoder, 0, [17_000])  # enough for so narrow a model to take the largest tile
     assert {launch.key() for launch in serving} <= {launch.key() for launch in warm_up}
-    tiles = {launch.kwargs["ROWS"] for launch in serving if launch.name == "product"}
+    tiles = {launch.kwargs["ROWS"] for launch in serving if launch.name == "grouped_matmul"}
     assert tiles == ({64} if deterministic else {16, 32, 64, 128})
 
 

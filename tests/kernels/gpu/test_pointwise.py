@@ -116,7 +116,7 @@ def test_heads_travel_as_the_blocks_of_a_narrower_pool(triton, randn, head_shape
 
 
 @pytest.mark.parametrize(("tokens", "out", "width"), [(1, 75, 42), (1200, 130, 24), (3, 40, 192)])
-def test_matrix_products(triton, randn, tokens, out, width):
+def test_matrix_matmuls(triton, randn, tokens, out, width):
     x, weight, bias = randn(tokens, width), randn(out, width) / width**0.5, randn(out)
     exact = x.double() @ weight.double().T
     assert_close(triton.linear(x, weight, bias), (exact + bias).to(x.dtype))

@@ -1,6 +1,6 @@
 """Measures the HTTP side alone, in front of a backend that computes nothing.
 
-PYTHONPATH=tests python -m api.measure_speed
+PYTHONPATH=tests python tests/proxy/api/measure_speed.py
 """
 
 import asyncio

@@ -27,15 +27,19 @@ INT8, FP8_CACHE = {"quantization": "int8"}, {"kv_cache_dtype": "fp8"}
 FP8_BLOCKS = {"spec": {"weight_format": Fp8((128, 128))}}
 # A shape, its settings, and by GPU the kernels to take: the first launch with these constants.
 SAMPLES = [
-    ("qwen3-8b", INT8, {"H100": {"product": {"ROWS": 16}}}),
-    ("qwen3-8b", INT8, {"H100": {"product": {"ROWS": 64}}}),
-    ("qwen3-8b-fp8", {}, {"H100": {"product": {"ROWS": 128}}, "A100": {"product": {"ROWS": 16}}}),
+    ("qwen3-8b", INT8, {"H100": {"grouped_matmul": {"ROWS": 16}}}),
+    ("qwen3-8b", INT8, {"H100": {"grouped_matmul": {"ROWS": 64}}}),
+    (
+        "qwen3-8b-fp8",
+        {},
+        {"H100": {"grouped_matmul": {"ROWS": 128}}, "A100": {"grouped_matmul": {"ROWS": 16}}},
+    ),
     (
         "mixtral-8x7b",
         {"size": 2},
         {
             "H100": {"route": {}, "group": {}, "combine": {}, "embed": {}},
-            "A100": {"product": {"ROWS": 128, "GATED": True}},
+            "A100": {"grouped_matmul": {"ROWS": 128, "GATED": True}},
         },
     ),
     (
@@ -118,7 +122,7 @@ def _kind(launch: Launch) -> str:
     """Like its key, but with only as much of the sizes as changes the code."""
     constants = dict(launch.kwargs)
     constants.pop("KV_HEADS", None)
-    if launch.name in ("product", "matmul"):
+    if launch.name in ("grouped_matmul", "matmul"):
         out, width = constants.pop("OUT"), constants.pop("IN")
         group = constants.pop("GROUP", width)
         constants["masks"] = (

@@ -7,7 +7,7 @@
 | qwen2  | QKV biases; a vocabulary padded past the tokenizer's |
 | qwen3  | QK-norm; a tied head; heads wider than hidden / heads |
 | mistral | a sliding window of 24; linear RoPE; 8 heads and 4 KV heads |
-| mixtral | 2 of 4 experts, with normalised shares, under their published names |
+| mixtral | 2 of 4 experts, with normalised routing weights, under their published names |
 | qwen3_moe | 3 of 8 experts, not normalised; a dense layer between two with experts; YaRN |
 | some_windows | a Qwen2 with a window of 24 in its first and last layers, and none between |
 

@@ -28,7 +28,7 @@ from kvrelay.settings.placement import Place
 from kvrelay.worker.leader import WorkerSpec
 
 if TYPE_CHECKING:
-    from kvrelay.launch.gpu_plan import Plan, Planner
+    from kvrelay.launch.gpu_plan import GpuPlan, GpuPlanner
 
 RELEASE_WAIT_S = 5.0  # Ray is slow to release the resources of a job that has just ended
 
@@ -91,7 +91,7 @@ class RayCluster:
             sizes_bytes += found
         return [min(sizes_bytes)] * sum(self._free_gpus.values())
 
-    def place_on_all_gpus(self, planner: "Planner") -> tuple["Plan", list[Place]]:
+    def place_on_all_gpus(self, planner: "GpuPlanner") -> tuple["GpuPlan", list[Place]]:
         plan = planner.choose(lambda plan: spread(plan.sizes, self._free_gpus) is not None)
         print(planner.explain(plan, name_gpus=False), flush=True)
         return plan, self._place(plan.sizes, self._free_gpus)
