@@ -1,7 +1,5 @@
 """Settings, as plain data that one process can hand to another."""
 
-import os
-from pathlib import Path
 from typing import Literal
 
 from msgspec import Struct
@@ -18,11 +16,6 @@ Kernels = Literal["auto", "triton", "cpu", "reference"]
 Transport = Literal["nccl", "gloo"]
 SchedulingPolicy = Literal["fcfs", "priority"]
 KvCacheDType = Literal["auto", "fp8"]
-
-
-def cache_dir() -> Path:
-    """Where files that can be made again are kept, such as the compiled C core."""
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kvrelay"
 
 
 class ModelInfo(Struct, frozen=True, kw_only=True):

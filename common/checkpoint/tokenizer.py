@@ -15,9 +15,9 @@ from kvrelay.common.checkpoint.blame import blame
 from kvrelay.common.checkpoint.files import TOKENIZER_FILE
 from kvrelay.common.checkpoint.sources import CONFIG_FILE, Source
 from kvrelay.common.checkpoint.stand_in_tokenizer import write_stand_in
-from kvrelay.common.config import cache_dir
 from kvrelay.common.errors import ConfigError
 from kvrelay.common.models.spec import ModelSpec
+from kvrelay.kernels.cache_dir import cache_dir
 
 _OLD_VOCABULARY_FILES = ("tokenizer.model", "vocab.json", "merges.txt")
 _TOKENIZER_SETTINGS_FILES = (

@@ -14,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
+from kvrelay.kernels.cache_dir import cache_dir
 from kvrelay.kernels.cpu.bindings import declare_functions
 
 SOURCE_DIR = Path(__file__).parent / "csrc"
@@ -39,7 +40,7 @@ def load_core() -> ctypes.CDLL:
     name = f"core-{_fingerprint(compiler, target)}.so"
     # The cache can be absent, read-only, or on a file system that forbids running code.
     with suppress(OSError, RuntimeError):
-        return _load_cached(compiler, target, _cache_dir() / name)
+        return _load_cached(compiler, target, cache_dir() / name)
     try:
         with tempfile.TemporaryDirectory(prefix="kvrelay-") as folder:
             compile_core(compiler, target, Path(folder) / name)
@@ -79,10 +80,6 @@ def _load_cached(compiler: Sequence[str], target: Sequence[str], library: Path) 
             return _open_core(library)
         compile_core(compiler, target, library)
         return _open_core(library)
-
-
-def _cache_dir() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kvrelay"
 
 
 def _find_compiler() -> tuple[str, ...]:

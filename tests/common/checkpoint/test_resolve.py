@@ -12,9 +12,9 @@ from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
 from kvrelay.common.checkpoint.resolve import resolve_model
-from kvrelay.common.config import cache_dir
 from kvrelay.common.models.rope import Llama3Rope, Rope
 from kvrelay.common.models.shapes import SHAPES
+from kvrelay.kernels.cache_dir import cache_dir
 from support.models.checkpoints import EOS_IDS, SMOLLM, TOKENIZER_SIZE, tiny_checkpoint
 from support.models.editing import edit_tensors, refusal
 
