@@ -25,10 +25,11 @@ class _Weight(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class _Rows:
-    """Their value is tensor + addend. The sum waits, since a norm does it in the same launch."""
+    """Their value is tensor + addend. The addition is put off, as a norm can fuse it."""
 
     tensor: Tensor
     addend: Tensor | None = None
+    is_addend: bool = False  # other rows have put off adding `tensor`, so it must not be changed
 
 
 class _NothingKept(Exception):
@@ -57,7 +58,7 @@ class EagerExecutor(Executor[_Weight]):
     def take_matrix(self, matrix: Matrix, bias: Tensor | None, gated: bool) -> _Weight:
         return _Weight(matrix, bias)
 
-    def compile(
+    def set_forward(
         self, forward: Callable[[Operations[_Rows, _Weight]], _Rows], head: _Weight
     ) -> None:
         self._forward, self._head = forward, head.values
@@ -135,7 +136,7 @@ class _Step:
         return x.tensor
 
     def _of_kept(self, tensor: Tensor) -> Tensor:
-        """Rows from before the drop lose the other tokens when they are next used."""
+        """The kept tokens' rows. `keep` ascends, so a tensor of its length has just those."""
         if self._kept is None or tensor.shape[0] == self._kept.shape[0]:
             return tensor
         return tensor.index_select(0, self._kept)
@@ -159,11 +160,12 @@ class _Step:
         return _Rows(normed)
 
     def add(self, x: _Rows, into: _Rows) -> _Rows:
+        x.is_addend = True
         return self._result(self.read(x), into)
 
     def all_reduce(self, x: _Rows) -> _Rows:
         if self._ranks is not None:
-            x.tensor = self._ranks.sum(self.read(x))
+            x.tensor = self._ranks.sum(self.read(x).clone() if x.is_addend else self.read(x))
         return x
 
     def linear(self, x: _Rows, matrix: _Weight, into: _Rows | None = None) -> _Rows:
@@ -190,9 +192,11 @@ class _Step:
         return _Rows(queries.flatten(1))
 
     def attend(self, queries: _Rows, cache: int, window: int) -> _Rows:
-        assert self._kept is None, "the attention kernels need every token of the batch"
         kv = self._caches[cache]
         heads = self.read(queries).unflatten(1, (-1, kv.shape[-1]))
+        if self._kept is not None:  # the kernels take every token of the batch
+            whole = heads.new_zeros((len(self._batch.tokens), *heads.shape[1:]))
+            heads = whole.index_copy_(0, self._kept.long(), heads)
         attended = self._kernels.attend(heads, kv, self._batch, window)
         if cache == len(self._caches) - 1:
             self._kept = self._keep
@@ -202,8 +206,9 @@ class _Step:
         self, x: _Rows, router: _Weight, per_token: int, normalise: bool
     ) -> tuple[_Rows, _Rows]:
         logits = self._kernels.logits(self.read(x), router.values)
-        padding = self._batch.slots if self._kept is None else self._kept  # negative for padding
-        chosen, weights = self._kernels.route(logits, per_token, normalise, padding)
+        # Padding has a negative slot. No padding is kept, and `keep` has no negative entry.
+        padding_mask = self._batch.slots if self._kept is None else self._kept
+        chosen, weights = self._kernels.route(logits, per_token, normalise, padding_mask)
         return _Rows(chosen), _Rows(weights)
 
     def mix_experts(

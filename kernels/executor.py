@@ -55,7 +55,7 @@ class Executor(ABC, Generic[Weight]):
         """matrix: [out, in], or [experts, out, in] with no bias. If gated, gates come first."""
 
     @abstractmethod
-    def compile(self, forward: Callable[[Operations[Any, Weight]], Any], head: Weight) -> None:
+    def set_forward(self, forward: Callable[[Operations[Any, Weight]], Any], head: Weight) -> None:
         """`forward` returns the final hidden states, and `head` turns them into logits.
 
         It must write its caches in order. After the last, nothing more is computed for the tokens

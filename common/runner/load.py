@@ -39,7 +39,7 @@ def load_model(
     executor = _new_executor(config, kernels, dtype, ranks)
     decoder = _load_decoder(config, weights, executor)
     weights.check_unchanged()
-    executor.compile(decoder.forward, decoder.head)
+    executor.set_forward(decoder.forward, decoder.head)
     return executor
 
 

@@ -90,7 +90,7 @@ class CpuExecutor(Executor[CoreWeight]):
         address = check_address(self._library.core_pack(self._core, native))
         return PackedMatrix(address, experts, outputs, inputs, gated)
 
-    def compile(
+    def set_forward(
         self,
         forward: Callable[[Operations[SymbolicRows, CoreWeight]], SymbolicRows],
         head: CoreWeight,

@@ -195,7 +195,7 @@ class Recorder:
 
 
 def _drop_unkept_tokens(calls: list[_Call]) -> list[_Call]:
-    """Once its last KV is written, a token whose result is not wanted has nothing more to give."""
+    """After the last KV write, only the tokens whose hidden states are wanted go on."""
     cut = max((i + 1 for i, call in enumerate(calls) if call.kind == "write_kv"), default=0)
     later = {buffer for call in calls[cut:] for buffer in call.buffers}
     live = dict.fromkeys(b for call in calls[:cut] for b in call.buffers if b in later)
@@ -214,7 +214,7 @@ class _Place(NamedTuple):
 def _place_buffers(
     calls: list[_Call], take_rows: Callable[[int], bindings.Rows]
 ) -> dict[_Buffer, _Place]:
-    """A buffer takes over the memory of an earlier one, so all layers share a few, in cache."""
+    """A buffer reuses the memory of one that is no longer read, so few are needed in all."""
 
     def new_place(buffer: _Buffer) -> _Place:
         if not buffer.all_reduced:

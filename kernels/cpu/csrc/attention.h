@@ -15,5 +15,4 @@ typedef struct Attention Attention;
 Attention *attention_create(Team *team, const KvPool *pool, int query_heads);
 void attention_destroy(Attention *attention);
 
-// The queries must be scaled so that scores are powers of two.
 void attention_run(Attention *attention, const Attend *op, const Token *tokens, int count);

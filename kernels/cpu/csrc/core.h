@@ -135,7 +135,7 @@ typedef struct {
     int32_t num_rows;
 } SamplingRows;
 
-// These three give NULL without memory or threads. The last two's results belong to the core.
+// These three give NULL without memory or threads. Matrices and rows are freed with the core.
 EXPORT Core *core_create(const PoolShape *pool, int32_t threads);
 EXPORT const Matrix *core_pack(Core *core, const Weights *weights);
 // Room for SLICE_TOKENS rows, `stride` floats apart.

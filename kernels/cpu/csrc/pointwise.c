@@ -17,13 +17,13 @@ static void rms_norm(const float *in, const float *weight, int size, float eps, 
 }
 
 // angles: `half` cosines, then their sines.
-static void rotate(float *head, const float *angles, int half, float scale) {
+static void rotate(float *head, const float *angles, int half) {
     for (int i = 0; i < half; i += LANES) {
         int left = half - i;
         vec a = vec_load_first(head + i, left, 0), b = vec_load_first(head + half + i, left, 0);
         vec c = vec_load_first(angles + i, left, 0), s = vec_load_first(angles + half + i, left, 0);
-        vec_store_first(head + i, (a * c - b * s) * scale, left);
-        vec_store_first(head + half + i, (b * c + a * s) * scale, left);
+        vec_store_first(head + i, a * c - b * s, left);
+        vec_store_first(head + half + i, b * c + a * s, left);
     }
 }
 
@@ -46,18 +46,17 @@ void add_token(const Add *op, int row) {
     }
 }
 
-// Queries are also scaled here, in the way that `attention_run` wants.
 void write_token_kv(const WriteKv *op, int row, const Token *token, const KvPool *pool) {
     int dim = pool->head_dim, query_heads = op->qkv.width / dim - 2 * pool->heads;
     const float *angles = op->rope + (size_t)token->position * dim;
-    float *head = row_at(op->qkv, row), scale = LOG2_E / sqrtf(dim);
+    float *head = row_at(op->qkv, row);
     for (int h = 0; h < query_heads; h++, head += dim) {
         if (op->q_norm) rms_norm(head, op->q_norm, dim, op->eps, head);
-        rotate(head, angles, dim / 2, scale);
+        rotate(head, angles, dim / 2);
     }
     for (int h = 0; h < pool->heads; h++, head += dim) {
         if (op->k_norm) rms_norm(head, op->k_norm, dim, op->eps, head);
-        rotate(head, angles, dim / 2, 1);
+        rotate(head, angles, dim / 2);
         kv_write(pool, token->slot, op->cache, h, head, head + pool->heads * dim);
     }
 }

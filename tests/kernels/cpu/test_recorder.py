@@ -24,7 +24,7 @@ class Twice:
     """The `Ranks` of two ranks that hold the same."""
 
     def sum(self, x):
-        return 2 * x
+        return x.mul_(2)  # in place, as NCCL sums
 
 
 def on_core(ranks=None, pool=POOL):
@@ -53,10 +53,14 @@ def random_model(executor, seed):
         rope = executor.take_tensor(rope_table(Rope(dice.choice([10, 1e4])), HEAD_DIM, TOKENS))
         qkv, out = matrix(width + 4 * HEAD_DIM, HIDDEN), matrix(HIDDEN, width)
         norms = dice.choice([(None, None), (vector(HEAD_DIM), vector(HEAD_DIM))])
+        gains, earlier = dice.choice([None, vector(width)]), dice.randint(0, cache)
 
         def run(ops, x, into):
             queries = ops.write_kv(ops.linear(x, qkv), cache, rope, *norms, 1e-5)
-            return ops.linear(ops.attend(queries, cache, window), out, into)
+            attended = ops.attend(
+                queries if gains is None else ops.norm(queries, gains, 1), cache, 0
+            )
+            return ops.linear(ops.attend(attended, earlier, window), out, into)
 
         return run
 
@@ -92,11 +96,12 @@ def random_model(executor, seed):
                 case 2:
                     results.append(block(ops, x, None))
                     ops.add(results[-1], into)
+                    ops.all_reduce(results[-1])
         for result in results[1:]:
             ops.add(result, into=results[0])
         return results[0]
 
-    executor.compile(forward, table)
+    executor.set_forward(forward, table)
     executor.allocate_pool(TABLES.numel())
     return executor
 
@@ -129,7 +134,7 @@ def test_layers_share_their_activations(monkeypatch):
                 ops.linear(ops.gated_linear(x, up), down, into=x)
             return x
 
-        core.compile(forward, table)
+        core.set_forward(forward, table)
         return taken
 
     assert widths_taken(1) == widths_taken(9) == [HIDDEN, 40]
@@ -167,4 +172,4 @@ def test_a_program_that_would_run_out_of_bounds_is_refused_at_load(mistake):
             mistake(ops, x, w)
         return x
 
-    core.compile(forward, w["square"])
+    core.set_forward(forward, w["square"])
