@@ -184,7 +184,7 @@ class _Step:
         eps: float,
     ) -> _Rows:
         q_weight, k_weight = (None if norm is None else norm.tensor for norm in (q_norm, k_norm))
-        queries = self._kernels.rope_write(
+        queries = self._kernels.write_kv(
             self.read(qkv), q_weight, k_weight, eps, rope.tensor, self._caches[cache], self._batch
         )
         if cache == len(self._caches) - 1 and self._keep is not None and len(self._keep) == 0:

@@ -45,7 +45,7 @@ class TensorKernels(Protocol):
     def logits(self, x: Tensor, weight: Matrix) -> Tensor:
         """x: [K, hidden]. weight: [vocab, hidden]. Returns [K, vocab] float32."""
 
-    def rope_write(
+    def write_kv(
         self,
         qkv: Tensor,
         q_norm: Tensor | None,

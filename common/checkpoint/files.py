@@ -117,7 +117,7 @@ def read_index(folder: Path) -> dict[str, str]:
     return index
 
 
-def shard_names(folder: Path) -> list[str]:
+def weight_files(folder: Path) -> list[str]:
     """The files that hold the weights. A single file wins over an index, as in transformers."""
     if (folder / SINGLE_FILE).exists() or not (folder / INDEX_FILE).exists():
         return [SINGLE_FILE]
@@ -126,7 +126,7 @@ def shard_names(folder: Path) -> list[str]:
 
 def read_headers(folder: Path) -> dict[str, StoredTensor]:
     tensors: dict[str, StoredTensor] = {}
-    for name in shard_names(folder):
+    for name in weight_files(folder):
         tensors |= _read_header(folder / name)
     return tensors
 

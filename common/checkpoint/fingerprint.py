@@ -40,7 +40,7 @@ def stamp(folder: Path) -> str:
     While it stays the same, so does the fingerprint.
     """
     seen = []
-    for name in files.shard_names(folder):
+    for name in files.weight_files(folder):
         try:
             status = (folder / name).stat()
         except FileNotFoundError as error:

@@ -12,7 +12,7 @@ from kvrelay.kernels.interface import Quantized
 
 class Loader:
     def __init__(self, reader: Reader, dtype: torch.dtype, device: str) -> None:
-        """dtype: of the tensors that are not narrowed."""
+        """dtype: of the tensors that are not quantized."""
         self.reader = reader
         self._dtype = dtype
         self._device = device

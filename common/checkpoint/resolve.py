@@ -122,7 +122,7 @@ def _fetch_weights(source: Source) -> None:
     elif files.INDEX_FILE in source.files:
         source.fetch([files.INDEX_FILE])
         refuse_kv_scales(files.read_index(source.folder))
-        source.fetch(files.shard_names(source.folder))
+        source.fetch(files.weight_files(source.folder))
     elif any(file.startswith("pytorch_model") and file.endswith(".bin") for file in source.files):
         raise ConfigError(
             "its weights are only in .bin files, which are pickles and are not read. "

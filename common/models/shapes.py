@@ -14,13 +14,19 @@ from kvrelay.common.models.spec import ModelSpec
 
 SHAPE_PREFIX = "shape:"
 
-_EPS, _QWEN3_EPS = 1e-5, 1e-6
+_QWEN3_EPS = 1e-6
 
 
 def _uniform(
-    family: str, vocab: int, positions: int, hidden: int, layers: int, mixer: Attention, mlp: Mlp
+    family: str,
+    vocab: int,
+    positions: int,
+    hidden: int,
+    layers: int,
+    mixer: Attention,
+    mlp: Mlp,
+    eps: float = 1e-5,
 ) -> ModelSpec:
-    eps = mixer.qk_norm_eps or _EPS
     layer = Layer(
         mixer_norm=RmsNorm("input_layernorm", eps),
         mixer=mixer,
@@ -48,7 +54,7 @@ def _qwen3(hidden: int, layers: int, heads: int, kv_heads: int, mlp: Mlp) -> Mod
         heads=heads, kv_heads=kv_heads, head_dim=128, rope=Rope(1e6), qk_norm_eps=_QWEN3_EPS
     )
     family = "qwen3_moe" if isinstance(mlp, Experts) else "qwen3"
-    return _uniform(family, 151_936, 40_960, hidden, layers, mixer, mlp)
+    return _uniform(family, 151_936, 40_960, hidden, layers, mixer, mlp, _QWEN3_EPS)
 
 
 def _llama_3_1(hidden: int, layers: int, heads: int, width: int) -> ModelSpec:

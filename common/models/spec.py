@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from kvrelay.common.checkpoint.formats import StoredFormat
 from kvrelay.common.checkpoint.formats.plain import Plain
+from kvrelay.common.errors import ConfigError
 from kvrelay.common.models.cuts import WHOLE, Axis, Shard
 from kvrelay.common.models.layers.layer import Layer
 from kvrelay.common.models.layers.norm import RmsNorm
@@ -31,7 +32,7 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     layers: tuple[Layer, ...]
     final_norm: RmsNorm
     tied_embeddings: bool = False
-    checkpoint_dtype: DType = "bfloat16"  # of the tensors that the format does not narrow
+    checkpoint_dtype: DType = "bfloat16"  # of the tensors that are not quantized
     weight_format: StoredFormat = Plain()
 
     @property
@@ -42,7 +43,9 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     @property
     def kv_heads(self) -> Axis:
         """The heads of every layer's cache. A pool's blocks and their transfers have one shape."""
-        (heads,) = {layer.mixer.cache.heads for layer in self.layers}
+        heads, *others = {layer.mixer.cache.heads for layer in self.layers}
+        if others:
+            raise ConfigError("layers whose KV heads differ in number or size are not implemented.")
         return heads
 
     @property

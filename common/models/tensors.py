@@ -7,7 +7,7 @@ from typing import Literal
 from kvrelay.common.models.cuts import Axis, Shard
 from kvrelay.common.models.rope import Rope
 
-# A weight format decides by this which matrices it narrows. A tied embedding counts as the head.
+# A weight format decides by this which matrices it quantizes. A tied embedding counts as the head.
 Kind = Literal["projection", "head", "embedding", "router", "vector"]
 
 

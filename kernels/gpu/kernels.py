@@ -8,7 +8,7 @@ from kvrelay.kernels.gpu import blocks as block_copies
 from kvrelay.kernels.gpu import decode, pointwise, prefill, routing, sampling
 from kvrelay.kernels.gpu.grouped_matmul import GroupedMatmul
 from kvrelay.kernels.gpu.matmul import matmul
-from kvrelay.kernels.gpu.rope import rope_write
+from kvrelay.kernels.gpu.rope import write_kv
 from kvrelay.kernels.gpu.tiling import Gpu
 from kvrelay.kernels.interface import Batch, Matrix, Quantized, SamplingRows
 
@@ -53,7 +53,7 @@ class TritonKernels:
         # cuBLAS writes its float32 sums as they are, which saves a launch and a rounding.
         return torch.mm(x, weight.t(), out_dtype=torch.float32)
 
-    def rope_write(
+    def write_kv(
         self,
         qkv: Tensor,
         q_norm: Tensor | None,
@@ -63,7 +63,7 @@ class TritonKernels:
         cache: Tensor,
         batch: Batch,
     ) -> Tensor:
-        return rope_write(qkv, q_norm, k_norm, eps, rope, cache, batch, self._gpu)
+        return write_kv(qkv, q_norm, k_norm, eps, rope, cache, batch, self._gpu)
 
     def attend(self, queries: Tensor, cache: Tensor, batch: Batch, window: int = 0) -> Tensor:
         out = torch.empty_like(queries)

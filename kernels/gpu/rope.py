@@ -17,7 +17,7 @@ _PAIRS = 1024
 @triton.jit(
     do_not_specialize=["num_tokens"], do_not_specialize_on_alignment=["positions_ptr", "slots_ptr"]
 )
-def _rope_write_kernel(
+def _write_kv_kernel(
     qkv_ptr,
     q_norm_ptr,
     k_norm_ptr,
@@ -83,7 +83,7 @@ def _norm_weight(q_norm_ptr, k_norm_ptr, is_query, columns, HALF: tl.constexpr):
     return tl.where(is_query, for_query, for_key).to(tl.float32)
 
 
-def rope_write(
+def write_kv(
     qkv: Tensor,
     q_norm: Tensor | None,
     k_norm: Tensor | None,
@@ -93,7 +93,7 @@ def rope_write(
     batch: Batch,
     gpu: Gpu,
 ) -> Tensor:
-    """As `TensorKernels.rope_write`, which gives the shapes."""
+    """As `TensorKernels.write_kv`, which gives the shapes."""
     _, _, kv_heads, block_size, head_dim = cache.shape
     num_tokens, all_heads = qkv.shape[0], qkv.shape[1] // head_dim
     heads = all_heads - 2 * kv_heads
@@ -101,7 +101,7 @@ def rope_write(
     columns = power_of_two(head_dim // 2)
     rows = _PAIRS // columns
     launch.launch(
-        _rope_write_kernel,
+        _write_kv_kernel,
         (ceil_div(num_tokens * all_heads, rows),),
         qkv,
         q_norm,

@@ -45,7 +45,7 @@ class ReferenceKernels:
     def logits(self, x: Tensor, weight: Matrix) -> Tensor:
         return matmul.linear(x, weight, None, torch.float32)
 
-    def rope_write(
+    def write_kv(
         self,
         qkv: Tensor,
         q_norm: Tensor | None,

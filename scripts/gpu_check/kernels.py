@@ -157,7 +157,7 @@ def _operations(rig: Rig, spec: ModelSpec) -> dict[str, Callable[[TensorKernels]
     return {
         f"add and norm, {tokens:,} tokens": lambda ops: ops.add_norm(x, residual, weight, eps),
         f"SiLU and multiply, {tokens:,} tokens": lambda ops: ops.silu_mul(gate_up),
-        f"RoPE and KV write, {tokens:,} tokens": lambda ops: ops.rope_write(
+        f"RoPE and KV write, {tokens:,} tokens": lambda ops: ops.write_kv(
             qkv, None, None, eps, rope, cache, prefill
         ),
         f"prefill attention, {tokens:,} tokens": lambda ops: ops.attend(queries, cache, prefill),

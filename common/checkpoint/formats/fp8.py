@@ -24,7 +24,7 @@ _Block = tuple[int, int]  # the rows and columns that share a scale
 
 
 class Fp8(Plain, frozen=True):
-    """The files tell which matrices are in FP8. Without them, every projection is taken to be."""
+    """The files tell which matrices are in FP8. Sizes and dummies assume every projection is."""
 
     block: _Block | None = None  # None: a scale spans a row or a matrix
 
@@ -80,13 +80,13 @@ class Fp8(Plain, frozen=True):
 
     def load(self, fused: Fused, loader: "Loader") -> "Matrix":
         blocks = [self._stored_block(part, loader) for part in fused.slices]
-        narrow = [block for block in blocks if block]
-        if fused.kind not in ("projection", "head") or len(narrow) < len(blocks):
+        in_fp8 = [block for block in blocks if block]
+        if fused.kind not in ("projection", "head") or len(in_fp8) < len(blocks):
             return _load_widened(fused, blocks, loader)
-        group = math.gcd(*map(_group, fused.slices, narrow))
+        group = math.gcd(*map(_group, fused.slices, in_fp8))
         matrix = loader.empty_quantized(fused, _FP8, group)
         places = loader.places(fused, matrix.values), loader.places(fused, matrix.scales)
-        for part, block, values, scales in zip(fused.slices, narrow, *places, strict=True):
+        for part, block, values, scales in zip(fused.slices, in_fp8, *places, strict=True):
             loader.reader.fill(part, values)
             scales.copy_(_load_scales(part, block, group, loader))
         return matrix

@@ -45,7 +45,7 @@ class Plain(Struct, frozen=True, tag=True):
         return {part.name: Dummy(part.shape, part.row_length**-0.5)}
 
     def size_bytes(self, fused: Fused, element_bytes: int) -> int:
-        """Of what `load` gives, where an element that is not narrowed takes `element_bytes`."""
+        """Of what `load` gives, where an element that is not quantized takes `element_bytes`."""
         return math.prod(fused.shape) * element_bytes
 
     def load(self, fused: Fused, loader: "Loader") -> "Matrix":

@@ -13,7 +13,7 @@ from support.kernels.compiler_report import SHAPES, launches_of
 from support.kernels.launches import GPUS
 
 ON_TENSOR_CORES = {"prefill", "decode", "matmul", "grouped_matmul"}
-STREAMING = {"norm", "rope_write", "silu_mul", "copy_blocks", "reduce_chunks", "embed", "combine"}
+STREAMING = {"norm", "write_kv", "silu_mul", "copy_blocks", "reduce_chunks", "embed", "combine"}
 
 
 @pytest.fixture(scope="module")
@@ -96,7 +96,7 @@ def test_fp8_is_converted_by_one_instruction_where_there_is_one(kernels):
     for kernel in kernels:
         expected = []
         if "torch.uint8" in kernel["types"] and GPUS[kernel["gpu"]].has_fp8:
-            writes = kernel["kernel"] == "rope_write"
+            writes = kernel["kernel"] == "write_kv"
             expected = ["cvt.rn.satfinite.e4m3x2.f32" if writes else "cvt.rn.f16x2.e4m3x2"]
         assert kernel["fp8_conversions"] == expected, kernel
 

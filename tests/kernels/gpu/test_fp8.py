@@ -28,7 +28,7 @@ def written(ops, keys, values, cosine=1.0):
     cache = torch.empty((len(keys), 2, 1, 1, 128), dtype=E4M3, device=DEVICE)
     rope = torch.tensor([[cosine] * 64 + [0.0] * 64], device=DEVICE)
     qkv = torch.cat((keys, keys, values), 1).to(DEVICE)
-    ops.rope_write(qkv, None, None, 0.0, rope, cache, one_token_each(len(keys)))
+    ops.write_kv(qkv, None, None, 0.0, rope, cache, one_token_each(len(keys)))
     return cache.cpu().transpose(0, 1).flatten(1)
 
 

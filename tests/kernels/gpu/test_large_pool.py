@@ -33,7 +33,7 @@ def test_the_last_block_behaves_like_the_first():
 
     def run(block):
         batch = make_batch(entries, 1, torch.tensor([[block]], dtype=torch.int32), 16)
-        queries = ops.rope_write(qkv, None, None, 0.0, rope, pool[0], batch)
+        queries = ops.write_kv(qkv, None, None, 0.0, rope, pool[0], batch)
         packed = torch.empty((1, BLOCK_BYTES), dtype=torch.uint8, device=DEVICE)
         ops.gather_blocks(pool, int32([block]), packed)
         attended = ops.attend(queries, pool[0], batch)

@@ -49,7 +49,7 @@ def test_a_decode_step_takes_nine_launches_a_layer_and_five_more(deterministic):
         "embed": 1,
         "norm": 2 * LAYERS + 1,
         "matmul" if deterministic else "mm": 4 * LAYERS + 1,
-        "rope_write": LAYERS,
+        "write_kv": LAYERS,
         "prefill" if deterministic else "decode": LAYERS,
         "silu_mul": LAYERS,
         "reduce_chunks": 1,
@@ -63,7 +63,7 @@ def test_a_layer_of_experts_takes_twelve_launches():
         run_step(decoder, decodes=8)
     names = Counter([launch.name for launch in launches if launch.grid[0]] + work.names)
     per_layer = {"mm": 3, "norm": 2, "grouped_matmul": 2}
-    per_layer |= dict.fromkeys(["rope_write", "decode", "route", "group", "combine"], 1)
+    per_layer |= dict.fromkeys(["write_kv", "decode", "route", "group", "combine"], 1)
     outside = Counter(["embed", "norm", "mm", "reduce_chunks", "choose"])
     assert names == Counter({name: LAYERS * n for name, n in per_layer.items()}) + outside
 

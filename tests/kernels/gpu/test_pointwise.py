@@ -64,7 +64,7 @@ def test_silu_mul(triton, randn, tokens, width):
     ("heads", "kv_heads", "head_dim", "block_size"),
     [(3, 1, 10, 1), (4, 2, 128, 16), (5, 5, 24, 256)],
 )
-def test_rope_write(triton, randn, heads, kv_heads, head_dim, block_size, qk_norm):
+def test_write_kv(triton, randn, heads, kv_heads, head_dim, block_size, qk_norm):
     tables = shuffled_tables(2, 40, block_size)
     batch = make_batch([Entry(1, 39, 1), PADDING, Entry(0, 7, 20)], 2, tables, block_size)
     qkv = randn(22, (heads + 2 * kv_heads) * head_dim)
@@ -74,8 +74,8 @@ def test_rope_write(triton, randn, heads, kv_heads, head_dim, block_size, qk_nor
     actual = randn(tables.numel() + 2, 2, kv_heads, block_size, head_dim)
     expected = actual.clone()
     assert_close(
-        triton.rope_write(qkv, *norms, 1e-6, rope, actual[1:-1], batch),
-        REFERENCE.rope_write(qkv, *norms, 1e-6, rope, expected[1:-1], batch),
+        triton.write_kv(qkv, *norms, 1e-6, rope, actual[1:-1], batch),
+        REFERENCE.write_kv(qkv, *norms, 1e-6, rope, expected[1:-1], batch),
     )
     assert_close(actual, expected)
 

@@ -45,7 +45,7 @@ SAMPLES = [
     (
         "mistral-7b",
         FP8_CACHE,
-        {"H100": {"decode": {}}, "A100": {"rope_write": {}}, "L40S": {"rope_write": {}}},
+        {"H100": {"decode": {}}, "A100": {"write_kv": {}}, "L40S": {"write_kv": {}}},
     ),
 ]
 WIDE = [
