@@ -33,7 +33,7 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
     # and max_new_tokens.
     sampling_defaults: dict[str, float]
     fingerprint: str  # equal for one checkpoint wherever it is stored and whatever it is called
-    weights_stamp: str = ""  # of the files in weights_dir, when the fingerprint was taken
+    weights_digest: str = ""  # the part of the fingerprint that the files in weights_dir give
 
 
 Disaggregate = Literal["always", "auto"]

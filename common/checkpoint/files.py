@@ -156,6 +156,8 @@ def _read_header(path: Path) -> dict[str, StoredTensor]:
             prefix = file.read(8)
             header_bytes = int.from_bytes(prefix, "little")
             header = file.read(header_bytes) if header_bytes <= _MAX_HEADER_BYTES else b""
+    except FileNotFoundError as error:
+        raise ConfigError(f"the weights file {path} is missing.") from error
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}.") from error
     if prefix == b"version ":

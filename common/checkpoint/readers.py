@@ -3,6 +3,7 @@
 import math
 import zlib
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Protocol
 
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 
 from kvrelay.common.checkpoint import files
-from kvrelay.common.checkpoint.fingerprint import fingerprint, stamp
+from kvrelay.common.checkpoint.fingerprint import file_states, weights_digest
 from kvrelay.common.checkpoint.formats.plain import Dummy
 from kvrelay.common.checkpoint.matching import check_tensors, locate_tensors
 from kvrelay.common.config import ModelInfo
@@ -46,29 +47,37 @@ class Files:
 
     def __init__(self, model: ModelInfo) -> None:
         assert model.weights_dir is not None
-        self._name, self._folder = model.name, Path(model.weights_dir)
-        try:
-            self._stamp = stamp(self._folder)
-            self._tensors = check_tensors(model.spec, locate_tensors(self._folder, model.spec))
-            touched = self._stamp != model.weights_stamp
-            if touched and fingerprint(model.spec, self._tensors.values()) != model.fingerprint:
-                raise ConfigError(
-                    f"the weights in {self._folder} are no longer those that the server started "
-                    "with. Put those back, or restart the server to serve the new ones."
-                )
-        except ConfigError as error:
-            raise ConfigError(f"Cannot load {model.name}: {error}") from error
+        self._model = model
+        with self._naming_the_model():
+            stored = locate_tensors(Path(model.weights_dir), model.spec)
+            self._tensors = check_tensors(model.spec, stored)
+            self._states = file_states(self._tensors.values())
+            self._check_digest()
         self._buffer = torch.empty(0, dtype=torch.uint8, device="cpu")
 
     def shape(self, name: str) -> tuple[int, ...] | None:
         return self._tensors[name].shape if name in self._tensors else None
 
     def check_unchanged(self) -> None:
-        if stamp(self._folder) != self._stamp:
+        with self._naming_the_model():
+            for before, now in zip(self._states, file_states(self._tensors.values()), strict=True):
+                if before._replace(changed_ns=now.changed_ns) != now:
+                    raise ConfigError(f"{now.path} was changed while it was being read.")
+            self._check_digest()
+
+    def _check_digest(self) -> None:
+        if weights_digest(self._tensors.values()) != self._model.weights_digest:
             raise ConfigError(
-                f"Cannot load {self._name}: the weights in {self._folder} were changed while "
-                "they were being read."
+                f"the weights in {self._model.weights_dir} are no longer those that the server "
+                "started with. Put those back, or restart the server to serve the new ones."
             )
+
+    @contextmanager
+    def _naming_the_model(self) -> Iterator[None]:
+        try:
+            yield
+        except ConfigError as error:
+            raise ConfigError(f"Cannot load {self._model.name}: {error}") from error
 
     def chunks(self, part: TensorSlice) -> Iterator[tuple[slice, Tensor]]:
         stored = self._tensors[part.name]

@@ -2,17 +2,14 @@
 
 from pathlib import Path
 
+import msgspec
 import transformers
+import xxhash
 from msgspec.structs import replace
 
 from kvrelay.common.checkpoint import files
 from kvrelay.common.checkpoint.blame import blame
-from kvrelay.common.checkpoint.fingerprint import (
-    fingerprint,
-    stamp,
-    tensor_digest,
-    tokenizer_digest,
-)
+from kvrelay.common.checkpoint.fingerprint import tokenizer_digest, weights_digest
 from kvrelay.common.checkpoint.formats.config import ADVICE, refuse_kv_scales
 from kvrelay.common.checkpoint.generation import (
     eos_ids,
@@ -63,7 +60,7 @@ def _resolve_shape(name: str, dummy: bool) -> ModelInfo:
         token_limit=spec.vocab_size,
         eos_token_ids=(spec.vocab_size - 1,),
         sampling_defaults={},
-        fingerprint=fingerprint(spec, []),
+        fingerprint=_fingerprint(spec, ""),
     )
 
 
@@ -95,12 +92,11 @@ def _resolve_checkpoint(name: str, dummy: bool) -> ModelInfo:
     else:
         raise _lacking(source, f"it has no tokenizer ({files.TOKENIZER_FILE}).")
 
-    tensors: list[files.StoredTensor] = []
-    weights_stamp = ""
+    digest = ""
     if not dummy:
         _fetch_weights(source)
-        weights_stamp = stamp(source.folder)  # before any read, so that it shows a later change
         spec, tensors = _match_weights(spec, source.folder)
+        digest = weights_digest(tensors)
     return ModelInfo(
         name=name,
         spec=spec,
@@ -111,8 +107,8 @@ def _resolve_checkpoint(name: str, dummy: bool) -> ModelInfo:
         eos_token_ids=eos_token_ids,
         special_token_ids=tokenizer.special,
         sampling_defaults=defaults,
-        fingerprint=fingerprint(spec, tensors),
-        weights_stamp=weights_stamp,
+        fingerprint=_fingerprint(spec, digest),
+        weights_digest=digest,
     )
 
 
@@ -142,13 +138,17 @@ def _match_weights(spec: ModelSpec, folder: Path) -> tuple[ModelSpec, list[files
     stored = locate_tensors(folder, spec)
     head, embedding = stored.by_name.get(HEAD), stored.by_name.get(EMBEDDING)
     if spec.tied_embeddings and head and embedding and head is not embedding:
-        tied = tensor_digest(head) == tensor_digest(embedding)  # transformers also compares them
+        tied = weights_digest([head]) == weights_digest([embedding])  # as transformers does
         spec = replace(spec, tied_embeddings=tied)
     used = check_tensors(spec, stored)
     projection = next(fused for fused in spec.held_tensors() if fused.kind == "projection")
     names = (projection.slices[0].name, EMBEDDING, *used)
     dtype = next(used[name].dtype for name in names if used[name].dtype in files.FLOAT_DTYPES)
     return replace(spec, checkpoint_dtype=files.ELEMENT_TYPES[dtype].torch_name), [*used.values()]
+
+
+def _fingerprint(spec: ModelSpec, digest: str) -> str:
+    return xxhash.xxh3_128_hexdigest(msgspec.json.encode([spec, digest]))
 
 
 def _lacking(source: Source, what: str) -> ConfigError:

@@ -1,16 +1,19 @@
 """A worker loads the weights and the tokenizer that its cluster started with, or none."""
 
+import os
 import shutil
 
 import pytest
 from safetensors.torch import load_file, save_file
 
+from kvrelay.common.checkpoint import fingerprint
 from kvrelay.common.checkpoint.resolve import resolve_model
 from kvrelay.common.checkpoint.weights import Weights
 from kvrelay.common.config import RunnerConfig
 from kvrelay.common.errors import ConfigError
 from kvrelay.common.protocol.grammar import load_grammar_vocabulary
 from kvrelay.common.runner.load import load_model
+from kvrelay.kernels.cache_dir import cache_dir
 from kvrelay.proxy.text.tokenizer import TextTokenizer
 from support.models.editing import edit_tensors, refusal
 
@@ -46,8 +49,35 @@ def test_weights_that_change_while_they_load_are_refused(checkpoint, monkeypatch
 
     config = RunnerConfig(model=resolve_model(str(folder)))
     monkeypatch.setattr(Weights, "vector", change_then_read)
-    with pytest.raises(ConfigError, match="changed while they were being read"):
+    with pytest.raises(ConfigError, match="changed while it was being read"):
         load_model(config, "reference")
+
+
+def test_large_weights_are_hashed_once_until_a_file_is_touched(checkpoint, monkeypatch):
+    hashed, hash_tensors = [], fingerprint._hash_tensors
+    monkeypatch.setattr(fingerprint, "_hash_tensors", lambda t: hashed.append(1) or hash_tensors(t))
+    monkeypatch.setattr(fingerprint, "_REMEMBERED_BYTES", 0)
+    monkeypatch.setattr(fingerprint, "_TIMESTAMP_STEP_S", 0.05)
+    monkeypatch.setattr(fingerprint, "_READ_BYTES", 1000)
+    path = checkpoint() / "model.safetensors"
+    config = RunnerConfig(model=resolve_model(str(path.parent)))
+    load_model(config, "reference")
+    assert len(hashed) == 1
+
+    (entry,) = cache_dir().glob("weight-digests-v1/*")
+    entry.write_text(entry.read_text()[:9])
+    weights = Weights(config.model, None)
+    os.link(path, path.with_name("link"))  # in mid-load, which changes no weight
+    weights.check_unchanged()
+    assert len(hashed) == 3
+
+    times = path.stat()
+    with path.open("r+b") as file:
+        file.seek(-5000, os.SEEK_END)
+        file.write(b"edit")
+    os.utime(path, ns=(times.st_atime_ns, times.st_mtime_ns))
+    with pytest.raises(ConfigError, match="no longer those"):
+        weights.check_unchanged()
 
 
 def test_a_head_that_differs_from_a_tied_embedding_in_one_element_is_used(checkpoint):
