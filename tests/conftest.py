@@ -9,8 +9,6 @@ import torch
 # A shell starts a background job with Ctrl-C ignored, which the tests' servers would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
-pytest_plugins = ["support.api.fixtures", "support.served_scenes"]
-
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ.setdefault("TRITON_INTERPRET", "1")  # read when Triton is imported
