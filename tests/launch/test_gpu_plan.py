@@ -27,7 +27,7 @@ def brief(plan):
 
 
 @pytest.mark.parametrize(
-    ("shape", "cards_gib", "flags", "expected", "reason"),
+    ("shape", "gpus_gib", "flags", "expected", "reason"),
     [
         ("llama-3.1-8b", [80] * 2, {}, "1p1 1d1", "smallest size"),
         ("llama-3.1-8b", [80] * 3, {}, "1p1 2d1", "smallest size"),
@@ -70,7 +70,7 @@ def test_on_many_nodes_no_worker_spans_two():
 
 
 @pytest.mark.parametrize(
-    ("cards_gib", "flags", "cause"),
+    ("gpus_gib", "flags", "cause"),
     [
         ([24] * 4, {}, r"does not fit on 4 x 24.0 GiB.*--tensor-parallel-size 4"),
         ([80] * 8, {"tensor_parallel_size": 1}, "does not fit"),

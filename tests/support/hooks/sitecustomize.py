@@ -9,11 +9,11 @@ POISON_SEED = 666
 
 
 def _install(folder):
-    from kvrelay.common.models.native import NativeModel
     from kvrelay.common.runner.runner import ModelRunner
+    from kvrelay.kernels.cpu.executor import CpuExecutor
 
     def gate(method, name):
-        original = getattr(NativeModel, method)
+        original = getattr(CpuExecutor, method)
         flag = folder / f"{name}-{os.getpid()}"
 
         def gated(*arguments):
@@ -23,7 +23,7 @@ def _install(folder):
                 time.sleep(0.01)
             return original(*arguments)
 
-        setattr(NativeModel, method, gated)
+        setattr(CpuExecutor, method, gated)
 
     gate("forward", "step")
     gate("gather_blocks", "transfer")
