@@ -1,6 +1,7 @@
 """The one pipeline from a choice's tokens to its text, reasoning and tool calls."""
 
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from kvrelay.common.protocol.request import Logprobs
 from kvrelay.common.protocol.vocabulary import Vocabulary
@@ -39,11 +40,11 @@ class Piece:
     finish: str | None = None
     stop_reason: str | int | None = None  # a string means that the backend must be told to stop
     reasoning: str = ""
-    calls: list[CallDelta] = field(default_factory=list)
+    calls: Sequence[CallDelta] = ()
 
 
 class ChoiceReader:
-    """Detokenises, takes out reasoning and tool calls, and applies stop strings to the rest."""
+    """Detokenises, takes out reasoning, applies stop strings, and then takes out tool calls."""
 
     __slots__ = ("_calls", "_chars", "_count", "_detokenizer", "_reasoning", "_rules", "_stops")
 
@@ -62,6 +63,14 @@ class ChoiceReader:
         piece = Piece(
             delta.index, not self._count, "", delta.tokens, delta.logprobs, [], delta.finish
         )
+        self._decode(piece)
+        if self._calls is not None:
+            piece.text, piece.calls = self._calls.feed(piece.text, final=piece.finish is not None)
+            if piece.finish == "stop" and self._calls.calls:
+                piece.finish = "tool_calls"
+        return piece
+
+    def _decode(self, piece: Piece) -> None:
         rules, stops, text = self._rules, self._stops, ""
         if piece.first and piece.tokens and rules.think_token not in (None, piece.tokens[0]):
             self._reasoning = None
@@ -79,42 +88,27 @@ class ChoiceReader:
             if stops is None:
                 text += new
                 continue
-            # One token may end both a stop string and a call's head, and the first of them wins.
-            for part in new if self._calls else (new,):
-                self._add_text(piece, part, final=False)
-                if stops.matched is not None:
-                    piece.tokens = piece.tokens[:used]
-                    piece.logprobs = piece.logprobs and piece.logprobs[:used]
-                    return self._with_finish(piece)
+            self._add_text(piece, new, final=False)
+            if stops.matched is not None:
+                piece.tokens = piece.tokens[:used]
+                piece.logprobs = piece.logprobs and piece.logprobs[:used]
+                return
         final = piece.finish is not None
         self._add_text(piece, text + self._detokenizer.flush() if final else text, final=final)
-        return self._with_finish(piece)
 
     def _add_text(self, piece: Piece, text: str, *, final: bool) -> None:
-        """Split new text into the piece's reasoning, calls and content."""
+        """Split new text into reasoning and answer, and end the answer at a stop string."""
         if self._reasoning is not None:
             reasoning, text = self._reasoning.feed(text, final=final)
             if self._rules.include_reasoning:
                 piece.reasoning += reasoning
-        if self._calls is not None:
-            text, calls = self._calls.feed(text, final=final)
-            for call in calls:
-                if piece.calls and piece.calls[-1].index == call.index:
-                    piece.calls[-1].arguments += call.arguments
-                else:
-                    piece.calls.append(call)
-        if self._stops is not None and (text or final):
+        if self._stops is not None:
             text = self._stops.feed(text, enabled=self._count > self._rules.min_tokens)
-            if final:
+            if self._stops.matched is not None:
+                piece.finish, piece.stop_reason = "stop", self._stops.matched
+            elif final:
                 text += self._stops.flush()
         piece.text += text
-
-    def _with_finish(self, piece: Piece) -> Piece:
-        if self._stops is not None and self._stops.matched is not None:
-            piece.finish, piece.stop_reason = "stop", self._stops.matched
-        if piece.finish == "stop" and self._calls is not None and self._calls.calls:
-            piece.finish = "tool_calls"
-        return piece
 
 
 class Transcript:

@@ -1,4 +1,4 @@
-"""In chat, stop strings apply to the content alone: not to reasoning, and not to tool calls."""
+"""In chat, stop strings apply to the answer, with its tool calls, and not to reasoning."""
 
 import json
 
@@ -7,7 +7,7 @@ import pytest
 from support.api.served import CHAT, COMPLETIONS, WEATHER
 
 THOUGHT = "Question: why?\n\nSo."
-ARGUMENTS = json.dumps({"city": "Question: Oslo"})
+ARGUMENTS = json.dumps({"city": "Oslo"})
 CALL = f'<tool_call>\n{{"name": "weather", "arguments": {ARGUMENTS}}}\n</tool_call>'
 
 
@@ -54,14 +54,17 @@ def test_completions_have_no_reasoning_to_spare(tagged):
 @pytest.mark.parametrize(
     ("output", "stop", "content", "calls", "stopped"),
     [
-        (f"Wait.\n\n{CALL}\n{CALL}", "\n", "Wait.", 2, False),
+        (f"<think></tool_call></think>{CALL}\n{CALL}", "</tool_call>", None, 1, True),
+        (f"Wait.{CALL}\n{CALL}", "Question:", "Wait.", 2, False),
         (f"{CALL}Done. Question: more", "Question:", "Done. ", 1, True),
         (f"Question: {CALL}", "Question:", "", 0, True),
         ("One\n\ntwo", "\n\n", "One", 0, True),
         ("One\n\n", "\n\n", "One", 0, True),
     ],
 )
-def test_calls_are_not_stopped(tagged, output, stop, content, calls, stopped, per_read):
+def test_stop_strings_are_found_before_calls_are_parsed(
+    tagged, output, stop, content, calls, stopped, per_read
+):
     tagged.say(output, per_read=per_read)
     (choice,) = tagged.both(CHAT, tools=[WEATHER], stop=stop)
     found = [call["function"]["arguments"] for call in choice["message"].get("tool_calls", ())]
@@ -70,7 +73,10 @@ def test_calls_are_not_stopped(tagged, output, stop, content, calls, stopped, pe
     assert choice["stop_reason"] == (stop if stopped else None)
 
 
-def test_a_call_in_bare_json_is_not_stopped(bare):
-    bare.say(f'{{"name": "weather", "parameters": {ARGUMENTS}}}')
-    (choice,) = bare.both(CHAT, tools=[WEATHER], stop=["Question:", "}"])
-    assert choice["message"]["tool_calls"][0]["function"]["arguments"] == ARGUMENTS
+def test_white_space_stops_at_its_own_token_when_tools_are_offered(tagged):
+    early = "One\n"
+    tagged.say(f"{early}two\nthree")
+    body = {"tools": [WEATHER], "stop": "\n", "return_token_ids": True}
+    assert tagged.both(CHAT, **body)[0]["token_ids"] == tagged.encode(early)
+    (choice,) = tagged.both(CHAT, **body, min_tokens=len(tagged.encode(early)))
+    assert choice["message"]["content"] == f"{early}two"
