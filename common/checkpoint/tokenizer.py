@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import transformers
+from tokenizers import AddedToken
 
 from kvrelay.common.checkpoint import files
 from kvrelay.common.checkpoint.blame import blame
@@ -26,6 +27,8 @@ _TOKENIZER_SETTINGS_FILES = (
     "added_tokens.json",
     "chat_template.jinja",
 )
+# Llama's tokenizer class supplies these, so a checkpoint may leave them out of its settings.
+_SENTENCEPIECE_NAMES = {"bos_token": "<s>", "eos_token": "</s>"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,7 +112,20 @@ def load_tokenizer(folder: str | Path) -> Any:
     file's vocabulary and merges, and splits text in its own way, which varies between versions.
     """
     with blame("transformers cannot load its tokenizer"):
-        return transformers.TokenizersBackend.from_pretrained(folder)
+        tokenizer = transformers.TokenizersBackend.from_pretrained(folder)
+    special = [token for token in tokenizer.added_tokens_decoder.values() if token.special]
+    # Llama 2's normalizer puts a space first, so a normalized </s> is found only after a space.
+    tokenizer.backend_tokenizer.add_special_tokens(
+        [
+            AddedToken(one.content, lstrip=one.lstrip, rstrip=one.rstrip, normalized=False)
+            for one in special
+            if one.normalized
+        ]
+    )
+    for role, usual in _SENTENCEPIECE_NAMES.items():
+        if getattr(tokenizer, role) is None and any(token.content == usual for token in special):
+            setattr(tokenizer, role, usual)
+    return tokenizer
 
 
 def inspect_tokenizer(folder: Path, spec: ModelSpec) -> TokenizerIds:

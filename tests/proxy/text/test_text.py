@@ -9,6 +9,7 @@ import pytest
 from tokenizers import Tokenizer, decoders
 
 from kvrelay.common.checkpoint.resolve import resolve_model
+from kvrelay.common.checkpoint.tokenizer import load_tokenizer
 from kvrelay.common.errors import ConfigError
 from kvrelay.common.protocol.vocabulary import Vocabulary
 from kvrelay.proxy.text.detokenizer import Detokenizer, StopStrings
@@ -69,6 +70,20 @@ def test_the_ids_are_those_of_tokenizer_json_whatever_class_is_named(tmp_path, f
     assert tokenizer.pretrained.encode(text) == expected
     assert tokenizer.vocabulary.decode(expected).endswith(text)
     assert model.token_limit == native.get_vocab_size()
+
+
+@pytest.mark.parametrize("normalized", [False, True])
+@pytest.mark.parametrize("named", [{}, {"bos_token": "<s>", "eos_token": "</s>"}])
+def test_llama_2s_special_tokens_are_found_and_named(tmp_path, normalized, named):
+    written = json.loads(sentencepiece_tokenizer("strip").to_str())
+    for token in written["added_tokens"]:
+        token["normalized"] = normalized
+    (tmp_path / "tokenizer.json").write_text(json.dumps(written))
+    settings = named | {"tokenizer_class": "LlamaTokenizer"}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    tokenizer = load_tokenizer(tmp_path)
+    assert tokenizer.tokenize("<s>hi</s>the") == ["<s>", "▁hi", "</s>", "▁the"]
+    assert (tokenizer.bos_token_id, tokenizer.eos_token_id) == (1, 2)
 
 
 def test_an_unknown_kind_of_decoder_is_refused():
