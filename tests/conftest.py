@@ -9,6 +9,9 @@ import torch
 # A shell starts a background job with Ctrl-C ignored, which the tests' servers would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+# Links that keep the first release's commands working. Their tests are found at the links' targets.
+collect_ignore = ["api", "operations"]
+
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ.setdefault("TRITON_INTERPRET", "1")  # read when Triton is imported

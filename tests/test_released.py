@@ -218,3 +218,18 @@ def test_the_shell_scripts_and_the_stages_of_the_gpu_check():
         check=True,
     ).stdout
     assert not [stage for stage in STAGES.split() if f" {stage}: " not in shown]
+
+
+def test_the_commands_for_developers():
+    def python(*arguments):
+        environment = os.environ | {"PYTHONPATH": "tests"}
+        command = [sys.executable, *arguments]
+        return subprocess.check_output(command, cwd=ROOT, env=environment, text=True)
+
+    program = (
+        "from api.measure_speed import main; from operations.compiler_report import report;"
+        "from support.checkpoints import tiny_checkpoint"
+    )
+    python("-c", program)
+    assert "test_attention.py::" in python("-m", "pytest", "tests/operations", "-q", "--co")
+    assert list((ROOT / "tests/api/multiple_choice").glob("*.yaml"))

@@ -1,0 +1,1 @@
+../../support/kernels/compiler_report.py
