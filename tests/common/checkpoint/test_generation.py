@@ -5,6 +5,7 @@ import json
 import pytest
 
 from kvrelay.common.checkpoint.resolve import resolve_model
+from support.api.fixtures import serve_fake  # noqa: F401
 from support.api.served import CHAT, COMPLETIONS
 from support.models.editing import refusal
 
@@ -30,7 +31,7 @@ def test_the_eos_ids_of_every_file_count(checkpoint, in_config, expected):
     assert set(resolve_model(str(folder)).eos_token_ids) == expected
 
 
-def test_requests_end_at_either_eos_and_are_greedy_without_do_sample(checkpoint, serve_fake):
+def test_requests_end_at_either_eos_and_are_greedy_without_do_sample(checkpoint, serve_fake):  # noqa: F811
     settings = {"eos_token_id": END_OF_TEXT, "do_sample": False, "temperature": 0.6, "top_k": 20}
     api = serve_fake(resolve_model(str(with_generation_config(checkpoint(), **settings))))
     for eos in ("<|im_end|>", "<|endoftext|>"):

@@ -7,7 +7,7 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from kvrelay.common.checkpoint import readers
+from kvrelay.common.checkpoint import fingerprint, readers
 from kvrelay.common.checkpoint.formats.fp8 import Fp8
 from kvrelay.common.checkpoint.formats.plain import Plain
 from kvrelay.common.checkpoint.resolve import resolve_model
@@ -97,7 +97,8 @@ def test_weight_bytes_is_what_a_rank_holds(name, quantization):
 
 
 def test_a_rank_reads_only_its_part(monkeypatch):
-    model, counts, preadv = model_for("mixtral"), [], os.preadv
+    monkeypatch.setattr(fingerprint, "_REMEMBERED_BYTES", 0)  # as for a checkpoint of real size
+    model, counts, preadv = resolve_model(str(tiny_checkpoint("mixtral"))), [], os.preadv
     monkeypatch.setattr(readers, "_SKIP_BYTES", 1)
     monkeypatch.setattr(os, "preadv", lambda *call: counts.append(preadv(*call)) or counts[-1])
     everything(Weights(model, torch.float32, shard=Shard(0, 4)), model.spec)
