@@ -32,7 +32,7 @@ class LinkClosed(Struct, frozen=True, tag=True):
     """A link's last event, sent exactly once. The link touches no block afterwards."""
 
     link: int
-    error: str | None  # None after `close`
+    error: str | None  # None if `close` is what ended it
 
 
 LinkEvent = LinkListening | LinkReady | TransferDone | LinkClosed

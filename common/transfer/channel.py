@@ -26,6 +26,8 @@ from torch._C._distributed_c10d import Store
 
 from kvrelay.common.protocol.link_messages import ChannelMessage, GroupEntry
 
+PEER_CLOSED = "the other end closed the link or died"
+
 _TOKEN_BYTES = 16
 _ADDRESS = re.compile(r"\[?(?P<host>[^\[\]/]+)\]?:(?P<port>[0-9]{1,5})/(?P<token>[0-9a-f]{32})")
 _MAX_MESSAGE_BYTES = 1 << 16
@@ -141,7 +143,7 @@ class Channel:
                     else:
                         self._inbox.append(message)
                     self._changed.notify_all()
-        self.fail("the other end closed the link or died")
+        self.fail(PEER_CLOSED)
 
     def send(self, message: ChannelMessage) -> None:
         self._await(lambda: self._socket is not None)
@@ -151,7 +153,7 @@ class Channel:
             # The ends take turns, so the socket's buffer never fills and this never blocks.
             self._socket.sendall(len(body).to_bytes(4, "little") + body)
         except OSError as error:
-            raise LinkError("the other end closed the link or died") from error
+            raise LinkError(PEER_CLOSED) from error
 
     def expect(self, kind: type[M]) -> M:
         """The next message. One that arrived before a disconnect is still returned."""

@@ -16,7 +16,7 @@ from torch import Tensor
 from kvrelay.common.engine.links import LinkClosed, LinkEvent, LinkReady, TransferDone
 from kvrelay.common.protocol.link_messages import Begin, Checksum, Confirmed, LinkHello, Received
 from kvrelay.common.runner.interface import BlockStore
-from kvrelay.common.transfer.channel import Channel, LinkError
+from kvrelay.common.transfer.channel import PEER_CLOSED, Channel, LinkError
 from kvrelay.common.transfer.staging import LinkStaging
 
 _PROBE_BYTES = 1 << 20
@@ -91,6 +91,7 @@ class LinkEnd:
         self._staging: LinkStaging | None = None
         self._communicator: Communicator | None = None
         self._pool_lock = threading.Lock()
+        self._failed_before_close = False
         self._hello_matched = self._ready = self._close_requested = self._close_reported = False
         self._transfer_thread = threading.Thread(
             target=self._run_transfers, name=f"kv-link-{link}", daemon=True
@@ -130,6 +131,9 @@ class LinkEnd:
         self._channel.fail(reason)
 
     def close(self) -> None:
+        # This end's own fault may be why the peer closed, and so why it is now told to close.
+        if not self._close_requested:
+            self._failed_before_close = self._channel.failure not in (None, PEER_CLOSED)
         self._close_requested = True
         if not self._ready:
             with self._pool_lock:
@@ -178,10 +182,12 @@ class LinkEnd:
         error = self._channel.failure
         if self._hello_matched and not self._ready and self._hello.transport == "nccl":
             error = f"the NCCL link failed its first transfer: {error}. Try `--kv-transport gloo`"
+        if self._close_requested and not self._failed_before_close:
+            error = None
         with self._pool_lock:
             repeated, self._close_reported = self._close_reported, True
         if not repeated:
-            self._on_event(LinkClosed(self._id, None if self._close_requested else error))
+            self._on_event(LinkClosed(self._id, error))
 
     def _release(self) -> None:
         if self._transfer_thread.is_alive():

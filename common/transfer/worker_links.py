@@ -176,12 +176,15 @@ class WorkerLinks:
             end.send(command_for(end.id))
 
     def _close(self, worker_link: _WorkerLink, error: str | None) -> None:
-        """Keep the first error, and report `LinkClosed` once every rank link has closed."""
+        """Report `LinkClosed` once every rank link has closed."""
         still_open = [end for end in worker_link.ends if end.opened and not end.closed]
         if not worker_link.closing:
             worker_link.closing, worker_link.error = True, error
             for end in still_open:
                 end.send(pm.CloseRankLink(end.id))
+        elif error and worker_link.error and error not in worker_link.error:
+            # The peer's reaction to a rank's fault can be reported before the fault is.
+            worker_link.error += f"; {error}"
         if not still_open:
             del self._worker_links[worker_link.link]
             self._on_event(LinkClosed(worker_link.link, worker_link.error))

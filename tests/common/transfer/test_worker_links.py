@@ -13,6 +13,7 @@ import torch
 from kvrelay.common.engine.links import LinkClosed, LinkListening, LinkReady, TransferDone
 from kvrelay.common.models.cuts import Shard
 from kvrelay.common.parallel import messages as pm
+from kvrelay.common.transfer.link import LinkEnd
 from kvrelay.common.transfer.rank_links import RankLinks
 from kvrelay.common.transfer.worker_links import WorkerLinks
 from support.fake_nccl import Fabric, FakeGpu
@@ -149,6 +150,23 @@ def test_a_rank_that_fails_closes_the_link_at_both_ends_and_the_next_one_works(m
     receiver.receive(2, 0, BLOCKS, list(range(BLOCKS)))
     receiver.events.done(2, 0)
     assert receiver.holds(other.whole())
+
+
+def test_a_fault_is_named_even_if_the_peers_reaction_is_heard_first(make, transport, monkeypatch):
+    sender, receiver = make(2), make(3)
+    join(sender, receiver, 1, transport)
+    report = LinkEnd._report_closed
+
+    def report_late(end):
+        if "ZeroDivisionError" in end._channel.failure:
+            until(lambda: end._close_requested)
+        report(end)
+
+    monkeypatch.setattr(LinkEnd, "_report_closed", report_late)
+    sender.pools[1].gather_heads = lambda *_: 1 / 0
+    sender.send(1, 0, [0])
+    receiver.receive(1, 0, 1, [0])
+    assert "ZeroDivisionError" in sender.events.closed(1)
 
 
 @pytest.mark.parametrize("transport", ["nccl"])
