@@ -9,16 +9,25 @@ from torch import Tensor
 # magnitude and rounded to the nearest, ties to even.
 FP8_MAX = 448.0
 
+# Under w8a8, this many consecutive activations of one token share a scale. A row's last group may
+# be shorter. One scale for a whole token would let a few outliers round the rest to zero.
+ACTIVATION_GROUP = 128
+
 
 @dataclass(frozen=True, slots=True)
 class Quantized:
     """A matrix in 8 bits, or a stack of them: weight[o, i] = values[o, i] * scales[o, i // group].
 
     `group` divides the inputs. Where a row has one scale, it equals them.
+
+    With `int8_inputs` (w8a8), the values are int8 with one scale a row. A matmul then divides each
+    `ACTIVATION_GROUP` of a token's inputs by a scale of its own, rounds them to int8, sums their
+    products with the weights in int32, and adds the groups' scaled sums in order, in float32.
     """
 
     values: Tensor  # [..., out, in] int8 or float8_e4m3fn, contiguous
     scales: Tensor  # [..., out, in // group] float32, contiguous
+    int8_inputs: bool = False
 
     @property
     def group(self) -> int:
