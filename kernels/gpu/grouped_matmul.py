@@ -12,8 +12,9 @@ from torch import Tensor
 from kvrelay.kernels.gpu import launch
 from kvrelay.kernels.gpu.fp8 import unpack, widen
 from kvrelay.kernels.gpu.matmul import aligned, banded_tile
+from kvrelay.kernels.gpu.matmul_tiling import MatmulTile, matmul_tiles
 from kvrelay.kernels.gpu.routing import Groups
-from kvrelay.kernels.gpu.tiling import Gpu, MatmulTile, ceil_div, matmul_tiles, power_of_two
+from kvrelay.kernels.gpu.tiling import Gpu, ceil_div, power_of_two
 from kvrelay.kernels.interface import Matrix
 
 _MAX_SPLITS = 16

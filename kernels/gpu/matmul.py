@@ -10,7 +10,8 @@ import triton.language as tl
 from torch import Tensor
 
 from kvrelay.kernels.gpu import launch
-from kvrelay.kernels.gpu.tiling import ceil_div, matmul_tile
+from kvrelay.kernels.gpu.matmul_tiling import matmul_tile
+from kvrelay.kernels.gpu.tiling import ceil_div
 
 
 @triton.jit
