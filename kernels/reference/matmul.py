@@ -1,10 +1,12 @@
 """Matmuls with weights that may be in 8 bits, and a mixture of experts made of them."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from kvrelay.kernels.interface import Matrix, Quantized
+from kvrelay.kernels.interface import ACTIVATION_GROUP, FP8_MAX, Matrix, Quantized
 from kvrelay.kernels.reference.pointwise import silu_mul
 
 _WEIGHTS_AT_ONCE = 1 << 22  # widened to float32
@@ -25,12 +27,35 @@ def linear(x: Tensor, weight: Matrix, bias: Tensor | None, dtype: torch.dtype) -
         return functional.linear(x, weight, bias).to(dtype)
     out_width, in_width = weight.shape
     wide, out = x.float(), x.new_empty((len(x), out_width), dtype=dtype)
+    parts = wide.split(ACTIVATION_GROUP, 1) if weight.int8_inputs else ()
+    groups = [quantize(part, torch.int8) for part in parts]
     step = max(1, _WEIGHTS_AT_ONCE // in_width)
     for first in range(0, out_width, step):
         rows = slice(first, first + step)
         shift = None if bias is None else bias[rows].float()
-        out[:, rows] = functional.linear(wide, select(weight, rows), shift)
+        if weight.int8_inputs:
+            sums = _int8_sums(groups, weight.values[rows]) * weight.scales[rows].T
+            out[:, rows] = sums if shift is None else sums + shift
+        else:
+            out[:, rows] = functional.linear(wide, select(weight, rows), shift)
     return out
+
+
+def quantize(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """x: [T, width] float32. Returns its values in int8 or e4m3, and their scales: [T, 1]."""
+    # On a GPU, torch would multiply by the reciprocal of a divisor that is not a tensor.
+    largest = x.new_full((), 127 if dtype == torch.int8 else FP8_MAX)
+    scales = (x.abs().amax(1, keepdim=True) / largest).clamp(min=torch.finfo(x.dtype).tiny)
+    scaled = x / scales
+    return (scaled.round() if dtype == torch.int8 else scaled).to(dtype), scales
+
+
+def _int8_sums(groups: list[tuple[Tensor, Tensor]], values: Tensor) -> Tensor:
+    """[T, out] float32, for values of [out, in]. A group's sum is below 2 ** 24, and so exact."""
+    total = values.new_zeros((len(groups[0][0]), len(values)), dtype=torch.float32)
+    for (inputs, scales), part in zip(groups, values.split(ACTIVATION_GROUP, 1), strict=True):
+        total += functional.linear(inputs.float(), part.float()) * scales
+    return total
 
 
 def route(logits: Tensor, per_token: int, normalise: bool) -> tuple[Tensor, Tensor]:
@@ -58,4 +83,4 @@ def mix_experts(
 def _expert(stack: Matrix, index: int) -> Matrix:
     if isinstance(stack, Tensor):
         return stack[index]
-    return Quantized(stack.values[index], stack.scales[index])
+    return replace(stack, values=stack.values[index], scales=stack.scales[index])
