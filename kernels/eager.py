@@ -10,7 +10,7 @@ from torch import Tensor
 from kvrelay.kernels.executor import Executor, PoolShape
 from kvrelay.kernels.interface import Batch, Matrix, Ranks, SamplingRows
 from kvrelay.kernels.operations import Operations
-from kvrelay.kernels.tensor_kernels import TensorKernels
+from kvrelay.kernels.tensor_kernels import AttentionPlans, TensorKernels
 
 
 class _Weight(NamedTuple):
@@ -128,6 +128,7 @@ class _Step:
         self._caches = pool.unbind()
         self._batch, self._keep = batch, keep
         self._kept: Tensor | None = None  # `keep`, once the other tokens have been dropped
+        self._plans: AttentionPlans = {}
 
     def read(self, x: _Rows) -> Tensor:
         if x.addend is not None:
@@ -197,7 +198,7 @@ class _Step:
         if self._kept is not None:  # the kernels take every token of the batch
             whole = heads.new_zeros((len(self._batch.tokens), *heads.shape[1:]))
             heads = whole.index_copy_(0, self._kept.long(), heads)
-        attended = self._kernels.attend(heads, kv, self._batch, window)
+        attended = self._kernels.attend(heads, kv, self._batch, window, self._plans)
         if cache == len(self._caches) - 1:
             self._kept = self._keep
         return _Rows(attended.flatten(1))

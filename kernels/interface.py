@@ -63,8 +63,9 @@ class Batch:
     """A step's T tokens in S entries. All tensors are contiguous int32 on the model's device.
 
     Entry i is tokens `offsets[i]:offsets[i + 1]`, at consecutive positions of one sequence, whose
-    earlier positions are in the pool. Only a captured graph pads: a padding entry has one token,
-    with row and slot -1.
+    earlier positions are in the pool. Only a captured graph pads: a padding entry has row -1, and
+    any number of tokens, whose slots are -1. A graph freezes the two integers, so they are only
+    bounds, and kernels read each entry's length on the device.
     """
 
     tokens: Tensor  # [T]
@@ -73,8 +74,8 @@ class Batch:
     rows: Tensor  # [S] into block_tables
     offsets: Tensor  # [S + 1]
     block_tables: Tensor  # [rows, blocks per sequence]; entries past a sequence's end are stale
-    num_decodes: int  # this many leading entries have one token each
-    longest_chunk: int  # the most tokens in any other entry; 0 if there is none
+    num_decodes: int  # at least this many leading entries have one token each
+    longest_chunk: int  # no other entry has more tokens; 0 if there is none
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,5 +1,6 @@
 """The kernels that the eager executor calls, in Triton or in plain PyTorch."""
 
+from collections.abc import Callable, Hashable
 from typing import Protocol
 
 import torch
@@ -9,6 +10,9 @@ from kvrelay.kernels.interface import Batch, Matrix, SamplingRows
 
 # Below this a temperature counts as 0, since dividing by it could overflow float32.
 LEAST_TEMPERATURE = 1e-30
+
+# For each kind of layer, one batch's attention as a function of the queries and the cache.
+AttentionPlans = dict[Hashable, Callable[[Tensor, Tensor], Tensor]]
 
 
 class TensorKernels(Protocol):
@@ -22,7 +26,7 @@ class TensorKernels(Protocol):
 
     @property
     def capturable(self) -> bool:
-        """Whether a decode-only step can be held in a CUDA graph."""
+        """Whether a step can be held in a CUDA graph."""
 
     def embed(self, tokens: Tensor, embedding: Matrix, first: int, dtype: torch.dtype) -> Tensor:
         """Look tokens up in a part of the vocabulary. Those outside it give zeros.
@@ -62,11 +66,19 @@ class TensorKernels(Protocol):
         Returns the queries, [T, heads, head_dim].
         """
 
-    def attend(self, queries: Tensor, cache: Tensor, batch: Batch, window: int = 0) -> Tensor:
+    def attend(
+        self,
+        queries: Tensor,
+        cache: Tensor,
+        batch: Batch,
+        window: int = 0,
+        plans: AttentionPlans | None = None,
+    ) -> Tensor:
         """Causal attention over the cache, which already holds the batch's own keys and values.
 
         queries and the result: [T, heads, head_dim]. Padding gives zeros.
         window: a query sees this many keys, its own included; 0: all.
+        plans: empty for a new batch. Calls for one batch keep there what its layers can share.
         """
 
     def silu_mul(self, gate_up: Tensor) -> Tensor:

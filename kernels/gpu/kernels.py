@@ -5,12 +5,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from kvrelay.kernels.gpu import blocks as block_copies
-from kvrelay.kernels.gpu import decode, pointwise, prefill, routing, sampling
+from kvrelay.kernels.gpu import pointwise, routing, sampling
+from kvrelay.kernels.gpu.attention import PlannedAttention, new_counters
 from kvrelay.kernels.gpu.grouped_matmul import GroupedMatmul
 from kvrelay.kernels.gpu.matmul import matmul
 from kvrelay.kernels.gpu.rope import write_kv
 from kvrelay.kernels.gpu.tiling import Gpu
 from kvrelay.kernels.interface import Batch, Matrix, Quantized, SamplingRows
+from kvrelay.kernels.tensor_kernels import AttentionPlans
 
 
 class TritonKernels:
@@ -25,7 +27,7 @@ class TritonKernels:
     def __init__(self, device: torch.device, *, deterministic: bool = False) -> None:
         self._gpu = Gpu.of(device)
         self._deterministic = deterministic
-        self._counters = decode.new_counters(device)
+        self._counters = new_counters(device)
         self._grouped = GroupedMatmul(self._gpu, deterministic, self._counters)
 
     def embed(self, tokens: Tensor, embedding: Matrix, first: int, dtype: torch.dtype) -> Tensor:
@@ -65,15 +67,21 @@ class TritonKernels:
     ) -> Tensor:
         return write_kv(qkv, q_norm, k_norm, eps, rope, cache, batch, self._gpu)
 
-    def attend(self, queries: Tensor, cache: Tensor, batch: Batch, window: int = 0) -> Tensor:
-        out = torch.empty_like(queries)
-        if self._deterministic or batch.rows.shape[0] > batch.num_decodes:
-            prefill.attend_chunks(
-                queries, cache, batch, out, self._gpu, self._deterministic, window
+    def attend(
+        self,
+        queries: Tensor,
+        cache: Tensor,
+        batch: Batch,
+        window: int = 0,
+        plans: AttentionPlans | None = None,
+    ) -> Tensor:
+        plans = {} if plans is None else plans
+        kind = (queries.shape, cache.shape, cache.dtype, window)
+        if kind not in plans:
+            plans[kind] = PlannedAttention(
+                queries, cache, batch, window, self._gpu, self._counters, self._deterministic
             )
-        if not self._deterministic and batch.num_decodes:
-            decode.attend_decodes(queries, cache, batch, out, self._gpu, self._counters, window)
-        return out
+        return plans[kind](queries, cache)
 
     def silu_mul(self, gate_up: Tensor) -> Tensor:
         return pointwise.silu_mul(gate_up)

@@ -1,24 +1,12 @@
-"""The loop over a sequence's paged KV, used by both the prefill and the decode kernel."""
+"""Attention's loop over a sequence's paged KV."""
 
-import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from kvrelay.kernels.gpu.fp8 import widen
-from kvrelay.kernels.gpu.tiling import Gpu, Tile, dot_width
 
 # A row's running maximum before any key. With -inf, a tile outside the window would give NaN.
 INITIAL_MAX = tl.constexpr(-1e38)
-
-
-@triton.jit
-def window_start(position, WINDOW: tl.constexpr, KEYS: tl.constexpr):
-    """The first key of the first tile that the query at `position` sees."""
-    start = 0
-    if WINDOW:
-        start = tl.maximum(position + 1 - WINDOW, 0) // KEYS * KEYS
-    return start
 
 
 @triton.jit
@@ -84,23 +72,3 @@ def attend_keys(
         )
         row_max = new_max
     return weighted, row_max, total
-
-
-def attention_constants(
-    queries: Tensor, cache: Tensor, gpu: Gpu, tile: Tile, window: int
-) -> dict[str, int]:
-    """queries: [T, heads, head_dim]. cache: [blocks, 2, kv_heads, block_size, head_dim]."""
-    _, _, kv_heads, block_size, head_dim = cache.shape
-    return {
-        "KV_HEADS": kv_heads,
-        "GROUP": queries.shape[1] // kv_heads,
-        "HEAD_DIM": head_dim,
-        "BLOCK_SIZE": block_size,
-        "DIMS": dot_width(head_dim),
-        "ROWS": tile.rows,
-        "KEYS": tile.step,
-        "WINDOW": window,
-        "HAS_FP8": gpu.has_fp8 and cache.dtype == torch.float8_e4m3fn,
-        "num_warps": tile.warps,
-        "num_stages": tile.stages,
-    }

@@ -11,6 +11,8 @@ import torch
 
 from kvrelay.kernels.gpu import launch
 
+MAX_SPLITS = 32  # one program merges a tile's splits, so more would lengthen that tail
+
 
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
@@ -49,7 +51,7 @@ class Gpu:
 
 @dataclass(frozen=True, slots=True)
 class Tile:
-    """For attention, rows are query heads of tokens, and a step is a run of keys."""
+    """Attention's rows are query heads of tokens, and a step is a run of keys."""
 
     rows: int
     step: int
@@ -90,3 +92,31 @@ def _attention_tile(gpu: Gpu, head_bytes: int, rows: int, step: int, warps: int)
     weight_bytes = 4 * rows * step if rows < 128 else 0  # where warps may share rows
     needed = (rows + 2 * buffers * step) * head_bytes + weight_bytes + 2048
     return Tile(rows, step, warps, stages=5 if needed <= gpu.shared_bytes else 3)
+
+
+@dataclass(frozen=True, slots=True)
+class Splitting:
+    """How finely attention may split sequences' keys among programs (split-KV)."""
+
+    items: int  # for each KV head, the splits that all of a step's keys are shared out among
+    most: int  # splits of one tile
+    least_steps: int  # in a split; a shorter one would cost more to merge than it saves
+
+
+def decode_splitting(gpu: Gpu, kv_heads: int) -> Splitting:
+    return _splitting(gpu, kv_heads, resident=3, programs=8, least_steps=2)
+
+
+def prefill_splitting(gpu: Gpu, kv_heads: int) -> Splitting:
+    return _splitting(gpu, kv_heads, resident=1, programs=4, least_steps=4)
+
+
+def _splitting(
+    gpu: Gpu, kv_heads: int, resident: int, programs: int, least_steps: int
+) -> Splitting:
+    """An SM holds `resident` programs at once, and gets `programs`, which evens out their ends.
+
+    One tile alone is split no further than fills the GPU once.
+    """
+    most = min(resident * gpu.multiprocessors // kv_heads, MAX_SPLITS)
+    return Splitting(programs * gpu.multiprocessors // kv_heads, max(most, 1), least_steps)

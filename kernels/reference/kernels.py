@@ -8,6 +8,7 @@ from torch import Tensor
 
 from kvrelay.kernels.interface import Batch, Matrix, SamplingRows
 from kvrelay.kernels.reference import attention, matmul, pointwise, sampling
+from kvrelay.kernels.tensor_kernels import AttentionPlans
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -63,7 +64,14 @@ class ReferenceKernels:
         attention.write_kv(keys, values.float(), cache, batch.slots)
         return self._norm_rotate(queries, q_norm, eps, angles)
 
-    def attend(self, queries: Tensor, cache: Tensor, batch: Batch, window: int = 0) -> Tensor:
+    def attend(
+        self,
+        queries: Tensor,
+        cache: Tensor,
+        batch: Batch,
+        window: int = 0,
+        plans: AttentionPlans | None = None,
+    ) -> Tensor:
         return attention.attend(queries, cache, batch, window)
 
     def silu_mul(self, gate_up: Tensor) -> Tensor:

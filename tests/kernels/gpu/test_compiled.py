@@ -12,7 +12,7 @@ import pytest
 from support.kernels.compiler_report import SHAPES, launches_of
 from support.kernels.launches import GPUS
 
-ON_TENSOR_CORES = {"prefill", "decode", "matmul", "grouped_matmul"}
+ON_TENSOR_CORES = {"attention", "matmul", "grouped_matmul"}
 STREAMING = {"norm", "write_kv", "silu_mul", "copy_blocks", "reduce_chunks", "embed", "combine"}
 
 
@@ -37,7 +37,8 @@ def kernels():
 )
 def test_every_kernel_compiles(kernels, gpu, left_out):
     names = {kernel["kernel"] for kernel in kernels if kernel["gpu"] == gpu}
-    assert names | left_out == ON_TENSOR_CORES | STREAMING | {"choose", "route", "group"}
+    others = {"plan_attention", "choose", "route", "group"}
+    assert names | left_out == ON_TENSOR_CORES | STREAMING | others
 
 
 def test_nothing_spills(kernels):
@@ -86,7 +87,7 @@ def test_streaming_kernels_load_16_bytes_at_a_time(kernels):
 
 def test_three_decode_programs_share_a_multiprocessor_of_an_h100(kernels):
     for kernel in kernels:
-        if (kernel["gpu"], kernel["kernel"]) == ("H100", "decode"):
+        if (kernel["gpu"], kernel["kernel"], kernel["rows"]) == ("H100", "attention", 16):
             assert 3 * (kernel["shared_bytes"] + 1024) <= 228 << 10, kernel
             assert 3 * 32 * kernel["warps"] * kernel["registers"] <= 1 << 16, kernel
 

@@ -40,7 +40,7 @@ class DeviceWork(TorchDispatchMode):
 
 
 @both_modes
-def test_a_decode_step_takes_nine_launches_a_layer_and_five_more(deterministic):
+def test_a_decode_step_takes_nine_launches_a_layer_and_six_more(deterministic):
     # Meta tensors hold no data, so any read by the host would raise.
     decoder = meta_decoder("qwen3-8b", deterministic=deterministic)
     with recorded() as launches, DeviceWork() as work:
@@ -50,7 +50,8 @@ def test_a_decode_step_takes_nine_launches_a_layer_and_five_more(deterministic):
         "norm": 2 * LAYERS + 1,
         "matmul" if deterministic else "mm": 4 * LAYERS + 1,
         "write_kv": LAYERS,
-        "prefill" if deterministic else "decode": LAYERS,
+        "plan_attention": 1,
+        "attention": LAYERS,
         "silu_mul": LAYERS,
         "reduce_chunks": 1,
         "choose": 1,
@@ -63,8 +64,8 @@ def test_a_layer_of_experts_takes_twelve_launches():
         run_step(decoder, decodes=8)
     names = Counter([launch.name for launch in launches if launch.grid[0]] + work.names)
     per_layer = {"mm": 3, "norm": 2, "grouped_matmul": 2}
-    per_layer |= dict.fromkeys(["write_kv", "decode", "route", "group", "combine"], 1)
-    outside = Counter(["embed", "norm", "mm", "reduce_chunks", "choose"])
+    per_layer |= dict.fromkeys(["write_kv", "attention", "route", "group", "combine"], 1)
+    outside = Counter(["embed", "plan_attention", "norm", "mm", "reduce_chunks", "choose"])
     assert names == Counter({name: LAYERS * n for name, n in per_layer.items()}) + outside
 
 
@@ -87,7 +88,7 @@ def test_one_mixed_step_compiles_every_tile_of_8_bit_matmuls_and_experts(determi
     settings = {"quantization": "int8", "kv_cache_dtype": "fp8", "deterministic": deterministic}
     decoder = meta_decoder("tiny-moe", spec=spec, size=2, **settings)
     with recorded() as warm_up:
-        run_step(decoder, decodes=1, chunks=[1])
+        run_step(decoder, decodes=1, chunks=[17])
     with recorded() as serving:
         for decodes in (1, 16, 17, 40, MAX_ROWS):
             run_step(decoder, decodes)
@@ -107,7 +108,7 @@ def test_one_mixed_step_compiles_all_that_serving_needs(shape, spec, block_size,
     """A runner's warm-up has such a step, so nothing compiles after it."""
     decoder = meta_decoder(shape, spec=spec, block_size=block_size, deterministic=deterministic)
     with recorded() as warm_up:
-        run_step(decoder, decodes=1, chunks=[1])
+        run_step(decoder, decodes=1, chunks=[17])
         run_copies(decoder, 1)
 
     rng = random.Random(0)
@@ -125,7 +126,7 @@ def test_one_mixed_step_compiles_all_that_serving_needs(shape, spec, block_size,
 
     warmed = {launch.key() for launch in warm_up}
     assert {launch.key() for launch in serving} == warmed
-    assert len(warmed) <= (15 if deterministic else 11)
+    assert len(warmed) <= (16 if deterministic else 12)
 
 
 @pytest.mark.parametrize(

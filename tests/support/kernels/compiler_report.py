@@ -45,7 +45,7 @@ SAMPLES = [
     (
         "mistral-7b",
         FP8_CACHE,
-        {"H100": {"decode": {}}, "A100": {"write_kv": {}}, "L40S": {"write_kv": {}}},
+        {"H100": {"attention": {"ROWS": 16}}, "A100": {"write_kv": {}}, "L40S": {"write_kv": {}}},
     ),
 ]
 WIDE = [
@@ -95,7 +95,7 @@ def launches_of(shape: str, gpu: str, **settings: Any) -> list[Launch]:
     with recorded() as launches:
         for deterministic in (False, True):
             decoder = meta_decoder(shape, gpu, deterministic=deterministic, **settings)
-            run_step(decoder, decodes=2, chunks=[5])
+            run_step(decoder, decodes=2, chunks=[17])
             run_copies(decoder, 2)
     return launches
 
