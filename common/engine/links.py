@@ -25,7 +25,7 @@ class TransferDone(Struct, frozen=True, tag=True):
 
     link: int
     number: int
-    busy_s: float  # from the start of this transfer's own work, without its time in the queue
+    busy_s: float  # from its start or the previous transfer's end, whichever was later
 
 
 class LinkClosed(Struct, frozen=True, tag=True):

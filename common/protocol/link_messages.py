@@ -11,18 +11,23 @@ class LinkHello(msgspec.Struct, tag="Hello", frozen=True):
     max_blocks: int
 
 
-class Begin(msgspec.Struct, tag=True, frozen=True):
-    """This end is about to post the transfer."""
+class TransferMessage(msgspec.Struct, frozen=True):
+    """A message about one transfer. Those of two consecutive transfers may interleave."""
 
     number: int
+
+
+class Begin(TransferMessage, tag=True, frozen=True):
+    """This end has a staging buffer ready, and posts the transfer as soon as the wire is free."""
+
     count: int
 
 
-class Received(msgspec.Struct, tag=True, frozen=True):
+class Received(TransferMessage, tag=True, frozen=True):
     """The receive has ended."""
 
 
-class Confirmed(msgspec.Struct, tag=True, frozen=True):
+class Confirmed(TransferMessage, tag=True, frozen=True):
     """The send was not aborted, so what was received is whole."""
 
 

@@ -15,7 +15,6 @@ import socket
 import sys
 import threading
 import time
-from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from datetime import timedelta
@@ -24,7 +23,7 @@ from typing import Protocol, TypeVar
 import msgspec
 from torch._C._distributed_c10d import Store
 
-from kvrelay.common.protocol.link_messages import ChannelMessage, GroupEntry
+from kvrelay.common.protocol.link_messages import ChannelMessage, GroupEntry, TransferMessage
 
 PEER_CLOSED = "the other end closed the link or died"
 
@@ -41,11 +40,17 @@ class LinkError(Exception):
     """Ends a link. The message is for the user."""
 
 
+def describe(error: Exception) -> str:
+    """Why a link ended, in one line."""
+    text = " ".join(str(error).split())
+    return text if isinstance(error, LinkError) else f"{type(error).__name__}: {text}"
+
+
 M = TypeVar("M", bound=ChannelMessage)
 
 
 class Channel:
-    """One thread opens the channel and then reads it. Any thread may `fail` it."""
+    """One thread opens the channel and then reads it. Any thread may make the other calls."""
 
     def __init__(self, host: str, timeout_s: float) -> None:
         self._host = host
@@ -53,7 +58,8 @@ class Channel:
         self._deadline = time.monotonic() + timeout_s
         self._changed = threading.Condition()
         self._failure: str | None = None
-        self._inbox: deque[ChannelMessage] = deque()
+        self._inbox: list[ChannelMessage] = []
+        self._sending = threading.Lock()
         self._entries: dict[str, bytes] = {}
         self._token = b""
         self._listener: socket.socket | None = None
@@ -151,17 +157,21 @@ class Channel:
         body = msgspec.msgpack.encode(message)
         try:
             # The ends take turns, so the socket's buffer never fills and this never blocks.
-            self._socket.sendall(len(body).to_bytes(4, "little") + body)
+            with self._sending:
+                self._socket.sendall(len(body).to_bytes(4, "little") + body)
         except OSError as error:
             raise LinkError(PEER_CLOSED) from error
 
-    def expect(self, kind: type[M]) -> M:
-        """The next message. One that arrived before a disconnect is still returned."""
-        self._await(lambda: bool(self._inbox))
-        message = self._inbox.popleft()
-        if not isinstance(message, kind):
-            raise LinkError(f"the other end sent {message} in place of {kind.__name__}")
-        return message
+    def expect(self, kind: type[M], number: int | None = None) -> M:
+        """The message of that kind, about that transfer. One that beat a disconnect is returned."""
+        with self._changed:
+            while True:
+                for index, message in enumerate(self._inbox):
+                    about = message.number if isinstance(message, TransferMessage) else None
+                    if isinstance(message, kind) and about == number:
+                        del self._inbox[index]
+                        return message
+                self._changed.wait(self.check())
 
     def publish(self, key: str, value: bytes) -> None:
         self._entries[key] = value

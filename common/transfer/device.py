@@ -10,8 +10,9 @@ from torch import Tensor
 
 from kvrelay.common.transfer.channel import ChannelStore, LinkError
 
-# Thread blocks for one link's kernels. More would take memory, and SMs from the model.
-_NCCL_CTAS = 8
+# Thread blocks for one link's kernels. Each adds bandwidth over NVLink, and takes an SM from the
+# model while a transfer runs. More would outgrow the memory that is reserved for a communicator.
+_NCCL_CTAS = 16
 
 
 class DeviceStream(Protocol):

@@ -1,44 +1,19 @@
 """One end of one link, from its opening to its last event."""
 
 import threading
-import time
-import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from queue import SimpleQueue
 from typing import Protocol
 
-import numpy as np
-import torch
-from torch import Tensor
-
 from kvrelay.common.engine.links import LinkClosed, LinkEvent, LinkReady, TransferDone
-from kvrelay.common.protocol.link_messages import Begin, Checksum, Confirmed, LinkHello, Received
+from kvrelay.common.protocol.link_messages import LinkHello
 from kvrelay.common.runner.interface import BlockStore
-from kvrelay.common.transfer.channel import PEER_CLOSED, Channel, LinkError
+from kvrelay.common.transfer.channel import PEER_CLOSED, Channel, LinkError, describe
+from kvrelay.common.transfer.pipeline import Communicator, Pipeline, Transfer
 from kvrelay.common.transfer.staging import LinkStaging
 
-_PROBE_BYTES = 1 << 20
 _GRACE_S = 1.0
-
-
-class Communicator(Protocol):
-    """A two-rank process group that carries one tensor at a time, always in one direction."""
-
-    def open(self) -> None: ...
-
-    def post(self, data: Tensor) -> None:
-        """Start to send or receive [N] uint8."""
-
-    def finish(self) -> None:
-        """Wait for the posted operation to end, and raise if it failed."""
-
-    def abort(self) -> None:
-        """Abort the posted operation. Another thread may be in any of the calls above."""
-
-    def close(self) -> None:
-        """Abort, and free the group. No other thread is using it."""
 
 
 class LinkResources(Protocol):
@@ -53,18 +28,11 @@ class LinkResources(Protocol):
     ) -> Communicator: ...
 
 
-@dataclass(frozen=True, slots=True)
-class Transfer:
-    number: int
-    count: int
-    blocks: list[int] | None  # None: received into staging and left there
-
-
 class LinkEnd:
-    """The transfer thread moves blocks. The reader thread reads the channel and closes the link.
+    """The transfer thread opens the link and runs its pipeline. The reader thread closes it.
 
-    The transfer thread can get stuck in gloo or NCCL, so `LinkClosed` does not wait for it. Instead
-    it touches the pool and emits events only under a lock, which the reader takes for `LinkClosed`.
+    A pipeline can get stuck in gloo or NCCL, so `LinkClosed` does not wait for it. Instead it
+    touches the pool and emits events only under a lock, which the reader takes for `LinkClosed`.
     """
 
     def __init__(
@@ -162,7 +130,7 @@ class LinkEnd:
             self._transfer_thread.start()
             self._channel.read_until_closed()
         except Exception as error:
-            self.fail(_describe(error))
+            self.fail(describe(error))
         self._queue.put(None)
         try:
             # A link that is still opening has touched no block, and its abort may have to wait.
@@ -204,13 +172,11 @@ class LinkEnd:
 
     def _run_transfers(self) -> None:
         try:
-            staging, communicator = self._open()
-            while (transfer := self._queue.get()) is not None:
-                self._run(transfer, staging, communicator)
+            self._open().run(self._queue)
         except Exception as error:
-            self.fail(_describe(error))
+            self.fail(describe(error))
 
-    def _open(self) -> tuple[LinkStaging, Communicator]:
+    def _open(self) -> Pipeline:
         channel, transport = self._channel, self._hello.transport
         staging = self._staging = self._resources.take_staging(channel, transport, self._store)
         channel.send(self._hello)
@@ -222,62 +188,18 @@ class LinkEnd:
             channel, transport, self.sends, staging
         )
         communicator.open()
-        self._probe(staging, communicator)
+        block_bytes = self._hello.block_bytes
+        pipeline = Pipeline(
+            channel, communicator, staging, self.sends, block_bytes, self._unless_closed, self._done
+        )
+        pipeline.probe(block_bytes * self._hello.max_blocks)
         with self._unless_closed():
             self._ready = True
             self._on_event(LinkReady(self._id))
-        return staging, communicator
+        return pipeline
 
-    def _probe(self, staging: LinkStaging, communicator: Communicator) -> None:
-        """Test the link with fresh random bytes, so that stale staging contents cannot pass."""
-        size = min(_PROBE_BYTES, self._hello.block_bytes * self._hello.max_blocks)
-        if self.sends:
-            probe = torch.from_numpy(np.random.default_rng().integers(256, size=size, dtype="u1"))
-            staging.write(probe)
-        self._exchange(Begin(-1, size), staging.wire_bytes(size), communicator)
-        if not self.sends:
-            probe = staging.read(size)
-        ours = Checksum(zlib.crc32(probe.numpy().data))
-        self._channel.send(ours)
-        if self._channel.expect(Checksum) != ours:
-            raise LinkError("a test transfer arrived with the wrong checksum")
-
-    def _run(self, transfer: Transfer, staging: LinkStaging, communicator: Communicator) -> None:
-        started = time.perf_counter()
-        self._channel.restart_deadline()
-        if self.sends and transfer.blocks:
-            with self._unless_closed():
-                staging.gather(transfer.blocks)
-        data = staging.wire_bytes(transfer.count * self._hello.block_bytes)
-        self._exchange(Begin(transfer.number, transfer.count), data, communicator)
-        # The sender is free by now, so its next gather overlaps this scatter.
-        with self._unless_closed():
-            if not self.sends and transfer.blocks:
-                staging.scatter(transfer.blocks)
-            self._on_event(TransferDone(self._id, transfer.number, time.perf_counter() - started))
-
-    def _exchange(self, begin: Begin, data: Tensor, communicator: Communicator) -> None:
-        # Nothing is posted until both ends are here and agree: a pending NCCL operation is a
-        # running kernel, and sizes that differ would hang it or pass unnoticed.
-        channel = self._channel
-        channel.send(begin)
-        if (theirs := channel.expect(Begin)) != begin:
-            raise LinkError(
-                f"the ends are out of step: transfer {begin.number} of {begin.count} blocks here, "
-                f"transfer {theirs.number} of {theirs.count} there"
-            )
-        if not len(data):
-            return
-        communicator.post(data)
-        if self.sends:
-            channel.expect(Received)
-            communicator.finish()
-            channel.send(Confirmed())
-        else:
-            communicator.finish()
-            channel.send(Received())
-            # A sender's abort can let the receive end on bytes that were never sent.
-            channel.expect(Confirmed)
+    def _done(self, number: int, busy_s: float) -> None:
+        self._on_event(TransferDone(self._id, number, busy_s))
 
     @contextmanager
     def _unless_closed(self) -> Iterator[None]:
@@ -286,8 +208,3 @@ class LinkEnd:
             if self._close_requested or self._close_reported:
                 raise LinkError("the link was closed")
             yield
-
-
-def _describe(error: Exception) -> str:
-    text = " ".join(str(error).split())
-    return text if isinstance(error, LinkError) else f"{type(error).__name__}: {text}"

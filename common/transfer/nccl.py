@@ -18,6 +18,7 @@ from torch import Tensor
 from kvrelay.common.errors import ConfigError
 from kvrelay.common.transfer.channel import Channel, ChannelStore, LinkError, resolve_host
 from kvrelay.common.transfer.device import Device, DeviceStream, PairGroup
+from kvrelay.common.transfer.multicast import keep_multicast_switchable
 from kvrelay.common.transfer.staging import LinkStaging
 
 # An allowance, not a measurement: a communicator's memory is outside torch's allocator.
@@ -64,6 +65,7 @@ def configure_nccl(host: str) -> None:
         os.environ["NCCL_HOSTID"] = f"kvrelay-{os.getpid()}"  # overrides what a follower inherits
     for name, value in settings.items():
         os.environ.setdefault(name, value)
+    keep_multicast_switchable()
 
 
 def _interface_settings(host: str) -> dict[str, str]:
@@ -149,7 +151,7 @@ class NcclThread:
 
 
 class NcclCommunicator:
-    """The link's stream waits for each operation, so an idle stream means that it has ended.
+    """The link's wire stream waits for each operation, so an idle stream means that it has ended.
 
     An abort also leaves the stream idle, but the channel fails first, which tells the two apart.
     """
@@ -167,7 +169,8 @@ class NcclCommunicator:
         self._sends = sends
         self._peer = int(sends)
         self._device = device
-        self._staging = staging
+        self._stream = staging.wire_stream
+        self._first_byte = staging.buffers[0].wire_bytes(1)
         self._nccl_thread = nccl_thread
         self._timeout_s = timeout_s
         self._store = ChannelStore(channel)
@@ -177,12 +180,12 @@ class NcclCommunicator:
 
     def open(self) -> None:
         def connect() -> None:
-            with self._in_call, self._device.use(self._staging.stream):
+            with self._in_call, self._device.use(self._stream):
                 self._channel.check()
                 self._group = self._device.nccl_group(self._store, 1 - self._peer, self._timeout_s)
-                self._nccl_thread.streams.add(self._staging.stream)
+                self._nccl_thread.streams.add(self._stream)
                 # The first operation is the one that connects, allocates and loads NCCL's kernel.
-                self._issue(self._staging.wire_bytes(1))
+                self._issue(self._first_byte)
 
         self._nccl_thread.run_when_idle(connect, self._channel)
         self.finish()
@@ -192,7 +195,7 @@ class NcclCommunicator:
 
     def finish(self) -> None:
         pause_s = _FIRST_POLL_S
-        while not self._staging.stream.query():
+        while not self._stream.query():
             self._channel.check()
             time.sleep(pause_s)
             pause_s = min(1.2 * pause_s, _LONGEST_POLL_S)
@@ -211,10 +214,10 @@ class NcclCommunicator:
         aborter = threading.Thread(target=self._abort_and_drain, name="kv-abort", daemon=True)
         if out_of_call := self._in_call.acquire(timeout=_CALL_EXIT_TIMEOUT_S):
             self._in_call.release()  # any later call finds that the channel has failed
-            self._nccl_thread.aborting.add(self._staging.stream)
+            self._nccl_thread.aborting.add(self._stream)
             aborter.start()
             aborter.join(self._timeout_s)
-            self._nccl_thread.aborting.discard(self._staging.stream)
+            self._nccl_thread.aborting.discard(self._stream)
         if not out_of_call or aborter.is_alive():
             logging.getLogger(__name__).critical(
                 "NCCL did not abort a failed KV link within %g s. The GPU may be stuck on it, "
@@ -227,18 +230,18 @@ class NcclCommunicator:
         self.abort()
 
     def _issue(self, data: Tensor) -> None:
-        with self._in_call, self._device.use(self._staging.stream):
+        with self._in_call, self._device.use(self._stream):
             self._channel.check()
             assert self._group is not None
             post = self._group.send if self._sends else self._group.recv
             post([data], self._peer, 0).wait()  # the stream waits; the host does not
 
     def _abort_and_drain(self) -> None:
-        with suppress(RuntimeError), self._device.use(self._staging.stream):
+        with suppress(RuntimeError), self._device.use(self._stream):
             try:
                 if self._group is not None:
                     self._group.abort()
             finally:
                 self._group = None
-                self._nccl_thread.streams.discard(self._staging.stream)
-                self._staging.stream.synchronize()
+                self._nccl_thread.streams.discard(self._stream)
+                self._stream.synchronize()

@@ -12,9 +12,16 @@ from kvrelay.common.runner.interface import BlockStore
 from kvrelay.common.transfer.channel import Channel, LinkError
 from kvrelay.common.transfer.device import CudaDevice, Device
 from kvrelay.common.transfer.gloo import GlooCommunicator
-from kvrelay.common.transfer.link import Communicator, LinkEnd, Transfer
+from kvrelay.common.transfer.link import LinkEnd
+from kvrelay.common.transfer.multicast import disable_multicast_from_now_on
 from kvrelay.common.transfer.nccl import COMMUNICATOR_BYTES, NcclCommunicator, NcclThread
-from kvrelay.common.transfer.staging import STAGING_BYTES, LinkStaging, blocks_per_transfer
+from kvrelay.common.transfer.pipeline import Communicator, Transfer
+from kvrelay.common.transfer.staging import (
+    STAGING_BYTES,
+    LinkStaging,
+    StagingBuffer,
+    blocks_per_transfer,
+)
 
 LINK_TIMEOUT_S = 30.0
 _LINGER_S = 0.5  # lets links that were closed while opening finish gloo's set-up
@@ -33,7 +40,8 @@ class PairLinks:
     or one of `parts`: a store that holds some of each block.
 
     On a GPU, make it once the pool exists and before any step runs: it loads the gather and
-    scatter kernels by copying block 0 onto itself.
+    scatter kernels by copying block 0 onto itself. Make the tensor-parallel communicator first,
+    since later ones get no NVLink multicast.
     """
 
     def __init__(
@@ -60,6 +68,7 @@ class PairLinks:
         self._ending: list[LinkEnd] = []  # closed, but maybe still freeing what they held
         self._shut_down = False
         if device.is_gpu:
+            disable_multicast_from_now_on()
             self._resources.load_kernels(parts)
         # A thread that comes back from torch while the interpreter exits aborts the process.
         atexit.register(self.shutdown)
@@ -159,11 +168,11 @@ class _Resources:
 
         This allocates staging for only one block, since a worker may never have a link.
         """
-        staging = LinkStaging(self._store, self._device, capacity=1)
+        buffer = StagingBuffer(self._store, self._device, self._device.new_stream(), capacity=1)
         for part in (self._store, *parts):
-            staging.configure(through_host=False, store=part)
-            staging.gather([0])
-            staging.scatter([0])
+            buffer.configure(through_host=False, store=part)
+            buffer.gather([0])
+            buffer.scatter([0])
 
     def take_staging(self, channel: Channel, transport: str, store: BlockStore) -> LinkStaging:
         through_host = self._device.is_gpu and transport == "gloo"
@@ -176,7 +185,8 @@ class _Resources:
                 if staging is not None:
                     self._spare.remove(staging)
             staging = staging or LinkStaging(store, self._device, self._max_blocks)
-            staging.configure(through_host, store)
+            for buffer in staging.buffers:
+                buffer.configure(through_host, store)
             return staging
 
         return self._nccl_thread.run_when_idle(take, channel) if self._device.is_gpu else take()

@@ -1,4 +1,4 @@
-"""A link's staging buffers and stream, and the copies between them and the KV pool."""
+"""A link's staging buffers and streams, and the copies between them and the KV pool."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,29 +7,42 @@ import torch
 from torch import Tensor
 
 from kvrelay.common.runner.interface import BlockStore
-from kvrelay.common.transfer.device import Device
+from kvrelay.common.transfer.device import Device, DeviceStream
 
-STAGING_BYTES = 64 << 20
+BUFFER_BYTES = 64 << 20
+STAGING_BYTES = 2 * BUFFER_BYTES
 _MAX_BLOCKS = 1024
 
 
 def blocks_per_transfer(block_bytes: int) -> int:
-    return max(1, min(STAGING_BYTES // block_bytes, _MAX_BLOCKS))
+    return max(1, min(BUFFER_BYTES // block_bytes, _MAX_BLOCKS))
 
 
 class LinkStaging:
-    """Allocates only in `__init__` and `configure`. Methods return once the device has finished."""
+    """Two buffers, so that one can be copied while the other is sent or received."""
 
     def __init__(self, store: BlockStore, device: Device, capacity: int) -> None:
+        """capacity: of each buffer, in blocks."""
+        self.size_bytes = capacity * store.block_bytes  # of each buffer
+        self.wire_stream = device.new_stream()  # waits for NCCL, so no copy is queued on it
+        copy_stream = device.new_stream()
+        self.buffers = [StagingBuffer(store, device, copy_stream, capacity) for _ in range(2)]
+
+
+class StagingBuffer:
+    """Allocates only in `__init__` and `configure`. Methods return once the device has finished."""
+
+    def __init__(
+        self, store: BlockStore, device: Device, stream: DeviceStream, capacity: int
+    ) -> None:
         """capacity: in blocks."""
-        self.stream = device.new_stream()
-        self.size_bytes = capacity * store.block_bytes
+        self._stream = stream
         self._store = store
         self._device = device
-        with device.use(self.stream):
+        with device.use(stream):
             self._host_ids = device.pinned(capacity, torch.int32)
             self._ids = device.empty(capacity, torch.int32)
-            self._data = device.empty(self.size_bytes, torch.uint8)
+            self._data = device.empty(capacity * store.block_bytes, torch.uint8)
         self._host_data: Tensor | None = None
         self._wire = self._data
 
@@ -40,7 +53,7 @@ class LinkStaging:
             self._wire = self._data
             return
         if self._host_data is None:
-            with self._device.use(self.stream):
+            with self._device.use(self._stream):
                 self._host_data = self._device.pinned(len(self._data), torch.uint8)
         self._wire = self._host_data
 
@@ -77,11 +90,11 @@ class LinkStaging:
     @contextmanager
     def _on_stream(self) -> Iterator[None]:
         # Inference mode is per thread, and a pool that was made under it can only be written in it.
-        with torch.inference_mode(), self._device.use(self.stream):
+        with torch.inference_mode(), self._device.use(self._stream):
             try:
                 yield
             finally:
-                self.stream.synchronize()
+                self._stream.synchronize()
 
     def _select(self, blocks: list[int]) -> tuple[Tensor, Tensor]:
         count, block_bytes = len(blocks), self._store.block_bytes

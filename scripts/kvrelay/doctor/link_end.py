@@ -28,6 +28,7 @@ HOST = "127.0.0.1"
 BLOCK_BYTES = 2 << 20  # 16 tokens of an 8B Llama
 BLOCKS = 32  # one whole staging buffer
 TRANSFERS = 8
+_WARM_UP_TRANSFERS = 2  # one through each staging buffer
 _LINK = 0
 
 
@@ -56,27 +57,30 @@ def run_end(
     address: str | None,
     report: Callable[[EndEvent], None],
 ) -> None:
-    """Ship the whole pool several times. The first is not timed: it touches fresh pages."""
+    """Ship the whole pool several times. The first are not timed: they touch fresh pages."""
 
     def wait() -> None:
         if isinstance(event := events.get(), LinkClosed):
             raise LinkError(event.error or "the link closed")
 
+    def ship(numbers: range) -> None:
+        for number in numbers:
+            if address is None:
+                links.receive(_LINK, number, len(blocks), blocks)
+            else:
+                links.send(_LINK, number, blocks)
+        for _ in numbers:
+            wait()
+
+    blocks = list(range(len(pool.words)))
     if address is not None:
         links.connect(_LINK, transport, address)
     elif own_address := links.listen(_LINK, transport):
         report(EndListening(own_address))
     wait()
-    blocks = list(range(len(pool.words)))
-    for number in range(1 + TRANSFERS):
-        if address is None:
-            links.receive(_LINK, number, len(blocks), blocks)
-        else:
-            links.send(_LINK, number, blocks)
-    wait()
+    ship(range(_WARM_UP_TRANSFERS))
     began_s = time.perf_counter()
-    for _ in range(TRANSFERS):
-        wait()
+    ship(range(_WARM_UP_TRANSFERS, _WARM_UP_TRANSFERS + TRANSFERS))
     elapsed_s = time.perf_counter() - began_s
     moved_bytes = TRANSFERS * len(blocks) * pool.block_bytes
     report(EndFinished(moved_bytes, elapsed_s, zlib.crc32(pool.words.cpu().numpy().data)))

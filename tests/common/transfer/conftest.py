@@ -1,4 +1,6 @@
 import itertools
+import os
+from unittest import mock
 
 import pytest
 
@@ -23,7 +25,8 @@ def make_end(fabric):
         ends.append(End(next(seeds), FakeGpu(fabric) if fake_gpu else "cpu", **settings))
         return ends[-1]
 
-    yield make
+    with mock.patch.dict(os.environ):  # links on a GPU set NCCL's variables
+        yield make
     for end in ends:
         end.shutdown()
 

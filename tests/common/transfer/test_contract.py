@@ -4,6 +4,7 @@ import functools
 import random
 import threading
 import time
+from unittest import mock
 
 import pytest
 
@@ -125,6 +126,67 @@ def test_the_last_event_waits_for_a_scatter_that_has_begun(pair, monkeypatch):
     may_end.set()
     receiver.events.done(1, 0)
     assert receiver.events.closed(1) is None
+
+
+def hold_first_scatter(receiver) -> threading.Event:
+    """Scatters wait until the event is set."""
+    may_scatter, scatter = threading.Event(), receiver.pool.scatter_blocks
+    receiver.pool.scatter_blocks = lambda *call: (may_scatter.wait(), scatter(*call))
+    return may_scatter
+
+
+def test_the_sender_gathers_the_next_transfer_while_the_last_is_on_the_wire(pair, monkeypatch):
+    sender, receiver = pair
+    gathered, gather, may_finish = [], sender.pool.gather_blocks, threading.Event()
+    sender.pool.gather_blocks = lambda blocks, out: gathered.append(gather(blocks, out))
+    posted, communicator = threading.Event(), receiver._links[1]._communicator
+    finish = communicator.finish
+    monkeypatch.setattr(communicator, "finish", lambda: (posted.set(), may_finish.wait(), finish()))
+    for number in range(3):
+        sender.send(1, number, [number])
+        receiver.receive(1, number, 1, [8 + number])
+        until(posted.is_set)
+    until(lambda: len(gathered) >= 2)
+    time.sleep(0.02)
+    held = len(gathered), sender.events.unread(1)
+    may_finish.set()
+    assert held == (2, 0)  # the third has no buffer yet
+    for number in range(3):
+        receiver.events.done(1, number)
+    assert receiver.checksums([8, 9, 10]) == sender.checksums([0, 1, 2])
+
+
+def test_the_next_transfer_arrives_during_a_scatter_and_both_outlive_the_sender(pair):
+    sender, receiver = pair
+    may_scatter, began_s = hold_first_scatter(receiver), time.perf_counter()
+    for number in range(3):
+        sender.send(1, number, [number])
+        receiver.receive(1, number, 1, [8 + number])
+    untouched = receiver.checksums([10])
+    try:
+        sender.events.done(1, 0)
+        sender.events.done(1, 1)
+        sender.close(1)
+        assert sender.events.closed(1) is None
+        time.sleep(0.02)
+    finally:
+        may_scatter.set()
+    busy_s = sum(receiver.events.done(1, number).busy_s for number in range(2))
+    assert 0.02 < busy_s < time.perf_counter() - began_s  # the overlap counts once
+    assert "other end closed" in receiver.events.closed(1)
+    assert receiver.checksums([8, 9, 10]) == sender.checksums([0, 1]) + untouched
+
+
+def test_a_failing_scatter_is_not_overtaken_by_the_next_transfer(pair):
+    sender, receiver = pair
+    receiver.pool.scatter_blocks = mock.Mock(side_effect=[IndexError("no such block"), None])
+    may_scatter = hold_first_scatter(receiver)
+    for number in range(2):
+        sender.send(1, number, [number])
+        receiver.receive(1, number, 1, [number])
+        sender.events.done(1, number)
+    may_scatter.set()
+    assert receiver.events.closed(1) == "IndexError: no such block"
 
 
 def test_ends_that_disagree_on_a_size_move_nothing(pair):

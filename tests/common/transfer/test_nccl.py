@@ -9,6 +9,7 @@ import pytest
 
 from kvrelay.common.engine.links import LinkReady
 from kvrelay.common.errors import ConfigError
+from kvrelay.common.transfer import multicast
 from kvrelay.common.transfer.nccl import configure_nccl
 from support.fake_nccl import FakeGpu
 from support.link_ends import HOST, join, ship, until
@@ -39,6 +40,21 @@ def test_no_kernel_waits_for_an_end_that_is_not_ready(make, first):
     assert sender.device.pending == receiver.device.pending == 0
     calls.pop()()
     receiver.events.done(1, 0)
+
+
+def test_a_gather_does_not_wait_for_a_pending_send_and_adds_no_second_one(make):
+    sender, receiver = make(), make()
+    stall_transfer(sender, receiver, 1)
+    sender.send(1, 1, [7])
+    receiver.receive(1, 1, 1, [1])
+    buffers = sender._links[1]._staging.buffers
+    until(lambda: any(buffer.wire_bytes(512).equal(sender.pool.data[7]) for buffer in buffers))
+    time.sleep(0.02)
+    assert sender.device.pending == receiver.device.pending == 1
+    sender.device.thaw()
+    receiver.events.done(1, 0)
+    receiver.events.done(1, 1)
+    assert receiver.checksums([0, 1]) == sender.checksums([0, 7])
 
 
 def test_a_corrupt_first_transfer_points_to_gloo(make, fabric):
@@ -202,6 +218,28 @@ def test_configuring_leaves_the_users_settings(monkeypatch):
     configure_nccl(HOST)
     assert own.items() < os.environ.items()
     assert "NCCL_IB_DISABLE" not in os.environ
+
+
+@pytest.mark.parametrize(
+    ("variables", "file", "for_ranks", "for_links"),
+    [
+        ({}, "# NCCL_NVLS_ENABLE=1", None, "0"),
+        ({"NCCL_NVLS_ENABLE": "1"}, "", "1", "1"),
+        ({}, "NCCL_DEBUG=WARN\nNCCL_NVLS_ENABLE=1", None, None),
+    ],
+)
+def test_only_links_lose_multicast_and_only_if_the_user_has_not_chosen(
+    make, monkeypatch, tmp_path, variables, file, for_ranks, for_links
+):
+    (tmp_path / "nccl.conf").write_text(file)
+    with monkeypatch.context() as patch:
+        patch.setattr(multicast, "_SYSTEM_FILE", tmp_path / "absent")
+        patch.setattr(os, "environ", {"NCCL_CONF_FILE": str(tmp_path / "nccl.conf"), **variables})
+        configure_nccl(HOST)
+        assert os.environ["NCCL_NO_CACHE"] == "NCCL_NVLS_ENABLE"
+        assert os.environ.get("NCCL_NVLS_ENABLE") == for_ranks
+        make()
+        assert os.environ.get("NCCL_NVLS_ENABLE") == for_links
 
 
 def test_configuring_refuses_an_address_that_no_interface_has(monkeypatch):

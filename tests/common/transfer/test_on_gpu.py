@@ -29,13 +29,24 @@ def test_blocks_arrive_and_the_receiver_outlives_its_senders(make_remote, transp
         ship(sender, receiver, link, 0, [3], [5])
         ship(sender, receiver, link, 1, blocks, blocks[::-1])
 
+        # Queued together, so that gathers and scatters run beside sends and receives.
+        quarters = dict(enumerate([blocks[start::4] for start in range(4)], start=2))
+        for number, quarter in quarters.items():
+            sender.send(link, number, quarter)
+        for number, quarter in quarters.items():
+            receiver.receive(link, number, len(quarter), quarter)
+        for number in quarters:
+            sender.events.done(link, number)
+            receiver.events.done(link, number)
+        assert receiver.checksums() == sender.checksums()
+
         # The sender has announced this transfer by the time that it stops, so the receiver posts
         # a receive that nothing will match.
-        sender.send(link, 2, [0])
+        sender.send(link, 6, [1])
         sender.checksums()
         sender.process.send_signal(signal.SIGSTOP)
         before = receiver.checksums()
-        receiver.receive(link, 2, 1, [0])
+        receiver.receive(link, 6, 1, [0])
         if fault == signal.SIGKILL:
             sender.process.kill()
             assert receiver.events.closed(link)

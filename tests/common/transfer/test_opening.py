@@ -10,8 +10,8 @@ import pytest
 from kvrelay.common.engine.links import LinkReady
 from kvrelay.common.transfer.channel import Channel
 from kvrelay.common.transfer.pair_links import link_reserve_bytes
-from kvrelay.common.transfer.staging import STAGING_BYTES, blocks_per_transfer
-from support.link_ends import HOST, join, ship, until
+from kvrelay.common.transfer.staging import BUFFER_BYTES, blocks_per_transfer
+from support.link_ends import HOST, PATIENCE_S, join, ship, until
 
 TOKEN = "0" * 32
 
@@ -140,13 +140,26 @@ def test_a_close_inside_gloos_set_up_leaves_no_peer_stuck(make_end, monkeypatch,
 def test_a_deadline_counts_neither_idling_nor_queueing(make_end):
     sender, receiver = make_end(timeout_s=1.0), make_end()
     join(sender, receiver, 1)
-    time.sleep(1.05)
+    sender._links[1]._channel._deadline = 0  # as after a long idle time
     for number in range(6):
         sender.send(1, number, [number])
     for number in range(6):
         time.sleep(0.2)
         receiver.receive(1, number, 1, [number])
         sender.events.done(1, number)
+
+
+def test_a_transfer_behind_a_stalled_one_does_not_put_off_its_deadline(make_end):
+    sender, receiver = make_end(), make_end()
+    join(sender, receiver, 1)
+    channel, gathered = sender._links[1]._channel, threading.Semaphore(0)
+    sender.pool.gather_blocks = lambda *_: gathered.release()
+    deadlines = set()
+    for number in range(2):
+        sender.send(1, number, [0])
+        assert gathered.acquire(timeout=PATIENCE_S)
+        deadlines.add(channel._deadline)
+    assert len(deadlines) == 1
 
 
 @pytest.mark.parametrize(
@@ -173,6 +186,6 @@ def test_the_largest_transfer_fits(make_end):
     ship(sender, receiver, 1, 0, blocks, blocks[::-1])
 
 
-@pytest.mark.parametrize("block_bytes", [8, 737_280, 2 << 20, STAGING_BYTES + 8])
+@pytest.mark.parametrize("block_bytes", [8, 737_280, 2 << 20, BUFFER_BYTES + 8])
 def test_the_reserve_covers_the_staging(block_bytes):
-    assert 0 < blocks_per_transfer(block_bytes) * block_bytes < link_reserve_bytes()
+    assert 0 < 2 * blocks_per_transfer(block_bytes) * block_bytes < link_reserve_bytes()

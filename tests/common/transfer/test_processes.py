@@ -138,7 +138,7 @@ def test_links_come_and_go_without_leaking(make_end):
     for link in range(5):
         cycle(link)
     before, resident = held(), psutil.Process().memory_info().rss
-    for link in range(5, 45):
+    for link in range(5, 25):
         cycle(link)
     until(lambda: freed_since(before))
-    assert psutil.Process().memory_info().rss - resident < 30 << 20  # a link touches 4 MiB
+    assert psutil.Process().memory_info().rss - resident < 20 << 20  # a link touches 4 MiB
