@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from kvrelay.kernels.gpu import blocks as block_copies
-from kvrelay.kernels.gpu import pointwise, routing, sampling
+from kvrelay.kernels.gpu import pointwise, ptxas, routing, sampling
 from kvrelay.kernels.gpu.attention import PlannedAttention, new_counters
 from kvrelay.kernels.gpu.grouped_matmul import GroupedMatmul
 from kvrelay.kernels.gpu.matmul import matmul
@@ -26,6 +26,8 @@ class TritonKernels:
 
     def __init__(self, device: torch.device, *, deterministic: bool = False) -> None:
         self._gpu = Gpu.of(device)
+        if device.type == "cuda" and self._gpu.capability == 90:
+            ptxas.use_newest(ptxas.driver_cuda_major())
         self._deterministic = deterministic
         self._counters = new_counters(device)
         self._grouped = GroupedMatmul(self._gpu, deterministic, self._counters)

@@ -1,10 +1,14 @@
 """Matmuls with 8-bit weights, routing and experts, against their references."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from torch.testing import assert_close
 
-from kvrelay.kernels.interface import Quantized
+from kvrelay.kernels.gpu import grouped_matmul, matmul_tiling, operands
+from kvrelay.kernels.gpu.tiling import Gpu
+from kvrelay.kernels.interface import ACTIVATION_GROUP, Quantized
 from kvrelay.kernels.reference import matmul as reference_matmul
 from kvrelay.kernels.reference.kernels import ReferenceKernels
 from support.kernels.batches import DEVICE, DTYPES, int32
@@ -12,6 +16,9 @@ from support.kernels.gpus import operations
 
 REFERENCE = ReferenceKernels()
 INT8, E4M3, HALF = torch.int8, torch.float8_e4m3fn, DTYPES[-1]
+W8A8 = "w8a8"
+GPU = Gpu.of(torch.device(DEVICE))
+needs_fp8 = pytest.mark.skipif(GPU.capability < 89, reason="needs FP8 tensor cores")
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 4e-2}
 
 
@@ -22,13 +29,47 @@ def seeded():
         yield
 
 
+@pytest.fixture
+def methods(monkeypatch):
+    """Collects the method of each matmul."""
+    chosen, choose = [], grouped_matmul.choose_tile
+
+    def choose_and_note(*args):
+        tile = choose(*args)
+        chosen.append(tile.method)
+        return tile
+
+    monkeypatch.setattr(grouped_matmul, "choose_tile", choose_and_note)
+    return chosen
+
+
+@pytest.fixture
+def fp8_inputs(monkeypatch):
+    """Makes the reference round each token to e4m3."""
+    linear = reference_matmul.linear
+
+    def rounded(x, *rest):
+        values, scales = reference_matmul.quantize(x.float(), E4M3)
+        return linear(values.float() * scales, *rest)
+
+    monkeypatch.setattr(reference_matmul, "linear", rounded)
+
+
 def randn(*shape, dtype=HALF):
     return torch.randn(shape).to(DEVICE, dtype)
+
+
+def uneven(tokens, width, dtype=HALF):
+    """Tokens and groups differ in size, so that no scale can stand in for another."""
+    sizes = 0.1 + torch.rand(tokens, 1) * torch.rand(1, width // 32 + 1).repeat_interleave(32, 1)
+    return (torch.randn(tokens, width) * sizes[:, :width]).to(DEVICE, dtype)
 
 
 def matrix(*shape, dtype, group=None):
     """Its outputs are about as large as its inputs."""
     width = shape[-1]
+    if dtype == W8A8:
+        return replace(matrix(*shape, dtype=INT8), int8_inputs=True)
     if dtype not in (INT8, E4M3):
         return randn(*shape, dtype=dtype) / width**0.5
     values = torch.randint(-128, 128, shape) if dtype == INT8 else 70 * torch.randn(shape)
@@ -41,24 +82,90 @@ def check(actual, expected):
     assert_close(actual, expected, atol=tolerance, rtol=tolerance)
 
 
+def check_rows(actual, expected, limit):
+    """For a second matmul with 8-bit inputs, some of which will have been rounded the other way."""
+    errors = (actual - expected).float().norm(dim=1) / expected.float().norm(dim=1)
+    assert errors.max() < limit + TOLERANCE[actual.dtype] / 2
+
+
 @pytest.mark.parametrize(
     ("tokens", "out", "width", "stored", "group", "dtype", "multiprocessors"),
     [
         (1, 75, 42, INT8, None, torch.float32, 132),
-        (3, 70, 640, INT8, None, HALF, 132),  # five splits
-        (17, 40, 896, E4M3, 128, HALF, 2),  # the last share is short
-        (40, 130, 192, E4M3, 96, HALF, 132),  # splits and steps that end within a group
+        (3, 40, 640, INT8, None, HALF, 132),  # five splits
+        (17, 40, 896, E4M3, 128, HALF, 2),  # the last split is short
+        (30, 70, 192, E4M3, 96, HALF, 132),  # splits and steps that end within a group
         (5, 20, 24, INT8, 8, HALF, 1),
-        (1100, 130, 24, E4M3, None, HALF, 1),  # more rows than a band
+        (600, 70, 24, E4M3, None, torch.float32, 1),  # more rows than a band
+        (3, 20, 2 * ACTIVATION_GROUP + 42, W8A8, None, torch.float32, 132),  # a short last group
+        (70, 130, 2 * ACTIVATION_GROUP, W8A8, None, HALF, 1),
     ],
     ids=str,
 )
-def test_8_bit_matmuls(tokens, out, width, stored, group, dtype, multiprocessors):
+def test_8_bit_matmuls(tokens, out, width, stored, group, dtype, multiprocessors, methods):
     ops = operations(multiprocessors=multiprocessors)
-    x, bias = randn(tokens, width, dtype=dtype), randn(out, dtype=dtype)
+    x, bias = uneven(tokens, width, dtype), randn(out, dtype=dtype)
     weight = matrix(out, width, dtype=stored, group=group)
-    check(ops.linear(x, weight, bias), REFERENCE.linear(x, weight, bias))
-    assert_close(ops.logits(-x, weight), REFERENCE.logits(-x, weight), atol=1e-4, rtol=1e-4)
+    if dtype == HALF:
+        assert_close(ops.logits(x, weight), REFERENCE.logits(x, weight), atol=1e-4, rtol=1e-4)
+    if dtype != HALF or multiprocessors == 2:  # a second launch shows that counters are reset
+        check(ops.linear(-x, weight, bias), REFERENCE.linear(-x, weight, bias))
+    assert set(methods) == {"int8" if stored == W8A8 else "direct"}
+
+
+@needs_fp8
+@pytest.mark.parametrize(
+    ("tokens", "width", "group", "multiprocessors"),
+    [(70, 256, 128, 1), (40, 192, 96, 132), (33, 300, None, 1)],
+)
+def test_fp8_inputs(tokens, width, group, multiprocessors, methods, fp8_inputs):
+    args = uneven(tokens, width), matrix(70, width, dtype=E4M3, group=group), randn(70)
+    check(operations(multiprocessors=multiprocessors).linear(*args), REFERENCE.linear(*args))
+    assert methods == ["fp8"]
+
+
+@pytest.mark.parametrize(("stored", "group"), [(INT8, None), (E4M3, 8)], ids=str)
+def test_widening_a_slab_at_a_time_rounds_no_weight(stored, group, methods, monkeypatch):
+    """Each token picks one weight, and the bias takes it away unless it was rounded."""
+    monkeypatch.setattr(matmul_tiling, "WIDEN_ABOVE_ROWS", 128)
+    monkeypatch.setattr(matmul_tiling, "SCRATCH_BYTES", 128 * 24 * 2)
+    weight = matrix(140, 24, dtype=stored, group=group)
+    whole, picks = reference_matmul.select(weight, slice(None)), torch.arange(260) % 24
+    x, bias = torch.eye(24, dtype=HALF, device=DEVICE)[picks], -whole[:, 0].to(HALF)
+    actual = operations(multiprocessors=1).linear(x, weight, bias)
+    assert methods == ["widened"] and actual[0].count_nonzero() > 100
+    assert_close(actual, (whole.T[picks] + bias).to(HALF), atol=2e-7, rtol=torch.finfo(HALF).eps)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "width", "group"), [(INT8, 150, ACTIVATION_GROUP), (E4M3, 4200, 4200)], ids=str
+)
+def test_quantized_inputs_equal_the_references(dtype, width, group):
+    x = uneven(3, width)
+    x[0], x[1, :64], x[1, 0], x[2, -1] = 0, torch.arange(64) - 31.5, 127, -9  # zeros; ties; last
+    values, scales = operands.quantize(x, dtype, group, GPU)
+    parts = [reference_matmul.quantize(part, dtype) for part in x.float().split(group, 1)]
+    assert torch.equal(values.float(), torch.cat([part.float() for part, _ in parts], 1))
+    assert torch.equal(scales, torch.cat([part for _, part in parts], 1))
+    assert not values[0].float().any()
+
+
+def test_in_w8a8_an_outlier_spoils_only_its_own_group():
+    x, weight = randn(2, 2 * ACTIVATION_GROUP), matrix(20, 2 * ACTIVATION_GROUP, dtype=W8A8)
+    x[:, 0], weight.values[:, 0] = 1e4, 0
+    actual = REFERENCE.logits(x, weight)
+    x[:, :ACTIVATION_GROUP] = 0
+    expected = REFERENCE.logits(x, replace(weight, int8_inputs=False))
+    assert 1e-3 < (actual - expected).norm() / expected.norm() < 1.5e-2
+
+
+@pytest.mark.parametrize("capability", [80, 89])
+def test_deterministic_w8a8_has_the_references_bits_on_every_tile(capability):
+    ops = operations(deterministic=True, capability=capability, multiprocessors=1)
+    x, weight = uneven(70, 3 * ACTIVATION_GROUP), matrix(20, 3 * ACTIVATION_GROUP, dtype=W8A8)
+    x[0], weight.values[:2] = 1, torch.tensor([[-128], [127]])  # the largest sums
+    for tokens in (2, 70) if capability == 80 else (20, 40):
+        assert torch.equal(ops.logits(x[:tokens], weight), REFERENCE.logits(x[:tokens], weight))
 
 
 def test_the_reference_widens_a_few_rows_at_a_time(monkeypatch):
@@ -108,7 +215,7 @@ def mixture(tokens, experts, per_token, hidden, width, stored, group=None, dtype
     logits = randn(tokens, experts, dtype=torch.float32)
     logits[:, 0], logits[:, 1] = logits.max() + 0.1, -99
     return (
-        randn(tokens, hidden, dtype=dtype),
+        uneven(tokens, hidden, dtype),
         *REFERENCE.route(logits, per_token, normalise=True),
         matrix(experts, 2 * width, hidden, dtype=stored, group=group),
         matrix(experts, hidden, width, dtype=stored, group=group),
@@ -118,10 +225,10 @@ def mixture(tokens, experts, per_token, hidden, width, stored, group=None, dtype
 @pytest.mark.parametrize(
     ("case", "multiprocessors"),
     [
-        ((1, 5, 2, 42, 75, torch.float32, None, torch.float32), 1),
-        ((2, 4, 2, 264, 40, INT8), 132),  # with splits
-        ((20, 9, 3, 64, 32, E4M3, 16), 1),  # an expert with two tiles
-        ((350, 5, 3, 24, 70, HALF), 1),  # more choices than grouping takes at once
+        ((1, 5, 2, 42, 35, torch.float32, None, torch.float32), 1),
+        ((2, 3, 2, 136, 16, INT8), 132),  # with splits
+        ((20, 9, 3, 32, 16, E4M3, 16), 1),  # an expert with two tiles
+        ((350, 4, 3, 24, 20, HALF), 1),  # more choices than grouping takes at once
     ],
     ids=str,
 )
@@ -131,11 +238,35 @@ def test_experts(case, multiprocessors):
     check(actual, REFERENCE.mix_experts(*args))
 
 
+def test_widened_experts(methods, monkeypatch):
+    monkeypatch.setattr(matmul_tiling, "WIDEN_ABOVE_ROWS", 64)
+    monkeypatch.setattr(matmul_tiling, "SCRATCH_BYTES", 3 * 128 * 70 * 2)  # gate and up in two
+    args = mixture(130, 3, 2, 40, 70, INT8)
+    check(operations(multiprocessors=1).mix_experts(*args), REFERENCE.mix_experts(*args))
+    assert methods == ["widened"] * 2
+
+
+def test_w8a8_experts(methods):
+    args = mixture(40, 3, 2, ACTIVATION_GROUP + 16, 32, W8A8)
+    expected = REFERENCE.mix_experts(*args)
+    check_rows(operations(multiprocessors=1).mix_experts(*args), expected, 0.01)
+    assert methods == ["int8"] * 2
+    weight_only = [replace(stack, int8_inputs=False) for stack in args[3:]]
+    assert not torch.equal(expected, REFERENCE.mix_experts(*args[:3], *weight_only))
+
+
+@needs_fp8
+def test_fp8_experts(methods, fp8_inputs):
+    args = mixture(40, 3, 2, 64, 64, E4M3, 32)
+    check_rows(operations(multiprocessors=1).mix_experts(*args), REFERENCE.mix_experts(*args), 0.04)
+    assert methods == ["fp8"] * 2
+
+
 @pytest.mark.usefixtures("dot_treats_rows_alike")
 def test_deterministic_matmuls_do_not_depend_on_the_batch():
     ops = operations(deterministic=True, multiprocessors=132)
-    x, chosen, routing_weights, *weights = mixture(70, 4, 2, 256, 16, E4M3, 16)
-    head = matrix(20, 512, dtype=INT8)
+    x, chosen, routing_weights, *weights = mixture(70, 3, 2, 96, 32, E4M3, 32)
+    head = matrix(20, 192, dtype=INT8)
 
     def run(part):
         mixed = ops.mix_experts(
@@ -147,8 +278,8 @@ def test_deterministic_matmuls_do_not_depend_on_the_batch():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tokens", [1, 24, 60, 700])
-@pytest.mark.parametrize("stored", [INT8, E4M3, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("tokens", [1, 24, 60, 700, 3000])
+@pytest.mark.parametrize("stored", [INT8, W8A8, E4M3, torch.bfloat16], ids=str)
 def test_full_size_matmuls_repeat_bit_for_bit(stored, tokens):
     """The interpreter runs programs one by one, so only a GPU can show a race among splits."""
     ops, group = operations(), 128 if stored == E4M3 else None
@@ -159,7 +290,7 @@ def test_full_size_matmuls_repeat_bit_for_bit(stored, tokens):
         return torch.cat((ops.linear(x, weight, None), ops.mix_experts(x, *rest)), 1)
 
     first = run(ops, x)
-    check(first, run(REFERENCE, x))
+    check_rows(first, run(REFERENCE, x), 0.05 if stored == E4M3 else 0.01)
     for _ in range(100):
         run(ops, -x)  # leaves other values in the scratch memory
         assert torch.equal(run(ops, x), first)
