@@ -22,8 +22,8 @@ from kvrelay.common.models.tensors import TensorSlice
 
 CHUNK_ELEMENTS = 400_000
 
-# Copying this much costs more than the system call that steps over it.
-_SKIP_BYTES = 16 << 10
+# Whole rows are read even for a few of their columns. A read is at most this many chunks.
+_MOST_CHUNKS_PER_READ = 8
 # Prime, so that the rows of a dummy matrix all start at different places in the noise.
 _NOISE_PERIOD = 1_048_573
 
@@ -82,16 +82,11 @@ class Files:
     def chunks(self, part: TensorSlice) -> Iterator[tuple[slice, Tensor]]:
         stored = self._tensors[part.name]
         dtype, length, columns = torch_dtype(stored.dtype), part.row_length, part.columns
-        skip = (length - len(columns)) * dtype.itemsize >= _SKIP_BYTES
-        for place, rows in _runs(part):
-            if skip:
-                chunk = self._scratch(dtype, len(rows), len(columns))
-                _read(stored, chunk, rows.start * length + columns.start, stride=length)
-                yield place, chunk
-            else:
-                chunk = self._scratch(dtype, len(rows), length)
-                _read(stored, chunk, rows.start * length)
-                yield place, chunk[:, columns.start : columns.stop]
+        # Stepping over other ranks' columns would take a read for each row.
+        for place, rows in _runs(part, max(len(columns), length // _MOST_CHUNKS_PER_READ, 1)):
+            chunk = self._scratch(dtype, len(rows), length)
+            _read(stored, chunk, rows.start * length)
+            yield place, chunk[:, columns.start : columns.stop]
 
     def fill(self, part: TensorSlice, out: Tensor) -> None:
         stored = self._tensors[part.name]
@@ -100,7 +95,7 @@ class Files:
             and out.dtype == torch_dtype(stored.dtype)
             and len(part.columns) == part.row_length
         ):
-            for place, rows in _runs(part):
+            for place, rows in _runs(part, part.row_length):
                 _read(stored, out[place], rows.start * part.row_length)
         else:
             _copy(self.chunks(part), out)
@@ -136,7 +131,7 @@ class Noise:
 
     def chunks(self, part: TensorSlice) -> Iterator[tuple[slice, Tensor]]:
         length, dummy = part.row_length, self._dummies[part.name]
-        for place, rows in _runs(part):
+        for place, rows in _runs(part, length):
             start, count = _phase(part, rows.start * length), len(rows) * length
             if dummy.mean or len(part.shape) == 1:  # these are small
                 places = torch.arange(start, start + count, device="cpu") % _NOISE_PERIOD
@@ -162,9 +157,9 @@ def _phase(part: TensorSlice, element: int) -> int:
     return (element - zlib.crc32(part.name.encode())) % _NOISE_PERIOD
 
 
-def _runs(part: TensorSlice) -> Iterator[tuple[slice, range]]:
+def _runs(part: TensorSlice, row_elements: int) -> Iterator[tuple[slice, range]]:
     """For each chunk, its place among the slice's rows and its rows in the whole tensor."""
-    step = max(1, CHUNK_ELEMENTS // part.row_length)
+    step = max(1, CHUNK_ELEMENTS // row_elements)
     for start in range(0, len(part.rows), step):
         rows = part.rows[start : start + step]
         yield slice(start, start + len(rows)), rows
@@ -181,7 +176,6 @@ def torch_dtype(name: str) -> torch.dtype:
     return dtype
 
 
-def _read(stored: files.StoredTensor, out: Tensor, start: int, stride: int = 0) -> None:
-    """Fill the host's `out` from element `start`. With a stride, its rows lie that far apart."""
-    rows = out.view(torch.uint8).numpy().reshape(len(out) if stride else 1, -1)
-    files.read_into(stored, (row.data for row in rows), start * out.itemsize, stride * out.itemsize)
+def _read(stored: files.StoredTensor, out: Tensor, start: int) -> None:
+    """Fill the host's contiguous `out` from element `start`."""
+    files.read_into(stored, [out.view(-1).view(torch.uint8).numpy().data], start * out.itemsize)

@@ -8,6 +8,7 @@ import torch
 from msgspec.structs import replace
 
 from kvrelay.common.checkpoint import fingerprint, readers
+from kvrelay.common.checkpoint.files import StoredTensor
 from kvrelay.common.checkpoint.formats.fp8 import Fp8
 from kvrelay.common.checkpoint.formats.plain import Plain
 from kvrelay.common.checkpoint.resolve import resolve_model
@@ -15,6 +16,7 @@ from kvrelay.common.checkpoint.weights import Weights
 from kvrelay.common.errors import ConfigError
 from kvrelay.common.models.costs import weight_bytes
 from kvrelay.common.models.cuts import Shard
+from kvrelay.common.models.tensors import TensorSlice
 from kvrelay.kernels.interface import Quantized
 from support.models.checkpoints import fp8_checkpoint, tiny_checkpoint
 from support.models.editing import assert_same, everything, widened
@@ -73,7 +75,6 @@ def test_a_rank_holds_its_part(name, quantization, device, monkeypatch):
     spec = model.spec
     whole = widened(everything(Weights(model, torch.float32, quantization=quantization), spec))
     monkeypatch.setattr(readers, "CHUNK_ELEMENTS", 3000)
-    monkeypatch.setattr(readers, "_SKIP_BYTES", 100)  # the wider rows are read with gaps
     for rank, size in [(1, 2), (0, 4), (3, 4)]:
         weights = Weights(model, torch.float32, device, Shard(rank, size), quantization)
         actual = {key: part.cpu() for key, part in widened(everything(weights, spec)).items()}
@@ -96,13 +97,39 @@ def test_weight_bytes_is_what_a_rank_holds(name, quantization):
     assert sum(tensor.nbytes for tensor in tensors) == expected
 
 
-def test_a_rank_reads_only_its_part(monkeypatch):
+@pytest.fixture
+def read_sizes(monkeypatch):
+    """The bytes that each read of a file gave."""
+    sizes, preadv = [], os.preadv
+    monkeypatch.setattr(os, "preadv", lambda *call: sizes.append(preadv(*call)) or sizes[-1])
+    return sizes
+
+
+def test_a_rank_reads_only_its_rows(monkeypatch, read_sizes):
     monkeypatch.setattr(fingerprint, "_REMEMBERED_BYTES", 0)  # as for a checkpoint of real size
-    model, counts, preadv = resolve_model(str(tiny_checkpoint("mixtral"))), [], os.preadv
-    monkeypatch.setattr(readers, "_SKIP_BYTES", 1)
-    monkeypatch.setattr(os, "preadv", lambda *call: counts.append(preadv(*call)) or counts[-1])
+    model = resolve_model(str(tiny_checkpoint("mixtral")))
+    read_sizes.clear()
     everything(Weights(model, torch.float32, shard=Shard(0, 4)), model.spec)
-    assert sum(counts) == weight_bytes(model.spec, "float32", size=4)
+    parts = [part for fused in model.spec.held_tensors(Shard(0, 4)) for part in fused.slices]
+    assert sum(read_sizes) == 4 * sum(len(part.rows) * part.row_length for part in parts)
+
+
+@pytest.mark.parametrize(("ranks", "reads", "chunks_in_a_read"), [(4, 4, 4), (16, 2, 8)])
+def test_a_matrix_cut_by_columns_is_read_in_large_bounded_runs(
+    monkeypatch, tmp_path, read_sizes, ranks, reads, chunks_in_a_read
+):
+    rows, length = 32, 28_672  # the rows of a 70B's down projection
+    whole, path = torch.randn(rows, length).bfloat16(), tmp_path / "weights"
+    path.write_bytes(whole.view(torch.uint8).numpy().tobytes())
+    reader = readers.Files(model_for("llama"))
+    reader._tensors["w"] = StoredTensor("w", path, "BF16", (rows, length), 0, whole.nbytes)
+    monkeypatch.setattr(readers, "CHUNK_ELEMENTS", 2 * length)
+    read_sizes.clear()
+    out = torch.empty(rows, length // ranks, dtype=torch.bfloat16)
+    columns = range(length // ranks, 2 * length // ranks)
+    reader.fill(TensorSlice("w", (rows, length), range(rows), columns), out)
+    assert torch.equal(out, whole.chunk(ranks, 1)[1])
+    assert read_sizes == [chunks_in_a_read * 2 * readers.CHUNK_ELEMENTS] * reads
 
 
 def test_a_size_that_does_not_divide_is_refused():
