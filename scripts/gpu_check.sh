@@ -5,7 +5,10 @@ set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 
 if [ -z "${PYTHON:-}" ]; then
-  "$root/scripts/setup.sh" dev
+  case " $* " in # hiding the GPUs keeps an old driver from stopping an install that needs none
+    *\ --cpu\ * | *\ --help\ *) CUDA_VISIBLE_DEVICES='' "$root/scripts/setup.sh" dev ;;
+    *) "$root/scripts/setup.sh" dev ;;
+  esac
   exec "$root/.venv/bin/python" -P -m gpu_check.main "$@"
 fi
 

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Makes .venv, or brings it up to date: setup.sh [dev]. With nothing changed it does nothing.
+# It stops before the install if a visible GPU's driver is too old for torch.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 extra=${1:-}
@@ -16,6 +17,8 @@ if [ ! -x "$venv/bin/python" ]; then
   "$python" -m venv "$venv"
 fi
 "$venv/bin/python" -m pip --version >/dev/null 2>&1 || "$venv/bin/python" -m ensurepip >&2
+torch=$(sed -n 's/^torch==//p' "$root/constraints.txt")
+PYTHONPATH=$root/scripts "$venv/bin/python" -P -m kvrelay.settings.driver "$torch"
 echo "Installing kvrelay and its libraries into $venv. The first time takes a few minutes." >&2
 (cd "$root" && "$venv/bin/python" -m pip install --quiet -c constraints.txt -e ".${extra:+[$extra]}")
 echo "$wanted" | tee "$stamp" >"$venv/.kvrelay-installed"

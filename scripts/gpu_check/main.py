@@ -60,7 +60,9 @@ def _software() -> dict[str, str]:
 def _find_gpus() -> list[str]:
     import torch
 
-    if not torch.cuda.is_available():
+    from kvrelay.settings.placement import count_gpus
+
+    if not count_gpus():
         raise ConfigError("torch sees no GPU. See `kvrelay doctor`, or rehearse with --cpu")
     return [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
 

@@ -1,5 +1,6 @@
 """What the flags for ranks, GPUs and Ray come to, up to where a process would start."""
 
+import functools
 import shlex
 import signal
 import socket
@@ -16,6 +17,8 @@ from kvrelay.common.config import ApiConfig
 from kvrelay.common.errors import ConfigError
 from kvrelay.launch.summary import print_summary
 from kvrelay.settings import placement
+
+command_line = functools.cache(cli.build_app)
 
 
 @pytest.fixture
@@ -40,7 +43,7 @@ def run(monkeypatch):
         flags += ["--port", "0"] * (command == "serve")
         specs.clear()
         result = CliRunner().invoke(
-            cli.build_app(),
+            command_line(),
             [command, model, "--load-format", "dummy", *flags],
             catch_exceptions=False,
         )
@@ -90,6 +93,38 @@ def test_each_rank_gets_a_gpu(run, line, found, expected, sharing):
 def test_the_cores_are_split_among_all_ranks(run, line, expected):
     specs, _ = run(line)
     assert [(len(spec.place.devices), spec.place.threads) for spec in specs] == expected
+
+
+@pytest.mark.parametrize(
+    ("flags", "found", "expected"),
+    [
+        ("", 1, ["colocated 0"]),
+        ("--gpus all --tensor-parallel-size 1 --max-num-seqs 8", 1, ["colocated 0"]),
+        ("--gpus 1", 2, ["colocated 1"]),
+        ("", 2, ["prefill 0", "decode 1"]),
+        ("--device cpu", 1, ["prefill cpu", "decode cpu"]),
+        ("--gpus 0 --tensor-parallel-size 2", 1, ["prefill 0,0", "decode 0,0"]),
+        *(
+            (flags, 1, ["prefill 0", "decode 0"])
+            for flags in (
+                "--prefill 1",
+                "--gpus all --decode 1",
+                "--gpus 0,0",
+                "--disaggregate always",
+                "--kv-transport gloo",
+                "--decode-max-num-seqs 8",
+                "--prefill-tensor-parallel-size 1",
+                "--rebalance",
+                "--max-links 2",
+                "--listen 127.0.0.1:8100",
+            )
+        ),
+    ],
+)
+def test_one_gpu_gets_one_worker_unless_a_flag_is_for_the_split(run, flags, found, expected):
+    specs, output = run(f"serve {flags}", found, "shape:tiny")
+    assert [f"{s.role} {gpus}" for s, gpus in zip(specs, gpus_of(specs), strict=True)] == expected
+    assert ("One GPU" in output and "--prefill 1 --decode 1" in output) == (len(specs) == 1)
 
 
 @pytest.mark.parametrize(

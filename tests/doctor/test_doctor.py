@@ -18,6 +18,7 @@ from kvrelay.common.errors import ConfigError
 from kvrelay.common.transfer.pair_links import PairLinks
 from kvrelay.doctor import gpus, host, link, link_end
 from kvrelay.kernels.cpu import build
+from kvrelay.settings import placement
 from support.fake_nccl import Fabric, FakeGpu
 
 GIB = 1 << 30
@@ -41,6 +42,7 @@ class Machine:
         patch.delenv("TRITON_INTERPRET", raising=False)
         patch.setitem(sys.modules, "triton", SimpleNamespace(__version__="3.7.1"))
         patch.setattr(torch.cuda, "device_count", lambda: self.gpus)
+        patch.setattr(placement, "check_driver", lambda: None)
         patch.setattr(torch.cuda, "get_device_properties", self._properties)
         patch.setattr(torch.cuda, "can_device_access_peer", lambda *_: self.peers)
         patch.setattr(torch.cuda, "mem_get_info", lambda _: (self.free_bytes, 80 * GIB))

@@ -26,6 +26,7 @@ from kvrelay.common.runner.load import load_model
 from kvrelay.kernels.cpu.build import load_core
 from kvrelay.process.lifecycle import print_error
 from kvrelay.settings.options import DEFAULT_LOAD_FORMAT, LoadFormat
+from kvrelay.settings.placement import count_gpus
 
 _CONTEXT = 2048
 
@@ -90,7 +91,7 @@ def main(
     from kvrelay.common.checkpoint.resolve import resolve_model
 
     try:
-        if loader == "cuda" and not torch.cuda.is_available():
+        if loader == "cuda" and not count_gpus():
             raise ConfigError("--loader cuda needs a GPU, and torch sees none")
         info = resolve_model(model, dummy=load_format == "dummy")
         config = partial(

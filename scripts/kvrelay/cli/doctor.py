@@ -13,7 +13,7 @@ from kvrelay.doctor.finding import Finding
 
 def doctor(
     gpus: Annotated[
-        str | None, Option(help="The two GPUs to link, such as 2,3. Default: as `serve` would.")
+        str | None, Option(help="The two GPUs to link, such as 2,3. Default: the first two.")
     ] = None,
     timeout: Annotated[float, Option(help="Seconds that measuring a link may take.")] = 90.0,
 ) -> None:
@@ -31,9 +31,12 @@ def doctor(
         colour = {"ok": "green", "warning": "yellow", "fault": "bold red"}[finding.level]
         row = Table.grid(Column(width=9), Column(width=17, style="bold"), Column(overflow="fold"))
         row.add_row(Text(finding.level, colour), finding.subject, finding.detail)
-        if finding.fix:
-            row.add_row("", "", Text(finding.fix, "italic"))
+        advice, _, command = finding.fix.partition("\n")
+        if advice:
+            row.add_row("", "", Text(advice, "italic"))
         console.print(row)
+        if command:
+            console.print(command, soft_wrap=True)  # on one line, so that it can be pasted
     console.print(f"\nFaults: {levels['fault']}. Warnings: {levels['warning']}.")
     if levels["fault"]:
         raise Exit(1)
@@ -53,10 +56,16 @@ def examine(gpus: str | None, timeout_s: float) -> Iterator[Finding]:
         yield Finding("fault", "torch", f"it cannot be imported: {error}", fix)
         return
     from kvrelay.doctor.link import check_link
+    from kvrelay.settings.driver import DriverError
     from kvrelay.settings.placement import count_gpus, place_workers
 
+    try:
+        count = count_gpus()
+    except DriverError as error:
+        yield Finding("fault", "Driver", error.problem, error.cure)
+        return
     sender, receiver = (place.device for place in place_workers(2, "auto", gpus))
-    count, uses_nccl = count_gpus(), sender != receiver
+    uses_nccl = sender != receiver
     yield host.check_processor(on_gpu=count > 0)
     yield host.check_core(on_gpu=count > 0)
     yield host.check_shared_memory(uses_nccl)

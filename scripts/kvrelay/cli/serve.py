@@ -9,7 +9,7 @@ from functools import partial
 from typing import Annotated, Any, Literal
 
 from msgspec.structs import replace
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 from kvrelay.common.config import DEFAULT_MODEL, ModelInfo, Role
 from kvrelay.common.errors import ConfigError
@@ -17,6 +17,7 @@ from kvrelay.common.models.partition import check_parallel_size
 from kvrelay.common.models.spec import ModelSpec
 from kvrelay.common.protocol.endpoint import Endpoint
 from kvrelay.launch.launcher import Launcher
+from kvrelay.launch.one_gpu import ONE_GPU_NOTICE, colocates_by_default
 from kvrelay.launch.sites import ThisHost, on_ray
 from kvrelay.launch.summary import print_summary
 from kvrelay.process.imports import import_transformers_alone
@@ -44,6 +45,7 @@ AwaitedCount = Annotated[int, Option(min=0, help="Workers in this role to wait f
 
 
 def serve(
+    context: Context,
     model: ModelName = DEFAULT_MODEL,
     *,
     prefill: WorkerCount = None,
@@ -72,7 +74,7 @@ def serve(
     engine: EngineOptions,
     worker_options: WorkerOptions,
 ) -> None:
-    """Start a proxy and its workers: by default one prefill and one decode, on this host."""
+    """Start a proxy and its workers: one prefill and one decode, or on one GPU one colocated."""
     start_logging("launcher")
     _stop_on_signals()
     counts: dict[Role, int | None] = {"prefill": prefill, "decode": decode, "colocated": colocated}
@@ -90,13 +92,20 @@ def serve(
         configs.check_engine(engine, worker_options, site.on_gpu)
         if proxy_options.kv_transport == "nccl" and not site.on_gpu:
             raise ConfigError("--kv-transport nccl needs GPUs, and these workers are on the CPU")
+        size = configs.parallel_size(engine, worker_options, "colocated")
+        if one_worker := colocates_by_default(site.gpu_count, gpus, size, _given_flags(context)):
+            counts["colocated"] = 1
+            roles = configs.worker_roles(counts)
         sizes = [configs.parallel_size(engine, worker_options, role) for role in roles]
         places = [] if gpus == "all" else site.place(sizes)
+        memory_bytes = site.gpu_memory_bytes() if gpus == "all" else []
+        if one_worker:
+            print(ONE_GPU_NOTICE, flush=True)
         info = _resolve(model, load_format, _size_check(engine, worker_options))
         if gpus == "all":
             from kvrelay.launch.gpu_plan import GpuPlanner
 
-            planner = GpuPlanner(info.spec, engine, worker_options, counts, site.gpu_memory_bytes())
+            planner = GpuPlanner(info.spec, engine, worker_options, counts, memory_bytes)
             plan, places = site.place_on_all_gpus(planner)
             roles = plan.roles
         spec = ProxySpec(
@@ -211,6 +220,12 @@ def worker(
         secret=cluster_secret,
     )
     run_then_exit(lambda: run_worker(spec, log_notices=True), print_error)
+
+
+def _given_flags(context: Context) -> list[str]:
+    """Those on the command line, even with their default values."""
+    sources = {name: context.get_parameter_source(name) for name in context.params}
+    return [name for name, source in sources.items() if source and source.name == "COMMANDLINE"]
 
 
 def _size_check(

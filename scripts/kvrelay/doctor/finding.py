@@ -10,4 +10,4 @@ class Finding(NamedTuple):
     level: Level
     subject: str
     detail: str
-    fix: str = ""
+    fix: str = ""  # a second line is a command

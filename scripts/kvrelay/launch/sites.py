@@ -27,6 +27,7 @@ class Site(Protocol):
     join: str  # the same, as the workers reach it
     secret: str | None
     on_gpu: bool
+    gpu_count: int  # on all hosts; 0 if the workers are on the CPU
 
     def gpu_memory_bytes(self) -> list[int]: ...
 
@@ -54,6 +55,7 @@ class ThisHost:
         self.listen, self.secret = endpoint.url, secret
         self.join = endpoint.url.replace("//0.0.0.0:", "//127.0.0.1:")
         self.on_gpu = placement.wants_gpus(engine.device, gpus)
+        self.gpu_count = placement.count_gpus() if self.on_gpu else 0
         self._device, self._gpus = engine.device, gpus
 
     def gpu_memory_bytes(self) -> list[int]:

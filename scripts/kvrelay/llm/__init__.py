@@ -23,6 +23,7 @@ from kvrelay.proxy.api.requests import StructuredOutputs as StructuredOutputsPar
 from kvrelay.proxy.text.choices import ChoiceReader, Transcript
 from kvrelay.proxy.text.invalid import InvalidRequest
 from kvrelay.settings.options import DEFAULT_LOAD_FORMAT, EngineOptions, LoadFormatName
+from kvrelay.settings.placement import wants_gpus
 
 __all__ = [
     "LLM",
@@ -64,6 +65,7 @@ class LLM:
         options = _engine_options(engine_options)
         if load_format not in get_args(LoadFormatName):
             raise ConfigError(f"load_format must be auto, safetensors or dummy, not {load_format}.")
+        wants_gpus(options.device, None)  # unusable GPUs are refused before the download
         info = resolve_model(os.fspath(model), dummy=load_format == "dummy")
         self._planner = Planner(info, chat_template)
         self._engine: InProcessEngine | None = InProcessEngine(info, options)

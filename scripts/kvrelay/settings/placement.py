@@ -11,6 +11,7 @@ import psutil
 from msgspec import Struct
 
 from kvrelay.common.errors import ConfigError
+from kvrelay.settings.driver import check_driver
 
 _ASK_MEMORY = """
 from torch import cuda
@@ -37,9 +38,12 @@ class Place(Struct, frozen=True):
 
 
 def count_gpus() -> int:
+    """Raises DriverError if there are GPUs and torch cannot start CUDA on them."""
     import torch
 
-    return torch.cuda.device_count()
+    if count := torch.cuda.device_count():
+        check_driver()
+    return count
 
 
 def gpu_memory_bytes() -> list[int]:

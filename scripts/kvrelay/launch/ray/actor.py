@@ -8,6 +8,7 @@ from typing import NamedTuple
 import ray
 
 from kvrelay.launch.supervised import ExitStatus, LocalChild, read_events
+from kvrelay.settings.driver import check_driver
 
 POLL_S = 0.5
 
@@ -50,10 +51,14 @@ class WorkerActor:
         self._child.kill()
         return self._child.wait()
 
+    def check_driver(self) -> None:
+        _show_only_our_gpus()
+        check_driver()
+
     def gpu_memory_bytes(self) -> list[int]:
         from kvrelay.settings.placement import gpu_memory_bytes
 
-        _show_only_our_gpus()
+        self.check_driver()
         return gpu_memory_bytes()
 
 

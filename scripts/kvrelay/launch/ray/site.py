@@ -5,7 +5,7 @@ import secrets
 import socket
 import time
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 import ray
@@ -47,6 +47,7 @@ class RayCluster:
         self.on_gpu = has_gpus and engine.device != "cpu"
         self._resource = "GPU" if self.on_gpu else "CPU"
         self._totals = {n["NodeID"]: int(n["Resources"].get(self._resource, 0)) for n in nodes}
+        self.gpu_count = sum(self._totals.values()) if self.on_gpu else 0
         self._threads = engine.threads or 1
         self._free_gpus: dict[str, int] = {}  # the GPUs that `--gpus all` found free
         self._requests: list[NodeRequest] = []
@@ -72,17 +73,8 @@ class RayCluster:
             NodeRequest("GPU", n, node, self._addresses[node])
             for node, n in self._free_gpus.items()
         ]
-        actors = [request.new_actor() for request in requests]
-        answers = [actor.gpu_memory_bytes.remote() for actor in actors]
         sizes_bytes = []
-        for request, actor, answer in zip(requests, actors, answers, strict=True):
-            try:
-                found = ray.get(answer, timeout=PLACE_TIMEOUT_S)
-            except GetTimeoutError:
-                raise ConfigError(f"node {request.address} did not report its GPUs") from None
-            except RayError as error:
-                raise ConfigError(explain(error, request.address)) from None
-            ray.kill(actor)
+        for request, found in zip(requests, _ask_nodes(requests, "gpu_memory_bytes"), strict=True):
             if len(found) < request.amount:
                 raise ConfigError(
                     f"on node {request.address}: Ray has {request.amount} free GPU, and torch sees "
@@ -100,7 +92,10 @@ class RayCluster:
         needs = self._needs(sizes)
         if spread(needs, self._totals) is None:
             raise self._too_few(needs, "have", self._totals)
-        return self._place(sizes, self._wait_for_free(needs))
+        places = self._place(sizes, self._wait_for_free(needs))
+        if self.on_gpu:  # now, since this host is about to download the model
+            _ask_nodes(list({one.node: one for one in self._requests}.values()), "check_driver")
+        return places
 
     def start_worker(self, index: int, spec: WorkerSpec) -> Child:
         spec_json = msgspec.json.encode(RemoteWorkerSpec.of(spec))
@@ -141,6 +136,22 @@ class RayCluster:
             f"the workers need {' + '.join(map(str, needs))} {self._resource}, each on one node, "
             f"and the Ray cluster's nodes {verb} {nodes}. Add nodes, or ask for less"
         )
+
+
+def _ask_nodes(requests: list[NodeRequest], method: str) -> list[Any]:
+    """Each node's answer to a method of `WorkerActor`, from an actor that then ends."""
+    actors = [request.new_actor() for request in requests]
+    pending = [getattr(actor, method).remote() for actor in actors]
+    answers = []
+    for request, actor, answer in zip(requests, actors, pending, strict=True):
+        try:
+            answers.append(ray.get(answer, timeout=PLACE_TIMEOUT_S))
+        except GetTimeoutError:
+            raise ConfigError(f"node {request.address} did not report its GPUs") from None
+        except RayError as error:
+            raise ConfigError(explain(error, request.address)) from None
+        ray.kill(actor)
+    return answers
 
 
 def _free_port() -> int:
