@@ -34,7 +34,7 @@ class Executor(ABC, Generic[Weight]):
     A tensor that it is given as a weight becomes its own: the caller must not read it again.
     """
 
-    capturable = False  # whether a CUDA graph can hold a step of decodes
+    capturable = False  # whether a CUDA graph can hold a step
 
     def __init__(
         self, pool: PoolShape, vocab_size: int, dtype: torch.dtype, ranks: Ranks | None

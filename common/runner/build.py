@@ -110,14 +110,15 @@ def start_on_gpu(
     def warm(runner: ModelRunner) -> None:
         powers = [1 << i for i in range((config.max_rows - 1).bit_length())]
         sizes = runner.graph_sizes or [*powers, config.max_rows]
-        warm_up(runner, config, sizes, deep=runner.kernels == "reference")
+        warm_up(runner, config, sizes, runner.graph_buckets, deep=runner.kernels == "reference")
 
     _release_cached_memory()
     with closing(make(PoolSize(_TRIAL_BLOCKS, wanted_context(config)))) as trial:
         # The peak from here on has the weights and the graphs in it, but not their loading.
         torch.cuda.reset_peak_memory_stats(config.device)
         warm(trial)
-        block_bytes, num_graphs = trial.model.block_bytes, len(trial.graph_sizes)
+        block_bytes = trial.model.block_bytes
+        num_graphs = len(trial.graph_sizes) + len(trial.graph_buckets)
         working_bytes = torch.cuda.max_memory_reserved(config.device) - _TRIAL_BLOCKS * block_bytes
     del trial
     _release_cached_memory()

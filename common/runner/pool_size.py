@@ -17,7 +17,7 @@ HOST_POOL_BYTES = 768 << 20
 # A process's CUDA context, libraries and graph executables lie outside torch's allocator. The
 # GPU's free memory cannot measure them while other workers start, so they get an allowance.
 CONTEXT_BYTES = 768 << 20
-GRAPH_BYTES = 8 << 20  # for each padded batch size
+GRAPH_BYTES = 8 << 20  # for each padded batch size, and each bucket of tokens
 # For fragmentation by shapes that were not profiled, and for penalties over long contexts.
 HEADROOM_BYTES = 384 << 20
 

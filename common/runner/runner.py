@@ -18,37 +18,58 @@ from kvrelay.common.runner.pool_size import PoolSize, size_host_pool
 from kvrelay.common.runner.rows import Patch, RowState
 from kvrelay.common.runner.sampler import GrammarMasks, LogitsProcessing, Sampler
 from kvrelay.common.runner.staging import Array, Staging, Upload, aligned, send
-from kvrelay.common.runner.step_inputs import Samples, StepInputs, pack_decodes, pack_mixed
+from kvrelay.common.runner.step_inputs import (
+    Samples,
+    StepInputs,
+    pack_batch,
+    pack_decodes,
+    pack_mixed,
+)
 from kvrelay.common.runner.stream import ThreadedCudaStream, open_stream
 
 _SETUP_BYTES = 4 << 20  # staging for what a step's budget does not bound: setups and biases
 
 
 class Graphs(Protocol):
-    """Decode steps that are captured once for each padded batch size, and then replayed."""
+    """Steps that are captured once for each padded shape, and then replayed.
+
+    Decode steps are padded to a batch size, and steps with a prefill chunk to a bucket of tokens.
+    A replay's result is valid until the next `forward` or `forward_mixed`.
+    """
 
     @property
     def sizes(self) -> list[int]:
         """Ascending. The last is the runner's number of rows."""
 
+    @property
+    def buckets(self) -> list[int]:
+        """Ascending."""
+
     def padded(self, count: int) -> int:
         """The smallest size that holds `count` decodes."""
+
+    def bucket(self, tokens: int) -> int | None:
+        """The smallest bucket that holds that many tokens, if any does."""
 
     def capture(
         self, size: int, forward: Callable[[], Tensor], sample: Callable[[Tensor], Tensor]
     ) -> None:
         """Call with the largest size first. `sample` is given what `forward` returns."""
 
-    def forward(self, size: int) -> Tensor:
-        """Replay. The result is valid until the next `forward`."""
+    def capture_mixed(self, bucket: int, forward: Callable[[], Tensor]) -> None:
+        """Call with the largest bucket first."""
+
+    def forward(self, size: int) -> Tensor: ...
 
     def sample(self, size: int) -> Tensor:
-        """Replay on the result of that size's `forward`; valid until the next `forward`."""
+        """Replay on the result of that size's `forward`."""
+
+    def forward_mixed(self, bucket: int) -> Tensor: ...
 
     def close(self) -> None: ...
 
 
-GraphsFactory = Callable[[int], Graphs]  # takes the number of rows
+GraphsFactory = Callable[[int, int], Graphs]  # takes the most rows and the most tokens of a step
 
 
 @dataclass(slots=True)
@@ -61,7 +82,8 @@ class _Step:
     copies: list[CopyRound]
     inputs: StepInputs | None  # None if the plan has no entry
     processing: LogitsProcessing | None
-    graphs: Graphs | None  # None if the step runs eagerly
+    graph_size: int | None  # of the decode graphs that it replays, if any
+    bucket: int | None  # of the mixed graph that it replays, if any
     hidden: Tensor | None = None  # the samples' hidden states; None if nothing is sampled
     logits: Tensor | None = None
 
@@ -103,8 +125,11 @@ class ModelRunner:
         self._stagings = _make_stagings(config)
         self._stream = ThreadedCudaStream(device) if host_waits else open_stream(device)
         self._started: Future[_Step] | None = None
-        self.graphs = graphs(config.max_rows) if graphs else None
+        self.graphs = graphs(config.max_rows, config.max_step_tokens) if graphs else None
         self.graph_sizes = list(self.graphs.sizes) if self.graphs else []
+        self.graph_buckets = list(self.graphs.buckets) if self.graphs else []
+        for bucket in reversed(self.graph_buckets):
+            self._stream.finish(partial(self._capture_mixed, bucket)).result()
         for size in reversed(self.graph_sizes):
             self._stream.finish(partial(self._capture, size)).result()
 
@@ -143,19 +168,20 @@ class ModelRunner:
     def _pack(self, plan: StepPlan, staging: Staging) -> _Step:
         """All of a step's host work. The inputs come first, so that their addresses repeat."""
         self._rows.update(plan)
-        inputs, graphs = None, None
+        inputs, size, bucket = None, None, None
         if len(plan.rows) > plan.num_decodes or plan.scorings:
-            inputs = pack_mixed(plan, self._rows, staging)
+            bucket = self.graphs.bucket(len(plan.tokens)) if self.graphs else None
+            inputs = pack_mixed(plan, bucket, self._rows, staging)
         elif plan.rows:
-            graphs = self.graphs
-            size = graphs.padded(plan.num_decodes) if graphs else plan.num_decodes
-            inputs = pack_decodes(plan, size, self._rows, staging)
+            size = self.graphs.padded(plan.num_decodes) if self.graphs else None
+            inputs = pack_decodes(plan, size or plan.num_decodes, self._rows, staging)
         # A row that is set up twice keeps the later sequence, since these copies run in order.
         histories = [copy for setup in plan.setups for copy in self._sampler.set_up(setup, staging)]
         processing = self._sampler.pack(inputs.samples, staging) if inputs else None
         patch = self._rows.pack_changes(staging)
         copies = self._copier.pack(plan.block_copies, staging)
-        return _Step(staging, staging.seal() + histories, patch, copies, inputs, processing, graphs)
+        upload = staging.seal() + histories
+        return _Step(staging, upload, patch, copies, inputs, processing, size, bucket)
 
     def _run_model(self, step: _Step) -> _Step:
         send(step.upload)
@@ -165,8 +191,12 @@ class ModelRunner:
         inputs = step.inputs
         if inputs is None:
             return step
-        if step.graphs:
-            hidden = step.graphs.forward(inputs.batch.num_decodes)
+        if self.graphs and step.graph_size:
+            hidden = self.graphs.forward(step.graph_size)
+        elif self.graphs and step.bucket:
+            assert inputs.keep is not None
+            self._feed_decodes(inputs)
+            hidden = self.graphs.forward_mixed(step.bucket).index_select(0, inputs.keep)
         else:
             hidden = self._hidden_states(inputs)
         for scoring in inputs.scorings:
@@ -187,8 +217,8 @@ class ModelRunner:
         inputs, logits = step.inputs, step.logits
         if inputs is None or step.hidden is None:
             return partial(_read, None, [], inputs.scorings if inputs else [])
-        if step.graphs and logits is None and masks is None:
-            tokens = step.graphs.sample(inputs.batch.num_decodes)
+        if self.graphs and step.graph_size and logits is None and masks is None:
+            tokens = self.graphs.sample(step.graph_size)
         else:
             if logits is None:
                 logits = self.model.logits(step.hidden)
@@ -203,11 +233,14 @@ class ModelRunner:
         return partial(_read, fetched, groups, inputs.scorings)
 
     def _hidden_states(self, inputs: StepInputs) -> Tensor:
-        batch = inputs.batch
-        if batch.num_decodes:
-            decoded = batch.tokens[: batch.num_decodes]
+        self._feed_decodes(inputs)
+        return self.model.forward(inputs.batch, inputs.keep)
+
+    def _feed_decodes(self, inputs: StepInputs) -> None:
+        """Give each decode the token that was last sampled in its row."""
+        if decodes := len(inputs.sources):
+            decoded = inputs.batch.tokens[:decodes]
             torch.index_select(self._rows.last_tokens, 0, inputs.sources, out=decoded)
-        return self.model.forward(batch, inputs.keep)
 
     def _choose(self, logits: Tensor, samples: Samples) -> Tensor:
         """logits: [K, vocab]. Returns [K] int32, and keeps them for the rows' next decodes."""
@@ -231,6 +264,16 @@ class ModelRunner:
             lambda: self._hidden_states(inputs),
             lambda hidden: self._choose(self.model.logits(hidden), inputs.samples),
         )
+        return lambda: None
+
+    def _capture_mixed(self, bucket: int) -> Callable[[], None]:
+        """As `_capture`. The graph keeps every token's hidden state, for any step to pick from."""
+        assert self.graphs is not None
+        staging = self._stagings[0]
+        staging.open()
+        batch = pack_batch(StepPlan(), bucket, self._rows, staging)
+        send(staging.seal())
+        self.graphs.capture_mixed(bucket, lambda: self.model.forward(batch, None))
         return lambda: None
 
 

@@ -79,7 +79,9 @@ class Staging:
         host[:] = values
         return device
 
-    def put_padded(self, values: Array, dtype: torch.dtype, size: int, padding: int) -> Tensor:
+    def put_padded(
+        self, values: Array | Sequence[int], dtype: torch.dtype, size: int, padding: int
+    ) -> Tensor:
         host, device = self.reserve(size, dtype)
         host[: len(values)] = values
         host[len(values) :] = padding

@@ -57,33 +57,48 @@ def pack_decodes(plan: StepPlan, size: int, state: RowState, staging: Staging) -
     return StepInputs(batch, sources, samples, [])
 
 
-def pack_mixed(plan: StepPlan, state: RowState, staging: Staging) -> StepInputs:
-    """Pack any plan that has at least one entry, without padding."""
+def pack_batch(plan: StepPlan, bucket: int | None, state: RowState, staging: Staging) -> Batch:
+    """Pack any plan's tokens, padded to `bucket` if there is one, which then fixes the addresses.
+
+    The padding tokens make one entry, and the entries after it have none.
+    """
+    rows, counts = np.array(plan.rows, np.int64), np.array(plan.counts, np.int64)
+    offsets = np.concatenate(([0], np.cumsum(counts)))
+    starts = np.array(plan.starts, np.int64)
+    positions = np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], counts)
+    slots = state.slots(np.repeat(rows, counts), positions)
+    tokens = bucket or len(positions)
+    entries = min(bucket, len(state.block_tables) + 1) if bucket else len(rows)
+    return Batch(
+        tokens=staging.put_padded(plan.tokens, torch.int32, tokens, 0),
+        positions=staging.put_padded(positions, torch.int32, tokens, 0),
+        slots=staging.put_padded(slots, torch.int32, tokens, -1),
+        rows=staging.put_padded(rows, torch.int32, entries, -1),
+        offsets=staging.put_padded(offsets, torch.int32, entries + 1, tokens),
+        block_tables=state.block_tables,
+        num_decodes=0 if bucket else plan.num_decodes,
+        longest_chunk=bucket or max(plan.counts[plan.num_decodes :], default=0),
+    )
+
+
+def pack_mixed(plan: StepPlan, bucket: int | None, state: RowState, staging: Staging) -> StepInputs:
+    """Pack any plan that has at least one entry. Only its batch is padded to `bucket`."""
+    batch = pack_batch(plan, bucket, state, staging)
     rows, counts = np.array(plan.rows), np.array(plan.counts)
     offsets = np.concatenate(([0], np.cumsum(counts)))
-    positions = np.arange(offsets[-1]) + np.repeat(np.array(plan.starts) - offsets[:-1], counts)
-    batch = Batch(
-        tokens=staging.put(plan.tokens, torch.int32),
-        positions=staging.put(positions, torch.int32),
-        slots=staging.put(state.slots(np.repeat(rows, counts), positions), torch.int32),
-        rows=staging.put(rows, torch.int32),
-        offsets=staging.put(offsets, torch.int32),
-        block_tables=state.block_tables,
-        num_decodes=plan.num_decodes,
-        longest_chunk=max(plan.counts[plan.num_decodes :], default=0),
-    )
     entries = np.array([*range(plan.num_decodes), *plan.sampled_chunks], np.int64)
     indices = offsets[entries + 1] - 1
+    positions = (np.array(plan.starts) + counts - 1)[entries]
     samples = Samples(
         rows=staging.put(rows[entries], torch.int32),
-        positions=staging.put(positions[indices], torch.int32),
+        positions=staging.put(positions, torch.int32),
         destinations=staging.put(rows[entries], torch.int64),
         host_rows=rows[entries],
-        host_positions=positions[indices],
+        host_positions=positions,
         host_indices=indices,
     )
 
-    wanted = np.zeros(len(positions), bool)
+    wanted = np.zeros(offsets[-1], bool)
     wanted[indices] = True
     for scoring in plan.scorings:
         first = offsets[scoring.entry]

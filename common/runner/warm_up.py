@@ -27,18 +27,21 @@ def run_one_step(runner: Runner, config: RunnerConfig) -> None:
     _run(runner, config, _plan(runner, config, _GREEDY, decodes=1))
 
 
-def warm_up(runner: Runner, config: RunnerConfig, decode_sizes: list[int], deep: bool) -> None:
+def warm_up(
+    runner: Runner, config: RunnerConfig, decode_sizes: list[int], buckets: list[int], deep: bool
+) -> None:
     """Run every shape and feature, the largest first so that the rest reuse its memory.
 
+    A graph's first replay is slow too, so each of `decode_sizes` and `buckets` gets a step.
     With `deep`, the largest step runs at the end of the context, for attention whose memory
     grows with the keys.
     """
-    for plan in _plans(runner, config, decode_sizes, deep):
+    for plan in _plans(runner, config, decode_sizes, buckets, deep):
         _run(runner, config, plan)
 
 
 def _plans(
-    runner: Runner, config: RunnerConfig, decode_sizes: list[int], deep: bool
+    runner: Runner, config: RunnerConfig, decode_sizes: list[int], buckets: list[int], deep: bool
 ) -> Iterator[StepPlan]:
     budget = config.max_step_tokens
     max_running = min(config.max_rows, budget)
@@ -49,7 +52,8 @@ def _plans(
     for size in reversed(decode_sizes):
         yield _plan(runner, config, _EVERYTHING, size)
         yield _plan(runner, config, _RANDOM, size)
-    for tokens in sorted({budget, *(1 << i for i in range(budget.bit_length()))}, reverse=True):
+    powers = (1 << i for i in range(budget.bit_length()))
+    for tokens in sorted({budget, *powers, *buckets}, reverse=True):
         yield _plan(runner, config, _GREEDY, 0, tokens)
         if tokens > 1 and max_running > 1:
             decodes = min(tokens, max_running) // 2

@@ -6,7 +6,7 @@ from kvrelay.common.parallel.rendezvous import RendezvousStore
 from kvrelay.common.runner.build import build_runner, select_device
 from kvrelay.common.runner.runner import ModelRunner
 from kvrelay.common.transfer.nccl import configure_nccl
-from kvrelay.decode_node.graphs import DecodeGraphs
+from kvrelay.decode_node.graphs import StepGraphs
 
 
 def build_rank(setup: Setup, rendezvous: RendezvousStore) -> ModelRunner:
@@ -21,4 +21,4 @@ def build_rank(setup: Setup, rendezvous: RendezvousStore) -> ModelRunner:
         for rank in range(config.shard.size):
             rendezvous.look_up(f"device/{rank}")
         ranks = join_ranks(config, setup.devices, rendezvous)
-    return build_runner(config, DecodeGraphs, ranks)
+    return build_runner(config, StepGraphs, ranks)

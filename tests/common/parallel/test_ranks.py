@@ -17,7 +17,7 @@ from kvrelay.common.parallel.ranks import GlooRanks, NcclRanks, group_reserve_by
 from kvrelay.common.parallel.rendezvous import RankLost, RendezvousStore
 from kvrelay.common.runner import build
 from kvrelay.common.runner.pool_size import PoolSize
-from kvrelay.decode_node.graphs import DecodeGraphs
+from kvrelay.decode_node.graphs import StepGraphs
 from kvrelay.worker import rank as rank_module
 from support.fake_graphs import FakeCuda
 from support.models.driving import TableModel, config_for, described_model
@@ -97,7 +97,7 @@ def test_ranks_that_share_a_gpu_say_so_and_capture_nothing(monkeypatch):
 
     def work(rank, ranks, rendezvous):
         config = config_for(MODEL, shard=Shard(rank, 2), kernels="reference", max_model_len=64)
-        with closing(build.build_runner(config, DecodeGraphs, ranks)) as runner:
+        with closing(build.build_runner(config, StepGraphs, ranks)) as runner:
             return runner
 
     for runner in over_gloo(2, work):

@@ -8,7 +8,7 @@ import torch
 
 from kvrelay.common.errors import ConfigError
 from kvrelay.common.runner.build import build_runner, choose_kernels
-from kvrelay.decode_node.graphs import DecodeGraphs
+from kvrelay.decode_node.graphs import StepGraphs
 from kvrelay.kernels.cpu import build as core_build
 from kvrelay.kernels.eager import EagerExecutor
 from support.models.driving import config_for, described_model
@@ -26,7 +26,7 @@ def no_compiler(monkeypatch):
 
 def test_a_cpu_gets_the_core_and_no_graphs(closing):
     config = config_for(MODEL, threads=2, deterministic=True, num_blocks=None, max_model_len=None)
-    runner = closing(build_runner(config, DecodeGraphs))
+    runner = closing(build_runner(config, StepGraphs))
     assert (runner.kernels, runner.dtype, runner.device_id) == ("cpu", "bfloat16", "cpu")
     assert (runner.graph_sizes, runner.notices, runner.max_model_len) == ([], [], 4096)
     assert torch.get_num_threads() == 1

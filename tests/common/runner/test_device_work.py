@@ -94,7 +94,7 @@ def watch_decode(runner, sampling, context, mask=None):
 
 def test_no_path_reads_the_device_or_mixes_in_a_host_tensor(runner):
     with Watch() as watch:
-        warm_up(runner, CONFIG, [1, 16], deep=True)
+        warm_up(runner, CONFIG, [1, 16], [], deep=True)
     assert {"topk", "scatter_add_", "masked_fill_", "index_put_"} <= set(watch.work)
 
 

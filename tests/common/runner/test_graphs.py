@@ -1,5 +1,6 @@
-"""Captured decode steps: under the strict fake on any machine, and for real on a GPU."""
+"""Captured steps: under the strict fake on any machine, and for real on a GPU."""
 
+import contextlib
 import random
 
 import pytest
@@ -14,7 +15,7 @@ from kvrelay.common.runner.runner import ModelRunner
 from kvrelay.common.runner.staging import Staging
 from kvrelay.common.runner.stream import CudaStream
 from kvrelay.common.runner.warm_up import warm_up
-from kvrelay.decode_node.graphs import DecodeGraphs, graph_sizes
+from kvrelay.decode_node.graphs import StepGraphs, graph_sizes, token_buckets
 from support.fake_graphs import CapturableRanks, CaptureError, FakeCuda
 from support.kernels.batches import PADDING, Entry, make_batch
 from support.models import decoders
@@ -40,7 +41,7 @@ interpreted = pytest.mark.skipif(not launch.INTERPRETED, reason="needs TRITON_IN
 
 RANDOM = replace(GREEDY, temperature=0.9, top_k=20, top_p=0.9, seed=3)
 FEATURED = replace(RANDOM, repetition_penalty=1.5, frequency_penalty=0.5, logprobs=2)
-LENGTHS = [7, 2, 3, 3, 3, 4, 4, 5, 6]  # of outputs: decode batches of 9, 8, 5, 3, 2 and 1
+SMALL = {"max_rows": 4, "max_step_tokens": 12, "num_blocks": 12, "max_model_len": 16}
 
 
 @pytest.fixture
@@ -62,18 +63,20 @@ def pool_bytes(runner, device="cpu"):
     return data.cpu()
 
 
-def shrink_from_nine_to_one(runner, device="cpu"):
-    """Returns the outputs, and the pool as numbers.
+def mix_then_shrink(runner, device="cpu"):
+    """Prompts, a mixed step, and then 3, 2 and 1 decodes. Returns the outputs, and the pool.
 
-    The sequence that runs longest has the pool's first and last blocks, full from the start, and
-    the last row. That is where padding writes if -1 is taken for an index, or is clamped.
+    The sequence that runs longest has the pool's first and last blocks, and the last row. That is
+    where padding writes if -1 is taken for an index, or is clamped.
     """
     fill_pool_with_nan(runner, device)
     driver = Driver(runner)
-    seqs = [Seq(prompt_of(1 + i % 3, i), [GREEDY, RANDOM][i % 2], row=i - 1) for i in range(1, 9)]
-    seqs.insert(0, Seq(prompt_of(8, 0), RANDOM, 9, blocks=[driver.free.pop(0), driver.free.pop()]))
-    seqs[3].sampling = FEATURED
-    outputs = driver.generate(seqs, LENGTHS)
+    seqs = [
+        Seq(prompt_of(8, 0), RANDOM, 3, blocks=[driver.free.pop(0), driver.free.pop()]),
+        Seq(prompt_of(2, 1), FEATURED, 0),
+        Seq(prompt_of(3, 2), GREEDY, 1),
+    ]
+    outputs = driver.generate(seqs, [4, 3, 4], chunk=5)
     return outputs, pool_bytes(runner, device).view(torch.float32)
 
 
@@ -87,50 +90,62 @@ def assert_same_run(run, expected):
     [(1, [1]), (3, [1, 2, 3]), (8, [1, 2, 4, 8]), (27, [1, 2, 4, 8, 16, 24, 27])],
 )
 def test_the_sizes_cover_every_batch(cuda, max_rows, sizes):
-    graphs = DecodeGraphs(max_rows)
+    graphs = StepGraphs(max_rows, 1)
     assert graphs.sizes == sizes
     for count in range(1, max_rows + 1):
         assert graphs.padded(count) == min(size for size in sizes if size >= count)
 
 
+@pytest.mark.parametrize(
+    ("budget", "count", "last"), [(5, 1, 5), (40, 3, 40), (256, 10, 256), (4096, 18, 512)]
+)
+def test_the_buckets_cover_every_short_step_with_little_padding(cuda, budget, count, last):
+    graphs = StepGraphs(1, budget)
+    assert (len(graphs.buckets), graphs.bucket(last), graphs.bucket(last + 1)) == (
+        count,
+        last,
+        None,
+    )
+    assert all(0 <= graphs.bucket(tokens) - tokens < 32 for tokens in range(1, last + 1))
+
+
 @interpreted
-def test_a_padded_batch_shrinks_from_nine_to_one(cuda, closing):
-    config = config_for(small_model(), max_rows=10, num_blocks=20, max_model_len=16)
+def test_padded_steps_give_the_tokens_and_the_kv_of_eager_ones(cuda, closing):
+    config = config_for(small_model(), **SMALL)
     eager = closing(ModelRunner(load_model(config, "reference"), config))
-    graphed = closing(ModelRunner(load_model(config, "triton"), config, DecodeGraphs))
-    assert_same_run(shrink_from_nine_to_one(graphed), shrink_from_nine_to_one(eager))
-    # By size, from 10 down to 1. Sampling is eager while the featured sequence runs.
-    assert [graph.replays for graph in cuda.graphs[0::2]] == [1, 2, 1, 1, 1]
-    assert [graph.replays for graph in cuda.graphs[1::2]] == [0, 1, 1, 1, 1]
+    graphed = closing(ModelRunner(load_model(config, "triton"), config, StepGraphs))
+    assert_same_run(mix_then_shrink(graphed), mix_then_shrink(eager))
+    mixed, *decodes = (graph.replays for graph in cuda.graphs)
+    # By size, from 4 down to 1. Sampling is eager while the featured sequence runs.
+    assert (mixed, decodes[0::2], decodes[1::2]) == (2, [1, 1, 1], [0, 1, 1])
 
 
 @interpreted
-def test_a_captured_step_holds_the_experts_and_the_all_reduces(cuda):
+def test_a_captured_mixed_step_holds_the_experts_and_the_all_reduces(cuda):
     family = "mixtral"
-    expected = decoders.oracle(family)[0, 3]
-    entries = [Entry(0, 3, 1), PADDING]
-    tokens = [int(decoders.TEXTS[0, 3]), 0]
+    entries = [Entry(0, 0, 1), Entry(1, 0, 2)]
+    tokens = [*decoders.of_entries(decoders.TEXTS, entries).tolist(), 0]
 
     def work(shard, threads):
         ranks = CapturableRanks(threads, shard.size, cuda)
         decoder = decoders.load("triton", family, ranks=ranks, shard=shard)
-        decoders.step(decoder, [Entry(0, 0, 3)], keep=[])
-        batch = make_batch([PADDING] * 2, 2, decoders.TABLES, decoders.BLOCK_SIZE)
-        graphs = DecodeGraphs(2)
-        graphs.capture(2, lambda: decoder.forward(batch, None), decoder.logits)
-        live = make_batch(entries, 2, decoders.TABLES, decoders.BLOCK_SIZE, tokens)
-        for name in ("tokens", "positions", "slots", "rows"):
+        padding = [Entry(-1, 0, count) for count in (4, 0, 0)]
+        batch = make_batch(padding, 0, decoders.TABLES, decoders.BLOCK_SIZE)
+        graphs = StepGraphs(2, 4)
+        graphs.capture_mixed(4, lambda: decoder.logits(decoder.forward(batch, None)))
+        live = make_batch([*entries, PADDING], 0, decoders.TABLES, decoders.BLOCK_SIZE, tokens)
+        for name in ("tokens", "positions", "slots", "rows", "offsets"):
             getattr(batch, name).copy_(getattr(live, name))
         ranks.eager.clear()
-        graphs.forward(2)
-        logits = graphs.sample(2)
+        logits = graphs.forward_mixed(4)
         # After the embedding, and twice in each of two layers.
         assert (ranks.eager, ranks.replayed) == ([], ["sum"] * 5 + ["gather"])
-        return logits[0]
+        return logits
 
     first, second = on_ranks(2, work)
-    assert torch.equal(first, second)
-    torch.testing.assert_close(first, expected, atol=2e-4, rtol=0)
+    assert torch.equal(first, second) and first.isfinite().all()
+    expected = decoders.of_entries(decoders.oracle(family), entries)
+    torch.testing.assert_close(first[:3], expected, atol=2e-4, rtol=0)
 
 
 class Counting(TableModel):
@@ -150,12 +165,12 @@ class Counting(TableModel):
 
 @pytest.fixture
 def counting(cuda, closing):
-    config = config_for(described_model(64, 64), max_rows=8)
-    return closing(ModelRunner(Counting(), config, DecodeGraphs))
+    config = config_for(described_model(64, 64), max_rows=8, max_step_tokens=32)
+    return closing(ModelRunner(Counting(), config, StepGraphs))
 
 
 def test_padding_is_reset_at_every_step(counting):
-    captured = counting.model.batches[0]
+    captured = next(batch for batch in counting.model.batches if batch.num_decodes == 8)
     driver, seqs = Driver(counting), [Seq([7 * i], row=i) for i in range(8)]
     driver.generate(seqs, [4, 4, 4, 4, 4, 1, 1, 1])
     assert captured.rows.tolist() == [0, 1, 2, 3, 4, -1, -1, -1]
@@ -164,12 +179,50 @@ def test_padding_is_reset_at_every_step(counting):
     assert captured.positions.tolist() == [3, 3, 3, 3, 3, 0, 0, 0]
 
 
-def test_replays_and_eager_steps_feed_each_other(counting):
-    driver, early, late = Driver(counting), Seq([1], row=7), Seq([20, 21, 22, 23, 24], row=2)
-    for seqs in [[early], [early], [early, late], [early, late], [early, late], [late], [early]]:
-        driver.step(seqs, chunk=3)
+def test_a_mixed_steps_padding_is_reset_too(counting):
+    captured = next(batch for batch in counting.model.batches if len(batch.tokens) == 16)
+    driver, seqs = Driver(counting), [Seq([8 * i, 8 * i + 1], row=i) for i in range(8)]
+    driver.step(seqs)
+    assert captured.slots.min() == 0  # the bucket is full
+    driver.step([seqs[5], Seq([3, 4, 5], row=2)])
     driver.drain()
-    assert (early.output, late.output) == ([2, 3, 4, 5, 6, 7], [25, 26, 27])
+    assert captured.rows.tolist() == [5, 2] + [-1] * 7
+    assert captured.offsets.tolist() == [0, 1, 4] + [16] * 7
+    assert captured.slots.tolist() == [22, 32, 33, 34] + [-1] * 12
+    assert captured.tokens.tolist() == [42, 3, 4, 5] + [0] * 12
+    assert captured.positions.tolist() == [2, 0, 1, 2] + [0] * 12
+
+
+def test_every_row_may_run_beside_the_padding(counting):
+    seqs = [Seq([8 * i] * (1 + i % 2), row=i) for i in range(8)]
+    assert Driver(counting).generate(seqs, 1) == [[8 * i + 1] for i in range(8)]
+
+
+def test_replays_and_eager_steps_feed_each_other(counting, cuda):
+    driver, early, late = Driver(counting), Seq([1], row=7), Seq(list(range(60)), row=2)
+    counting.model.batches.clear()
+    for chunk in (0, 3, 32, 20, 5, 1, 0):
+        driver.step([early, late] if chunk else [early], chunk or 1)
+    driver.drain()
+    assert (early.output, late.output) == ([2, 3, 4, 5, 6, 7, 8], [60, 61])
+    assert [len(batch.tokens) for batch in counting.model.batches] == [33]
+    assert [graph.replays for graph in cuda.graphs[:2]] == [1, 2]  # buckets of 32 and 16
+
+
+def test_a_replayed_chunk_is_scored_and_sampled_from_its_own_tokens(counting, cuda):
+    plan, _ = Driver(counting).plan([Seq([9], row=0), Seq([20, 21, 30, 31], row=1)])
+    plan.scorings = [PromptScoring(1, [21, 30, 31], 1)]
+    result = run_plan(counting, plan)
+    assert (result.tokens, cuda.graphs[1].replays) == ([10, 32], 1)
+    assert [score.top_ids for score in result.scores[0]] == [[21], [22], [31]]
+
+
+def test_the_warm_up_replays_every_graph(cuda):
+    config = config_for(described_model(64, 64), max_rows=8, max_step_tokens=100)
+    with contextlib.closing(ModelRunner(Counting(), config, StepGraphs)) as runner:
+        warm_up(runner, config, runner.graph_sizes, runner.graph_buckets, deep=False)
+    assert runner.graph_buckets == [16, 32, 48, 64, 96, 100]
+    assert all(graph.replays for graph in cuda.graphs)
 
 
 @pytest.mark.parametrize("grammar", ["any", None])
@@ -210,7 +263,7 @@ def test_stale_padding_would_be_noticed(counting, monkeypatch):
 def test_the_reference_kernels_cannot_be_captured(cuda):
     config = config_for(small_model())
     with pytest.raises(CaptureError):
-        ModelRunner(load_model(config, "reference"), config, DecodeGraphs)
+        ModelRunner(load_model(config, "reference"), config, StepGraphs)
 
 
 @interpreted
@@ -246,7 +299,7 @@ def serve_at_random(runner, steps):
             running[row] = Seq(prompt_of(rng.randint(1, 30), row), sampling, row)
             running[row].mask = rng.choice([None, mask_of([5, 6], 416)])
         seqs = rng.sample(list(running.values()), rng.randint(0, len(running)))
-        plan, sampled = driver.plan(seqs, chunk=rng.choice([1, 3, 5]))
+        plan, sampled = driver.plan(seqs, chunk=rng.choice([1, 3, 17]))
         plan.block_copies = [(0, driver.free[-1 - i]) for i in range(rng.choice([0, 1, 5]))]
         if plan.rows and rng.random() < 0.3:
             plan.scorings = [PromptScoring(len(plan.rows) - 1, [5] * plan.counts[-1], 1)]
@@ -273,7 +326,7 @@ def test_serving_needs_no_kernel_that_the_warm_up_did_not_compile(
     sample = model.sample
     model.sample = lambda *args: sample(*args).zero_()  # no kernel has written the tokens
     runner = closing(ModelRunner(model, config))
-    warm_up(runner, config, graph_sizes(12), deep=False)
+    warm_up(runner, config, graph_sizes(12), token_buckets(64), deep=False)
     warmed = set(compiled)
     compiled.clear()
     serve_at_random(runner, 80)
@@ -287,19 +340,18 @@ def gpu_config(**settings):
 @pytest.mark.gpu
 @pytest.mark.parametrize("enforce_eager", [False, True])
 def test_a_gpu_agrees_with_the_cpu_as_a_batch_shrinks(closing, enforce_eager):
-    sizes = {"max_rows": 10, "num_blocks": 20, "max_model_len": 16}
-    gpu = closing(build_runner(gpu_config(enforce_eager=enforce_eager, **sizes), DecodeGraphs))
-    cpu = closing(build_runner(config_for(small_model(), kernels="reference", **sizes)))
+    gpu = closing(build_runner(gpu_config(enforce_eager=enforce_eager, **SMALL), StepGraphs))
+    cpu = closing(build_runner(config_for(small_model(), kernels="reference", **SMALL)))
     assert gpu.kernels == "triton" and gpu.device_id != "cpu"
-    assert gpu.graph_sizes == ([] if enforce_eager else [1, 2, 4, 8, 10])
-    assert_same_run(shrink_from_nine_to_one(gpu, "cuda:0"), shrink_from_nine_to_one(cpu))
+    assert gpu.graph_sizes + gpu.graph_buckets == ([] if enforce_eager else [1, 2, 4, 12])
+    assert_same_run(mix_then_shrink(gpu, "cuda:0"), mix_then_shrink(cpu))
 
 
 @pytest.mark.gpu
 def test_a_warm_gpu_neither_compiles_nor_synchronises(closing, monkeypatch):
     from triton import knobs
 
-    runner = closing(build_runner(gpu_config(max_rows=12, num_blocks=256), DecodeGraphs))
+    runner = closing(build_runner(gpu_config(max_rows=12, num_blocks=256), StepGraphs))
     compiled = []
     monkeypatch.setattr(
         knobs.runtime, "jit_post_compile_hook", lambda **call: compiled.append(call)
@@ -319,6 +371,6 @@ def test_a_gpus_pool_takes_most_of_its_memory_budget(closing):
     model = described_model(
         64, 64, num_layers=8, heads=8, kv_heads=8, head_dim=128, checkpoint_dtype="float16"
     )
-    closing(build_runner(replace(gpu_config(num_blocks=None), model=model), DecodeGraphs))
+    closing(build_runner(replace(gpu_config(num_blocks=None), model=model), StepGraphs))
     share_bytes = torch.cuda.mem_get_info(0)[1] // 5
     assert share_bytes - before_bytes - (2 << 30) < torch.cuda.memory_reserved(0) < share_bytes

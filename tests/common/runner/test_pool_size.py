@@ -1,5 +1,6 @@
 """Pool sizes on a host, and on a fake of a GPU that several workers share."""
 
+import gc
 import math
 from contextlib import nullcontext
 
@@ -15,7 +16,7 @@ from kvrelay.common.runner import pool_size
 from kvrelay.common.runner.build import start_on_gpu
 from kvrelay.common.runner.pool_size import check_weights_fit, size_host_pool
 from kvrelay.common.runner.runner import ModelRunner
-from kvrelay.decode_node.graphs import DecodeGraphs
+from kvrelay.decode_node.graphs import StepGraphs
 from support.fake_graphs import FakeCuda
 from support.models.driving import TableModel, described_model
 
@@ -84,11 +85,14 @@ class Worker(TableModel):
             "mem_get_info": lambda device: (self.free_bytes(), self.TOTAL),
             "memory_reserved": lambda device: self.held_bytes(),
             "max_memory_reserved": lambda device: self._peak_bytes,
-            "reset_peak_memory_stats": lambda device: setattr(self, "_peak_bytes", 0),
+            "reset_peak_memory_stats": lambda device: self._reset_peak(),
             "empty_cache": lambda: setattr(self, "_cached_bytes", 0),
         }
         for name, call in calls.items():
             monkeypatch.setattr(torch.cuda, name, call)
+
+    def _reset_peak(self):
+        self._peak_bytes = self.held_bytes()
 
     def held_bytes(self):
         return self.WEIGHTS + self._pool_bytes + self._cached_bytes
@@ -117,6 +121,7 @@ class Worker(TableModel):
 @pytest.fixture
 def start(monkeypatch, closing):
     FakeCuda(monkeypatch)
+    monkeypatch.setattr(gc, "collect", lambda: 0)  # slow, and the fake's memory needs none
 
     def start(others_bytes=lambda worker: 0, graphs=None, context=4096, **settings):
         model = described_model(32, 32, max_positions=context)
@@ -130,16 +135,16 @@ def start(monkeypatch, closing):
 
 @pytest.mark.parametrize("workers", [1, 2, 3])
 def test_a_warm_worker_nearly_fills_its_share(start, workers):
-    runner = start(workers_on_device=workers, reserved_bytes=GIB, graphs=DecodeGraphs)
+    runner = start(workers_on_device=workers, reserved_bytes=GIB, graphs=StepGraphs)
     spare_bytes = 72 * GIB // workers - GIB - runner.model.used_bytes()
     assert pool_size.HEADROOM_BYTES < spare_bytes < 700 * MIB
-    assert runner.graph_sizes == [1, 2, 4] and runner.notices == []
+    assert (runner.graph_sizes, runner.graph_buckets, runner.notices) == ([1, 2, 4], [16, 32], [])
 
 
 def test_a_larger_step_or_graphs_take_from_the_pool(start):
     base = start().num_blocks
     assert base - start(max_step_tokens=48).num_blocks == 16 * Worker.PER_TOKEN // (2 * MIB)
-    assert base - start(graphs=DecodeGraphs).num_blocks == 3 * pool_size.GRAPH_BYTES // (2 * MIB)
+    assert base - start(graphs=StepGraphs).num_blocks == 5 * pool_size.GRAPH_BYTES // (2 * MIB)
 
 
 def test_the_size_is_the_same_whenever_the_other_worker_starts(start):

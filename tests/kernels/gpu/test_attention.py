@@ -1,8 +1,13 @@
-"""Both attention kernels against the reference, on pools whose unused slots hold NaN."""
+"""Attention with both tiles against the reference, on pools whose unused slots hold NaN."""
+
+from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
 
+from kvrelay.kernels.gpu import launch, tiling
+from kvrelay.kernels.gpu.attention_plan import NUM_SPLITS
 from kvrelay.kernels.reference import attention as reference
 from support.kernels.batches import (
     DEVICE,
@@ -23,6 +28,8 @@ SHAPES = [  # heads, kv_heads, head_dim, block_size
     (7, 1, 40, 64),
     (18, 1, 16, 256),
 ]
+# Enough to split keys, and few enough that the interpreter has few unused programs to run.
+SPLITTING = {"multiprocessors": 4}
 
 
 def make_case(entries, num_decodes, shape, dtype):
@@ -49,53 +56,81 @@ def check(ops, queries, cache, batch, window=0):
     return actual
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def in_types(values):
+    """Each value in every type on a GPU. The slow interpreter takes the types in turn."""
+    if DEVICE != "cpu":
+        return [(value, dtype) for value in values for dtype in DTYPES]
+    return [(value, DTYPES[(i + 1) % 2]) for i, value in enumerate(values)]
+
+
+def check_split(ops, queries, cache, batch, window=0):
+    """As `check`, and that each launch split some entry's keys."""
+    with mock.patch.object(launch, "launch", wraps=launch.launch) as launched:
+        check(ops, queries, cache, batch, window)
+    plans = [call.args[2] for call in launched.call_args_list if "ITEMS" in call.kwargs]
+    assert plans and all(items[0, NUM_SPLITS.value] > 1 for items in plans)
+
+
+@pytest.mark.parametrize(("shape", "dtype"), in_types(SHAPES), ids=str)
 def test_mixed_batch(shape, dtype):
     decodes = [Entry(2, 0, 1), PADDING, Entry(0, 64, 1)]
-    chunks = [Entry(3, 0, 1), Entry(1, 0, 11), Entry(4, 255, 5)]
+    chunks = [Entry(3, 0, 2), Entry(1, 0, 17), Entry(4, 127, 5)]
     out = check(operations(), *make_case(decodes + chunks, 3, shape, dtype))
     assert not out[1].any()
 
 
+@pytest.mark.parametrize(("padding", "deterministic"), [(2, False), (9, False), (9, True)])
+def test_a_graphs_batch_has_its_lengths_only_on_the_device(padding, deterministic):
+    entries = [Entry(0, 40, 1), Entry(1, 3, 11), Entry(-1, 0, padding), Entry(-1, 0, 0)]
+    queries, cache, batch = make_case(entries, 0, (2, 1, 16, 16), DTYPES[-1])
+    batch = replace(batch, longest_chunk=len(queries))
+    assert not check(operations(deterministic), queries, cache, batch)[12:].any()
+
+
 @pytest.mark.parametrize(("deterministic", "capability"), [(False, 90), (False, 80), (True, 80)])
 def test_chunks_that_end_around_a_tile_edge(deterministic, capability):
-    entries = [PADDING, Entry(0, 0, 64), Entry(1, 127, 65), Entry(2, 128, 63), Entry(3, 1, 129)]
+    entries = [Entry(0, 127, 65), Entry(1, 128, 63), Entry(2, 1, 64)]
     ops = operations(deterministic, capability=capability)
-    check(ops, *make_case(entries, 1, (2, 1, 16, 16), DTYPES[-1]))
+    check(ops, *make_case(entries, 0, (2, 1, 16, 16), DTYPES[-1]))
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_split_decodes_merge_and_can_run_again(dtype):
+@pytest.mark.parametrize(("entries", "dtype"), in_types([[Entry(0, 1200, 1), Entry(1, 63, 1)]]))
+def test_split_decodes_merge(entries, dtype):
     # The long one has more splits than one pass of the merge takes.
-    entries = [Entry(0, 700, 1), Entry(1, 63, 1), Entry(2, 128, 1)]
-    ops = operations(multiprocessors=132)
-    queries, cache, batch = make_case(entries, 3, (3, 1, 128, 16), dtype)
-    check(ops, queries, cache, batch)
+    check_split(operations(**SPLITTING), *make_case(entries, 2, (3, 1, 128, 16), dtype))
+
+
+@pytest.mark.parametrize(("shape", "dtype"), in_types([(6, 2, 16, 16), (5, 1, 10, 4)]), ids=str)
+def test_split_chunks_merge_and_can_run_again(shape, dtype):
+    length = 250 if dtype == torch.float32 else 500  # the splits' last step is the diagonal's
+    queries, cache, batch = make_case([Entry(0, length, 9)], 0, shape, dtype)
+    ops = operations(capability=80, **SPLITTING)
+    check_split(ops, queries, cache, batch)
     check(ops, -queries, cache, batch)
 
 
-def test_decodes_longer_than_the_splits_cover_at_one_tile_each():
-    case = make_case([Entry(0, 2200, 1)], 1, (2, 1, 16, 32), torch.float16)
-    check(operations(multiprocessors=132), *case)
+def test_a_split_may_hold_no_key_that_some_rows_see():
+    """The first split is before the last tokens' windows, and the last after the first tokens."""
+    case = make_case([Entry(0, 100, 128), Entry(1, 60, 1)], 0, (1, 1, 16, 16), DTYPES[-1])
+    with mock.patch.object(tiling, "prefill_splitting", return_value=tiling.Splitting(4, 4, 1)):
+        check(operations(capability=80), *case, window=50)
 
 
 def test_scores_far_below_zero_still_merge():
-    queries, cache, batch = make_case([Entry(0, 130, 1)], 1, (2, 1, 16, 16), torch.float16)
+    queries, cache, batch = make_case([Entry(0, 260, 1)], 1, (2, 1, 16, 16), torch.float16)
     queries.fill_(-16)
     cache[:, 0] = 16
-    check(operations(multiprocessors=132), queries, cache, batch)
+    check_split(operations(**SPLITTING), queries, cache, batch)
 
 
 @pytest.mark.parametrize(
     ("window", "deterministic", "capability"),
-    [(1, False, 90), (37, False, 80), (200, False, 80), (320, False, 90), (64, True, 80)],
+    [(1, False, 90), (37, False, 80), (260, False, 80), (64, True, 80)],
 )
 def test_a_window_hides_older_keys(window, deterministic, capability):
-    decodes = [Entry(0, 5, 1), PADDING, Entry(1, window + 63, 1), Entry(2, window + 126, 1)]
-    chunks = [Entry(3, 0, 40), Entry(4, 383, 70)]
-    ops = operations(deterministic, capability=capability, multiprocessors=132)
-    check(ops, *make_case(decodes + chunks, 4, (2, 1, 16, 16), DTYPES[-1]), window)
+    decodes = [Entry(0, 5, 1), Entry(1, window + 63, 1), Entry(2, window + 126, 1)]
+    ops = operations(deterministic, capability=capability, **SPLITTING)
+    check(ops, *make_case([*decodes, Entry(3, 383, 60)], 3, (2, 1, 16, 16), DTYPES[-1]), window)
 
 
 @pytest.mark.parametrize("deterministic", [False, True])
@@ -106,9 +141,19 @@ def test_tiles_before_the_window_are_never_read(deterministic):
     check(operations(deterministic), queries, cache, batch, window=37)
 
 
+def test_layers_share_a_plan_unless_their_windows_differ():
+    queries, cache, batch = make_case([Entry(0, 70, 1)], 1, (2, 1, 16, 16), DTYPES[-1])
+    ops, plans = operations(), {}
+    for layer, window in enumerate((0, 4, 0)):
+        actual = ops.attend(queries + layer, cache, batch, window, plans)
+        expected = reference.attend(queries + layer, cache, batch, window)
+        torch.testing.assert_close(actual, expected, atol=TOLERANCE[queries.dtype], rtol=0)
+    assert len(plans) == 2
+
+
 @pytest.mark.usefixtures("dot_treats_rows_alike")
 def test_a_deterministic_window_gives_a_decode_the_bits_of_a_chunk():
-    ops, start = operations(deterministic=True), 140
+    ops, start = operations(deterministic=True, **SPLITTING), 140
     queries, cache, batch = make_case([Entry(0, start, 40)], 0, (2, 1, 16, 16), DTYPES[-1])
     whole = check(ops, queries, cache, batch, window=30)
     tokens = [0, 16, 17, 31, 39]  # the window of the third starts a tile
@@ -120,17 +165,15 @@ def test_a_deterministic_window_gives_a_decode_the_bits_of_a_chunk():
     ("shape", "dtype", "settings"),
     [
         (SHAPES[1], torch.float32, {}),
-        (SHAPES[2], DTYPES[-1], {}),
-        (SHAPES[0], DTYPES[-1], {"has_fp8": False, "deterministic": True}),
+        ((4, 1, 128, 16), DTYPES[-1], {}),
+        ((4, 1, 16, 1), DTYPES[-1], {"has_fp8": False, "deterministic": True}),
     ],
     ids=str,
 )
 def test_an_8_bit_cache(shape, dtype, settings):
-    entries = [Entry(0, 130, 1), PADDING, Entry(1, 129, 5)]
-    queries, cache, batch = make_case(entries, 2, shape, dtype)
-    check(
-        operations(multiprocessors=132, **settings), queries, cache.to(torch.float8_e4m3fn), batch
-    )
+    entries = [Entry(0, 130, 1), Entry(1, 65, 6)]
+    queries, cache, batch = make_case(entries, 1, shape, dtype)
+    check(operations(**SPLITTING, **settings), queries, cache.to(torch.float8_e4m3fn), batch)
 
 
 @pytest.mark.gpu
@@ -140,7 +183,8 @@ def test_full_size_batch_repeats_bit_for_bit(deterministic):
     decodes = [Entry(row, 1 + 13 * row, 1) for row in range(300)]
     chunks = [Entry(300, 1000, 3000), Entry(301, 0, 77)]
     ops = operations(deterministic)
-    for entries, num_decodes in ((decodes + chunks, 300), (decodes[-3:], 3)):
+    long = [Entry(0, 20_000, 1), *decodes[:3], Entry(0, 20_000, 3), Entry(0, 20_000, 50)]
+    for entries, num_decodes in ((decodes + chunks, 300), (decodes[-3:], 3), (long, 4)):
         rows = [entry._replace(row=row) for row, entry in enumerate(entries)]
         queries, cache, batch = make_case(rows, num_decodes, (8, 2, 128, 16), torch.bfloat16)
         first = check(ops, queries, cache, batch)

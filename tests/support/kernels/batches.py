@@ -32,7 +32,7 @@ def shuffled_tables(rows: int, length: int, block_size: int) -> Tensor:
 
 def slots_of(tables: Tensor, block_size: int, entry: Entry) -> list[int]:
     if entry.row < 0:
-        return [-1]
+        return [-1] * entry.count
     positions = torch.arange(entry.start, entry.start + entry.count)
     blocks = tables[entry.row, positions // block_size]
     return (blocks * block_size + positions % block_size).tolist()
