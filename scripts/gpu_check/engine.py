@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from contextlib import closing
+from contextlib import ExitStack, closing
 from typing import NamedTuple
 
 import torch
@@ -99,27 +99,49 @@ def measure_serving(rig: Rig) -> None:
         rig.tell(Figure(f"{sizes.model}, start-up", time.perf_counter() - began_s, "s"))
         warmed = len(compiled)
 
-        step_s, _ = _decode_step(rig, engine, 1, _SOLO_CONTEXT)
+        step_s, _ = _decode_step(rig, engine, [_SOLO_CONTEXT])
         what = f"{sizes.model}, one stream"
         rig.tell(Figure(what, 1e3 * step_s, "ms a token", needed=6.4, aim=5.5, better="lower"))
 
-        step_s, kv_tokens = _decode_step(rig, engine, sizes.streams, sizes.stream_context)
+        step_s, kv_tokens = _decode_step(rig, engine, [sizes.stream_context] * sizes.streams)
         what = f"{sizes.model}, {sizes.streams} streams of {sizes.stream_context:,}"
         share = decode_step_bytes(spec, kv_tokens) / step_s / bandwidth
         rig.tell(Figure(what, 100 * share, "% of copy bandwidth", needed=60, aim=85))
         rig.tell(Figure(what, 1e3 * step_s, "ms a step"))
 
-        prefill_s = statistics.median(_prefill_s(rig, engine) for _ in range(sizes.runs))
+        prefill_s = _first_token_s(rig, engine, [], sizes.prefill_tokens)
         what = f"{sizes.model}, prefill of {sizes.prefill_tokens:,}"
         share = prefill_flops(spec, sizes.prefill_tokens) / prefill_s / matrix_flops
         rig.tell(Figure(what, 100 * share, "% of the matrix rate", needed=60, aim=80))
         rig.tell(Figure(what, 1e3 * prefill_s, "ms"))
 
+        _measure_uneven_steps(rig, engine)
         _use_every_feature(rig, engine)
     if rig.gpus:  # the interpreter compiles nothing, early or late
         late = compiled[warmed:]
         detail = f"{warmed} at start-up, {len(late)} later {late or ''}"
         rig.tell(Check("no kernel compiles after warm-up", warmed > 0 and not late, detail))
+
+
+def _measure_uneven_steps(rig: Rig, engine: InProcessEngine) -> None:
+    """Short chunks, alone and beside decodes, and one long sequence among short ones."""
+    sizes, long = rig.sizes, rig.sizes.long_context
+    prefix, contexts = rig.prompt(long), [sizes.stream_context] * sizes.streams
+    streams = f"{sizes.model}, {sizes.streams} streams of {sizes.stream_context:,}"
+    _generate(engine, [Prompt(prefix, Sampling(max_tokens=1))])
+    for tokens in sizes.short_chunks:
+        for cached in ([], prefix):
+            what = f"{sizes.model}, prefill of {tokens} after {len(cached):,} cached"
+            rig.tell(Figure(what, 1e3 * _first_token_s(rig, engine, cached, tokens), "ms"))
+    for tokens in sizes.short_chunks:
+        step_s, _ = _decode_step(rig, engine, contexts, arriving_tokens=tokens)
+        rig.tell(Figure(f"{streams}, and a prompt of {tokens} a step", 1e3 * step_s, "ms a step"))
+
+    step_s, kv_tokens = _decode_step(rig, engine, [long, *contexts[1:]])
+    what = f"{streams}, but one of {long:,}"
+    share = decode_step_bytes(SHAPES[sizes.model], kv_tokens) / step_s / rig.copy_bytes_per_s
+    rig.tell(Figure(what, 100 * share, "% of copy bandwidth"))
+    rig.tell(Figure(what, 1e3 * step_s, "ms a step"))
 
 
 def decode_step_bytes(spec: ModelSpec, kv_tokens: float) -> float:
@@ -140,37 +162,49 @@ def prefill_flops(spec: ModelSpec, tokens: int) -> int:
 
 
 def _decode_step(
-    rig: Rig, engine: InProcessEngine, streams: int, context: int
+    rig: Rig, engine: InProcessEngine, contexts: list[int], arriving_tokens: int = 0
 ) -> tuple[float, float]:
-    """The seconds of a step while all streams decode, and the KV tokens that it reads."""
-    steps = rig.sizes.stream_steps
+    """The seconds of a step while all streams decode, and the KV tokens that they read.
+
+    With `arriving_tokens`, a new prompt of that length arrives for each timed step.
+    """
+    steps, streams = rig.sizes.stream_steps, len(contexts)
     # The first stream decodes for as long as the others take to prefill.
     sampling = Sampling(max_tokens=steps + streams + 32)
     counts = [0] * streams
-    with closing(engine.run([Prompt(rig.prompt(context), sampling) for _ in counts])) as run:
+    with ExitStack() as runs:
+        prompts = [Prompt(rig.prompt(context), sampling) for context in contexts]
+        run = runs.enter_context(closing(engine.run(prompts)))
 
-        def read_until_each_has(count: int) -> tuple[float, int]:
+        def read_until_each_has(count: int, arriving_tokens: int) -> tuple[float, int]:
             while min(counts) < count:
+                if arriving_tokens:
+                    prompt = Prompt(rig.prompt(arriving_tokens), Sampling(max_tokens=1))
+                    runs.enter_context(closing(engine.run([prompt])))
                 for delta in run.read():
                     counts[delta.index] += len(delta.tokens)
                     if delta.finish:
                         raise RuntimeError("a stream ended before all had been measured")
             return time.perf_counter(), sum(counts)
 
-        began_s, before = read_until_each_has(4)
-        ended_s, after = read_until_each_has(min(counts) + steps)
+        began_s, before = read_until_each_has(4, 0)
+        ended_s, after = read_until_each_has(min(counts) + steps, arriving_tokens)
         while run.read():
             pass
-    return (ended_s - began_s) * streams / (after - before), streams * context + (
-        before + after
-    ) / 2
+    return (ended_s - began_s) * streams / (after - before), sum(contexts) + (before + after) / 2
 
 
-def _prefill_s(rig: Rig, engine: InProcessEngine) -> float:
-    prompt = Prompt(rig.prompt(rig.sizes.prefill_tokens), Sampling(max_tokens=1))
-    began_s = time.perf_counter()
-    _generate(engine, [prompt])
-    return time.perf_counter() - began_s
+def _first_token_s(rig: Rig, engine: InProcessEngine, cached: list[int], tokens: int) -> float:
+    """The median time of a prompt that adds `tokens` new ones to a prefix in the cache."""
+    times_s, prefilled = [], engine.stats.tokens_prefilled
+    for _ in range(rig.sizes.runs):
+        prompt = Prompt(cached + rig.prompt(tokens), Sampling(max_tokens=1))
+        began_s = time.perf_counter()
+        _generate(engine, [prompt])
+        times_s.append(time.perf_counter() - began_s)
+    if engine.stats.tokens_prefilled - prefilled > rig.sizes.runs * tokens:
+        raise RuntimeError(f"a prompt did not find its {len(cached):,} tokens in the prefix cache")
+    return statistics.median(times_s)
 
 
 def _use_every_feature(rig: Rig, engine: InProcessEngine) -> None:

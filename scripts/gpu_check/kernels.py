@@ -9,9 +9,11 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 from torch.nn import functional
+from torch.nn.utils.rnn import pad_sequence
 
 from gpu_check.report import Figure
 from gpu_check.rig import Rig
+from kvrelay.common.checkpoint.formats import Quantization
 from kvrelay.common.checkpoint.resolve import resolve_model
 from kvrelay.common.config import RunnerConfig
 from kvrelay.common.models.layers.attention import Attention
@@ -29,6 +31,9 @@ _BLOCK_SIZE = 16
 _LAYERS = 2  # of a model whose two forms are compared: more would only add rounding
 # Relative errors. bfloat16 rounds each value by up to 0.4%, and a decoder does so many times.
 _ATTENTION_ERROR, _DECODER_ERROR = 0.02, 0.05
+# Both forms round w8a8's inputs, but not always the same way. The reference leaves FP8's whole, and
+# rounding them moves the worst token's logits by 12% in two random layers of Qwen3-0.6B.
+_W8A8_ERROR, _FP8_ERROR = 0.1, 0.2
 
 _Entry = tuple[int, int]  # the first position and the number of tokens
 
@@ -58,7 +63,12 @@ def _batch(rig: Rig, tables: Tensor, entries: list[_Entry], decodes: int) -> Bat
 
 
 def _decoder(
-    rig: Rig, shape: str, kernels: Literal["triton", "reference"], tables: Tensor, compile: bool
+    rig: Rig,
+    shape: str,
+    kernels: Literal["triton", "reference"],
+    tables: Tensor,
+    compile: bool,
+    quantization: Quantization | None = None,
 ) -> Model:
     model = resolve_model(shape, dummy=True)
     config = RunnerConfig(
@@ -68,6 +78,7 @@ def _decoder(
         block_size=_BLOCK_SIZE,
         max_model_len=tables.shape[1] * _BLOCK_SIZE,
         compile=compile,
+        quantization=quantization,
     )
     decoder = load_model(config, kernels)
     decoder.allocate_pool(tables.numel())
@@ -84,17 +95,19 @@ def check_shapes(rig: Rig) -> None:
         _batch(rig, tables, [(long, 1), (2, 1), (5, long)], decodes=2),
     ]
 
-    def logits(shape: str, kernels: Literal["triton", "reference"]) -> Tensor:
-        decoder = _decoder(rig, shape, kernels, tables, compile=False)
+    def logits(decoder: Model) -> Tensor:
         states = torch.cat([decoder.forward(batch, None) for batch in steps])
         return decoder.logits(states[-long - 4 :])
 
-    for shape in rig.sizes.shapes:
-        what = f"logits of {_LAYERS} layers of {shape}"
-        rig.check_close(what, logits(shape, "triton"), logits(shape, "reference"), _DECODER_ERROR)
+    for shape, quantization in [*((one, None) for one in rig.sizes.shapes), *rig.sizes.quantized]:
+        load = partial(_decoder, rig, shape, tables=tables, compile=False, quantization=quantization)
+        what = f"logits of {_LAYERS} layers of {shape} {quantization or ''}".rstrip()
+        limit = _FP8_ERROR if SHAPES[shape].weight_format.label else _DECODER_ERROR
+        limit = _W8A8_ERROR if quantization == "w8a8" else limit
+        rig.check_close(what, logits(load("triton")), logits(load("reference")), limit)
 
 
-def _attention_inputs(rig: Rig, mixer: Attention) -> tuple[Tensor, Batch, Batch]:
+def attention_inputs(rig: Rig, mixer: Attention) -> tuple[Tensor, Batch, Batch]:
     """A random cache, a batch that decodes at its sequences' ends, and one that prefills one."""
     sequences, tokens = rig.sizes.attention_sequences, rig.sizes.attention_tokens
     tables = _tables(rig, sequences, tokens)
@@ -103,17 +116,24 @@ def _attention_inputs(rig: Rig, mixer: Attention) -> tuple[Tensor, Batch, Batch]
     return cache, decodes, _batch(rig, tables, [(0, tokens)], 0)
 
 
+def _planned(
+    ops: TritonKernels, queries: Tensor, cache: Tensor, batch: Batch
+) -> Callable[[], Tensor]:
+    """Attention whose calls share one plan, as a step's layers do."""
+    return partial(ops.attend, queries, cache, batch, plans={})
+
+
 @torch.inference_mode()
 def measure_attention(rig: Rig) -> None:
     mixer = SHAPES[rig.sizes.model].layers[0].mixer
     sequences, tokens = rig.sizes.attention_sequences, rig.sizes.attention_tokens
     bandwidth, matrix_flops = rig.copy_bytes_per_s, rig.matrix_flops
     ops = TritonKernels(rig.device)
-    cache, decodes, prefill = _attention_inputs(rig, mixer)
+    cache, decodes, prefill = attention_inputs(rig, mixer)
 
     what = f"decode attention, {sequences} sequences of {tokens:,}"
     queries = rig.randn(sequences, mixer.heads, mixer.head_dim)
-    attend = partial(ops.attend, queries, cache, decodes)
+    attend = _planned(ops, queries, cache, decodes)
     expected = ReferenceKernels().attend(queries, cache, decodes)
     rig.check_close(what, attend(), expected, _ATTENTION_ERROR)
     share = cache.nbytes / rig.time_s(attend) / bandwidth
@@ -121,7 +141,7 @@ def measure_attention(rig: Rig) -> None:
 
     what = f"prefill attention, {tokens:,} tokens"
     queries = rig.randn(tokens, mixer.heads, mixer.head_dim)
-    attend = partial(ops.attend, queries, cache, prefill)
+    attend = _planned(ops, queries, cache, prefill)
     # SDPA gets the same keys and values, in one piece: [2, 1, kv_heads, tokens, head_dim].
     dense = cache[prefill.block_tables[0]].permute(1, 2, 0, 3, 4).flatten(2, 3)[:, None]
     keys, values = dense.contiguous()
@@ -139,12 +159,49 @@ def measure_attention(rig: Rig) -> None:
     flops = mixer.flops_per_key * tokens * (tokens + 1) // 2
     rig.tell(Figure(what, 100 * flops / ours_s / matrix_flops, "% of the matrix rate"))
 
+    for what, entries in _uneven_batches(rig).items():
+        _measure_uneven(rig, ops, mixer, what, entries)
+
+
+def _uneven_batches(rig: Rig) -> dict[str, list[_Entry]]:
+    """Batches that leave most of a GPU idle unless their keys are split."""
+    long, context, short = rig.sizes.long_context, rig.sizes.stream_context, rig.sizes.short_chunks
+    streams = [(context - 1, 1)] * (rig.sizes.streams - 1)
+    beside = f"{len(streams)} decodes at {context:,} and"
+    return {
+        **{f"attention, a chunk of {n} at {long:,}": [(long, n)] for n in short},
+        f"attention, {beside} one at {long:,}": [*streams, (long - 1, 1)],
+        f"attention, {beside} a chunk of {short[0]} at {long:,}": [*streams, (long, short[0])],
+    }
+
+
+def _measure_uneven(
+    rig: Rig, ops: TritonKernels, mixer: Attention, what: str, entries: list[_Entry]
+) -> None:
+    """Reports the time against that of the memory or of the tensor cores, whichever is longer."""
+    blocks = [-(-(start + count) // _BLOCK_SIZE) for start, count in entries]
+    order = torch.randperm(sum(blocks), device=rig.device).int()
+    tables = pad_sequence(list(order.split(blocks)), batch_first=True)
+    cache = rig.randn(sum(blocks), 2, mixer.kv_heads, _BLOCK_SIZE, mixer.head_dim)
+    batch = _batch(rig, tables, entries, decodes=sum(count == 1 for _, count in entries))
+    queries = rig.randn(len(batch.tokens), mixer.heads, mixer.head_dim)
+    attend = _planned(ops, queries, cache, batch)
+    expected = ReferenceKernels().attend(queries, cache, batch)
+    rig.check_close(what, attend(), expected, _ATTENTION_ERROR)
+
+    flops = mixer.flops_per_key * int((batch.positions + 1).sum())
+    least_s, unit = max(
+        (cache.nbytes / rig.copy_bytes_per_s, "% of copy bandwidth"),
+        (flops / rig.matrix_flops, "% of the matrix rate"),
+    )
+    rig.tell(Figure(what, 100 * least_s / rig.time_s(attend), unit))
+
 
 def _operations(rig: Rig, spec: ModelSpec) -> dict[str, Callable[[TensorKernels], object]]:
-    """They run eagerly, as in a prefill step, so a short one's time may be that of its launch."""
+    """They run eagerly, as in a long prefill, so a short one's time may be that of its launch."""
     mixer, mlp = spec.layers[0].mixer, spec.layers[0].mlp
     sequences, tokens = rig.sizes.attention_sequences, rig.sizes.attention_tokens
-    cache, decodes, prefill = _attention_inputs(rig, mixer)
+    cache, decodes, prefill = attention_inputs(rig, mixer)
     x, residual = rig.randn(2, tokens, spec.hidden_size)
     weight, eps = rig.randn(spec.hidden_size), spec.final_norm.eps
     gate_up = rig.randn(tokens, 2 * mlp.width)

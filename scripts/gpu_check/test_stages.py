@@ -17,7 +17,7 @@ _DETAIL_CHARS = 200
 SELECTIONS = MappingProxyType(
     {
         "attention-tests": (
-            "kernels/gpu/test_attention.py",
+            "kernels/gpu/test_attention.py kernels/gpu/test_attention_plan.py",
             "kernels/gpu/test_attention.py::test_scores_far_below_zero_still_merge",
         ),
         "kernel-tests": (
