@@ -102,6 +102,11 @@ class CudaDevice(Device):
         return connected
 
 
+def nccl_version() -> tuple[int, ...]:
+    """Empty if torch has no NCCL. Asking does not start CUDA."""
+    return torch.cuda.nccl.version()[:3] if dist.is_nccl_available() else ()
+
+
 class _HostStream:
     def query(self) -> bool:
         return True

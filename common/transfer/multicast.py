@@ -11,11 +11,15 @@ from pathlib import Path
 
 _SWITCH = "NCCL_NVLS_ENABLE"
 _SYSTEM_FILE = "/etc/nccl.conf"
+_FIRST_TO_FAIL = (2, 29, 0)
+_FIRST_WITH_NO_CACHE = (2, 29, 7)
 
 
-def keep_multicast_switchable() -> None:
+def prepare_multicast(nccl_version: tuple[int, ...]) -> None:
     """Call it before any communicator is made. NCCL otherwise keeps the first value it reads."""
     _set_default("NCCL_NO_CACHE", _SWITCH)
+    if _FIRST_TO_FAIL <= nccl_version < _FIRST_WITH_NO_CACHE:  # as in torch's CUDA 12.6 builds
+        disable_multicast_from_now_on()
 
 
 def disable_multicast_from_now_on() -> None:

@@ -17,8 +17,8 @@ from torch import Tensor
 
 from kvrelay.common.errors import ConfigError
 from kvrelay.common.transfer.channel import Channel, ChannelStore, LinkError, resolve_host
-from kvrelay.common.transfer.device import Device, DeviceStream, PairGroup
-from kvrelay.common.transfer.multicast import keep_multicast_switchable
+from kvrelay.common.transfer.device import Device, DeviceStream, PairGroup, nccl_version
+from kvrelay.common.transfer.multicast import prepare_multicast
 from kvrelay.common.transfer.staging import LinkStaging
 
 # An allowance, not a measurement: a communicator's memory is outside torch's allocator.
@@ -65,7 +65,7 @@ def configure_nccl(host: str) -> None:
         os.environ["NCCL_HOSTID"] = f"kvrelay-{os.getpid()}"  # overrides what a follower inherits
     for name, value in settings.items():
         os.environ.setdefault(name, value)
-    keep_multicast_switchable()
+    prepare_multicast(nccl_version())
 
 
 def _interface_settings(host: str) -> dict[str, str]:

@@ -221,18 +221,21 @@ def test_configuring_leaves_the_users_settings(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("variables", "file", "for_ranks", "for_links"),
+    ("version", "variables", "file", "for_ranks", "for_links"),
     [
-        ({}, "# NCCL_NVLS_ENABLE=1", None, "0"),
-        ({"NCCL_NVLS_ENABLE": "1"}, "", "1", "1"),
-        ({}, "NCCL_DEBUG=WARN\nNCCL_NVLS_ENABLE=1", None, None),
+        ((2, 29, 7), {}, "# NCCL_NVLS_ENABLE=1", None, "0"),
+        ((2, 28, 9), {}, "", None, "0"),
+        ((2, 29, 3), {}, "", "0", "0"),  # it reads the switch only once
+        ((2, 29, 3), {"NCCL_NVLS_ENABLE": "1"}, "", "1", "1"),
+        ((2, 29, 7), {}, "NCCL_DEBUG=WARN\nNCCL_NVLS_ENABLE=1", None, None),
     ],
 )
 def test_only_links_lose_multicast_and_only_if_the_user_has_not_chosen(
-    make, monkeypatch, tmp_path, variables, file, for_ranks, for_links
+    make, monkeypatch, tmp_path, version, variables, file, for_ranks, for_links
 ):
     (tmp_path / "nccl.conf").write_text(file)
     with monkeypatch.context() as patch:
+        patch.setattr("kvrelay.common.transfer.nccl.nccl_version", lambda: version)
         patch.setattr(multicast, "_SYSTEM_FILE", tmp_path / "absent")
         patch.setattr(os, "environ", {"NCCL_CONF_FILE": str(tmp_path / "nccl.conf"), **variables})
         configure_nccl(HOST)
