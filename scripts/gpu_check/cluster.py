@@ -19,11 +19,18 @@ from kvrelay.bench.results import Breakdown, Record
 from kvrelay.common.config import Transport
 from kvrelay.common.transfer.nccl import SHARE_GPU_VARIABLE
 from kvrelay.doctor.link import measure_link
+from kvrelay.llm import LLM, SamplingParams
 
 _TIMEOUT_S = 3600.0  # the stage's deadline comes first
 _POLL_S = 0.02
 _OUTPUT_TOKENS = 32
 _CONCURRENT_REQUESTS = 6
+_SMALL = ("--max-num-seqs=8", "--max-model-len=2048", "--num-blocks=1024")  # several fit on a GPU
+_EXACT = (*_SMALL, "--deterministic")
+_EXPERT_MODEL = "shape:tiny-moe"
+_EIGHT_BITS = ("--quantization=int8", "--kv-cache-dtype=fp8")
+# Rounding moves a log-probability by hundredths. A wrong sum moves a greedy token's by 2 or more.
+_MEAN_LOGPROB_ERROR = 0.25
 
 
 class _Completion(NamedTuple):
@@ -81,19 +88,14 @@ async def _complete(
 
 
 async def _connect(
-    rig: Rig, model: str, transport: Transport, chunk_tokens: int, exact: bool, *more: str
+    rig: Rig, model: str, transport: Transport, chunk_tokens: int, *more: str
 ) -> Client:
-    """A cluster that is checked is exact and small, so that several fit on the GPU."""
-    flags = [model, "--load-format=dummy", f"--max-num-batched-tokens={chunk_tokens}"]
-    flags += [f"--kv-transport={transport}", *more]
-    flags += ["--device=cuda", "--kernels=triton"] if rig.gpus else ["--device=cpu"]
-    if exact or not rig.gpus:
-        flags += [
-            "--deterministic",
-            "--max-num-seqs=8",
-            "--max-model-len=2048",
-            "--num-blocks=1024",
-        ]
+    flags = [model, "--load-format=dummy", "--prefill=1", "--decode=1"]
+    flags += [f"--max-num-batched-tokens={chunk_tokens}", f"--kv-transport={transport}"]
+    if rig.gpus:
+        flags += ["--device=cuda", "--kernels=triton", *more]
+    else:  # a CPU is always exact, and stages that ask for the same flags share a cluster
+        flags += ["--device=cpu", *sorted({*_EXACT, *more})]
     return Client(await rig.cluster(*flags), _TIMEOUT_S)
 
 
@@ -125,21 +127,69 @@ def check_gloo(rig: Rig) -> None:
 
 def check_parallel(rig: Rig) -> None:
     """Both workers have two ranks, since bits are equal only within one layout."""
-    flags = ["--tensor-parallel-size=2", "--quantization=int8", "--kv-cache-dtype=fp8"]
-    if rig.gpus:
-        flags.append("--gpus=" + ",".join(str(rank % rig.gpus) for rank in range(4)))
-    if 0 < rig.gpus < 4:
-        os.environ[SHARE_GPU_VARIABLE] = "1"
-    transport: Transport = "nccl" if rig.gpus else "gloo"
+    transport, flags = _two_ranks_each(rig)
     kills = ("decode",) if rig.gpus else ()
-    rig.loop.run(_check_cluster(rig, transport, "shape:tiny-moe", kills, *flags))
+    rig.loop.run(_check_cluster(rig, transport, _EXPERT_MODEL, kills, *flags, *_EIGHT_BITS))
+
+
+def check_all_reduce(rig: Rig) -> None:
+    """The default mode sums with NCCL's all-reduce, whose bits depend on the batch.
+
+    So the answers to a batch of unequal prompts are scored by one rank with other kernels.
+    """
+    sizes, (transport, flags) = rig.sizes, _two_ranks_each(rig)
+    options: dict[str, Any] = {"device": "cuda", "kernels": "reference", "enforce_eager": True}
+    model = sizes.small_model
+    if not rig.gpus:  # a CPU has one mode, so a rehearsal uses the cluster of the `parallel` stage
+        model, flags = _EXPERT_MODEL, [*flags, *_EIGHT_BITS]
+        options = {"device": "cpu", "threads": 1, "quantization": "int8", "kv_cache_dtype": "fp8"}
+    lengths = [sizes.small_prompt_tokens // part for part in (1, 2, 5, 20, 100)]
+    prompts = [rig.prompt(length) for length in lengths]
+
+    async def batch() -> list[_Completion]:
+        client = await _connect(rig, model, transport, sizes.small_chunk_tokens, *_SMALL, *flags)
+        async with aclosing(client):
+            return await asyncio.gather(*(_complete(client, p, _OUTPUT_TOKENS) for p in prompts))
+
+    replies = rig.loop.run(batch())
+    breakdowns = [reply.breakdown for reply in replies]
+    shipped = all(one.kv_bytes > 0 and one.attempts == 1 for one in breakdowns)
+    rig.tell(Check("every prompt's KV is shipped, at the first attempt", shipped))
+    with LLM(model, load_format="dummy", max_model_len=2048, num_blocks=256, **options) as one_rank:
+        for prompt, reply in zip(prompts, replies, strict=True):
+            error = _mean_logprob_error(one_rank, prompt, reply)
+            what = f"one rank agrees with the answer to {len(prompt):,} tokens"
+            detail = f"mean error of a log-probability {error:.1e}, at most {_MEAN_LOGPROB_ERROR:g}"
+            rig.tell(Check(what, error <= _MEAN_LOGPROB_ERROR, detail))
+
+
+def _two_ranks_each(rig: Rig) -> tuple[Transport, list[str]]:
+    """The transport and the flags of two workers with two ranks each, on any number of GPUs."""
+    flags = ["--tensor-parallel-size=2"]
+    if not rig.gpus:
+        return "gloo", flags
+    if rig.gpus < 4:
+        os.environ[SHARE_GPU_VARIABLE] = "1"
+    return "nccl", [*flags, "--gpus=" + ",".join(str(rank % rig.gpus) for rank in range(4))]
+
+
+def _mean_logprob_error(llm: LLM, prompt: list[int], reply: _Completion) -> float:
+    tokens = prompt + [token for token, _ in reply.steps]
+    params = SamplingParams(max_tokens=1, prompt_logprobs=0)
+    (scored,) = llm.generate(tokens, params, use_tqdm=False)
+    assert scored.prompt_logprobs is not None
+    tables = [table for table in scored.prompt_logprobs[len(prompt) :] if table]
+    return statistics.fmean(
+        abs(table[token].logprob - logprob)
+        for table, (token, logprob) in zip(tables, reply.steps, strict=True)
+    )
 
 
 async def _check_cluster(
     rig: Rig, transport: Transport, model: str, kills: tuple[str, ...], *flags: str
 ) -> None:
     sizes = rig.sizes
-    client = await _connect(rig, model, transport, sizes.small_chunk_tokens, True, *flags)
+    client = await _connect(rig, model, transport, sizes.small_chunk_tokens, *_EXACT, *flags)
     async with aclosing(client):
         prompt = rig.prompt(sizes.small_prompt_tokens)
         reply = await _complete(client, prompt, _OUTPUT_TOKENS)
@@ -198,7 +248,7 @@ def measure_transfer(rig: Rig) -> None:
     rig.tell(Figure(f"link bandwidth over {transport}, pool to pool", bandwidth / 1e9, "GB/s"))
 
     async def long_prefills() -> list[_Completion]:
-        client = await _connect(rig, sizes.model, transport, sizes.chunk_tokens, exact=False)
+        client = await _connect(rig, sizes.model, transport, sizes.chunk_tokens)
         async with aclosing(client):
             prompts = [rig.prompt(sizes.prefill_tokens) for _ in range(1 + sizes.runs)]
             return [await _complete(client, prompt, 2) for prompt in prompts][1:]
