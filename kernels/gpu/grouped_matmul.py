@@ -310,6 +310,7 @@ class GroupedMatmul:
             x, x_scales = quantize(x, operand.dtype, shape.in_width, gpu)
         elif tile.method == "widened":
             slab = shape.slab_columns(tile)
+            assert slab, "the scratch memory cannot hold one column of tiles"
             operand = x.new_empty((shape.experts if num_rows else 0, slab, shape.in_width))
         programs = shape.programs(tile, num_rows, slab or shape.out_width)
         splits = count_splits(gpu, shape, tile, programs)

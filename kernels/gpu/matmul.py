@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kvrelay.kernels.gpu import launch
-from kvrelay.kernels.gpu.matmul_tiling import matmul_tile
+from kvrelay.kernels.gpu.matmul_tiling import MatmulTile, matmul_tile
 from kvrelay.kernels.gpu.tiling import ceil_div
 
 
@@ -37,19 +37,20 @@ def _matmul_kernel(
     num_tokens,
     OUT: tl.constexpr,
     IN: tl.constexpr,
-    SIDE: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
 ):
     row_tile, column_tile = banded_tile(
-        tl.program_id(0), (num_tokens + SIDE - 1) // SIDE, (OUT + SIDE - 1) // SIDE
+        tl.program_id(0), (num_tokens + ROWS - 1) // ROWS, (OUT + COLUMNS - 1) // COLUMNS
     )
-    rows = row_tile.to(tl.int64) * SIDE + tl.arange(0, SIDE)[:, None]
-    columns = column_tile.to(tl.int64) * SIDE + tl.arange(0, SIDE)[None, :]
+    rows = row_tile.to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    columns = column_tile.to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
 
     steps = tl.arange(0, STEP)
     x_ptrs = x_ptr + rows * IN + steps[None, :]
     weight_ptrs = weight_ptr + columns * IN + steps[:, None]
-    out = tl.full((SIDE, SIDE), 0.0, tl.float32)
+    out = tl.full((ROWS, COLUMNS), 0.0, tl.float32)
     for first in range(0, IN, STEP):
         x_mask = rows < num_tokens
         weight_mask = columns < OUT
@@ -71,16 +72,22 @@ def aligned(x: Tensor) -> Tensor:
     return x.clone(memory_format=torch.contiguous_format)
 
 
-def matmul(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+def matmul(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    tile: MatmulTile | None = None,
+) -> Tensor:
     """x: [T, in]. weight: [out, in]. bias: [out]. Returns [T, out] in `dtype`."""
     num_tokens, (out_width, in_width) = x.shape[0], weight.shape
     out = x.new_empty((num_tokens, out_width), dtype=dtype)
     if num_tokens == 0:
         return out
-    tile = matmul_tile(x.itemsize)
+    tile = tile or matmul_tile(x.itemsize)
     launch.launch(
         _matmul_kernel,
-        (ceil_div(num_tokens, tile.rows) * ceil_div(out_width, tile.rows),),
+        (ceil_div(num_tokens, tile.rows) * ceil_div(out_width, tile.columns),),
         aligned(x),
         weight,
         bias,
@@ -88,7 +95,8 @@ def matmul(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -
         num_tokens,
         OUT=out_width,
         IN=in_width,
-        SIDE=tile.rows,
+        ROWS=tile.rows,
+        COLUMNS=tile.columns,
         STEP=tile.step,
         num_warps=tile.warps,
         num_stages=tile.stages,

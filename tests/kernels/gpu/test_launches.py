@@ -97,7 +97,7 @@ def test_one_mixed_step_compiles_every_tile_of_8_bit_matmuls_and_experts(determi
         run_step(decoder, 0, [17_000])  # enough for so narrow a model to take the largest tile
     assert {launch.key() for launch in serving} <= {launch.key() for launch in warm_up}
     tiles = {launch.kwargs["ROWS"] for launch in serving if launch.name == "grouped_matmul"}
-    assert tiles == ({64} if deterministic else {16, 32, 64, 128})
+    assert tiles == ({64} if deterministic else {16, 32, 64, 128, 256})
 
 
 @both_modes

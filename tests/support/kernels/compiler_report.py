@@ -4,7 +4,9 @@ It needs no GPU, but must run without TRITON_INTERPRET. From the tests folder:
 
     python -m support.kernels.compiler_report H100 A100
 
-With --wide it takes every kind of kernel that the larger models launch, which takes minutes.
+By default it takes one model's kernels and a sample of the others. --long takes three models' and
+every tile of the 8-bit matmuls, and --wide every kind that the larger models launch. Both take
+minutes.
 """
 
 import json
@@ -20,25 +22,21 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 
 from kvrelay.common.checkpoint.formats.fp8 import Fp8
+from kvrelay.kernels.gpu import ptxas
 from support.kernels.launches import GPUS, Launch, meta_decoder, recorded, run_copies, run_step
+from support.kernels.matmuls import FORMS, MetaMlp, method_of
 
-SHAPES = ("qwen3-0.6b", "qwen3-8b", "llama-3.1-8b")
-INT8, FP8_CACHE = {"quantization": "int8"}, {"kv_cache_dtype": "fp8"}
-FP8_BLOCKS = {"spec": {"weight_format": Fp8((128, 128))}}
+CUDA_MAJOR = 13  # of the driver that the pinned torch needs
+SHAPES = ("qwen3-8b", "qwen3-0.6b", "llama-3.1-8b")
+INT8, W8A8 = {"quantization": "int8"}, {"quantization": "w8a8"}
+FP8_CACHE, FP8_BLOCKS = {"kv_cache_dtype": "fp8"}, {"spec": {"weight_format": Fp8((128, 128))}}
 # A shape, its settings, and by GPU the kernels to take: the first launch with these constants.
 SAMPLES = [
-    ("qwen3-8b", INT8, {"H100": {"grouped_matmul": {"ROWS": 16}}}),
-    ("qwen3-8b", INT8, {"H100": {"grouped_matmul": {"ROWS": 64}}}),
-    (
-        "qwen3-8b-fp8",
-        {},
-        {"H100": {"grouped_matmul": {"ROWS": 128}}, "A100": {"grouped_matmul": {"ROWS": 16}}},
-    ),
     (
         "mixtral-8x7b",
         {"size": 2},
         {
-            "H100": {"route": {}, "group": {}, "combine": {}, "embed": {}},
+            "H100": {"route": {}, "group": {}, "combine": {}, "embed": {}, "write_kv": {}},
             "A100": {"grouped_matmul": {"ROWS": 128, "GATED": True}},
         },
     ),
@@ -48,10 +46,26 @@ SAMPLES = [
         {"H100": {"attention": {"ROWS": 16}}, "A100": {"write_kv": {}}, "L40S": {"write_kv": {}}},
     ),
 ]
+# By GPU: the weights' form, whether they are experts, and the matmul's method and rows.
+MATMUL_SAMPLES = {
+    "H100": [
+        ("int8", False, "direct", 64),
+        ("int8", True, "widened", 256),
+        ("fp8 blocks", False, "direct", 16),
+        ("fp8 rows", True, "fp8", 128),
+        ("w8a8", False, "int8", 128),
+    ],
+    "A100": [
+        ("fp8 blocks", False, "direct", 16),
+        ("int8", False, "widened", 256),
+        ("w8a8", False, "int8", 16),
+    ],
+    "L40S": [("fp8 blocks", False, "fp8", 128), ("w8a8", True, "int8", 128)],
+}
 WIDE = [
     (shape, {**settings, "size": size})
     for shape in ("qwen3-8b", "qwen3-30b-a3b", "mixtral-8x7b", "mistral-7b")
-    for settings in ({}, INT8, FP8_BLOCKS | FP8_CACHE)
+    for settings in ({}, INT8, W8A8, FP8_BLOCKS | FP8_CACHE)
     for size in (1, 2, 4, 8)
 ]
 
@@ -62,7 +76,10 @@ def compile_launch(launch: Launch, capability: int) -> Any:
         make_backend(target), launch.kwargs, *launch.bind(capability)
     )
     source = ASTSource(launch.kernel, signature, constants, attributes)
-    return triton.compile(source, target=target, options=options.__dict__)
+    with triton.knobs.nvidia.scope():
+        if capability == 90:
+            ptxas.use_newest(CUDA_MAJOR)
+        return triton.compile(source, target=target, options=options.__dict__)
 
 
 def describe(compiled: Any) -> dict[str, Any]:
@@ -72,13 +89,16 @@ def describe(compiled: Any) -> dict[str, Any]:
         command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin.name]
         usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     used = {name: int(amount) for name, amount in re.findall(r"(\w+):(\d+)", usage)}
-    ptx = compiled.asm["ptx"]
+    ptx, ttgir = compiled.asm["ptx"], compiled.asm["ttgir"]
     return {
         "registers": used["REG"],
         "spilled_bytes": used["STACK"] + used["LOCAL"],
         "shared_bytes": compiled.metadata.shared,
         "warps": compiled.metadata.num_warps,
         "tensor_cores": sorted(set(re.findall(r"wgmma\.mma_async|mma\.sync", ptx))),
+        "dot_types": sorted(set(re.findall(r"mma\S*\.m\d+n\d+k\d+\S*\.(bf16|e4m3|s8)\b", ptx))),
+        "sums_in_place": len(re.findall(r"= ttng\.warp_group_dot \S+ \S+ %(?!cst)", ttgir)),
+        "ptx_version": re.search(r"\.version (\S+)", ptx)[1],
         "operands_in_registers": bool(re.search(r"wgmma\.mma_async\S* \{[^}]*\}, \{", ptx)),
         "partial_waits": len(re.findall(r"wgmma\.wait_group\S* [1-9]", ptx)),
         "wide_loads": len(re.findall(r"ld\.global\S*\.(?:v4\.b32|v2\.b64)", ptx)),
@@ -102,7 +122,14 @@ def launches_of(shape: str, gpu: str, **settings: Any) -> list[Launch]:
 
 def usual_set(gpu: str) -> Iterator[tuple[str, Launch]]:
     if gpu != "L40S":  # it differs from an A100 only where there is FP8
-        yield from ((shape, launch) for shape in SHAPES for launch in launches_of(shape, gpu))
+        yield from ((SHAPES[0], launch) for launch in launches_of(SHAPES[0], gpu))
+    for form, experts, method, rows in MATMUL_SAMPLES[gpu]:
+        launches = MetaMlp(gpu, form, experts).first_use
+        tiles = [(method_of(launch), launch.kwargs["ROWS"]) for launch in launches]
+        place = tiles.index((method, rows))
+        yield form, launches[place]
+        if method != "direct":  # the pass that prepares its operand
+            yield form, launches[place - 1]
     for shape, settings, wanted in SAMPLES:
         launches = launches_of(shape, gpu, **settings) if gpu in wanted else []
         for name, constants in wanted.get(gpu, {}).items():
@@ -110,12 +137,19 @@ def usual_set(gpu: str) -> Iterator[tuple[str, Launch]]:
             yield shape, next(one for one in named if constants.items() <= one.kwargs.items())
 
 
+def long_set(gpu: str) -> Iterator[tuple[str, Launch]]:
+    yield from usual_set(gpu)
+    for shape in SHAPES[1:] if gpu != "L40S" else ():
+        yield from ((shape, launch) for launch in launches_of(shape, gpu))
+    for form in FORMS:
+        yield from ((form, launch) for launch in MetaMlp(gpu, form).first_use)
+        yield form, MetaMlp(gpu, form, experts=True).launches(8192)[1]
+        yield form, MetaMlp(gpu, form, deterministic=True).launches(8192)[-1]
+
+
 def wide_set(gpu: str) -> Iterator[tuple[str, Launch]]:
-    kinds = {}
     for shape, settings in WIDE:
-        for launch in launches_of(shape, gpu, **settings):
-            kinds.setdefault(_kind(launch), (shape, launch))
-    yield from kinds.values()
+        yield from ((shape, launch) for launch in launches_of(shape, gpu, **settings))
 
 
 def _kind(launch: Launch) -> str:
@@ -129,19 +163,20 @@ def _kind(launch: Launch) -> str:
             out % constants.get("COLUMNS", 128) > 0,
             group % constants["STEP"] > 0,
         )
-        constants["grouped"] = group < width
+        constants["grouped"], constants["SLAB"] = group < width, bool(constants.get("SLAB"))
     return f"{launch.name} {[getattr(arg, 'dtype', None) for arg in launch.args]} {constants}"
 
 
-def report(gpu: str, wide: bool = False) -> list[dict[str, Any]]:
+def report(gpu: str, chosen_set: Any = usual_set) -> list[dict[str, Any]]:
     distinct = {}
-    for shape, launch in wide_set(gpu) if wide else usual_set(gpu):
-        distinct.setdefault(launch.key(), (shape, launch))
+    for shape, launch in chosen_set(gpu):
+        distinct.setdefault(_kind(launch), (shape, launch))
     return [
         {
             "gpu": gpu,
             "shape": shape,
             "kernel": launch.name,
+            "method": method_of(launch),
             "rows": launch.kwargs.get("ROWS"),
             "types": sorted({str(arg.dtype) for arg in launch.args if hasattr(arg, "dtype")}),
             **describe(compile_launch(launch, GPUS[gpu].capability)),
@@ -151,5 +186,7 @@ def report(gpu: str, wide: bool = False) -> list[dict[str, Any]]:
 
 
 if __name__ == "__main__":
-    gpus, wide = [name for name in sys.argv[1:] if name != "--wide"], "--wide" in sys.argv
-    print(json.dumps([row for gpu in gpus for row in report(gpu, wide)], indent=1))
+    sets = {"--long": long_set, "--wide": wide_set}
+    chosen = next((sets[word] for word in sys.argv if word in sets), usual_set)
+    gpus = [word for word in sys.argv[1:] if word not in sets]
+    print(json.dumps([row for gpu in gpus for row in report(gpu, chosen)], indent=1))
