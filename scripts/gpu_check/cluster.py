@@ -29,7 +29,7 @@ _SMALL = ("--max-num-seqs=8", "--max-model-len=2048", "--num-blocks=1024")  # se
 _EXACT = (*_SMALL, "--deterministic")
 _EXPERT_MODEL = "shape:tiny-moe"
 _EIGHT_BITS = ("--quantization=int8", "--kv-cache-dtype=fp8")
-# Rounding moves a log-probability by hundredths. A wrong sum moves a greedy token's by 2 or more.
+# Rounding moves a log-probability by hundredths. A wrong sum moves a greedy token's by units.
 _MEAN_LOGPROB_ERROR = 0.25
 
 
@@ -139,7 +139,8 @@ def check_all_reduce(rig: Rig) -> None:
     """
     sizes, (transport, flags) = rig.sizes, _two_ranks_each(rig)
     options: dict[str, Any] = {"device": "cuda", "kernels": "reference", "enforce_eager": True}
-    model = sizes.small_model
+    # Ranks that share a GPU wait for a time slice at every all-reduce, so they get few layers.
+    model = sizes.small_model if rig.gpus >= 4 else "shape:tiny"
     if not rig.gpus:  # a CPU has one mode, so a rehearsal uses the cluster of the `parallel` stage
         model, flags = _EXPERT_MODEL, [*flags, *_EIGHT_BITS]
         options = {"device": "cpu", "threads": 1, "quantization": "int8", "kv_cache_dtype": "fp8"}

@@ -1,8 +1,6 @@
-"""A driver that cannot run torch stops the install and each command, and names its cure.
+"""A driver that cannot run torch stops the install and each command, and names its cure."""
 
-The driver is a stand-in for libcuda.so.1, which the product loads as it would the real one.
-"""
-
+import functools
 import os
 import shutil
 import signal
@@ -20,26 +18,12 @@ from kvrelay.cli import serve
 from kvrelay.llm import LLM
 from kvrelay.settings import driver
 from kvrelay.settings.driver import DriverError, TorchBuild
+from support.fake_driver import build_driver, driver_env, write_torch
 
 ROOT = Path(__file__).parents[2]
 RELEASE = torch.__version__.partition("+")[0]
 PINNED = (ROOT / "constraints.txt").read_text().partition("\ntorch==")[2].split()[0]
-LIBCUDA = """
-#include <stdlib.h>
-static int setting(const char *name) { return atoi(getenv(name)); }
-int cuDriverGetVersion(int *version) { *version = setting("FAKE_VERSION"); return 0; }
-int cuInit(unsigned flags) {
-    const char *visible = getenv("CUDA_VISIBLE_DEVICES");
-    return visible && !*visible ? 100 : setting("FAKE_ERROR");
-}
-int cuGetErrorString(int code, const char **text) { *text = "system not ready"; return 0; }
-int cuDeviceGetCount(int *count) { *count = 2; return 0; }
-int cuDeviceGet(int *device, int index) { *device = 40 + index; return 0; }
-int cuDeviceGetAttribute(int *value, int attribute, int device) {
-    *value = attribute == 75 && device == 41 ? setting("FAKE_CAPABILITY") : 8;
-    return 0;
-}
-"""
+command_line = functools.cache(cli.build_app)
 
 
 def cure(python, release):
@@ -49,22 +33,18 @@ def cure(python, release):
 
 @pytest.fixture(scope="module")
 def library_folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("driver")
-    command = ["cc", "-shared", "-fPIC", "-xc", "-", "-o", folder / "libcuda.so.1"]
-    subprocess.run(command, input=LIBCUDA, text=True, check=True)
-    return folder
+    return build_driver(tmp_path_factory.mktemp("driver"))
 
 
 @pytest.fixture
 def host(library_folder, monkeypatch):
     """A host with two GPUs, by default with a driver for CUDA 12.8 and a torch for CUDA 13."""
 
-    def set_up(version=12080, capability=9, error=0, torch_cuda=13):
-        for name, value in {"VERSION": version, "CAPABILITY": capability, "ERROR": error}.items():
-            monkeypatch.setenv(f"FAKE_{name}", str(value))
+    def set_up(torch_cuda=13, **settings):
+        for name, value in driver_env(library_folder, **settings).items():
+            monkeypatch.setenv(name, value)
         monkeypatch.setattr(driver, "installed_torch", lambda: TorchBuild(RELEASE, torch_cuda))
 
-    monkeypatch.setenv("LD_LIBRARY_PATH", str(library_folder))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)  # as NVML says with any driver
     set_up()
@@ -125,7 +105,7 @@ def no_download(monkeypatch):
 
 
 def run(line):
-    return CliRunner().invoke(cli.build_app(), line.split(), catch_exceptions=False)
+    return CliRunner().invoke(command_line(), line.split(), catch_exceptions=False)
 
 
 @pytest.mark.parametrize("line", ["serve --port 0", "worker --role decode"])
@@ -175,12 +155,10 @@ def test_the_install_stops_before_pip_and_goes_on_after_the_cure(host, checkout)
     assert (refused.returncode, refused.stdout) == (1, "")
     assert cure(checkout / ".venv/bin/python", PINNED) in refused.stderr
 
-    package = next(checkout.glob(".venv/lib/*/site-packages")) / "torch"
-    package.mkdir()
-    (package / "__init__.py").touch()
-    (package / "version.py").write_text("__version__ = '2.0.0+cu126'; cuda = '12.6'")
+    (packages,) = checkout.glob(".venv/lib/*/site-packages")
+    write_torch(packages, "2.0.0+cu126", "12.6")
     assert launch(checkout).returncode == 1  # pip would replace that release
-    (package / "version.py").write_text(f"__version__ = '{PINNED}+cu126'; cuda = '12.6'")
+    write_torch(packages, f"{PINNED}+cu126", "12.6")
     assert launch(checkout).stdout == "pip install\nserve\n"
 
 

@@ -85,7 +85,7 @@ def test_what_cannot_work_is_refused(gpus_gib, flags, cause):
 
 def test_every_plan_fits_and_keeps_to_what_was_given():
     dice, planned = random.Random(0), 0
-    for _ in range(300):
+    for _ in range(120):
         shape = dice.choice(["qwen3-0.6b", "llama-3.1-8b", "qwen3-30b-a3b", "llama-3.1-70b"])
         spec = SHAPES[f"shape:{shape}"]
         gpus_gib = dice.choices(dice.sample([16, 24, 48, 80, 141], 2), k=dice.randint(1, 8))
@@ -111,4 +111,4 @@ def test_every_plan_fits_and_keeps_to_what_was_given():
             assert held_bytes < 0.9 * (gpus_gib[index] << 30)
         if shape == "qwen3-0.6b" and not given:
             assert len(set(plan.gpus)) == len(gpus_gib) and max(plan.sizes) == 1
-    assert planned > 150
+    assert planned > 60

@@ -6,6 +6,7 @@ import signal
 import pytest
 
 from support.cluster import until
+from support.fake_driver import build_driver, driver_env, write_torch
 from support.gates import Gates
 from support.ray_nodes import ray_env, start_node
 
@@ -60,6 +61,17 @@ def test_with_no_cluster_it_says_so_and_starts_none(network):
     assert refused.process.wait(240) == 1
     assert "kvrelay: error: found no running Ray cluster" in refused.output
     assert not any("raylet" in line for line in lone.command_lines().values())
+
+
+@pytest.mark.long
+def test_a_node_with_an_old_driver_is_named_before_the_model_is_looked_for(network, tmp_path):
+    lone = network.hosts[2]
+    write_torch(tmp_path, "2.13.0+cu130", "13.0")
+    env = driver_env(build_driver(tmp_path)) | {"PYTHONPATH": str(tmp_path)}
+    start_node(lone, lone, cpus=1, gpus=1, env=env).wait_for("Ray runtime started")
+    refused = lone.kvrelay("serve", tmp_path / "no-model", "--launcher", "ray", env=ray_env(lone))
+    assert refused.process.wait(240) == 1
+    assert f"on node {lone.address}: the NVIDIA driver is too old" in refused.output
 
 
 def test_a_worker_that_no_node_has_room_for_is_refused(nodes):
