@@ -94,10 +94,11 @@ def test_chunks_that_end_around_a_tile_edge(deterministic, capability):
     check(ops, *make_case(entries, 0, (2, 1, 16, 16), DTYPES[-1]))
 
 
-@pytest.mark.parametrize(("entries", "dtype"), in_types([[Entry(0, 1200, 1), Entry(1, 63, 1)]]))
-def test_split_decodes_merge(entries, dtype):
-    # The long one has more splits than one pass of the merge takes.
-    check_split(operations(**SPLITTING), *make_case(entries, 2, (3, 1, 128, 16), dtype))
+@pytest.mark.parametrize(("shape", "dtype"), in_types([(6, 1, 128, 16)]), ids=str)
+def test_split_decodes_and_short_chunks_merge(shape, dtype):
+    # The long one has more splits, and more rows, than one pass of the merge takes.
+    entries = [Entry(1, 63, 1), Entry(0, 639, 2)]
+    check_split(operations(**SPLITTING), *make_case(entries, 1, shape, dtype))
 
 
 @pytest.mark.parametrize(("shape", "dtype"), in_types([(6, 2, 16, 16), (5, 1, 10, 4)]), ids=str)
@@ -111,9 +112,9 @@ def test_split_chunks_merge_and_can_run_again(shape, dtype):
 
 def test_a_split_may_hold_no_key_that_some_rows_see():
     """The first split is before the last tokens' windows, and the last after the first tokens."""
-    case = make_case([Entry(0, 100, 128), Entry(1, 60, 1)], 0, (1, 1, 16, 16), DTYPES[-1])
+    case = make_case([Entry(0, 100, 128)], 0, (1, 1, 16, 16), DTYPES[-1])
     with mock.patch.object(tiling, "prefill_splitting", return_value=tiling.Splitting(4, 4, 1)):
-        check(operations(capability=80), *case, window=50)
+        check_split(operations(capability=80), *case, window=50)
 
 
 def test_scores_far_below_zero_still_merge():
