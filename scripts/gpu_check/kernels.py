@@ -100,7 +100,9 @@ def check_shapes(rig: Rig) -> None:
         return decoder.logits(states[-long - 4 :])
 
     for shape, quantization in [*((one, None) for one in rig.sizes.shapes), *rig.sizes.quantized]:
-        load = partial(_decoder, rig, shape, tables=tables, compile=False, quantization=quantization)
+        load = partial(
+            _decoder, rig, shape, tables=tables, compile=False, quantization=quantization
+        )
         what = f"logits of {_LAYERS} layers of {shape} {quantization or ''}".rstrip()
         limit = _FP8_ERROR if SHAPES[shape].weight_format.label else _DECODER_ERROR
         limit = _W8A8_ERROR if quantization == "w8a8" else limit

@@ -14,7 +14,7 @@ import typer
 
 from gpu_check.processes import StageProcess, run_together
 from gpu_check.report import GpuCheckReport, render, save
-from gpu_check.schedule import CPU_SIZES, GPU_SIZES, STAGES, plan_waves
+from gpu_check.schedule import CPU_SIZES, GPU_SIZES, STAGES, choose_stages, plan_waves
 from kvrelay.common.errors import ConfigError
 from kvrelay.process.lifecycle import print_error
 
@@ -86,7 +86,7 @@ def main(
             raise ConfigError("--deadline-scale must be a number above 0")
         gpus = [] if cpu else _find_gpus()
         out.mkdir(parents=True, exist_ok=True)
-        names = [name for name in STAGES if not stages or name in stages]
+        names = choose_stages(stages or [], bool(gpus))
         report = run_check(names, gpus, out, serial, deadline_scale)
     except (ConfigError, OSError) as error:
         print_error(str(error))

@@ -1,43 +1,102 @@
 """The stage that checks and times 8-bit matmuls and experts, at the shapes of real models."""
 
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 import torch
+from torch import Tensor
+from torch.nn import functional
 
 from gpu_check.report import Figure
 from gpu_check.rig import Rig
 from kvrelay.common.models.layers.mlp import Experts
 from kvrelay.common.models.shapes import SHAPES
+from kvrelay.kernels.gpu import routing
+from kvrelay.kernels.gpu.attention import new_counters
+from kvrelay.kernels.gpu.grouped_matmul import GroupedMatmul
 from kvrelay.kernels.gpu.kernels import TritonKernels
-from kvrelay.kernels.interface import Quantized
+from kvrelay.kernels.gpu.matmul_tiling import MatmulShape, MatmulTile, choose_tile, matmul_tiles
+from kvrelay.kernels.gpu.tiling import Gpu
+from kvrelay.kernels.interface import Matrix, Quantized
 from kvrelay.kernels.reference.kernels import ReferenceKernels
 
-_ERROR = 0.02
+FORMS = ("int8", "w8a8", "FP8")
+# Relative errors. Rounding inputs costs a matmul about 0.7% in int8, and 2.7% in e4m3.
+ERROR, FP8_ERROR = 0.025, 0.08
 _FP8_GROUP = 128
+
+
+class GateUp:
+    """One batch's gate and up matmul, whose weights are too large for a GPU's L2 cache.
+
+    It is always given its tile, so that the tiles of other batches are not compiled.
+    """
+
+    def __init__(self, what: str, x: Tensor, weight: Matrix, groups: routing.Groups | None) -> None:
+        gpu, per_token = Gpu.of(x.device), groups.per_token if groups else 1
+        shape = MatmulShape.of(weight, x.dtype, x.dtype, per_token)
+        self.what, self.x, self.weight, self.groups = what, x, weight, groups
+        self.tiles = matmul_tiles(gpu, shape, deterministic=False)
+        self.tile = choose_tile(gpu, shape, self.tiles, len(x) * per_token)
+        self._multiply = GroupedMatmul(gpu, False, new_counters(x.device)).multiply
+
+    def __call__(self, tile: MatmulTile | None = None) -> Tensor:
+        x, groups, tile = self.x, self.groups, tile or self.tile
+        return self._multiply(x, self.weight, x.dtype, groups=groups, gated=bool(groups), tile=tile)
+
+
+def gate_ups(rig: Rig, form: str, model: str, batches: Sequence[int]) -> Iterator[GateUp]:
+    """`form` is one of FORMS, or "16-bit"."""
+    mlp, hidden = SHAPES[model].layers[0].mlp, SHAPES[model].hidden_size
+    stack = (mlp.count,) if isinstance(mlp, Experts) else ()
+    weight = _weight(rig, form, *stack, 2 * mlp.width, hidden)
+    for tokens in batches:
+        what, groups = f"{form} matmul, a batch of {tokens:,}", None
+        if isinstance(mlp, Experts):
+            what = f"{form} experts, a batch of {tokens:,}"
+            chosen = rig.randn(tokens, mlp.count).topk(mlp.per_token).indices.int()
+            groups = routing.group(chosen, mlp.count)
+        yield GateUp(what, rig.randn(tokens, hidden), weight, groups)
+
+
+def _weight(rig: Rig, form: str, *shape: int) -> Matrix:
+    wide, width = rig.randn(*shape), shape[-1]
+    if form not in FORMS:
+        return wide.mul_(width**-0.5)
+    dtype, groups = (
+        (torch.float8_e4m3fn, -(-width // _FP8_GROUP)) if form == "FP8" else (torch.int8, 1)
+    )
+    scales = (1 + torch.rand(*shape[:-1], groups, device=rig.device)) / (40 * width**0.5)
+    return Quantized((30 * wide).clamp(-127, 127).to(dtype), scales, form == "w8a8")
 
 
 @torch.inference_mode()
 def measure_matmuls(rig: Rig) -> None:
-    ops = TritonKernels(rig.device)
-    _measure_8_bits(rig, ops)
+    sizes, ops = rig.sizes, TritonKernels(rig.device)  # which also chooses the assembler
     _measure_experts(rig, ops)
+    for form in FORMS:
+        for matmul in gate_ups(rig, form, sizes.model, sizes.matmul_tokens):
+            _measure_8_bits(rig, matmul)
+    for form in FORMS[: sizes.most_variants]:
+        for matmul in gate_ups(rig, form, sizes.expert_model, sizes.expert_tokens):
+            _measure_8_bits(rig, matmul)
 
 
-def _measure_8_bits(rig: Rig, ops: TritonKernels) -> None:
-    """On the gate and up matrix, which is too large for a GPU's L2 cache."""
-    spec = SHAPES[rig.sizes.model]
-    rows, columns = 2 * spec.layers[0].mlp.width, spec.hidden_size
-    wide = rig.randn(rows, columns)
-    forms = {"int8": (torch.int8, 1), "FP8": (torch.float8_e4m3fn, -(-columns // _FP8_GROUP))}
-    for name, (dtype, groups) in forms.items():
-        scales = (1 + torch.rand(rows, groups, device=rig.device)) / (40 * columns**0.5)
-        weight = Quantized((30 * wide).clamp(-127, 127).to(dtype), scales)
-        for tokens in (rig.sizes.streams // 4, rig.sizes.attention_tokens):
-            what, x = f"{name} matmul, a batch of {tokens:,}", rig.randn(tokens, columns)
-            matmul = partial(ops.linear, x, weight, None)
-            rig.check_close(what, matmul(), ReferenceKernels().linear(x, weight, None), _ERROR)
-            ratio = rig.time_s(partial(ops.linear, x, wide, None)) / rig.time_s(matmul)
-            rig.tell(Figure(what, ratio, "x the speed of 16 bits"))
+def _measure_8_bits(rig: Rig, matmul: GateUp) -> None:
+    """Against the same weights in 16 bits: on cuBLAS, or as experts on the grouped kernel."""
+    x, weight = matmul.x, matmul.weight
+    assert isinstance(weight, Quantized)
+    grouped = weight.values.float().unflatten(-1, (-1, weight.group))
+    wide = grouped.mul_(weight.scales[..., None]).flatten(-2).to(x.dtype)
+    twin = (
+        GateUp("", x, wide, matmul.groups) if matmul.groups else partial(functional.linear, x, wide)
+    )
+    method = matmul.tile.method
+    what = f"{matmul.what} ({method})"
+    rig.check_close(what, matmul(), twin(), FP8_ERROR if method == "fp8" else ERROR)
+    ratio = rig.replay_time_s(twin) / rig.replay_time_s(matmul)
+    aim = 1 if len(x) == rig.sizes.matmul_tokens[-1] and not matmul.groups else None
+    rig.tell(Figure(what, ratio, "x the speed of 16 bits", aim=aim))
 
 
 def _measure_experts(rig: Rig, ops: TritonKernels) -> None:
@@ -47,7 +106,7 @@ def _measure_experts(rig: Rig, ops: TritonKernels) -> None:
     assert isinstance(experts, Experts)
     gate_up = rig.randn(experts.count, 2 * experts.width, hidden) * hidden**-0.5
     down = rig.randn(experts.count, hidden, experts.width) * experts.width**-0.5
-    for tokens in (rig.sizes.streams, rig.sizes.attention_tokens):
+    for tokens in rig.sizes.expert_tokens:
         what, x = (
             f"experts of {rig.sizes.expert_model}, {tokens:,} tokens",
             rig.randn(tokens, hidden),
@@ -57,9 +116,9 @@ def _measure_experts(rig: Rig, ops: TritonKernels) -> None:
         )
         mix = partial(ops.mix_experts, x, chosen, routing_weights, gate_up, down)
         expected = ReferenceKernels().mix_experts(x, chosen, routing_weights, gate_up, down)
-        rig.check_close(what, mix(), expected, _ERROR)
-        per_s, weights = 1 / rig.time_s(mix), 3 * hidden * experts.width
-        if tokens == rig.sizes.streams:
+        rig.check_close(what, mix(), expected, ERROR)
+        per_s, weights = 1 / rig.replay_time_s(mix), 3 * hidden * experts.width
+        if tokens <= rig.sizes.streams:
             read_bytes = len(chosen.unique()) * weights * rig.dtype.itemsize
             share, unit = read_bytes * per_s / rig.copy_bytes_per_s, "% of copy bandwidth"
         else:

@@ -20,10 +20,17 @@ from kvrelay.bench.client.requests import Address
 from kvrelay.bench.served import serving
 
 _START_TIMEOUT_S = 3600.0  # the stage's deadline comes first
+_CALLS_IN_A_GRAPH = 10
 
 
 class Skipped(Exception):
     """The stage cannot run on this machine."""
+
+
+def worst_row_error(actual: Tensor, expected: Tensor) -> float:
+    """The largest relative error of any row, so that no wrong token is averaged away."""
+    actual, expected = actual.flatten(1).float(), expected.flatten(1).float()
+    return float(((actual - expected).norm(dim=1) / expected.norm(dim=1)).max())
 
 
 class Rig:
@@ -46,9 +53,7 @@ class Rig:
         self._journal.flush()
 
     def check_close(self, what: str, actual: Tensor, expected: Tensor, limit: float) -> None:
-        """Checks the worst relative error of any row, so that no wrong token is averaged away."""
-        actual, expected = actual.flatten(1).float(), expected.flatten(1).float()
-        error = float(((actual - expected).norm(dim=1) / expected.norm(dim=1)).max())
+        error = worst_row_error(actual, expected)
         self.tell(Check(what, error <= limit, f"relative error {error:.1e}, at most {limit:g}"))
 
     def prompt(self, length: int) -> list[int]:
@@ -69,6 +74,18 @@ class Rig:
                 work()
             times_s.append((self._idle_at_s() - began_s) / calls)
         return statistics.median(times_s)
+
+    def replay_time_s(self, work: Callable[[], object]) -> float:
+        """One call's time in a CUDA graph, which leaves out the host's. It must have run before."""
+        if not self.gpus:
+            began_s = time.perf_counter()
+            work()
+            return time.perf_counter() - began_s
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            for _ in range(_CALLS_IN_A_GRAPH):
+                work()
+        return self.time_s(graph.replay, calls=2) / _CALLS_IN_A_GRAPH
 
     @functools.cached_property
     def copy_bytes_per_s(self) -> float:

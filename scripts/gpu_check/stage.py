@@ -24,11 +24,13 @@ _BODIES = MappingProxyType(
         "nccl": "cluster:check_nccl",
         "gloo": "cluster:check_gloo",
         "parallel": "cluster:check_parallel",
+        "all-reduce": "cluster:check_all_reduce",
         "products": "matmuls:measure_matmuls",
         "attention": "kernels:measure_attention",
         "serving": "engine:measure_serving",
         "baseline": "kernels:measure_baseline",
         "transfer": "cluster:measure_transfer",
+        "tiles": "tiles:sweep_tiles",
     }
 )
 

@@ -7,21 +7,28 @@ import signal
 import subprocess
 import sys
 import sysconfig
+from functools import partial
 from pathlib import Path
 
 import psutil
 import pytest
 import torch
+import typer
+from triton.runtime.errors import OutOfResources
+from typer.testing import CliRunner
 
 from gpu_check import processes
 from gpu_check.engine import decode_step_bytes, prefill_flops
-from gpu_check.main import run_check
+from gpu_check.main import main, run_check
 from gpu_check.processes import StageProcess
 from gpu_check.report import Figure, GpuCheckReport, StageResult, render
 from gpu_check.rig import Rig
-from gpu_check.schedule import GPU_SIZES, STAGES, plan_waves
+from gpu_check.schedule import GPU_SIZES, STAGES, choose_stages, plan_waves
 from gpu_check.test_stages import SELECTIONS
+from gpu_check.tiles import neighbours, sweep
 from kvrelay.common.models.shapes import SHAPES
+from kvrelay.kernels.gpu.tiling import Tile
+from kvrelay.settings import placement
 from support.link_ends import until
 
 ROOT = Path(__file__).parents[2]
@@ -52,8 +59,20 @@ def gpu_check(*arguments):
     return subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
 
 
-def test_a_rehearsal_runs_every_stage_and_says_that_it_had_no_gpu(tmp_path):
-    result = gpu_check("--cpu", "--out", tmp_path)
+# Those that start a second cluster, or that differ from `product-tests` only in their selection.
+SLOW_STAGES = {"parallel", "all-reduce", *SELECTIONS} - {"product-tests"}
+
+
+@pytest.mark.parametrize(
+    "named",
+    [
+        [name for name in STAGES if name not in SLOW_STAGES],
+        pytest.param([], marks=pytest.mark.long),
+    ],
+    ids=["most", "all"],
+)
+def test_a_rehearsal_runs_its_stages_and_says_that_it_had_no_gpu(tmp_path, named):
+    result = gpu_check("--cpu", "--out", tmp_path, *named)
     assert result.returncode == 0, (
         result.stdout + result.stderr + (tmp_path / "log.txt").read_text()
     )
@@ -61,12 +80,13 @@ def test_a_rehearsal_runs_every_stage_and_says_that_it_had_no_gpu(tmp_path):
     report = json.loads((tmp_path / "report.json").read_text())
     assert (report["version"], report["on_gpu"], report["gpus"]) == (1, False, [])
     statuses = {stage["stage"]: stage["status"] for stage in report["stages"]}
-    assert statuses == dict.fromkeys(STAGES, "passed") | {"nccl": "skipped"}
+    assert statuses == dict.fromkeys(named or STAGES, "passed") | {"nccl": "skipped"}
     ran = [stage for stage in report["stages"] if stage["status"] == "passed"]
     assert all(stage["checks"] or stage["figures"] for stage in ran)
     figures = [figure for stage in ran for figure in stage["figures"]]
     limits = [(f["needed"], f["aim"]) for f in figures if f["needed"] or f["aim"]]
-    assert limits == [(80, 92), (0.7, 1), (6.4, 5.5), (60, 85), (60, 80), (1.5, None), (None, 1)]
+    attention, matmuls, transfer = [(80, 92), (0.7, 1)], [(None, 1)] * 3, [(1.5, None), (None, 1)]
+    assert limits == [*attention, *matmuls, (6.4, 5.5), (60, 85), (60, 80), *transfer]
 
     table = (tmp_path / "report.txt").read_text()
     assert table.startswith("THESE FIGURES ARE NOT A GPU'S") and table in result.stdout
@@ -77,9 +97,13 @@ def test_a_rehearsal_runs_every_stage_and_says_that_it_had_no_gpu(tmp_path):
     ("arguments", "message"),
     [(["warp"], "no stage 'warp'"), (["--deadline-scale=0"], "above 0"), ([], "sees no GPU")],
 )
-def test_what_cannot_run_is_refused_in_one_line(tmp_path, arguments, message):
-    result = gpu_check("--out", tmp_path, *arguments)
-    assert result.returncode == 1 and message in result.stderr and "Traceback" not in result.stderr
+def test_what_cannot_run_is_refused_in_one_line(tmp_path, monkeypatch, arguments, message):
+    monkeypatch.setattr(placement, "count_gpus", lambda: 0)
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    app = typer.Typer()
+    app.command()(main)
+    result = CliRunner().invoke(app, ["--out", str(tmp_path), *arguments], catch_exceptions=False)
+    assert result.exit_code == 1 and message in result.stderr and result.stderr.count("\n") == 1
 
 
 @pytest.fixture
@@ -118,11 +142,14 @@ def test_a_stage_that_hangs_is_ended_with_its_children_and_keeps_what_it_told(st
     until(child_is_gone)
 
 
-def test_on_a_gpu_timed_stages_run_alone_and_the_deadlines_fit_in_eight_minutes():
-    waves = plan_waves(list(STAGES), on_gpu=True, serial=False)
-    assert [stages for wave in waves for stages in wave] == [[name] for name in STAGES]
+def test_on_a_gpu_timed_stages_run_alone_and_the_deadlines_fit_in_nine_minutes():
+    usual = choose_stages([], on_gpu=True)
+    assert [*usual, "tiles"] == list(STAGES) == choose_stages([], on_gpu=False)
+    assert choose_stages(["tiles", "shapes"], on_gpu=True) == ["shapes", "tiles"]
+    waves = plan_waves(usual, on_gpu=True, serial=False)
+    assert [stages for wave in waves for stages in wave] == [[name] for name in usual]
     assert all(len(wave) == 1 for wave in waves if any(STAGES[name].timed for (name,) in wave))
-    assert sum(max(STAGES[name].deadline_s for (name,) in wave) for wave in waves) < 480
+    assert sum(max(STAGES[name].deadline_s for (name,) in wave) for wave in waves) < 540
     assert plan_waves(list(STAGES), on_gpu=True, serial=True) == [[[name]] for name in STAGES]
 
 
@@ -135,6 +162,9 @@ def test_the_tests_that_a_gpu_runs_exist_and_leave_out_none_that_needs_one():
         if "pytest.mark." + "gpu" in path.read_text()
     }
     assert marked <= selected and all(path.exists() for path in selected)
+    for _, on_cpu in SELECTIONS.values():
+        path, _, test = on_cpu.partition("::")
+        assert f"def {test}" in (ROOT / "tests" / path).read_text()
 
 
 def test_a_gpus_figures_are_judged_in_their_own_direction():
@@ -156,6 +186,26 @@ def test_one_wrong_row_among_many_fails_a_comparison(fault, passed):
     actual[3] *= fault
     Rig(0, journal).check_close("rows", actual, torch.ones(1000, 8), limit=0.02)
     assert json.loads(journal.getvalue())[1]["passed"] is passed
+
+
+def test_a_sweep_names_the_quickest_tile_that_fits_and_is_right():
+    journal, current = io.BytesIO(), Tile(16, 64, warps=4, stages=3)
+    rig = Rig(1, journal)
+    # Less is quicker. The longest step does not fit, and the fewest warps give wrong results.
+    rig.replay_time_s = lambda work: 1e-6 * work.args[0].step * work.args[0].warps ** 2
+
+    def run(tile):
+        if tile.step == 128:
+            raise OutOfResources(2, 1, "shared memory")
+        return torch.full((2, 2), 1.0 if tile.warps > 2 else 2.0)
+
+    sweep(rig, "it", lambda t: partial(run, t), current, neighbours(current, ("step", "warps")))
+    check, *figures = (json.loads(line)[1] for line in journal.getvalue().splitlines())
+    assert (check["passed"], check["detail"]) == (False, "16x64, 2 warps, 3 stages")
+    assert [(figure["what"], round(figure["value"])) for figure in figures] == [
+        ("it, current: 16x64, 4 warps, 3 stages", 1024),
+        ("it, best: 16x32, 4 warps, 3 stages", 512),
+    ]
 
 
 def test_bytes_and_flops_follow_from_llamas_parameters():
