@@ -117,14 +117,15 @@ def _method(gpu: Gpu, shape: MatmulShape, rows: int) -> Method:
 
 
 def _step_and_stages(gpu: Gpu, shape: MatmulShape, method: Method, rows: int) -> tuple[int, int]:
-    stages = 4 if gpu.capability == 90 or method == "direct" or rows < 128 else 3
+    on_hopper = gpu.capability == 90
     if method == "int8":
-        return ACTIVATION_GROUP, stages
+        return ACTIVATION_GROUP, 4 if on_hopper or rows < 128 else 3
     if shape.dtype.itemsize == 4:
         return min(32, dot_width(shape.group)), 2
-    narrow_on_hopper = gpu.capability == 90 and shape.weight_dtype.itemsize == 1
-    long = (rows <= 32 or method == "fp8" or narrow_on_hopper) and shape.group % 128 == 0
-    return min(128 if long else 64, dot_width(shape.group)), stages
+    # Only Hopper's tensor cores read shared memory, so elsewhere a large tile's long step spills.
+    small = rows <= (64 if method == "fp8" else 32)
+    has_room = small or (on_hopper and shape.weight_dtype.itemsize == 1)
+    return min(128 if has_room and shape.group % 128 == 0 else 64, dot_width(shape.group)), 4
 
 
 def choose_tile(gpu: Gpu, shape: MatmulShape, tiles: list[MatmulTile], num_rows: int) -> MatmulTile:

@@ -60,7 +60,7 @@ MATMUL_SAMPLES = {
         ("int8", False, "widened", 256),
         ("w8a8", False, "int8", 16),
     ],
-    "L40S": [("fp8 blocks", False, "fp8", 128), ("w8a8", True, "int8", 128)],
+    "L40S": [("fp8 blocks", True, "fp8", 128), ("w8a8", True, "int8", 128)],
 }
 WIDE = [
     (shape, {**settings, "size": size})
