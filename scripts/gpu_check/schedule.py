@@ -21,7 +21,8 @@ STAGES = MappingProxyType(
     {
         "attention-tests": Stage("attention and its work items against references", 190),
         "kernel-tests": Stage("the other kernels against their references", 190),
-        "product-tests": Stage("8-bit matmuls, experts and the FP8 cache", 190),
+        "product-tests": Stage("8-bit matmuls, routing and the FP8 cache", 190),
+        "expert-tests": Stage("experts, and matmuls at full size", 190),
         "decoder-tests": Stage("the decoder against transformers", 190),
         "graph-tests": Stage("capture, replay, pool size, and steps with no host wait", 190),
         "link-tests": Stage("links whose sender freezes or dies in mid-transfer", 190),

@@ -1,6 +1,7 @@
 """The stages that run the checkout's own tests, which use a GPU where there is one."""
 
 import contextlib
+import shlex
 from collections import Counter
 from pathlib import Path
 from types import MappingProxyType
@@ -12,6 +13,10 @@ from gpu_check.rig import Rig
 
 _TESTS = Path(__file__).resolve().parents[2] / "tests"
 _DETAIL_CHARS = 200
+# They compile so many kernels that two stages share them.
+_MATMUL_TESTS = (
+    "kernels/gpu/test_grouped_matmul.py kernels/gpu/test_fp8.py common/models/test_8_bit_models.py"
+)
 
 # For each stage, pytest's arguments on a GPU, and one quick test that stands for them on a CPU.
 SELECTIONS = MappingProxyType(
@@ -26,9 +31,12 @@ SELECTIONS = MappingProxyType(
             "kernels/gpu/test_large_pool.py",
         ),
         "product-tests": (
-            "kernels/gpu/test_grouped_matmul.py kernels/gpu/test_fp8.py "
-            "common/models/test_8_bit_models.py",
+            f"{_MATMUL_TESTS} -k 'not (experts or full_size)'",
             "kernels/gpu/test_grouped_matmul.py::test_the_reference_widens_a_few_rows_at_a_time",
+        ),
+        "expert-tests": (
+            f"{_MATMUL_TESTS} -k 'experts or full_size'",
+            "kernels/gpu/test_grouped_matmul.py::test_padding_is_routed_like_the_first_token",
         ),
         "decoder-tests": (
             "common/models/test_decoder.py common/models/test_ranks.py",
@@ -69,7 +77,7 @@ def run_tests(rig: Rig) -> None:
     options = ["-v", "--tb=short", "--timeout=0", "-p", "no:cacheprovider"]
     reporter = _FailureReporter(rig)
     with contextlib.chdir(_TESTS):
-        code = pytest.main([*options, *selection.split()], plugins=[reporter])
+        code = pytest.main([*options, *shlex.split(selection)], plugins=[reporter])
     counts = ", ".join(f"{count} {outcome}" for outcome, count in reporter.counts.items())
     passed = code == pytest.ExitCode.OK and reporter.counts["passed"] > 0
     rig.tell(Check(selection, passed, counts or f"pytest's status was {int(code)}"))
