@@ -11,6 +11,7 @@ FP8_MAX = 448.0
 
 # Under w8a8, this many consecutive activations of one token share a scale. A row's last group may
 # be shorter. One scale for a whole token would let a few outliers round the rest to zero.
+# The C core has groups of its own: see cpu/csrc/inputs.c.
 ACTIVATION_GROUP = 128
 
 

@@ -5,6 +5,7 @@ from ctypes import (
     POINTER,
     Structure,
     Union,
+    c_char_p,
     c_float,
     c_int,
     c_int32,
@@ -14,7 +15,10 @@ from ctypes import (
 )
 from typing import Any
 
-WEIGHT_TYPES = ("bfloat16", "float16", "float32", "int8", "float8_e4m3fn")
+ELEMENT_TYPES = (
+    *("bfloat16", "float16", "float32", "int8", "float8_e4m3fn"),
+    *("bfloat16 dot", "int8 dot"),
+)
 SLICE_TOKENS = 576
 
 _NO_MEMORY = 1
@@ -33,7 +37,7 @@ def _fields(kind: type, names: str) -> list[tuple[str, type]]:
 
 
 class PoolShape(Structure):
-    _fields_ = _fields(c_int32, "caches kv_heads head_dim block_size fp8")
+    _fields_ = _fields(c_int32, "caches kv_heads head_dim block_size type")
 
 
 class Weights(Structure):
@@ -113,6 +117,8 @@ def declare_functions(library: CDLL) -> CDLL:
     address, count = c_void_p, c_int32
     logits = [address, c_int64, count, count]
     signatures: dict[str, tuple[type | None, list[type]]] = {
+        "core_instructions": (c_char_p, []),
+        "core_has_bfloat16_dot": (count, []),
         "core_create": (address, [POINTER(PoolShape), count]),
         "core_pack": (address, [address, POINTER(Weights)]),
         "core_take_rows": (address, [address, count, POINTER(c_size_t)]),

@@ -35,8 +35,7 @@ class CoreUnavailable(Exception):
 def load_core() -> ctypes.CDLL:
     """The core, built by $CC or the system's compiler unless a build for this host is cached."""
     compiler = _find_compiler()
-    # Every arm64 processor has NEON, and the core uses nothing newer.
-    target = ("-march=native",) if platform.machine() in ("x86_64", "AMD64") else ()
+    target = _native_target(compiler)
     name = f"core-{_fingerprint(compiler, target)}.so"
     # The cache can be absent, read-only, or on a file system that forbids running code.
     with suppress(OSError, RuntimeError):
@@ -92,6 +91,17 @@ def _find_compiler() -> tuple[str, ...]:
             return (path, *command[1:])
     problem = f"$CC names {chosen[0]}, which was not found" if chosen else "none was found"
     raise CoreUnavailable(f"The CPU core needs a C compiler, and {problem}. Install gcc or clang.")
+
+
+def _native_target(compiler: Sequence[str]) -> tuple[str, ...]:
+    """The flags that turn on this processor's instructions."""
+    if platform.machine() in ("x86_64", "AMD64"):
+        return ("-march=native",)
+    if platform.machine() in ("aarch64", "arm64"):
+        with suppress(CoreUnavailable):  # a compiler that refuses this still has plain NEON
+            _run([*compiler, "-mcpu=native", "-E", "-x", "c", os.devnull])
+            return ("-mcpu=native",)
+    return ()
 
 
 def _fingerprint(compiler: Sequence[str], target: Sequence[str]) -> str:

@@ -26,19 +26,26 @@ def _address(tensor: Tensor, dtype: torch.dtype, *shape: int) -> int:
     return tensor.data_ptr()
 
 
-def _weights(matrix: Matrix) -> bindings.Weights:
+def _type_name(dtype: torch.dtype, dot: bool) -> str:
+    return str(dtype).removeprefix("torch.") + " dot" * dot
+
+
+def _weights(matrix: Matrix, bfloat16_dot: bool) -> bindings.Weights:
     shape = matrix.shape
     values = matrix if isinstance(matrix, Tensor) else matrix.values
-    kind = str(values.dtype).removeprefix("torch.")
-    if kind not in bindings.WEIGHT_TYPES or (values.itemsize == 1) == (values is matrix):
+    int8_dot = isinstance(matrix, Quantized) and matrix.int8_inputs
+    kind = _type_name(values.dtype, int8_dot or (bfloat16_dot and values.dtype == torch.bfloat16))
+    if kind not in bindings.ELEMENT_TYPES or (values.itemsize == 1) == (values is matrix):
         raise ValueError(f"The CPU core cannot take a {type(matrix).__name__} of {kind}.")
     native = bindings.Weights(
-        values=_address(values, values.dtype, *shape), type=bindings.WEIGHT_TYPES.index(kind)
+        values=_address(values, values.dtype, *shape), type=bindings.ELEMENT_TYPES.index(kind)
     )
     if isinstance(matrix, Quantized):
         groups = matrix.scales.shape[-1]
         if not groups or shape[-1] % groups:
             raise ValueError(f"{groups} scales do not divide a row of {shape[-1]} weights.")
+        if int8_dot and groups > 1:
+            raise ValueError(f"A matmul of int8 inputs takes one scale for a row, not {groups}.")
         native.scales = _address(matrix.scales, torch.float32, *shape[:-1], groups)
         native.group = matrix.group
     return native
@@ -58,15 +65,20 @@ class CpuExecutor(Executor[CoreWeight]):
         vocab_size: int,
         dtype: torch.dtype,
         ranks: Ranks | None,
+        bfloat16_dot: bool = False,
     ) -> None:
+        """bfloat16_dot: weights and KV in bfloat16 meet activations that are rounded to it."""
         super().__init__(pool, vocab_size, dtype, ranks)
         assert pool.block_size.bit_count() == 1
-        assert pool.dtype in (torch.float32, torch.float8_e4m3fn)
+        assert not bfloat16_dot or library.core_has_bfloat16_dot()
+        self._bfloat16_dot = bfloat16_dot
+        self._kv_type = _type_name(pool.dtype, bfloat16_dot and pool.dtype == torch.bfloat16)
         self._library = library
         self._tensors: list[Tensor] = []  # the program points into them
         self._stepping = threading.Lock()  # the threads and the activations serve one call
+        kv_type = bindings.ELEMENT_TYPES.index(self._kv_type)
         shape = bindings.PoolShape(
-            pool.caches, pool.kv_heads, pool.head_dim, pool.block_size, pool.dtype.itemsize == 1
+            pool.caches, pool.kv_heads, pool.head_dim, pool.block_size, kv_type
         )
         self._core = library.core_create(shape, max(threads, 1))
         if not self._core:
@@ -81,7 +93,7 @@ class CpuExecutor(Executor[CoreWeight]):
     def take_matrix(self, matrix: Matrix, bias: Tensor | None, gated: bool) -> CoreWeight:
         *stack, rows, inputs = matrix.shape
         (experts,), outputs = stack or (0,), rows // 2 if gated else rows
-        native = _weights(matrix)
+        native = _weights(matrix, self._bfloat16_dot)
         native.count, native.outputs, native.inputs = experts or 1, outputs, inputs
         native.gated = gated
         if bias is not None:
@@ -111,8 +123,7 @@ class CpuExecutor(Executor[CoreWeight]):
 
     @property
     def kv_layout(self) -> str:
-        element = str(self._pool_shape.dtype).removeprefix("torch.")
-        return f"{element} [layer, head, group of 16, keys by dimension then values by token]"
+        return f"{self._kv_type} [layer, head, group of 16, keys by dimension then values by token]"
 
     def allocate_pool(self, num_blocks: int) -> None:
         if not 0 <= num_blocks * self._pool_shape.block_size < 2**31:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from kvrelay.kernels.interface import ACTIVATION_GROUP, FP8_MAX, Matrix, Quantized
+from kvrelay.kernels.interface import ACTIVATION_GROUP, FP8_MAX, Matrix
 from kvrelay.kernels.reference.pointwise import silu_mul
 
 _WEIGHTS_AT_ONCE = 1 << 22  # widened to float32

@@ -5,7 +5,6 @@
 // the merge follows. The operations are the same either way, and so are the bits.
 #include "attention.h"
 
-#include <math.h>
 #include <stdlib.h>
 
 #include "reserve.h"
@@ -135,14 +134,6 @@ static SpanPlace next_place(const Attention *a, const QueryRun *b, int head, int
     return span_place(a, a->runs, (head + 1) % a->pool->heads, 0);
 }
 
-// Scales a query so that its scores are exponents of two. `out` holds whole vectors.
-static float *scale_query(const float *query, int dim, float *out) {
-    float scale = LOG2_E / sqrtf(dim);
-    for (int d = 0; d < dim; d += LANES)
-        vec_store(out + d, vec_load_first(query + d, dim - d, 0) * scale);
-    return out;
-}
-
 // Stores each row's partial for one span in `partials`, or with `merge`, folds it into the one
 // there unless it is the row's first. Rows that see none of the span are left alone.
 static void attend_span(const Attention *a, const QueryRun *b, int head, int index, int thread,
@@ -154,15 +145,16 @@ static void attend_span(const Attention *a, const QueryRun *b, int head, int ind
     if (row >= end) return;
     Partial *fresh = partial_at(thread_partials(a, thread), RUN_ROWS, dim);
     Span span;
-    span_find(&span, a->pool, place, next_place(a, b, head, index),
+    span_find(&span, a->pool, place, next_place(a, b, head, index), end - row,
               (char *)partial_at(fresh, TILE_ROWS, dim));
     for (int tiles = CEIL_DIV(end - row, TILE_ROWS); tiles > 0; tiles--) {
         int rows = (end - row) / tiles;
         const float *queries[TILE_ROWS];
-        _Alignas(CACHE_LINE) float scaled[TILE_ROWS][ROUND_UP(dim, LANES)];
+        _Alignas(CACHE_LINE) float scaled[TILE_ROWS][ROUND_UP(dim, 2 * LANES)];
         Keys seen[TILE_ROWS], visible[TILE_ROWS];
         for (int r = 0; r < rows; r++) {
-            queries[r] = scale_query(row_head(a, b, row + r, head, a->queries), dim, scaled[r]);
+            span_query(a->pool, row_head(a, b, row + r, head, a->queries), scaled[r]);
+            queries[r] = scaled[r];
             seen[r] = row_keys(a, b, row + r);
             visible[r] = within(seen[r], start);
         }

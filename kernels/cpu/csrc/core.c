@@ -3,13 +3,18 @@
 
 #include "state.h"
 
+const char *core_instructions(void) { return VECTORS_NAME BFLOAT16_DOT_NAME INT8_DOT_NAME; }
+
+int32_t core_has_bfloat16_dot(void) { return HAS_BFLOAT16_DOT; }
+
 Core *core_create(const PoolShape *shape, int32_t threads) {
     Core *core = calloc(1, sizeof *core);
     if (!core) return NULL;
-    core->pool = (KvPool){.caches = shape->caches, .heads = shape->kv_heads, .fp8 = shape->fp8,
+    core->pool = (KvPool){.caches = shape->caches, .heads = shape->kv_heads, .type = shape->type,
                           .head_dim = shape->head_dim, .block_size = shape->block_size};
     core->team = team_start(threads);
-    if (core->team) return core;
+    if (core->team) core->multiplier = multiplier_create(core->team, &core->arena);
+    if (core->multiplier.scratch) return core;
     core_destroy(core);
     return NULL;
 }
@@ -31,12 +36,13 @@ const Matrix *core_pack(Core *core, const Weights *w) {
         char *memory = arena_take(&core->arena, matrix_bytes(m));
         if (!memory) return NULL;
         size_t row = (size_t)i * w->outputs * (w->gated ? 2 : 1);
-        size_t start = row * w->inputs * weight_bytes(m->type);
+        size_t start = row * w->inputs * element_bytes(m->type);
         matrix_place(m, memory);
         matrix_pack(core->team, m, (char *)w->values + start, w->bias ? w->bias + row : NULL,
                     w->scales ? w->scales + row * group_count(m) : NULL);
         discard_bytes(w->values, start);  // the pages that two matrices shared
     }
+    core->most_inputs = MAX(core->most_inputs, w->inputs);
     return matrices;
 }
 
@@ -47,8 +53,11 @@ float *core_take_rows(Core *core, int32_t width, size_t *stride) {
 }
 
 void core_matmul(Core *core, const Matrix *m, float *x, int32_t count, float *out) {
-    Linear op = {m, {x, m->inputs, m->inputs}, {out, m->outputs, m->outputs}, false};
-    matmul(core->team, &op, count);
+    Rows in = {x, m->inputs, m->inputs}, result = {out, m->outputs, m->outputs};
+    for (int row = 0; row < count; row += SLICE_TOKENS) {
+        Linear op = {m, rows_from(in, row), rows_from(result, row), false};
+        matmul(&core->multiplier, op, MIN(count - row, SLICE_TOKENS), core->rounded);
+    }
 }
 
 Status core_allocate_pool(Core *core, int32_t blocks) {

@@ -19,9 +19,14 @@ typedef enum {
 typedef struct Core Core;
 typedef struct Matrix Matrix;
 
+// What weights and KV are held in. The first five are widened, and multiplied in float32. The last
+// two go through dot products with float32 or int32 sums, and the other operand is rounded to match.
+typedef enum { BFLOAT16, FLOAT16, FLOAT32, INT8, FLOAT8, BFLOAT16_DOT, INT8_DOT } ElementType;
+
 // A block of the pool holds `block_size` tokens of each of its caches.
 typedef struct {
-    int32_t caches, kv_heads, head_dim, block_size, fp8;
+    int32_t caches, kv_heads, head_dim, block_size;
+    int32_t type;  // an ElementType, but not of int8
 } PoolShape;
 
 // Matrices to pack. The values are used up: their pages go back to the system as they are packed.
@@ -29,7 +34,7 @@ typedef struct {
     void *values;         // [count, rows, inputs]; a gated matrix has 2 * outputs rows, gates first
     const float *bias;    // [count, rows], or NULL
     const float *scales;  // [count, rows, inputs / group], for a type of 8 bits
-    int32_t type, group;  // type: a WeightType
+    int32_t type, group;  // type: an ElementType. A row of INT8_DOT is one group.
     int32_t count, outputs, inputs, gated;
 } Weights;
 
@@ -135,13 +140,18 @@ typedef struct {
     int32_t num_rows;
 } SamplingRows;
 
+// The instructions that this build uses, such as "AVX-512 BF16 VNNI".
+EXPORT const char *core_instructions(void);
+// If not, BFLOAT16_DOT must not be used.
+EXPORT int32_t core_has_bfloat16_dot(void);
+
 // These three give NULL without memory or threads. Matrices and rows are freed with the core.
 EXPORT Core *core_create(const PoolShape *pool, int32_t threads);
 EXPORT const Matrix *core_pack(Core *core, const Weights *weights);
 // Room for SLICE_TOKENS rows, `stride` floats apart.
 EXPORT float *core_take_rows(Core *core, int32_t width, size_t *stride);
 
-EXPORT Status core_load_program(Core *core, const Program *program);  // once
+EXPORT Status core_load_program(Core *core, const Program *program);  // once, after all packing
 EXPORT Status core_allocate_pool(Core *core, int32_t blocks);
 EXPORT void core_destroy(Core *core);
 

@@ -11,15 +11,16 @@ MixtureSize mixture_size_with(MixtureSize size, const MixExperts *op) {
                          MAX(size.width, op->gate_up->outputs), MAX(size.hidden, op->out.width)};
 }
 
-Mixture mixture_create(Team *team, Arena *arena, MixtureSize size) {
+Mixture mixture_create(const Multiplier *multiplier, Arena *arena, MixtureSize size) {
     size_t choices = (size_t)SLICE_TOKENS * size.per_token;
-    Mixture m = {.team = team};
+    Mixture m = {.multiplier = multiplier};
     m.ends = arena_take(arena, size.experts * sizeof(int));
     m.matmuls = arena_take(arena, size.experts * sizeof(Matmul));
     m.places = arena_take(arena, choices * sizeof(int));
     m.tokens = arena_take(arena, choices * sizeof(int));
     m.gated = take_rows(arena, choices, size.width);
     m.results = take_rows(arena, choices, size.hidden);
+    m.rounded = take_rows(arena, choices, rounded_width(MAX(size.width, size.hidden)));
     return m;
 }
 
@@ -71,19 +72,22 @@ static void sort_choices(const Mixture *m, const MixExperts *op, int choices) {
 }
 
 // One job holds the gate_up matmuls of all the experts in use, or else their down matmuls.
-static void run_matmuls(const Mixture *m, const MixExperts *op, bool down) {
+static void run_matmuls(const Mixture *m, const MixExperts *op, bool down, int count) {
+    Team *team = m->multiplier->team;
+    Rows x = down ? round_inputs(team, op->down, m->gated, count * op->chosen.width, m->rounded)
+                  : round_inputs(team, op->gate_up, op->x, count, m->rounded);
     int used = 0;
     for (int expert = 0, start = 0; expert < op->experts; start = m->ends[expert++]) {
         if (m->ends[expert] == start) continue;
         Rows gated = rows_from(m->gated, start), results = rows_from(m->results, start);
         m->matmuls[used++] = (Matmul){
-            .op = down ? (Linear){&op->down[expert], gated, results, false}
-                       : (Linear){&op->gate_up[expert], op->x, gated, false},
+            .op = down ? (Linear){&op->down[expert], rows_from(x, start), results, false}
+                       : (Linear){&op->gate_up[expert], x, gated, false},
             .picks = down ? NULL : m->tokens + start,
             .count = m->ends[expert] - start,
         };
     }
-    matmul_many(m->team, m->matmuls, used);
+    matmul_many(m->multiplier, m->matmuls, used);
 }
 
 typedef struct {
@@ -108,7 +112,7 @@ static void combine(const void *argument, int token, int thread) {
 
 void mixture_run(const Mixture *m, const MixExperts *op, int count) {
     sort_choices(m, op, count * op->chosen.width);
-    run_matmuls(m, op, false);
-    run_matmuls(m, op, true);
-    team_run(m->team, combine, &(Combine){m, op}, count);
+    run_matmuls(m, op, false, count);
+    run_matmuls(m, op, true, count);
+    team_run(m->multiplier->team, combine, &(Combine){m, op}, count);
 }

@@ -1,186 +1,165 @@
-// Matmuls of float32 rows with a packed matrix.
+// Cuts matmuls into blocks that stay in cache, shares them among threads, and finishes their sums.
 //
 // An output is one chain of multiply-adds in one lane, from its bias through the inputs in order.
-// In 8 bits each group of inputs is such a chain from 0, and their scaled sums are one from the
+// In 8 bits each group of weights is such a chain from 0, and their scaled sums are one from the
 // bias. Tiles, blocks and threads only decide when the links of that chain are computed.
 #include "matmul.h"
 
-// A task takes as many rows as will stay in the L2 cache, within these limits.
-#define BLOCK_BYTES (256 << 10)
-#define LEAST_BLOCK_TILES 4
-#define MOST_BLOCK_TILES 16
+#include "tile.h"
 
-#define MOST_PANELS 4
-#define MOST_VECS (MOST_PANELS * TILE_VECS)
-#define STREAM_AHEAD_BYTES 3072
+// A task takes a block of rows through a few panels, a chunk of steps at a time. The chunk of its
+// rows and one of a panel then stay in the L2 cache, however many inputs there are.
+#define BLOCK_ROWS 96
+#define CHUNK_STEPS 768
+#define CACHED_ROWS_BYTES (256 << 10)  // whole rows up to this size stay there between tasks
+#define BLOCK_PANELS 8
+#define TASKS_PER_THREAD 8
+#define LEAST_WIDENED_TILES 8  // with fewer, storing the widened weights costs what it saves
 
-// On AMD's cores with AVX-512, one row is fastest as one stream that is fetched as non-temporal.
-#if defined(__SSE4A__) && defined(__AVX512F__)
-#define ONE_STREAM true
-#else
-#define ONE_STREAM false
-#endif
-#define ONE_STREAM_AHEAD_BYTES 6144
+static const PanelRow ZEROS[TILE_ROWS];
 
-static const float NO_BIAS[TILE_COLS];
+typedef struct Scratch {
+    PanelRow widened[CHUNK_STEPS];
+    // For each panel and row: the chain so far, and in 8 bits the finished groups' total.
+    PanelRow sums[BLOCK_PANELS * BLOCK_ROWS], totals[BLOCK_PANELS * BLOCK_ROWS];
+} Scratch;
 
-// A few rows by one or more panels.
+Multiplier multiplier_create(Team *team, Arena *arena) {
+    return (Multiplier){team, arena_take(arena, team_size(team) * sizeof(Scratch))};
+}
+
 typedef struct {
-    const float *in[TILE_ROWS];
-    size_t inputs, group, groups;
-    const char *weights;
-    const float *bias, *scales;
-    bool biased;  // if not, all panels share zeros: given a branch, clang keeps sums in memory
-    size_t spacing;  // in panels, from one to the next
-    // Fetched into the cache meanwhile, moving on by `ahead_step` bytes with every input.
-    const char *ahead;
-    size_t ahead_step;
-    vec sums[TILE_ROWS][MOST_VECS];
-} Tile;
+    const Matmul *matmul;
+    Scratch *scratch;
+    int row, rows;
+    int panel, panels;  // they are far apart, so consecutive tasks carry on the same streams of reads
+    int step, end;      // the chunk
+    int group;          // the group of scales that it lies in
+    bool starts_group, ends_group, last;
+} Block;
 
-INLINE void add_input(const Tile *t, vec sums[][MOST_VECS], const char *weights, size_t k,
-                      WeightType type, int rows, int panels) {
-    const size_t apart = t->spacing * t->inputs * TILE_COLS * weight_bytes(type);
-    UNROLL for (int p = 0; p < panels; p++) {
-        vec w[TILE_VECS];
-        UNROLL for (int v = 0; v < TILE_VECS; v++) w[v] = widen(type, weights + p * apart, v);
-        UNROLL for (int r = 0; r < rows; r++) {
-            vec x = vec_splat(t->in[r][k]), *sum = &sums[r][p * TILE_VECS];
-            UNROLL for (int v = 0; v < TILE_VECS; v++) sum[v] = vec_fma(x, w[v], sum[v]);
-        }
-    }
+// The matrix's number for a block's panel.
+static int panel_at(const Block *b, int index) {
+    return b->panel + index * b->matmul->column_blocks;
 }
 
-// Vector v of a tile's bias or scales, of which each panel has `rows` rows.
-INLINE vec load_columns(const Tile *t, const float *floats, size_t rows, int v) {
-    size_t panel = v / TILE_VECS * t->spacing;
-    return vec_load(floats + panel * rows * TILE_COLS + v % TILE_VECS * LANES);
+static const char *chunk_at(const Matrix *m, int panel, int step) {
+    return m->panels + panel * panel_bytes(m) + step * step_bytes(m->type);
 }
 
-#define EACH_SUM \
-    UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < panels * TILE_VECS; v++)
-
-INLINE void add_inputs(const Tile *t, vec sums[][MOST_VECS], size_t k, size_t end, WeightType type,
-                       int rows, int panels) {
-    const size_t step = TILE_COLS * weight_bytes(type);
-    const size_t apart = t->spacing * t->inputs * step;
-    // Several streams need help only if they move slowly, by no more than a line for each input.
-    const size_t fetched = panels == 1 || step <= CACHE_LINE ? step : 0;
-    const char *weights = t->weights + k * step, *ahead = t->ahead + k * t->ahead_step;
-    for (; k < end; k++, weights += step, ahead += t->ahead_step) {
-        UNROLL for (int p = 0; p < panels; p++) {
-            const char *wanted = panels == 1 ? ahead : weights + p * apart + STREAM_AHEAD_BYTES;
-            UNROLL for (size_t line = 0; line < fetched; line += CACHE_LINE) {
-                if (ONE_STREAM && rows == 1)
-                    __builtin_prefetch(weights + ONE_STREAM_AHEAD_BYTES + line, 0, 0);
-                else __builtin_prefetch(wanted + line, 0, 2);
-            }
-        }
-        add_input(t, sums, weights, k, type, rows, panels);
-    }
-}
-
-INLINE void run_tile(Tile *t, WeightType type, int rows, int panels) {
-    vec sums[TILE_ROWS][MOST_VECS];
-    if (!is_scaled(type)) {
-        EACH_SUM sums[r][v] = load_columns(t, t->bias, t->biased, v);
-        add_inputs(t, sums, 0, t->inputs, type, rows, panels);
-        EACH_SUM t->sums[r][v] = sums[r][v];
-        return;
-    }
-    EACH_SUM t->sums[r][v] = load_columns(t, t->bias, t->biased, v);
-    for (size_t g = 0; g < t->groups; g++) {
-        EACH_SUM sums[r][v] = vec_splat(0);
-        add_inputs(t, sums, g * t->group, (g + 1) * t->group, type, rows, panels);
-        const float *scales = t->scales + g * TILE_COLS;
-        EACH_SUM t->sums[r][v] =
-            vec_fma(sums[r][v], load_columns(t, scales, t->groups, v), t->sums[r][v]);
-    }
-}
-
-// Few rows wait on memory, which is faster when read in several places at once.
-static int widest_tile(int rows) {
-    return rows == 1 && !ONE_STREAM ? MOST_PANELS : rows == 2 ? 2 : 1;
-}
-
-INLINE void run_typed(Tile *t, WeightType type, int rows, int panels) {
-#define SHAPE(r, p) case r * 8 + p: run_tile(t, type, r, p); break;
-    switch (rows * 8 + panels) {
-        SHAPE(1, 1) SHAPE(1, 2) SHAPE(1, 3) SHAPE(1, 4)
-        SHAPE(2, 1) SHAPE(2, 2)
-        SHAPE(3, 1) SHAPE(4, 1) SHAPE(5, 1) SHAPE(6, 1)
-    }
-}
-
-__attribute__((noinline)) static void run(Tile *t, WeightType type, int rows, int panels) {
-    switch (type) {
-    case BFLOAT16: run_typed(t, BFLOAT16, rows, panels); break;
-    case FLOAT16: run_typed(t, FLOAT16, rows, panels); break;
-    case FLOAT32: run_typed(t, FLOAT32, rows, panels); break;
-    case INT8: run_typed(t, INT8, rows, panels); break;
-    case FLOAT8: run_typed(t, FLOAT8, rows, panels); break;
-    }
+INLINE vec bias_of(const Matrix *m, int panel, int v) {
+    return m->biased ? vec_load(m->bias + panel * TILE_COLS + v * LANES) : vec_splat(0);
 }
 
 INLINE vec silu(vec x) {
-    vec small = vec_exp2((vec)((uvec)x | 0x80000000) * LOG2_E);  // exp(-|x|) cannot overflow
+    vec small = vec_exp2(-vec_abs(x) * LOG2_E);  // exp(-|x|) cannot overflow
     return vec_select(x < 0, x * small, x) / (small + 1);
 }
 
-// Finishes the tile's panel `index`, which is the matrix's `panel`, into the rows from `row`.
-static void write_panel(const Matmul *p, const Tile *t, int index, int panel, int row, int rows) {
-    const Matrix *m = p->op.matrix;
-    const bool gated = m->gated, accumulate = p->op.accumulate;
+static void write_rows(const Linear *op, PanelRow *sums, int panel, int row, int rows) {
+    const Matrix *m = op->matrix;
+    const bool gated = m->gated, accumulate = op->accumulate;
     int column = panel * panel_outputs(m), left = MIN(panel_outputs(m), m->outputs - column);
-    for (int v = index * TILE_VECS; left > 0; v++, column += LANES, left -= LANES) {
+    for (int v = 0; left > 0; v++, column += LANES, left -= LANES) {
         for (int r = 0; r < rows; r++) {
-            float *to = row_at(p->op.out, row + r) + column;
-            vec y = gated ? silu(t->sums[r][v]) * t->sums[r][v + TILE_VECS / 2] : t->sums[r][v];
+            float *to = row_at(op->out, row + r) + column;
+            vec y = gated ? silu(sums[r][v]) * sums[r][v + TILE_VECS / 2] : sums[r][v];
             vec_store_first(to, accumulate ? y + vec_load_first(to, left, 0) : y, left);
         }
     }
 }
 
-// Row blocks start on whole tiles, so only the last has short ones.
-static int first_row(const Matmul *p, int block) {
-    return MIN(p->count, CEIL_DIV(p->count, TILE_ROWS) * block / p->row_blocks * TILE_ROWS);
+// Here and below, `index` and `row` count a block's panels and rows.
+static void start_from_bias(const Block *b, int index, int row, int rows) {
+    PanelRow *sums = b->scratch->sums + index * b->rows + row;
+    UNROLL for (int v = 0; v < TILE_VECS; v++)
+        for (int r = 0; r < rows; r++) sums[r][v] = bias_of(b->matmul->op.matrix, panel_at(b, index), v);
 }
 
-// A task's panels are far apart, so that consecutive tasks carry on the same streams of reads.
-static void run_block(const Matmul *p, int index) {
+static void fetch_outputs(const Block *b, int index, int row, int rows) {
+    const Linear *op = &b->matmul->op;
+    int width = panel_outputs(op->matrix);
+    for (int r = b->row + row; r < b->row + row + rows; r++)
+        for (int i = 0; i < width; i += CACHE_LINE / sizeof(float))
+            __builtin_prefetch(row_at(op->out, r) + panel_at(b, index) * width + i, 1);
+}
+
+static void finish_group(const Block *b, int index, int row, int rows) {
+    const Matrix *m = b->matmul->op.matrix;
+    const int panel = panel_at(b, index), group = b->group;
+    PanelRow *sums = b->scratch->sums + index * b->rows + row;
+    if (is_scaled(m->type)) {
+        PanelRow *totals = b->scratch->totals + index * b->rows + row;
+        PanelRow *out = b->last ? sums : totals;
+        UNROLL for (int v = 0; v < TILE_VECS; v++) {
+            vec scale = vec_load(group_scales(m, panel, group) + v * LANES);
+            vec bias = bias_of(m, panel, v);
+            for (int r = 0; r < rows; r++)
+                out[r][v] = vec_fma(sums[r][v], scale, group ? totals[r][v] : bias);
+        }
+    }
+    if (b->last) write_rows(&b->matmul->op, sums, panel, b->row + row, rows);
+}
+
+// Runs the chunk for `panels` panels from `index`. Several fit in a tile only with all the rows.
+static void run_chunk(const Block *b, int index, int panels) {
+    const Matmul *p = b->matmul;
     const Matrix *m = p->op.matrix;
-    int block = index / p->column_blocks, panel = index % p->column_blocks;
-    int row = first_row(p, block), end = first_row(p, block + 1);
-    int tiles = CEIL_DIV(end - row, TILE_ROWS);
-    int panels = CEIL_DIV(panel_count(m) - panel, p->column_blocks);
-    Tile t;
-    t.inputs = m->inputs;
-    t.weights = m->panels + panel * panel_bytes(m);
-    t.biased = m->biased;
-    t.bias = m->biased ? m->bias + panel * TILE_COLS : NO_BIAS;
-    t.group = m->group;
-    t.groups = group_count(m);
-    t.scales = m->scales + panel * t.groups * TILE_COLS;
-    t.spacing = p->column_blocks;
-    // Each tile fetches its part of the next panel, so memory works while the core does.
-    t.ahead = t.weights + panel_bytes(m);
-    t.ahead_step = CEIL_DIV(TILE_COLS * weight_bytes(m->type), tiles);
-    for (; tiles > 0; tiles--, t.ahead += t.ahead_step * t.inputs) {
-        int rows = (end - row) / tiles;
-        for (int r = row; r < row + rows; r++)
-            for (int i = 0; i < panel_outputs(m); i += CACHE_LINE / sizeof(float))
-                __builtin_prefetch(row_at(p->op.out, r) + panel * panel_outputs(m) + i, 1);
-        for (int r = 0; r < rows; r++)
-            t.in[r] = row_at(p->op.x, p->picks ? p->picks[row + r] : row + r);
-        run(&t, m->type, rows, panels);
-        for (int i = 0; i < panels; i++) write_panel(p, &t, i, panel + i * t.spacing, row, rows);
+    int tiles = CEIL_DIV(b->rows, tile_rows(m->type));
+    bool widen = is_widened(m->type) && tiles >= LEAST_WIDENED_TILES;
+    bool from_bias = b->starts_group && m->biased && !is_scaled(m->type);
+    size_t first_input = b->step;
+    if (m->type == INT8_DOT) first_input = b->step / (INT8_GROUP / 4) * sizeof(Int8Group) / 4;
+    Tile t = {.steps = b->end - b->step, .weights = chunk_at(m, panel_at(b, index), b->step),
+              .panels_apart = p->column_blocks * panel_bytes(m), .widened = b->scratch->widened};
+    // Each tile fetches its part of the next chunk, so memory works while the core does.
+    t.ahead = index + 1 < b->panels ? t.weights + t.panels_apart : chunk_at(m, b->panel, b->end);
+    t.ahead_bytes = CEIL_DIV(step_bytes(m->type), tiles);
+    for (int row = 0; tiles > 0; tiles--, t.ahead += t.ahead_bytes * t.steps) {
+        int rows = widen && !row ? TILE_ROWS : (b->rows - row) / tiles;
+        for (int r = 0, at = b->row + row; r < rows; r++, at++)
+            t.in[r] = row_at(p->op.x, p->picks ? p->picks[at] : at) + first_input;
+        t.sums = b->scratch->sums + index * b->rows + row;
+        t.start = b->starts_group && !from_bias ? ZEROS : t.sums;
+        for (int i = index; i < index + panels; i++) {
+            if (from_bias) start_from_bias(b, i, row, rows);
+            if (b->last) fetch_outputs(b, i, row, rows);
+        }
+        if (widen && !row) tile_run_widening(&t, m->type);
+        else tile_run(&t, widen ? FLOAT32 : m->type, rows, panels);
+        if (widen) t.weights = (const char *)t.widened;
+        for (int i = index; b->ends_group && i < index + panels; i++) finish_group(b, i, row, rows);
         row += rows;
+    }
+}
+
+// Row blocks start on whole tiles, so only the last has short ones.
+static int first_row(const Matmul *p, int block) {
+    int rows = tile_rows(p->op.matrix->type);
+    return MIN(p->count, CEIL_DIV(p->count, rows) * block / p->row_blocks * rows);
+}
+
+static void run_block(const Matmul *p, int index, Scratch *scratch) {
+    const Matrix *m = p->op.matrix;
+    int row_block = index / p->column_blocks, steps = step_count(m);
+    Block b = {p, scratch, first_row(p, row_block), .panel = index % p->column_blocks};
+    b.rows = first_row(p, row_block + 1) - b.row;
+    b.panels = CEIL_DIV(panel_count(m) - b.panel, p->column_blocks);
+    int group_steps = steps / MAX(group_count(m), 1), together = tile_panels(b.rows);
+    int chunk = ROUND_UP(CEIL_DIV(group_steps, CEIL_DIV(group_steps, CHUNK_STEPS)), INT8_GROUP / 4);
+    for (; b.step < steps; b.step = b.end, b.group += b.ends_group) {
+        b.end = MIN(b.step + chunk, (b.group + 1) * group_steps);
+        b.starts_group = b.step == b.group * group_steps;
+        b.ends_group = b.end == (b.group + 1) * group_steps;
+        b.last = b.end == steps;
+        for (int i = 0; i < b.panels; i += together) run_chunk(&b, i, MIN(together, b.panels - i));
     }
 }
 
 typedef struct {
     const Matmul *matmuls;
     int count;
+    Scratch *scratch;
 } Job;
 
 static void run_task(const void *argument, int index, int thread) {
@@ -191,24 +170,33 @@ static void run_task(const void *argument, int index, int thread) {
         if (job->matmuls[middle].first_task <= index) low = middle;
         else high = middle;
     }
-    run_block(&job->matmuls[low], index - job->matmuls[low].first_task);
+    run_block(&job->matmuls[low], index - job->matmuls[low].first_task, job->scratch + thread);
 }
 
-void matmul_many(Team *team, Matmul *matmuls, int count) {
-    int tasks = 0;
+// Rows that do not stay in cache are worth taking through more panels, while tasks are plenty.
+static int block_panels(const Matmul *p, int threads) {
+    const Matrix *m = p->op.matrix;
+    size_t rows_bytes = CEIL_DIV(p->count, p->row_blocks) * sizeof(float) * step_count(m);
+    int plenty = panel_count(m) * p->row_blocks / (threads * TASKS_PER_THREAD);
+    int panels = rows_bytes > CACHED_ROWS_BYTES ? MIN(plenty, BLOCK_PANELS) : 1;
+    return MAX(panels, tile_panels(p->count));
+}
+
+void matmul_many(const Multiplier *multiplier, Matmul *matmuls, int count) {
+    int tasks = 0, threads = CEIL_DIV(team_size(multiplier->team), MAX(count, 1));
     for (Matmul *p = matmuls; p < matmuls + count; p++) {
-        int tiles = BLOCK_BYTES / (p->op.matrix->inputs * (int)sizeof(float) * TILE_ROWS);
-        int rows = MIN(MAX(tiles, LEAST_BLOCK_TILES), MOST_BLOCK_TILES) * TILE_ROWS;
-        int panels = panel_count(p->op.matrix), threads = CEIL_DIV(team_size(team), count);
-        int columns = ROUND_UP(CEIL_DIV(panels, widest_tile(p->count)), threads);
+        int panels = panel_count(p->op.matrix);
         p->first_task = tasks;
-        p->row_blocks = CEIL_DIV(p->count, rows);
+        p->row_blocks = CEIL_DIV(p->count, BLOCK_ROWS);
+        if (!p->count) continue;
+        int columns = ROUND_UP(CEIL_DIV(panels, block_panels(p, threads)), threads);
         p->column_blocks = MIN(columns, panels);
         tasks += p->row_blocks * p->column_blocks;
     }
-    team_run(team, run_task, &(Job){matmuls, count}, tasks);
+    team_run(multiplier->team, run_task, &(Job){matmuls, count, multiplier->scratch}, tasks);
 }
 
-void matmul(Team *team, const Linear *op, int count) {
-    matmul_many(team, &(Matmul){*op, .count = count}, 1);
+void matmul(const Multiplier *multiplier, Linear op, int count, Rows room) {
+    op.x = round_inputs(multiplier->team, op.matrix, op.x, count, room);
+    matmul_many(multiplier, &(Matmul){op, .count = count}, 1);
 }

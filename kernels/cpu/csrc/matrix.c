@@ -20,11 +20,20 @@ void matrix_place(Matrix *m, char *memory) {
     m->panels = (char *)m->scales + column_bytes(m) * group_count(m);
 }
 
-// Where a panel keeps a column among one input's weights: the inverse of `widen`.
-static int column_place(WeightType type, int column) {
+// Where a panel keeps a column among one step's weights: the inverse of `load_weights`.
+static int column_place(ElementType type, int column) {
     int vectors = type == BFLOAT16 ? 2 : type == INT8 ? INT8_INTERLEAVED : 1;
     int index = column / LANES;
-    return ROUND_DOWN(index, vectors) * LANES + column % LANES * vectors + index % vectors;
+    int place = ROUND_DOWN(index, vectors) * LANES + column % LANES * vectors + index % vectors;
+    return place * step_inputs(type);
+}
+
+// How many elements past its column's place an input's weight lies. A step of INT8_DOT takes an
+// input from each quarter of a group, so that `quantize_row` moves nothing across lanes.
+INLINE size_t input_place(ElementType type, size_t k) {
+    const size_t quarter = INT8_GROUP / 4, in_group = k % INT8_GROUP;
+    if (type == INT8_DOT) return (k - in_group + k % quarter * 4) * TILE_COLS + in_group / quarter;
+    return type == BFLOAT16_DOT ? k / 2 * 2 * TILE_COLS + k % 2 : k * TILE_COLS;
 }
 
 // The row of the unpacked weights that a panel's column holds, or -1 for padding.
@@ -40,41 +49,43 @@ typedef struct {
     int first_panel;
 } Packing;
 
-INLINE void pack_column(char *to, const char *from, size_t inputs, size_t size) {
-    for (size_t k = 0; k < inputs; k++) memcpy(to + k * TILE_COLS * size, from + k * size, size);
-}
-
-static float *column_scales(const Matrix *m, int panel, int column) {
-    return m->scales + (size_t)panel * group_count(m) * TILE_COLS + column;
+INLINE void pack_column(char *to, const char *from, size_t inputs, ElementType type) {
+    const size_t size = element_bytes(type);
+    for (size_t k = 0; k < inputs; k++) {
+        if (type == INT8_DOT) to[input_place(type, k)] = (char)(from[k] + INT8_OFFSET);
+        else memcpy(to + input_place(type, k) * size, from + k * size, size);
+    }
 }
 
 static void pack_panel(const void *job, int index, int thread) {
     const Packing *packing = job;
     int panel = packing->first_panel + index;
     const Matrix *m = packing->matrix;
-    size_t size = weight_bytes(m->type), groups = group_count(m);
-    float unit = m->type == FLOAT8 ? FP8_UNIT : INT8_UNIT;
+    size_t size = element_bytes(m->type), groups = group_count(m);
+    float unit = m->type == FLOAT8 ? FP8_UNIT : m->type == INT8 ? INT8_UNIT : 1;
     char *packed = m->panels + panel * panel_bytes(m);
-    memset(packed, 0, panel_bytes(m));
+    memset(packed, m->type == INT8_DOT ? INT8_OFFSET : 0, panel_bytes(m));
     for (int column = 0; column < TILE_COLS; column++) {
         int row = source_row(m, panel, column);
         if (m->biased) m->bias[panel * TILE_COLS + column] = row >= 0 ? packing->bias[row] : 0;
-        float *scales = column_scales(m, panel, column);
+        float *scales = group_scales(m, panel, 0) + column;
         for (size_t g = 0; g < groups; g++)
             scales[g * TILE_COLS] = row >= 0 ? packing->scales[row * groups + g] * unit : 0;
         if (row < 0) continue;
         char *to = packed + column_place(m->type, column) * size;
         const char *from = packing->weights + row * size * m->inputs;
-        if (size == 1) pack_column(to, from, m->inputs, 1);
-        else if (size == 2) pack_column(to, from, m->inputs, 2);
-        else pack_column(to, from, m->inputs, 4);
+        if (m->type == INT8_DOT) pack_column(to, from, m->inputs, INT8_DOT);
+        else if (m->type == BFLOAT16_DOT) pack_column(to, from, m->inputs, BFLOAT16_DOT);
+        else if (size == 1) pack_column(to, from, m->inputs, INT8);
+        else if (size == 2) pack_column(to, from, m->inputs, FLOAT16);
+        else pack_column(to, from, m->inputs, FLOAT32);
     }
 }
 
 void matrix_pack(Team *team, const Matrix *m, void *weights, const float *bias,
                  const float *scales) {
     int panels = panel_count(m), round = CEIL_DIV(ROUND_BYTES, panel_bytes(m)) * team_size(team);
-    size_t row_bytes = (size_t)m->inputs * weight_bytes(m->type);
+    size_t row_bytes = (size_t)m->inputs * element_bytes(m->type);
     for (int first = 0; first < panels; first += round) {
         Packing packing = {m, weights, bias, scales, first};
         team_run(team, pack_panel, &packing, MIN(round, panels - first));
@@ -84,13 +95,18 @@ void matrix_pack(Team *team, const Matrix *m, void *weights, const float *bias,
     }
 }
 
+static float weight_at(ElementType type, const char *panel, int column, int input) {
+    size_t place = input_place(type, input) + column * step_inputs(type);
+    if (type == INT8_DOT) return (int8_t)(panel[place] - INT8_OFFSET);
+    if (type == BFLOAT16_DOT) return ((vec)((uvec){((const uint16_t *)panel)[place]} << 16))[0];
+    return load_weights(type, panel + input * step_bytes(type), column / LANES)[column % LANES];
+}
+
 void matrix_row(const Matrix *m, int output, float *out) {
-    const char *weights = m->panels + output / TILE_COLS * panel_bytes(m);
-    size_t step = TILE_COLS * weight_bytes(m->type);
-    int column = output % TILE_COLS;
+    int panel = output / TILE_COLS, column = output % TILE_COLS;
     for (int k = 0; k < m->inputs; k++)
-        out[k] = widen(m->type, weights + k * step, column / LANES)[column % LANES];
-    const float *scales = column_scales(m, output / TILE_COLS, column);
+        out[k] = weight_at(m->type, m->panels + panel * panel_bytes(m), column, k);
     for (int g = 0; g < group_count(m); g++)
-        for (int k = g * m->group; k < (g + 1) * m->group; k++) out[k] *= scales[g * TILE_COLS];
+        for (int k = g * m->group; k < (g + 1) * m->group; k++)
+            out[k] *= group_scales(m, panel, g)[column];
 }

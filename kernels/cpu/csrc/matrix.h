@@ -1,17 +1,17 @@
 // Weights in the type that they came in, packed in the order in which a matmul reads them.
 //
-// A panel is TILE_COLS outputs wide and holds, for each input in turn, the weights of those
-// outputs. The last panel is padded with zeros.
+// A panel is TILE_COLS outputs wide and holds, for each step in turn, the weights of those outputs.
+// A step is one input, or as many as a dot product takes in one lane. Zeros pad the last panel and
+// the last steps.
 #pragma once
 
-#include "core.h"
-#include "narrow.h"
+#include "dot.h"
 #include "team.h"
 
-typedef enum { BFLOAT16, FLOAT16, FLOAT32, INT8, FLOAT8 } WeightType;
+#define INT8_GROUP 64  // inputs of an INT8_DOT matrix that are rounded with one scale
 
 struct Matrix {
-    WeightType type;
+    ElementType type;
     int outputs, inputs;
     // There are two rows of weights for each output, a gate and a value. The first half of a
     // panel is gates, and the second half their values.
@@ -23,9 +23,22 @@ struct Matrix {
     float *scales;  // in 8 bits: [panels, groups, TILE_COLS]
 };
 
-INLINE bool is_scaled(WeightType type) { return type == INT8 || type == FLOAT8; }
+INLINE bool is_scaled(ElementType type) { return element_bytes(type) == 1; }
 
-INLINE int weight_bytes(WeightType type) { return is_scaled(type) ? 1 : type == FLOAT32 ? 4 : 2; }
+INLINE int step_inputs(ElementType type) {
+    return type == INT8_DOT ? 4 : type == BFLOAT16_DOT ? 2 : 1;
+}
+
+INLINE bool is_widened(ElementType type) { return step_inputs(type) * element_bytes(type) < 4; }
+
+INLINE size_t step_bytes(ElementType type) {
+    return TILE_COLS * step_inputs(type) * element_bytes(type);
+}
+
+INLINE int step_count(const Matrix *m) {
+    int inputs = m->type == INT8_DOT ? ROUND_UP(m->inputs, INT8_GROUP) : m->inputs;
+    return CEIL_DIV(inputs, step_inputs(m->type));
+}
 
 INLINE int group_count(const Matrix *m) { return is_scaled(m->type) ? m->inputs / m->group : 0; }
 
@@ -33,14 +46,16 @@ INLINE int panel_outputs(const Matrix *m) { return m->gated ? TILE_COLS / 2 : TI
 
 INLINE int panel_count(const Matrix *m) { return CEIL_DIV(m->outputs, panel_outputs(m)); }
 
-INLINE size_t panel_bytes(const Matrix *m) {
-    return (size_t)m->inputs * TILE_COLS * weight_bytes(m->type);
+INLINE size_t panel_bytes(const Matrix *m) { return step_count(m) * step_bytes(m->type); }
+
+INLINE float *group_scales(const Matrix *m, int panel, int group) {
+    return m->scales + ((size_t)panel * group_count(m) + group) * TILE_COLS;
 }
 
-// Vector `index` of one input's weights in a panel. In bfloat16 two vectors are interleaved, so
-// that one load, a shift and a mask widen both.
-INLINE vec widen(WeightType type, const char *weights, int index) {
-    if (type == FLOAT32) return vec_load(weights + index * sizeof(vec));
+// Vector `index` of one step's weights in a panel, widened unless it is for a dot product. In
+// BFLOAT16 two vectors are interleaved, so that one load, a shift and a mask widen both.
+INLINE vec load_weights(ElementType type, const char *weights, int index) {
+    if (!is_widened(type)) return vec_load(weights + index * sizeof(vec));
     if (type == FLOAT16) return vec_load_half(weights + index * sizeof(vec) / 2);
     if (type == INT8) return vec_load_int8(weights, index);
     if (type == FLOAT8) return vec_load_fp8(weights, index);

@@ -1,7 +1,12 @@
-// Numbers of fewer than 32 bits, and their exact widening to float32 vectors.
+// Numbers of fewer than 32 bits, their exact widening to float32 vectors, and rounding to them.
 #pragma once
 
+#include "core.h"
 #include "simd.h"
+
+INLINE size_t element_bytes(ElementType type) {
+    return type == FLOAT32 ? 4 : type == INT8 || type == FLOAT8 || type == INT8_DOT ? 1 : 2;
+}
 
 typedef int8_t bvec __attribute__((vector_size(LANES)));
 typedef uint16_t hvec __attribute__((vector_size(2 * LANES)));
@@ -27,6 +32,18 @@ INLINE vec vec_load_half(const void *from) {
     hvec halves;
     memcpy(&halves, from, sizeof halves);
     return widen_halves(halves);
+}
+
+INLINE vec vec_load_bfloat16(const void *from) {
+#if defined(USE_AVX512)
+    return (vec)((uvec)_mm512_cvtepu16_epi32(_mm256_loadu_si256(from)) << 16);
+#elif defined(USE_AVX2)
+    return (vec)((uvec)_mm256_cvtepu16_epi32(_mm_loadu_si128(from)) << 16);
+#else
+    hvec halves;
+    memcpy(&halves, from, sizeof halves);
+    return (vec)(__builtin_convertvector(halves, uvec) << 16);
+#endif
 }
 
 // With AVX-512 four vectors of int8 are interleaved, and each byte goes to the top of its lane.
@@ -87,12 +104,25 @@ INLINE vec vec_load_fp8(const char *from, int index) {
 #endif
 }
 
-// Clamps to 448 and rounds to the nearest float8 e4m3, ties to even. Gives a byte in each lane.
-INLINE ivec vec_to_fp8(vec x) {
-    vec size = (vec)((uvec)x & 0x7fffffff);
-    uvec bits = (uvec)vec_select(size < 448, size, vec_splat(448));
-    uvec normal = ((bits + 0x7ffff + (bits >> 20 & 1)) >> 20) - (120 << 3);
-    uvec subnormal = (uvec)((vec)bits + 0x1p14f);  // the sum's last place is a subnormal's
-    ivec code = (ivec)vec_select(size < 0x1p-6f, (vec)subnormal, (vec)normal);
-    return ((code | (x != x)) & 0x7f) | ((ivec)x >> 24 & 0x80);
+// Clamps to `largest`, and rounds to the nearest float of `bits` bits, `fraction` of them after the
+// point, with ties to even. Gives its code in each lane.
+INLINE uvec vec_to_narrow(vec x, int bits, int fraction, float largest) {
+    const uint32_t sign = 1 << (bits - 1), dropped = 23 - fraction;
+    const uint32_t rebias = 128 - (sign >> fraction) / 2;
+    uvec size = (uvec)vec_select(vec_abs(x) < largest, vec_abs(x), vec_splat(largest));
+    uvec normal = (size + (1 << (dropped - 1)) - 1 + (size >> dropped & 1)) >> dropped;
+    uvec least_normal = ((rebias + 1) << 23) + (uvec){0};
+    // The last place of this sum is a subnormal's.
+    vec subnormal = (vec)size + (vec)(least_normal + (dropped << 23));
+    uvec code = (uvec)vec_select(size < least_normal, subnormal, (vec)(normal - (rebias << fraction)));
+    return ((code | (uvec)(x != x)) & (sign - 1)) | ((uvec)x >> (32 - bits) & sign);
+}
+
+INLINE uvec vec_to_fp8(vec x) { return vec_to_narrow(x, 8, 3, 448); }
+
+INLINE uvec vec_to_half(vec x) { return vec_to_narrow(x, 16, 10, 65504); }
+
+INLINE uvec vec_to_bfloat16(vec x) {
+    uvec rounded = ((uvec)x + 0x7fff + ((uvec)x >> 16 & 1)) | (uvec)(x != x);
+    return rounded >> 16;
 }

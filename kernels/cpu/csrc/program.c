@@ -11,7 +11,8 @@ Status core_load_program(Core *core, const Program *program) {
             query_heads = MAX(query_heads, op->attend.queries.width / core->pool.head_dim);
         if (op->kind == MIX_EXPERTS) most = mixture_size_with(most, &op->mix_experts);
     }
-    if (most.experts) core->mixture = mixture_create(core->team, &core->arena, most);
+    if (most.experts) core->mixture = mixture_create(&core->multiplier, &core->arena, most);
+    core->rounded = take_rows(&core->arena, SLICE_TOKENS, rounded_width(core->most_inputs));
     if (query_heads) core->attention = attention_create(core->team, &core->pool, query_heads);
     if (core->arena.failed || (query_heads && !core->attention)) return NO_MEMORY;
     core->program = *program;
@@ -125,7 +126,7 @@ static void run_op(Core *core, const Op *op) {
     case ADD:
     case WRITE_KV:
     case ROUTE: for_each_token(core, op); break;
-    case LINEAR: matmul(core->team, &op->linear, step->count); break;
+    case LINEAR: matmul(&core->multiplier, op->linear, step->count, core->rounded); break;
     case ATTEND: attention_run(core->attention, &op->attend, core->tokens, step->count); break;
     case MIX_EXPERTS: mixture_run(&core->mixture, &op->mix_experts, step->count); break;
     case KEEP_ROWS: keep_rows(step, op->rows); break;

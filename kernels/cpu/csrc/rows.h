@@ -12,7 +12,12 @@ INLINE Rows rows_from(Rows rows, int index) {
 }
 
 // Rows are an odd number of cache lines apart, so a tile's rows fall in different cache sets.
+INLINE size_t row_stride(int width) {
+    size_t line = CACHE_LINE / sizeof(float);
+    return (CEIL_DIV(width, line) | 1) * line;
+}
+
 INLINE Rows take_rows(Arena *arena, size_t count, int width) {
-    size_t line = CACHE_LINE / sizeof(float), stride = (CEIL_DIV(width, line) | 1) * line;
+    size_t stride = row_stride(width);
     return (Rows){arena_take(arena, count * stride * sizeof(float)), stride, width};
 }

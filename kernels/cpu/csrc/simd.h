@@ -13,15 +13,21 @@
 #if defined(LANES)
 #elif defined(__AVX512F__) && defined(__AVX512BW__)
 #define USE_AVX512
+#define VECTORS_NAME "AVX-512"
 #define LANES 16
 #elif defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)
 #define USE_AVX2
+#define VECTORS_NAME "AVX2"
 #define LANES 8
 #elif defined(__aarch64__)
 #define USE_NEON
+#define VECTORS_NAME "NEON"
 #define LANES 4
 #else
 #define LANES 4
+#endif
+#ifndef VECTORS_NAME
+#define VECTORS_NAME "portable"
 #endif
 
 #if defined(USE_AVX512) || defined(USE_AVX2)
@@ -44,8 +50,10 @@
 // Given a count, clang unrolls before it has inlined the bounds, and then keeps sums in memory.
 #ifdef __clang__
 #define UNROLL _Pragma("clang loop unroll(full)")
+#define NO_UNROLL _Pragma("clang loop unroll(disable)")
 #else
 #define UNROLL _Pragma("GCC unroll 16")
+#define NO_UNROLL _Pragma("GCC unroll 1")
 #endif
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
@@ -86,6 +94,8 @@ INLINE void vec_store_first(float *to, vec v, int count) {
 INLINE vec vec_select(ivec mask, vec yes, vec no) {
     return (vec)((mask & (ivec)yes) | (~mask & (ivec)no));
 }
+
+INLINE vec vec_abs(vec x) { return (vec)((uvec)x & 0x7fffffff); }
 
 // a * b + c
 INLINE vec vec_fma(vec a, vec b, vec c) {

@@ -3,6 +3,8 @@
 
 #include <math.h>
 
+#define LEAST_WIDENED_ROWS (4 * TILE_ROWS)
+
 static const char *find_group(const KvPool *pool, SpanPlace place, int key) {
     int position = place.start + key, size = pool->block_size;
     int block = place.table[position >> __builtin_ctz(size)];
@@ -10,18 +12,22 @@ static const char *find_group(const KvPool *pool, SpanPlace place, int key) {
 }
 
 // Copies blocks that are smaller than a group into whole groups.
-INLINE void regroup(const KvPool *pool, SpanPlace place, char *scratch, size_t size) {
+INLINE void regroup(const KvPool *pool, SpanPlace place, char *scratch, ElementType type) {
+    const size_t size = element_bytes(type);
     int dim = pool->head_dim, tokens = pool->block_size;
     for (int key = ROUND_DOWN(place.keys.first, tokens); key < place.keys.end; key += tokens) {
         const char *from = find_group(pool, place, key);
-        int token = key % GROUP_KEYS;
-        char *group = scratch + (key - token) * 2 * dim * size;
+        int first = key % GROUP_KEYS;
+        char *group = scratch + (key - first) * 2 * dim * size;
         for (int t = 0; t < tokens; t++)
             for (int d = 0; d < dim; d++)
-                memcpy(group + (d * GROUP_KEYS + token + t) * size, from + (d * tokens + t) * size,
-                       size);
-        memcpy(group + (GROUP_KEYS + token) * dim * size, from + tokens * dim * size,
-               tokens * dim * size);
+                memcpy(group + key_place(type, GROUP_KEYS, first + t, d) * size,
+                       from + key_place(type, tokens, t, d) * size, size);
+        char *values = group + value_place(type, GROUP_KEYS, dim, first, 0) * size;
+        if (type != BFLOAT16_DOT || tokens > 1)
+            memcpy(values, from + tokens * dim * size, tokens * dim * size);
+        else
+            for (int d = 0; d < dim; d++) memcpy(values + 2 * d * size, from + (dim + d) * size, size);
     }
 }
 
@@ -29,42 +35,77 @@ INLINE void regroup(const KvPool *pool, SpanPlace place, char *scratch, size_t s
 // be wide enough to read it, and those scores are masked.
 static int nearest(Keys keys, int key) { return MIN(MAX(key, keys.first), keys.end - 1); }
 
-void span_find(Span *span, const KvPool *pool, SpanPlace place, SpanPlace next, char *scratch) {
+// Vector `index` from `from`, to be multiplied by `unit`.
+INLINE vec load(ElementType type, const char *from, int index) {
+    if (type == FLOAT8) return vec_load_fp8(from, index);
+    if (type == FLOAT16) return vec_load_half(from + index * sizeof(hvec));
+    if (type == BFLOAT16) return vec_load_bfloat16(from + index * sizeof(hvec));
+    return vec_load(from + index * sizeof(vec));
+}
+
+// Widens the groups once, which many queries would otherwise do in every tile.
+INLINE void widen_span(Span *span, Keys keys, float *scratch, ElementType type) {
+    const size_t floats = GROUP_KEYS * 2 * span->head_dim;
+    for (int g = keys.first / GROUP_KEYS; g < CEIL_DIV(keys.end, GROUP_KEYS); g++) {
+        const char *from = span->groups[g];
+        for (size_t i = 0; i < floats / LANES; i++)
+            vec_store(scratch + g * floats + i * LANES, load(type, from, i));
+    }
+    for (int g = 0; g < SPAN_GROUPS; g++)
+        span->groups[g] = (char *)(scratch + nearest(keys, g * GROUP_KEYS) / GROUP_KEYS * floats);
+    span->type = FLOAT32;
+}
+
+void span_find(Span *span, const KvPool *pool, SpanPlace place, SpanPlace next, int rows,
+               char *scratch) {
     bool small = pool->block_size < GROUP_KEYS;
-    size_t group_bytes = GROUP_KEYS * 2 * pool->head_dim * element_bytes(pool->fp8);
+    size_t group_bytes = GROUP_KEYS * 2 * pool->head_dim * element_bytes(pool->type);
     span->head_dim = pool->head_dim;
-    span->fp8 = pool->fp8;
-    if (small && pool->fp8) regroup(pool, place, scratch, 1);
-    else if (small) regroup(pool, place, scratch, sizeof(float));
+    span->type = pool->type;
+#define REGROUP(type) regroup(pool, place, scratch, type)
+    if (small) FOR_POOL_TYPE(pool->type, REGROUP);
     for (int g = 0; g < SPAN_GROUPS; g++) {
         int key = nearest(place.keys, g * GROUP_KEYS);
         span->groups[g] =
             small ? scratch + key / GROUP_KEYS * group_bytes : find_group(pool, place, key);
         span->upcoming[g] = find_group(pool, next, nearest(next.keys, g * GROUP_KEYS));
     }
+    if (small || rows < LEAST_WIDENED_ROWS) return;
+    if (pool->type == BFLOAT16) widen_span(span, place.keys, (float *)scratch, BFLOAT16);
+    if (pool->type == FLOAT16) widen_span(span, place.keys, (float *)scratch, FLOAT16);
+}
+
+void span_query(const KvPool *pool, const float *query, float *out) {
+    int dim = pool->head_dim;
+    float scale = LOG2_E / sqrtf(dim);
+    for (int d = 0; d < dim; d += 2 * LANES) {
+        vec first = vec_load_first(query + d, dim - d, 0) * scale;
+        vec second = vec_load_first(query + d + LANES, dim - d - LANES, 0) * scale;
+        if (pool->type == BFLOAT16_DOT) store_bfloat16(out + d / 2, first, second);
+        else vec_store(out + d, first), vec_store(out + d + LANES, second);
+    }
 }
 
 typedef float Scores[SPAN_KEYS];
 
-// Vector `index` from `from`, to be multiplied by `unit`.
-INLINE vec load(bool fp8, const char *from, int index) {
-    return fp8 ? vec_load_fp8(from, index) : vec_load(from + index * sizeof(vec));
-}
+INLINE float unit(ElementType type) { return type == FLOAT8 ? FP8_UNIT : 1; }
 
-INLINE float unit(bool fp8) { return fp8 ? FP8_UNIT : 1; }
+// How many terms of a sum a lane holds. Below, `d` in `score` and `key` in `mix` count lanes.
+INLINE int depth(ElementType type) { return type == BFLOAT16_DOT ? 2 : 1; }
 
 INLINE void score(const Span *span, const float *const *queries, Keys keys, Scores *scores,
-                  int rows, bool fp8) {
+                  int rows, ElementType type) {
     enum { GROUP_VECS = GROUP_KEYS / LANES };
-    const size_t dim = span->head_dim, step = GROUP_KEYS * element_bytes(fp8);
+    const size_t size = element_bytes(type) * depth(type);
+    const size_t dim = span->head_dim / depth(type), step = GROUP_KEYS * size;
     // Where a vector is a whole group, its pair is the next dimension. There is an even number.
-    const int dims = fp8 && GROUP_VECS == 1 ? 2 : 1;
+    const int dims = type == FLOAT8 && GROUP_VECS == 1 ? 2 : 1;
     for (int key = ROUND_DOWN(keys.first, TILE_COLS); key < keys.end; key += TILE_COLS) {
         const char *columns[TILE_VECS];
         vec sums[TILE_ROWS][TILE_VECS];
         UNROLL for (int v = 0; v < TILE_VECS; v++) {
             columns[v] = span->groups[key / GROUP_KEYS + v / GROUP_VECS] +
-                         (TILE_COLS < GROUP_KEYS ? key % GROUP_KEYS : 0) * element_bytes(fp8);
+                         (TILE_COLS < GROUP_KEYS ? key % GROUP_KEYS : 0) * size;
             UNROLL for (int r = 0; r < rows; r++) sums[r][v] = vec_splat(0);
         }
         for (size_t d = 0; d < dim; d += dims) {
@@ -74,17 +115,16 @@ INLINE void score(const Span *span, const float *const *queries, Keys keys, Scor
             UNROLL for (int i = 0; i < dims; i++) {
                 vec k[TILE_VECS];
                 UNROLL for (int v = 0; v < TILE_VECS; v++)
-                    k[v] = load(fp8, columns[v] + d * step, i + v % GROUP_VECS);
-                UNROLL for (int r = 0; r < rows; r++) {
-                    vec q = vec_splat(queries[r][d + i]);
+                    k[v] = load(type, columns[v] + d * step, i + v % GROUP_VECS);
+                UNROLL for (int r = 0; r < rows; r++)
                     UNROLL for (int v = 0; v < TILE_VECS; v++)
-                        sums[r][v] = vec_fma(q, k[v], sums[r][v]);
-                }
+                        sums[r][v] =
+                            vec_multiply_add(depth(type) > 1, queries[r] + d + i, k[v], sums[r][v]);
             }
         }
         UNROLL for (int r = 0; r < rows; r++)
             UNROLL for (int v = 0; v < TILE_VECS; v++)
-                vec_store(scores[r] + key + v * LANES, sums[r][v] * unit(fp8));
+                vec_store(scores[r] + key + v * LANES, sums[r][v] * unit(type));
     }
 }
 
@@ -110,36 +150,58 @@ static void weigh(float *scores, Keys visible, Keys keys, Partial *out) {
     out->weight = vec_total(weights);
 }
 
-// Only `keys` are read, so whatever an unused slot holds stays out of the sums.
-INLINE void mix(const Span *span, Scores *weights, Keys keys, Partial *out, int rows, bool fp8) {
-    const size_t dim = span->head_dim, size = element_bytes(fp8);
+// In place, from the start of the row.
+static void round_weights(float *weights, Keys keys) {
+    for (int key = ROUND_DOWN(keys.first, 2 * LANES); key < keys.end; key += 2 * LANES)
+        store_bfloat16(weights + key / 2, vec_load(weights + key), vec_load(weights + key + LANES));
+}
+
+INLINE void mix_key(vec sums[][TILE_VECS], const char *value, Scores *weights, size_t key,
+                    uint32_t mask, int rows, ElementType type) {
+    vec x[TILE_VECS];
+    UNROLL for (int v = 0; v < TILE_VECS; v++) x[v] = (vec)((uvec)load(type, value, v) & mask);
+    UNROLL for (int r = 0; r < rows; r++)
+        UNROLL for (int v = 0; v < TILE_VECS; v++)
+            sums[r][v] = vec_multiply_add(depth(type) > 1, weights[r] + key, x[v], sums[r][v]);
+}
+
+INLINE const char *value_at(const Span *span, size_t key, size_t d, ElementType type) {
+    const size_t group = GROUP_KEYS / depth(type), size = element_bytes(type) * depth(type);
+    return span->groups[key / group] + ((group + key % group) * span->head_dim + d) * size;
+}
+
+// Only `keys` are read, so whatever an unused slot holds stays out of the sums. Where the first or
+// the last shares its lane with such a slot, that half is masked.
+INLINE void mix(const Span *span, Scores *weights, Keys keys, Partial *out, int rows,
+                ElementType type) {
+    const size_t dim = span->head_dim, size = element_bytes(type) * depth(type);
+    const size_t group = GROUP_KEYS / depth(type);
+    const size_t first = CEIL_DIV(keys.first, depth(type)), last = keys.end / depth(type);
     size_t next_group = 0, next_element = 0;  // how far the upcoming keys have been fetched
     for (size_t d = 0; d < dim; d += TILE_COLS) {
         vec sums[TILE_ROWS][TILE_VECS];
         UNROLL for (int r = 0; r < rows; r++)
             UNROLL for (int v = 0; v < TILE_VECS; v++) sums[r][v] = vec_splat(0);
-        for (size_t key = keys.first; key < (size_t)keys.end;) {
-            const char *value = span->groups[key / GROUP_KEYS] +
-                                ((GROUP_KEYS + key % GROUP_KEYS) * dim + d) * size;
+        if (keys.first % depth(type))
+            mix_key(sums, value_at(span, first - 1, d, type), weights, first - 1, 0xffff0000, rows,
+                    type);
+        for (size_t key = first; key < last;) {
+            const char *value = value_at(span, key, d, type);
             const char *ahead = span->upcoming[next_group % SPAN_GROUPS] + next_element * size;
-            next_element += GROUP_KEYS * TILE_COLS;
-            if (next_element >= GROUP_KEYS * dim) next_group++, next_element = 0;
-            size_t end = MIN(ROUND_UP(key + 1, GROUP_KEYS), (size_t)keys.end);
+            next_element += group * TILE_COLS;
+            if (next_element >= group * dim) next_group++, next_element = 0;
+            size_t end = MIN(ROUND_UP(key + 1, group), last);
             for (; key < end; key++, value += dim * size, ahead += TILE_COLS * size) {
                 UNROLL for (size_t line = 0; line < TILE_COLS * size; line += CACHE_LINE)
                     __builtin_prefetch(ahead + line, 0, 2);
-                vec x[TILE_VECS];
-                UNROLL for (int v = 0; v < TILE_VECS; v++) x[v] = load(fp8, value, v);
-                UNROLL for (int r = 0; r < rows; r++) {
-                    vec w = vec_splat(weights[r][key]);
-                    UNROLL for (int v = 0; v < TILE_VECS; v++)
-                        sums[r][v] = vec_fma(w, x[v], sums[r][v]);
-                }
+                mix_key(sums, value, weights, key, UINT32_MAX, rows, type);
             }
         }
+        if (keys.end % depth(type))
+            mix_key(sums, value_at(span, last, d, type), weights, last, 0xffff, rows, type);
         UNROLL for (int r = 0; r < rows; r++)
             UNROLL for (int v = 0; v < TILE_VECS; v++)
-                vec_store(partial_at(out, r, dim)->sum + d + v * LANES, sums[r][v] * unit(fp8));
+                vec_store(partial_at(out, r, dim)->sum + d + v * LANES, sums[r][v] * unit(type));
     }
 }
 
@@ -147,12 +209,15 @@ INLINE void attend(const Span *span, const float *const *queries, const Keys *vi
                    Partial *out, int rows) {
     _Alignas(CACHE_LINE) Scores scores[TILE_ROWS];
     Keys keys = {visible[0].first, visible[rows - 1].end};
-    if (span->fp8) score(span, queries, keys, scores, rows, true);
-    else score(span, queries, keys, scores, rows, false);
-    for (int r = 0; r < rows; r++)
-        weigh(scores[r], visible[r], keys, partial_at(out, r, span->head_dim));
-    if (span->fp8) mix(span, scores, keys, out, rows, true);
-    else mix(span, scores, keys, out, rows, false);
+    Keys pairs = {ROUND_DOWN(keys.first, 2), ROUND_UP(keys.end, 2)};
+#define SCORE(type) score(span, queries, keys, scores, rows, type)
+    FOR_POOL_TYPE(span->type, SCORE);
+    for (int r = 0; r < rows; r++) {
+        weigh(scores[r], visible[r], pairs, partial_at(out, r, span->head_dim));
+        if (span->type == BFLOAT16_DOT) round_weights(scores[r], keys);
+    }
+#define MIX(type) mix(span, scores, keys, out, rows, type)
+    FOR_POOL_TYPE(span->type, MIX);
 }
 
 void span_attend(const Span *span, const float *const *queries, const Keys *visible, int rows,

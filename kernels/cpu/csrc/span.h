@@ -23,7 +23,7 @@ typedef struct {
 
 typedef struct {
     int head_dim;
-    bool fp8;
+    ElementType type;
     const char *groups[SPAN_GROUPS];  // each of GROUP_KEYS tokens, laid out as in the pool
     const char *upcoming[SPAN_GROUPS];  // the next span's, whose keys are fetched meanwhile
 } Span;
@@ -43,14 +43,20 @@ INLINE Partial *partial_at(Partial *first, size_t index, int head_dim) {
     return (Partial *)((char *)first + index * partial_bytes(head_dim));
 }
 
-// Enough for `span_find` to regroup blocks that are smaller than a group.
+// Enough for `span_find` to regroup blocks that are smaller than a group, or to widen a span.
 INLINE size_t span_scratch_bytes(int head_dim) {
     return ((size_t)SPAN_KEYS * 2 * head_dim + 64) * sizeof(float);
 }
 
-void span_find(Span *span, const KvPool *pool, SpanPlace place, SpanPlace next, char *scratch);
+// `rows` is how many queries will attend to it.
+void span_find(Span *span, const KvPool *pool, SpanPlace place, SpanPlace next, int rows,
+               char *scratch);
 
-// Row r's query, [head_dim] and scaled, sees visible[r]: at least one key, with both bounds
+// Scales a query so that its scores are exponents of two, and rounds it if the pool's type takes
+// dot products. `out` has room for head_dim floats, rounded up to two vectors.
+void span_query(const KvPool *pool, const float *query, float *out);
+
+// Row r's query, [head_dim] from `span_query`, sees visible[r]: at least one key, with both bounds
 // ascending by row. Writes `rows` partials, at most TILE_ROWS.
 void span_attend(const Span *span, const float *const *queries, const Keys *visible, int rows,
                  Partial *out);

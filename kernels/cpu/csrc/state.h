@@ -20,6 +20,10 @@ struct Core {
     KvPool pool;
     Arena arena;  // the weights and the activations
 
+    Multiplier multiplier;
+    int most_inputs;  // of any matrix
+    Rows rounded;     // room for `round_inputs`
+
     Program program;
     Attention *attention;
     Mixture mixture;

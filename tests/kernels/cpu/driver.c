@@ -1,7 +1,8 @@
 // Runs the core without Python, for emulators and sanitizers.
 //
 // For each variant, it fails unless chunks, threads and block sizes leave the logits the same
-// bits. It writes logits and sampled tokens to stdout as float32, to compare between builds.
+// bits. It writes logits and sampled tokens to stdout as float32, to compare between builds,
+// and the build's instructions to stderr.
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -10,23 +11,33 @@
 
 enum { VOCAB = 131, HIDDEN = 37, MLP = 75, HEADS = 6, KV_HEADS = 2, DIM = 22, LAYERS = 2 };
 enum { TOKENS = 300, QKV = (HEADS + 2 * KV_HEADS) * DIM, EXPERTS = 5, PER_TOKEN = 2, WIDTH = 21 };
-enum { BFLOAT16, FLOAT16, FLOAT32, INT8, FLOAT8 };
 
 typedef struct {
     int tokens;  // few, unless it is to cross a span: an emulator is slow
-    int type, block_size, fp8_pool;
+    int type, block_size, pool_type;
     int window;   // in the first layer
     int experts;  // in the second layer
     int ranks;    // pauses for all-reduces, as one rank of several does
 } Variant;
 
 static const Variant VARIANTS[] = {
-    {70, BFLOAT16, 4, 1, 0, 0, 0},
-    {TOKENS, FLOAT16, 16, 0, 0, 0, 1},
-    {40, FLOAT32, 64, 0, 0, 0, 0},
-    {TOKENS, INT8, 16, 0, 21, EXPERTS, 0},
-    {70, FLOAT8, 2, 0, 40, EXPERTS, 1},
+    {70, BFLOAT16, 4, FLOAT8, 0, 0, 0},
+    {TOKENS, FLOAT16, 16, FLOAT32, 0, 0, 1},
+    {40, FLOAT32, 64, FLOAT32, 0, 0, 0},
+    {TOKENS, INT8, 16, FLOAT32, 21, EXPERTS, 0},
+    {70, FLOAT8, 2, FLOAT32, 40, EXPERTS, 1},
+    // These round activations, so a last bit of difference between builds can grow.
+    {TOKENS, BFLOAT16_DOT, 1, BFLOAT16_DOT, 21, 0, 0},
+    {70, BFLOAT16_DOT, 32, BFLOAT16_DOT, 0, EXPERTS, 1},
+    {70, INT8_DOT, 8, BFLOAT16, 0, EXPERTS, 0},
+    {40, FLOAT16, 16, FLOAT16, 0, 0, 0},
 };
+
+static int usable(int type) {
+    return type == BFLOAT16_DOT && !core_has_bfloat16_dot() ? BFLOAT16 : type;
+}
+
+static int is_8_bits(int type) { return type == INT8 || type == FLOAT8 || type == INT8_DOT; }
 
 static uint32_t draw(uint32_t *state) { return (*state = *state * 1664525 + 1013904223) >> 8; }
 
@@ -38,7 +49,8 @@ static void require(int holds, const char *what) {
 
 // Random signs and fractions, with sizes from 1/8 to 1/4. In 8 bits, any number.
 static void *random_weights(int type, int count, uint32_t *state) {
-    size_t size = type == FLOAT32 ? 4 : type >= INT8 ? 1 : 2;
+    type = type == BFLOAT16_DOT ? BFLOAT16 : type == INT8_DOT ? INT8 : type;
+    size_t size = type == FLOAT32 ? 4 : is_8_bits(type) ? 1 : 2;
     char *weights = malloc(count * size);
     for (int i = 0; i < count; i++) {
         uint32_t bits = draw(state);
@@ -60,12 +72,12 @@ typedef struct {
 } Builder;
 
 static const Matrix *matrices(Builder *b, int type, int count, int outputs, int inputs, int gated) {
-    int rows = count * outputs * (1 + gated), groups = inputs % 3 ? 1 : 3;
-    float *scales = type >= INT8 ? random_weights(FLOAT32, rows * groups, &b->state) : NULL;
+    int rows = count * outputs * (1 + gated), groups = inputs % 3 || type == INT8_DOT ? 1 : 3;
+    float *scales = is_8_bits(type) ? random_weights(FLOAT32, rows * groups, &b->state) : NULL;
     for (int i = 0; scales && i < rows * groups; i++) scales[i] /= 100;
     void *values = random_weights(type, rows * inputs, &b->state);
     const float *bias = count == 1 ? b->bias : NULL;
-    Weights w = {values, bias, scales, type, inputs / groups, count, outputs, inputs, gated};
+    Weights w = {values, bias, scales, usable(type), inputs / groups, count, outputs, inputs, gated};
     const Matrix *packed = core_pack(b->core, &w);
     require(packed != NULL, "pack");
     free(values);
@@ -115,7 +127,7 @@ static void all_reduce(Builder *b, Rows partial, Rows residual) {
 static const Matrix *build(Builder *b, Variant v, int threads, const float *rope) {
     static float gains[HIDDEN];
     *b = (Builder){.variant = v, .state = 1};
-    b->core = core_create(&(PoolShape){LAYERS, KV_HEADS, DIM, v.block_size, v.fp8_pool}, threads);
+    b->core = core_create(&(PoolShape){LAYERS, KV_HEADS, DIM, v.block_size, usable(v.pool_type)}, threads);
     require(b->core != NULL, "create");
     const Matrix *table = matrices(b, v.type, 1, VOCAB, HIDDEN, 0);
     b->bias = random_weights(FLOAT32, QKV, &b->state);
@@ -193,6 +205,22 @@ static void run(Variant variant, int block_size, int threads, int chunked, float
     core_destroy(core);
 }
 
+// A single matmul has the same inputs in every build, so its results are close in all types. They
+// are exact in bfloat16, and many are at the limits of int8's 16-bit sums. It fills `out`.
+static void multiply(int type, float *out) {
+    enum { ROWS = 50, INPUTS = 3143 };  // more than a chunk of steps in every type
+    static float x[ROWS * INPUTS];
+    Builder b = {.state = 3};
+    b.core = core_create(&(PoolShape){1, 1, 2, 16, FLOAT32}, 2);
+    const Matrix *m = matrices(&b, type, 1, VOCAB, INPUTS, 0);
+    require(core_load_program(b.core, &(Program){0}) == OK, "load");
+    for (int i = 0; i < ROWS * INPUTS; i++)
+        x[i] = (i / INPUTS % 2 ? (int)(draw(&b.state) % 255) - 127 : i / INPUTS - 24) / 1024.0f;
+    memset(out, 0, TOKENS * (VOCAB + 1) * sizeof(float));
+    core_matmul(b.core, m, x, ROWS, out);
+    core_destroy(b.core);
+}
+
 int main(void) {
     static float whole[TOKENS * (VOCAB + 1)], pieces[TOKENS * (VOCAB + 1)];
     for (size_t i = 0; i < sizeof VARIANTS / sizeof *VARIANTS; i++) {
@@ -201,5 +229,10 @@ int main(void) {
         require(!memcmp(whole, pieces, sizeof whole), "the same bits in chunks");
         fwrite(whole, sizeof whole, 1, stdout);
     }
+    for (int type = BFLOAT16_DOT; type <= INT8_DOT; type++) {
+        multiply(type, whole);
+        fwrite(whole, sizeof whole, 1, stdout);
+    }
+    fputs(core_instructions(), stderr);
     return 0;
 }

@@ -1,6 +1,7 @@
 """The core is compiled once and cached, and works with other compilers and processors."""
 
 import platform
+import re
 import shlex
 import shutil
 import subprocess
@@ -18,8 +19,10 @@ WARNINGS = ("-Wall", "-Wextra", "-Wno-unused-parameter", "-Werror")
 CLANG = ("clang", "-Wno-ignored-optimization-argument")
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86-64 host")
 HOST_FEATURES = Path("/proc/cpuinfo").read_text().split() if platform.system() == "Linux" else []
-with_avx512 = pytest.mark.skipif("avx512bw" not in HOST_FEATURES, reason="needs AVX-512")
-without_avx512 = pytest.mark.skipif("avx512bw" in HOST_FEATURES, reason="the host's build has it")
+
+
+def having(feature):
+    return pytest.mark.skipif(feature not in HOST_FEATURES, reason=f"needs {feature}")
 
 
 def needs(*programs):
@@ -100,52 +103,90 @@ def test_no_working_compiler_is_one_clear_error(variable, value, message, tmp_pa
 
 
 def drive(library, compiler, folder, emulator=()):
-    """What driver.c gives with this build: [variants, logits and samples]."""
+    """What driver.c gives with this build: [variants, logits and samples], and its instructions."""
     program = folder / "driver"
     subprocess.run([*compiler, f"-I{SOURCE_DIR}", DRIVER, library, "-o", program], check=True)
-    output = subprocess.run([*emulator, program], stdout=subprocess.PIPE, check=True).stdout
-    return np.frombuffer(output, dtype=np.float32).reshape(5, -1)
+    result = subprocess.run([*emulator, program], capture_output=True)
+    assert result.returncode == 0, result.stderr
+    return np.frombuffer(result.stdout, dtype=np.float32).reshape(11, -1), result.stderr.decode()
 
 
 @pytest.fixture(scope="module")
 def host_results(tmp_path_factory):
-    results = drive(load_core()._name, ["cc"], tmp_path_factory.mktemp("host"))
+    results, _ = drive(load_core()._name, ["cc"], tmp_path_factory.mktemp("host"))
     assert np.isfinite(results).all()
     return results
 
 
 ARM_GCC = "aarch64-linux-gnu-gcc"
-QEMU = ("qemu-aarch64", "-L", "/usr/aarch64-linux-gnu")
+QEMU = ("qemu-aarch64", "-cpu", "max", "-L", "/usr/aarch64-linux-gnu")
+ARM_DOTS = "-march=armv8.2-a+dotprod+bf16"
+on_arm = [needs(ARM_GCC, QEMU[0])]
+long = pytest.mark.long
+NATIVE = ("-march=native",)
+PORTABLE = ("-O0", "-Wno-psabi")
+# A compiler, its flags, an emulator, the instructions that result (None: the host's), and marks.
+BUILDS = {
+    "clang": (CLANG, NATIVE, (), None, [on_x86, needs("clang"), long]),
+    "arm64": ([ARM_GCC], [], QEMU, "NEON", [*on_arm, long]),
+    "arm64 with dot products": ([ARM_GCC], [ARM_DOTS], QEMU, "NEON BF16 DotProd", on_arm),
+    "portable": (["cc"], [*PORTABLE, "-DLANES=4"], (), "portable", []),
+    "shapes of AVX-512": (
+        ["cc"],
+        [*PORTABLE, "-DLANES=16", "-DEMULATE_BFLOAT16_DOT"],
+        (),
+        "portable emulated-BF16",
+        [],
+    ),
+    "AVX2": (["cc"], ["-O1", "-march=haswell"], (), "AVX2", [having("avx512bw")]),
+    "AVX-VNNI": (
+        ["cc"],
+        ["-march=haswell", "-mavxvnni"],
+        (),
+        "AVX2 VNNI",
+        [having("avx_vnni"), long],
+    ),
+}
+FLOAT32_VARIANTS, ROUNDING_VARIANTS, MATMULS = slice(5), slice(5, 9), slice(9, None)
+LOGITS = slice(300 * 131)
 
 
 @pytest.mark.skipif(platform.system() != "Linux", reason="links as Linux does")
-@pytest.mark.parametrize(
-    ("compiler", "flags", "emulator"),
-    [
-        pytest.param(CLANG, ["-march=native"], (), id="clang", marks=[on_x86, needs("clang")]),
-        pytest.param([ARM_GCC], [], QEMU, id="arm64", marks=needs(ARM_GCC, QEMU[0])),
-        pytest.param(["cc"], ["-O0", "-DLANES=4"], (), id="portable"),
-        pytest.param(
-            ["cc"],
-            ["-O0", "-DLANES=16", "-Wno-psabi"],
-            (),
-            id="shapes of AVX-512",
-            marks=without_avx512,
-        ),
-        pytest.param(["cc"], ["-march=haswell"], (), id="AVX2", marks=with_avx512),
-    ],
-)
-def test_other_builds_are_exact_and_agree(compiler, flags, emulator, host_results, tmp_path):
+@pytest.mark.parametrize("name", [pytest.param(n, marks=build[-1]) for n, build in BUILDS.items()])
+def test_other_builds_are_exact_and_agree(name, host_results, tmp_path):
+    compiler, flags, emulator, instructions, _ = BUILDS[name]
     compile_core(compiler, [*WARNINGS, *flags], tmp_path / "core.so")
-    results = drive(tmp_path / "core.so", compiler, tmp_path, emulator)
-    np.testing.assert_allclose(results, host_results, atol=2e-4, rtol=0)
+    results, used = drive(tmp_path / "core.so", compiler, tmp_path, emulator)
+    assert used == (instructions or load_core().core_instructions().decode())
+    for part in FLOAT32_VARIANTS, MATMULS:
+        np.testing.assert_allclose(results[part], host_results[part], atol=2e-4, rtol=0)
+    for found, expected in zip(
+        results[ROUNDING_VARIANTS, LOGITS], host_results[ROUNDING_VARIANTS, LOGITS], strict=True
+    ):
+        assert np.abs(found - expected).mean() < 0.03 * np.abs(expected).mean()
 
 
 @on_x86
-@without_avx512
-@needs("objdump")
-def test_compiles_for_avx512(tmp_path):
-    library = tmp_path / "core.so"
-    compile_core(["cc"], [*WARNINGS, "-march=skylake-avx512"], library)
-    code = subprocess.run(["objdump", "-d", library], capture_output=True, text=True, check=True)
-    assert any("vfmadd" in line and "zmm" in line for line in code.stdout.splitlines())
+@pytest.mark.parametrize(
+    ("flags", "source", "instructions"),
+    [
+        ("-march=cooperlake", "tile.c", {"vdpbf16ps": 24, "vpdpbusd": 24}),
+        pytest.param("-march=cooperlake", "span.c", {"vdpbf16ps": 24}, marks=long),
+        pytest.param("-march=haswell -mavxvnni", "tile.c", {"vpdpbusd": 12}, marks=long),
+    ],
+)
+def test_dot_products_keep_a_whole_tile_in_registers(flags, source, instructions):
+    command = ["cc", *build._FLAGS, *WARNINGS, *flags.split(), "-S", "-o-", SOURCE_DIR / source]
+    assembly = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    blocks = re.split(r"^\tj.*|^\.L\d+:", assembly, flags=re.MULTILINE)
+    for instruction, count in instructions.items():
+        whole = [block for block in blocks if block.count(instruction) == count]
+        assert whole
+        # With no spills, nothing but the operands' loads moves a vector.
+        assert not [b for b in whole if re.search(r"vmov\w+\t%[yz]mm", b)]
+
+
+@pytest.mark.parametrize(("compiler", "flags"), [("true", ("-mcpu=native",)), ("false", ())])
+def test_arm64_takes_the_processors_features_if_the_compiler_can(compiler, flags, monkeypatch):
+    monkeypatch.setattr(platform, "machine", lambda: "aarch64")
+    assert build._native_target([compiler]) == flags
