@@ -11,15 +11,20 @@ from kvrelay.kernels.interface import Quantized
 
 
 class Loader:
-    def __init__(self, reader: Reader, dtype: torch.dtype, device: str) -> None:
-        """dtype: of the tensors that are not quantized."""
+    def __init__(self, reader: Reader, dtype: torch.dtype | None, device: str) -> None:
+        """dtype: of the tensors that are not quantized. None: whatever keeps their values."""
         self.reader = reader
         self._dtype = dtype
         self._device = device
         self._work = torch.empty(0, dtype=torch.float32, device=device)
 
     def empty(self, fused: Fused) -> Tensor:
-        return torch.empty(fused.shape, dtype=self._dtype, device=self._device)
+        dtype = self._dtype or self._exact_dtype(fused)
+        return torch.empty(fused.shape, dtype=dtype, device=self._device)
+
+    def _exact_dtype(self, fused: Fused) -> torch.dtype:
+        stored = {self.reader.dtype(part.name) for part in fused.slices}
+        return torch_dtype(stored.pop()) if stored in ({"BF16"}, {"F16"}) else torch.float32
 
     def empty_quantized(self, fused: Fused, dtype: str, group: int) -> Quantized:
         """dtype: as safetensors spells it. group: how many inputs share a scale."""

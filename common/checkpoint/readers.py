@@ -32,6 +32,9 @@ class Reader(Protocol):
     def shape(self, name: str) -> tuple[int, ...] | None:
         """None if there is no such tensor."""
 
+    def dtype(self, name: str) -> str:
+        """As safetensors spells it."""
+
     def check_unchanged(self) -> None:
         """Raise ConfigError unless all that was read so far is of the model that was asked for."""
 
@@ -57,6 +60,9 @@ class Files:
 
     def shape(self, name: str) -> tuple[int, ...] | None:
         return self._tensors[name].shape if name in self._tensors else None
+
+    def dtype(self, name: str) -> str:
+        return self._tensors[name].dtype
 
     def check_unchanged(self) -> None:
         with self._naming_the_model():
@@ -125,6 +131,9 @@ class Noise:
 
     def shape(self, name: str) -> tuple[int, ...] | None:
         return self._dummies[name].shape if name in self._dummies else None
+
+    def dtype(self, name: str) -> str:
+        return self._dummies[name].dtype
 
     def check_unchanged(self) -> None:
         pass

@@ -26,11 +26,12 @@ class Weights:
     def __init__(
         self,
         model: ModelInfo,
-        dtype: torch.dtype,
+        dtype: torch.dtype | None,
         device: str = "cpu",
         shard: Shard = WHOLE,
         quantization: Quantization | None = None,
     ) -> None:
+        """dtype: of the tensors that are not quantized. None: whatever keeps their values."""
         check_parallel_size(model.spec, shard.size)
         self._format = format_in_memory(model.spec.weight_format, quantization)
         self._shard = shard

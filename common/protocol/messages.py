@@ -24,6 +24,10 @@ class Identity(Struct, frozen=True, kw_only=True):
     dtype: str
     quantization: str
     kv_cache_dtype: str
+    # What those three flags came to. On a CPU, that depends on the processor.
+    weights_dtype: str
+    arithmetic: str
+    kv_dtype: str
     block_size: Count
     scheduling_policy: SchedulingPolicy
     kv_layout: str  # last, as it follows from others

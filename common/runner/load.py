@@ -1,7 +1,7 @@
 """Loads a model into the executor of a kind of kernels."""
 
 import functools
-from typing import Any, Literal
+from typing import Any
 
 import torch
 
@@ -10,9 +10,10 @@ from kvrelay.common.config import RunnerConfig
 from kvrelay.common.errors import ConfigError
 from kvrelay.common.models.decoder import Decoder
 from kvrelay.common.models.rope_table import rope_table
-from kvrelay.common.models.spec import DType, layer_prefix
+from kvrelay.common.models.spec import layer_prefix
 from kvrelay.common.models.tensors import Declaration, Declarations, Linear, RopeTable, Vector
 from kvrelay.common.runner.pool_size import wanted_context
+from kvrelay.common.runner.precision import ChosenKernels, Precision, choose_precision
 from kvrelay.kernels.eager import EagerExecutor
 from kvrelay.kernels.executor import Executor, PoolShape
 from kvrelay.kernels.interface import Ranks
@@ -20,23 +21,17 @@ from kvrelay.kernels.operations import Weight
 from kvrelay.kernels.reference.kernels import ReferenceKernels
 from kvrelay.kernels.tensor_kernels import TensorKernels
 
-ChosenKernels = Literal["cpu", "triton", "reference"]
-
-
-def weights_dtype(config: RunnerConfig, kernels: ChosenKernels) -> DType:
-    """On a CPU only the C core computes well from 16-bit weights."""
-    as_stored = kernels == "cpu" or config.device != "cpu"
-    return config.dtype or (config.model.spec.checkpoint_dtype if as_stored else "float32")
-
 
 def load_model(
     config: RunnerConfig, kernels: ChosenKernels, ranks: Ranks | None = None
 ) -> Executor[Any]:
     """One rank's `Model`, with its weights and an empty pool."""
     assert (ranks is None) == (config.shard.size == 1)
-    dtype: torch.dtype = getattr(torch, weights_dtype(config, kernels))
+    precision = choose_precision(config, kernels)
+    as_stored = kernels == "cpu" and precision.dtype == "float32"
+    dtype = None if as_stored else getattr(torch, precision.weights)
     weights = Weights(config.model, dtype, config.device, config.shard, config.quantization)
-    executor = _new_executor(config, kernels, dtype, ranks)
+    executor = _new_executor(config, kernels, precision, ranks)
     decoder = _load_decoder(config, weights, executor)
     weights.check_unchanged()
     executor.set_forward(decoder.forward, decoder.head)
@@ -74,22 +69,23 @@ def _load_decoder(
 
 
 def _new_executor(
-    config: RunnerConfig, kernels: ChosenKernels, dtype: torch.dtype, ranks: Ranks | None
+    config: RunnerConfig, kernels: ChosenKernels, precision: Precision, ranks: Ranks | None
 ) -> Executor[Any]:
     spec = config.model.spec
-    activations = torch.float32 if kernels == "cpu" else dtype
+    dtype: torch.dtype = getattr(torch, precision.weights)
     pool = PoolShape(
         caches=len(spec.layers),
         kv_heads=len(spec.kv_heads.held_units(config.shard)),
         head_dim=spec.kv_heads.unit_length,
         block_size=config.block_size,
-        dtype=torch.float8_e4m3fn if config.kv_cache_dtype == "fp8" else activations,
+        dtype=torch.float8_e4m3fn if precision.kv == "fp8" else getattr(torch, precision.kv),
     )
     if kernels == "cpu":
         from kvrelay.kernels.cpu.build import load_core
         from kvrelay.kernels.cpu.executor import CpuExecutor
 
-        return CpuExecutor(load_core(), config.threads, pool, spec.vocab_size, dtype, ranks)
+        dot = precision.arithmetic == "bfloat16"
+        return CpuExecutor(load_core(), config.threads, pool, spec.vocab_size, dtype, ranks, dot)
     chosen = _triton(config, dtype) if kernels == "triton" else _reference(config)
     return EagerExecutor(chosen, torch.device(config.device), pool, spec.vocab_size, dtype, ranks)
 

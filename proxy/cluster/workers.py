@@ -16,6 +16,8 @@ LOST_SHOWN = 16
 LOST_SHOWN_S = 60.0
 _GAUGES = ("running", "waiting", "blocks_held", "blocks_reserved", "blocks_cached", "transfers")
 
+_ARITHMETIC_ADVICE = ". With --dtype float32 on every worker, any processors can work together"
+
 
 @dataclass(eq=False, slots=True)
 class WorkerHandle:
@@ -106,6 +108,8 @@ class WorkerHandle:
             "block_size": self.identity.block_size,
             "quantization": self.identity.quantization,
             "kv_cache_dtype": self.identity.kv_cache_dtype,
+            "arithmetic": self.identity.arithmetic,
+            "kv_dtype": self.identity.kv_dtype,
             "tensor_parallel_size": self.hardware.parallel_size,
             **asdict(self.hardware),
             "followers": [asdict(rank) for rank in self.hardware.followers],
@@ -137,7 +141,8 @@ class WorkerRegistry:
         ours["eos_token_ids"] = tuple(sorted(self._model.eos_token_ids))
         for name in ours:
             if ours[name] != theirs[name]:
-                return f"{name} differs: the worker has {theirs[name]}, the cluster {ours[name]}"
+                reason = f"{name} differs: the worker has {theirs[name]}, the cluster {ours[name]}"
+                return reason + (_ARITHMETIC_ADVICE if name == "arithmetic" else "")
         return None
 
     def rounding_difference(self, hardware: m.Hardware) -> str | None:

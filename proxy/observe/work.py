@@ -29,7 +29,7 @@ class Work(NamedTuple):
             kv_tokens_read=now.kv_tokens_read - before.kv_tokens_read,
         )
         quantization = None if identity.quantization == "none" else identity.quantization
-        costs = _costs(spec, identity.dtype, quantization)
+        costs = _costs(spec, identity.weights_dtype, quantization)
         token_bytes = worker.hardware.block_bytes // identity.block_size
         kv_tokens = steps.tokens + costs.kv_elements_read(steps) / token_kv_elements(spec)
         memory_bytes = costs.weight_bytes_read(steps) + round(token_bytes * kv_tokens)

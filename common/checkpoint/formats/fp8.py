@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 _SCALES = "_scale"  # follows the name of its matrix
 _FP8, _EXPONENT = "F8_E4M3", "F8_E8M0"
-# Activations are never quantized, so their scales have no use.
+# Where activations are quantized at all, their scales come from each token.
 _ACTIVATION_SCALES = ("input_scale", "input_scale_ub", "activation_scale")
 _DUMMY_DEVIATION = 128.0
 

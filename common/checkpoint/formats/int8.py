@@ -18,6 +18,7 @@ _LEAST_SCALE = 2.0**-126  # the least normal float32
 
 class Int8(Plain, frozen=True):
     label: ClassVar[str | None] = "int8"
+    int8_inputs: ClassVar[bool] = False
 
     def size_bytes(self, fused: Fused, element_bytes: int) -> int:
         if fused.kind not in _KINDS:
@@ -35,4 +36,11 @@ class Int8(Plain, frozen=True):
                 largest = wide.amax(1, keepdim=True).maximum(-wide.amin(1, keepdim=True))
                 scales[rows] = scale = (largest * (1 / _LARGEST)).clamp_(min=_LEAST_SCALE)
                 values[rows] = wide[:, part.columns.start : part.columns.stop].div_(scale).round_()
-        return matrix
+        return replace(matrix, int8_inputs=self.int8_inputs)
+
+
+class W8A8(Int8, frozen=True):
+    """The same weights, whose matmuls round their inputs to int8 too."""
+
+    label: ClassVar[str | None] = "w8a8"
+    int8_inputs: ClassVar[bool] = True

@@ -5,7 +5,6 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from kvrelay.common.checkpoint.formats import Quantization
 from kvrelay.common.config import Role
 from kvrelay.common.errors import ConfigError
 from kvrelay.common.models.costs import element_bytes, token_kv_elements, weight_bytes
@@ -84,7 +83,7 @@ class GpuPlanner:
         dtype, cache = configs.element_types(spec, engine)
         kv_bytes = element_bytes(dtype if cache == "auto" else cache)
         self._sizes = parallel_sizes(spec)
-        quantization: Quantization | None = "int8" if engine.quantization else None
+        quantization = configs.quantization(engine)
         self._weight_bytes = {n: weight_bytes(spec, dtype, quantization, n) for n in self._sizes}
         self._token_bytes = {n: kv_bytes * token_kv_elements(spec, n) for n in self._sizes}
         self._link_bytes = functools.cache(functools.partial(worker_link_reserve_bytes, spec))

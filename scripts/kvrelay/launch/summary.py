@@ -29,8 +29,8 @@ def print_summary(
     console.print(f"Context: {cluster['max_model_len']:,} tokens")
     if weights := _weights(api.model.spec, workers[0]):
         console.print(f"Weights: {weights}")
-    if any(worker["kv_cache_dtype"] == "fp8" for worker in workers):
-        console.print("KV cache: fp8")
+    console.print(f"Arithmetic: {workers[0]['arithmetic']}")
+    console.print(f"KV cache: {workers[0]['kv_dtype']}")
     if join_address is None:
         console.print("To let more workers join by address, start with KVRELAY_CLUSTER_SECRET set.")
     else:

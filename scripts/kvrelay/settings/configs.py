@@ -7,6 +7,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from kvrelay.common.checkpoint.formats import Quantization
 from kvrelay.common.config import (
     DEFAULT_GPU_MEMORY_UTILIZATION,
     DEFAULT_LOCAL_PREFILL_TOKENS,
@@ -44,14 +45,15 @@ _DTYPES: dict[str, DType | None] = {
     "float32": "float32",
     "float": "float32",
 }
+_QUANTIZATIONS: dict[str | None, Quantization | None] = {None: None, "int8": "int8", "w8a8": "w8a8"}
 _KV_CACHE_DTYPES: dict[str, KvCacheDType] = {"auto": "auto", "fp8": "fp8", "fp8_e4m3": "fp8"}
 
 
 def check_engine(engine: EngineOptions, worker: WorkerOptions, on_gpu: bool) -> None:
     """Refuses the engine flags that are wrong for any model, before one is downloaded."""
-    if engine.quantization not in (None, "int8"):
+    if engine.quantization not in _QUANTIZATIONS:
         raise ConfigError(
-            f"--quantization {engine.quantization} is not supported: use int8. "
+            f"--quantization {engine.quantization} is not supported: use int8 or w8a8. "
             "An FP8 checkpoint needs no flag"
         )
     if engine.kv_cache_dtype not in _KV_CACHE_DTYPES:
@@ -138,6 +140,10 @@ def check_parallel_sizes(
         check_parallel_size(spec, size, f"--{prefix}tensor-parallel-size")
 
 
+def quantization(engine: EngineOptions) -> Quantization | None:
+    return _QUANTIZATIONS[engine.quantization]
+
+
 def element_types(spec: ModelSpec, engine: EngineOptions) -> tuple[DType, KvCacheDType]:
     return _DTYPES[engine.dtype] or spec.checkpoint_dtype, _KV_CACHE_DTYPES[engine.kv_cache_dtype]
 
@@ -164,7 +170,7 @@ def runner_config(
         deterministic=engine.deterministic,
         compile=engine.compile,
         shard=Shard(0, len(place.devices)),
-        quantization="int8" if engine.quantization else None,
+        quantization=quantization(engine),
         kv_cache_dtype=_KV_CACHE_DTYPES[engine.kv_cache_dtype],
     )
 

@@ -96,7 +96,11 @@ class EngineOptions(Struct, frozen=True, kw_only=True):
 
     dtype: Annotated[
         Literal["auto", "bfloat16", "float16", "half", "float32", "float"],
-        _flag("Model", "The weights' data type. auto: the checkpoint's."),
+        _flag(
+            "Model",
+            "The type of weights, activations and KV. auto: the checkpoint's, but float32 on a CPU "
+            "with no dot products for that.",
+        ),
     ] = "auto"
     max_model_len: Annotated[
         int | None,
@@ -109,7 +113,8 @@ class EngineOptions(Struct, frozen=True, kw_only=True):
         ),
     ] = None
     quantization: Annotated[
-        str | None, _flag("Model", "int8: quantize the weights while they load.")
+        str | None,
+        _flag("Model", "int8: quantize the weights while they load. w8a8: the activations too."),
     ] = None
 
     block_size: Annotated[

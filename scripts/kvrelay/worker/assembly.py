@@ -17,7 +17,9 @@ from kvrelay.common.engine.worker import Handler, Worker
 from kvrelay.common.parallel.followers import Followers
 from kvrelay.common.parallel.lockstep import LockstepRunner
 from kvrelay.common.protocol.messages import Hardware, Identity, Message
+from kvrelay.common.runner.precision import choose_precision
 from kvrelay.decode_node.inbound import Inbound
+from kvrelay.kernels.cpu.build import load_core
 from kvrelay.prefill_node.outbound import Outbound
 from kvrelay.settings.options import EngineOptions
 
@@ -47,6 +49,7 @@ def assemble_worker(
     )
     steps = LockstepRunner(runner, followers) if followers else runner
     engine = Engine(scheduler, steps, grammars, options.scheduling_policy == "priority", send, wake)
+    precision = choose_precision(config, runner.kernels)
     identity = Identity(
         model=config.model.fingerprint,
         tokenizer=config.model.tokenizer_digest,
@@ -58,6 +61,9 @@ def assemble_worker(
         dtype=runner.dtype,
         quantization=config.quantization or "none",
         kv_cache_dtype=config.kv_cache_dtype,
+        weights_dtype=precision.weights,
+        arithmetic=precision.arithmetic,
+        kv_dtype=precision.kv,
         block_size=config.block_size,
         scheduling_policy=options.scheduling_policy,
         kv_layout=runner.model.kv_layout,
@@ -67,7 +73,7 @@ def assemble_worker(
         pid=os.getpid(),
         device=config.device,
         device_id=runner.device_id,
-        processor=_processor(config.device),
+        processor=_processor(config.device, runner.kernels),
         threads=config.threads,
         blocks_total=runner.num_blocks,
         block_bytes=links.block_bytes,
@@ -87,9 +93,11 @@ def all_notices(runner: "ModelRunner", followers: Followers | None) -> list[str]
     return list(dict.fromkeys([*runner.notices, *(followers.notices if followers else [])]))
 
 
-def _processor(device: str) -> str:
+def _processor(device: str, kernels: str) -> str:
     import torch  # building the runner has imported it
 
+    if kernels == "cpu":
+        return f"{platform.machine()} {load_core().core_instructions().decode()}"
     if device == "cpu":
         return f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
     return torch.cuda.get_device_name(device)

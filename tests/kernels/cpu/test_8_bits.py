@@ -94,7 +94,10 @@ def pool_contents(stepper, count, layers, heads):
 @pytest.mark.parametrize("family", [*FAMILIES, "odd"])
 def test_attention_over_an_fp8_pool(family, monkeypatch):
     folder = odd_checkpoint(7, 1, 80) if family == "odd" else tiny_checkpoint(family)
-    stepper, oracle = Stepper(folder, threads=2, kv_cache_dtype="fp8"), load_oracle(folder)
+    stepper, oracle = (
+        Stepper(folder, threads=2, dtype="float32", kv_cache_dtype="fp8"),
+        load_oracle(folder),
+    )
     tokens, config = random_tokens(300), oracle.config
     found = stepper.logits(Chunk(0, 0, tokens))
     pool = pool_contents(stepper, 300, config.num_hidden_layers, config.num_key_value_heads)

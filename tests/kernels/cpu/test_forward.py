@@ -26,12 +26,10 @@ from support.kernels.core_steps import (
 from support.models.checkpoints import FAMILIES, fp8_checkpoint, tiny_checkpoint
 
 
-def assert_matches_transformers(folder: Path, count: int, dtype: str | None = None) -> None:
-    oracle, tokens = load_oracle(folder), random_tokens(count)
-    for parameter in oracle.parameters() if dtype else ():
-        parameter.copy_(parameter.to(getattr(torch, dtype)))
-    expected = oracle(torch.tensor([tokens])).logits[0]
-    found = Stepper(folder, threads=2, dtype=dtype).logits(Chunk(0, 0, tokens))
+def assert_matches_transformers(folder: Path, count: int) -> None:
+    tokens = random_tokens(count)
+    expected = load_oracle(folder)(torch.tensor([tokens])).logits[0]
+    found = Stepper(folder, threads=2, dtype="float32").logits(Chunk(0, 0, tokens))
     torch.testing.assert_close(found, expected, atol=2e-4, rtol=0)
 
 
@@ -71,16 +69,14 @@ def test_keys_before_the_window_are_not_used(block_size):
         assert same_bits(stepper.logits(Chunk(0, start, tokens[start:end])), expected[start:end])
 
 
-def test_weights_take_the_requested_type():
-    assert_matches_transformers(tiny_checkpoint("llama"), 40, dtype="bfloat16")
-
-
 INT8, FP8_POOL = {"quantization": "int8"}, {"kv_cache_dtype": "fp8"}
 # A checkpoint, its settings, and the block sizes to try.
 VARIANTS = {
-    "odd": (odd_checkpoint, {}, (1, 8, 64)),
-    "float16": (lambda: tiny_checkpoint("llama", "float16"), {}, (2, 16, 128)),
-    "wide heads": (lambda: odd_checkpoint(7, 1, 80), {}, (4, 32, 256)),
+    "odd": (odd_checkpoint, {"dtype": "float32"}, (1, 8, 64)),
+    "bfloat16": (odd_checkpoint, {"dtype": "bfloat16"}, (1, 16)),
+    "w8a8": (odd_experts, {"quantization": "w8a8"}, (32,)),
+    "float16": (lambda: tiny_checkpoint("llama", "float16"), {"dtype": "float16"}, (2, 128)),
+    "wide heads": (lambda: odd_checkpoint(7, 1, 80), {}, (4, 256)),
     "int8 and an fp8 pool": (odd_checkpoint, INT8 | FP8_POOL, (1, 64)),
     "short window": (lambda: tiny_checkpoint("mistral"), FP8_POOL, (4,)),
     "long window": (lambda: windowed(300), {}, (2, 256)),

@@ -1,4 +1,4 @@
-"""The core's logits are, bit for bit, those of the first release, which runs beside it here."""
+"""In float32, the core's logits are, bit for bit, those of the first release, run beside it."""
 
 import os
 import subprocess
@@ -14,6 +14,7 @@ from support.models.checkpoints import SMOLLM, fp8_checkpoint, tiny_checkpoint
 
 ROOT = Path(__file__).parents[3]
 RELEASE = "3ce76f4"
+FLOAT32 = {"dtype": "float32"}
 FAMILIES = ("llama", "llama3", "qwen2", "qwen3", "mistral", "mixtral", "qwen3_moe")
 
 # Each tree brings its own test helpers, whose interfaces are the same.
@@ -43,18 +44,26 @@ def cases(real: bool) -> dict:
     """By name: a checkpoint, a prompt's length, a number of ranks, and settings."""
     narrow = {"quantization": "int8", "kv_cache_dtype": "fp8"}
     if real:  # its 9 heads divide among 3 ranks, and not among 2
-        forms = {"16 bits": {}, "8 bits": narrow}
+        forms = {"16 bits": FLOAT32, "8 bits": narrow}
         return {
             f"{form} on {size}": (SMOLLM, 300, size, settings)
             for form, settings in forms.items()
             for size in (1, 3)
         }
-    found = {"odd": (odd_checkpoint(), 600, 1, {}), "odd experts": (odd_experts(), 600, 2, {})}
+    found = {
+        "odd": (odd_checkpoint(), 600, 1, FLOAT32),
+        "odd experts": (odd_experts(), 600, 2, FLOAT32),
+    }
+    # Its matmuls take their inputs in several chunks.
+    wide = tiny_checkpoint(
+        "qwen2", "bfloat16", hidden_size=800, intermediate_size=1700, head_dim=16
+    )
+    found |= {"wide": (wide, 130, 1, FLOAT32), "wide int8": (wide, 130, 1, narrow)}
     for family in FAMILIES:
         forms = {
-            "bfloat16": (tiny_checkpoint(family), {"dtype": "bfloat16"}),
+            "bfloat16": (tiny_checkpoint(family, "bfloat16"), FLOAT32),
             "int8": (tiny_checkpoint(family), narrow),
-            "FP8": (fp8_checkpoint(family)[0], {"dtype": "float16"}),
+            "FP8": (fp8_checkpoint(family)[0], {}),
         }
         for form, (folder, settings) in forms.items():
             found |= {f"{family} {form} on {n}": (folder, 70, n, settings) for n in (1, 2)}
