@@ -45,5 +45,5 @@ def smol_cluster():
     from support.cluster import Cluster
     from support.models.checkpoints import SMOLLM
 
-    with Cluster(SMOLLM) as cluster:
+    with Cluster(SMOLLM, "--dtype", "float32") as cluster:  # the same on every processor
         yield cluster

@@ -12,7 +12,7 @@ import torch
 from kvrelay.common.config import RunnerConfig
 from kvrelay.common.errors import ConfigError
 from kvrelay.common.parallel.ranks import GlooRanks
-from kvrelay.common.runner.load import load_model
+from kvrelay.common.runner.load import ChosenKernels, load_model
 from kvrelay.common.runner.pool_size import (
     PoolSize,
     check_weights_fit,
@@ -22,7 +22,7 @@ from kvrelay.common.runner.pool_size import (
     size_host_pool,
     wanted_context,
 )
-from kvrelay.common.runner.precision import ChosenKernels, Precision, choose_precision
+from kvrelay.common.runner.precision import choose_precision
 from kvrelay.common.runner.runner import GraphsFactory, ModelRunner
 from kvrelay.common.runner.warm_up import run_one_step, warm_up
 from kvrelay.kernels.interface import Ranks
@@ -56,7 +56,6 @@ def build_runner(
         notices.append(_SHARED_GPU_NOTICE)
     try:
         _agree_on_kernels(config, ranks, kernels)
-        _agree_on_arithmetic(config, ranks, precision)
         model = load_model(config, kernels, ranks)
         if not (on_gpu and model.capturable) or config.enforce_eager or host_waits:
             graphs = None
@@ -142,15 +141,6 @@ def _agree_on_kernels(config: RunnerConfig, ranks: Ranks | None, kernels: Chosen
         raise ConfigError(
             f"A worker's ranks must use the same kernels, and these would use {', '.join(chosen)}. "
             "Give it devices of one kind, or pass --kernels reference."
-        )
-
-
-def _agree_on_arithmetic(config: RunnerConfig, ranks: Ranks | None, precision: Precision) -> None:
-    """Ranks on different hosts may have different processors."""
-    narrow = _from_every_rank(config, ranks, int(precision.arithmetic == "bfloat16"))
-    if min(narrow) != max(narrow):
-        raise ConfigError(
-            "Only some of this worker's ranks have bfloat16 dot products. Pass --dtype float32."
         )
 
 

@@ -1,7 +1,7 @@
 """Loads a model into the executor of a kind of kernels."""
 
 import functools
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -13,13 +13,15 @@ from kvrelay.common.models.rope_table import rope_table
 from kvrelay.common.models.spec import layer_prefix
 from kvrelay.common.models.tensors import Declaration, Declarations, Linear, RopeTable, Vector
 from kvrelay.common.runner.pool_size import wanted_context
-from kvrelay.common.runner.precision import ChosenKernels, Precision, choose_precision
+from kvrelay.common.runner.precision import Precision, choose_precision
 from kvrelay.kernels.eager import EagerExecutor
 from kvrelay.kernels.executor import Executor, PoolShape
 from kvrelay.kernels.interface import Ranks
 from kvrelay.kernels.operations import Weight
 from kvrelay.kernels.reference.kernels import ReferenceKernels
 from kvrelay.kernels.tensor_kernels import TensorKernels
+
+ChosenKernels = Literal["cpu", "triton", "reference"]
 
 
 def load_model(

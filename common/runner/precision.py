@@ -5,8 +5,6 @@ from typing import Literal, NamedTuple
 from kvrelay.common.config import RunnerConfig
 from kvrelay.common.models.spec import DType
 
-ChosenKernels = Literal["cpu", "triton", "reference"]
-
 
 class Precision(NamedTuple):
     dtype: DType  # the flag's, or what the kernels take for auto
@@ -15,7 +13,7 @@ class Precision(NamedTuple):
     kv: Literal[DType, "fp8"]
 
 
-def choose_precision(config: RunnerConfig, kernels: ChosenKernels) -> Precision:
+def choose_precision(config: RunnerConfig, kernels: str) -> Precision:
     if kernels == "cpu":
         precision = _on_the_core(config)
     else:  # torch's 16-bit matmuls are slow on most CPUs

@@ -189,7 +189,8 @@ def test_the_summary_shows_ranks_hosts_and_8_bit_types(capsys):
         "threads": 1,
         "kernels": "triton",
         "quantization": "int8",
-        "kv_cache_dtype": "fp8",
+        "arithmetic": "bfloat16",
+        "kv_dtype": "fp8",
         "notices": [],
         "blocks_total": 1024,
         "block_size": 16,
@@ -200,4 +201,5 @@ def test_the_summary_shows_ranks_hosts_and_8_bit_types(capsys):
     print_summary(cluster, api, "http://127.0.0.1:8000", None)
     output = " ".join(capsys.readouterr().out.split())
     assert "w1 decode far 41 2 cuda:2,3 triton 16,384 tokens, 1,024 MiB" in output
-    assert "Weights: int8" in output and "KV cache: fp8" in output and "--join" not in output
+    assert "Weights: int8" in output and "--join" not in output
+    assert "Arithmetic: bfloat16 KV cache: fp8" in output

@@ -55,14 +55,22 @@ def test_a_stream_goes_on_the_same(tight, tiny_cluster, gates, text, phase, role
         os.kill(victim["pid"], 0)
 
 
-def test_experts_in_int8_over_an_fp8_cache_go_on_the_same(gates, text):
-    flags = ("--quantization", "int8", "--kv-cache-dtype", "fp8")
+@pytest.mark.parametrize(
+    ("quantization", "flags", "kv"),
+    [
+        ("w8a8", (), ("bfloat16", 2)),
+        pytest.param("int8", ("--kv-cache-dtype", "fp8"), ("fp8", 1), marks=pytest.mark.long),
+    ],
+)
+def test_experts_in_8_bits_over_a_narrow_cache_go_on_the_same(gates, text, quantization, flags, kv):
+    flags = ("--quantization", quantization, *flags)
     prompt, fields = text(64), {"temperature": 1, "seed": 5}
-    with Cluster(tiny_checkpoint("mixtral"), *flags, env=gates.env) as cluster:
+    with Cluster(tiny_checkpoint("mixtral", "bfloat16"), *flags, env=gates.env) as cluster:
         expected = cluster.tokens(prompt, 200, **fields)
         (victim,) = cluster.workers("decode")
-        assert victim["quantization"] == "int8"
-        assert victim["kv_bytes_received"] == 64 * 2 * 2 * 2 * 16  # layers, K and V, heads, width
+        assert (victim["quantization"], victim["kv_dtype"]) == (quantization, kv[0])
+        # Tokens, layers, K and V, heads, width and bytes.
+        assert victim["kv_bytes_received"] == 64 * 2 * 2 * 2 * 16 * kv[1]
         with gates.slow():
             stream = cluster.stream(prompt, 200, **fields)
             events = [next(stream) for _ in range(5)]

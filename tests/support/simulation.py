@@ -200,6 +200,7 @@ class Node:
                 **{"model": "fake", "dtype": "float32", "block_size": BLOCK, "kv_layout": "fake"}
                 | {"token_limit": VOCAB, "eos_token_ids": (), "kernels": "fake", "compile": False}
                 | {"deterministic": True, "quantization": "none", "kv_cache_dtype": "auto"}
+                | dict.fromkeys(("weights_dtype", "arithmetic", "kv_dtype"), "float32")
                 | {"tokenizer": "fake", "scheduling_policy": policy, **(identity or {})}
             ),
             m.Hardware(

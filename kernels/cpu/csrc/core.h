@@ -20,7 +20,7 @@ typedef struct Core Core;
 typedef struct Matrix Matrix;
 
 // What weights and KV are held in. The first five are widened, and multiplied in float32. The last
-// two go through dot products with float32 or int32 sums, and the other operand is rounded to match.
+// two go through dot products with 32-bit sums, and the other operand is rounded to match.
 typedef enum { BFLOAT16, FLOAT16, FLOAT32, INT8, FLOAT8, BFLOAT16_DOT, INT8_DOT } ElementType;
 
 // A block of the pool holds `block_size` tokens of each of its caches.

@@ -32,7 +32,7 @@ typedef struct {
     const Matmul *matmul;
     Scratch *scratch;
     int row, rows;
-    int panel, panels;  // they are far apart, so consecutive tasks carry on the same streams of reads
+    int panel, panels;  // far apart, so that consecutive tasks carry on the same streams of reads
     int step, end;      // the chunk
     int group;          // the group of scales that it lies in
     bool starts_group, ends_group, last;
@@ -72,8 +72,9 @@ static void write_rows(const Linear *op, PanelRow *sums, int panel, int row, int
 // Here and below, `index` and `row` count a block's panels and rows.
 static void start_from_bias(const Block *b, int index, int row, int rows) {
     PanelRow *sums = b->scratch->sums + index * b->rows + row;
+    const Matrix *m = b->matmul->op.matrix;
     UNROLL for (int v = 0; v < TILE_VECS; v++)
-        for (int r = 0; r < rows; r++) sums[r][v] = bias_of(b->matmul->op.matrix, panel_at(b, index), v);
+        for (int r = 0; r < rows; r++) sums[r][v] = bias_of(m, panel_at(b, index), v);
 }
 
 static void fetch_outputs(const Block *b, int index, int row, int rows) {

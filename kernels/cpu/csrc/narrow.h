@@ -114,7 +114,8 @@ INLINE uvec vec_to_narrow(vec x, int bits, int fraction, float largest) {
     uvec least_normal = ((rebias + 1) << 23) + (uvec){0};
     // The last place of this sum is a subnormal's.
     vec subnormal = (vec)size + (vec)(least_normal + (dropped << 23));
-    uvec code = (uvec)vec_select(size < least_normal, subnormal, (vec)(normal - (rebias << fraction)));
+    normal -= rebias << fraction;
+    uvec code = (uvec)vec_select(size < least_normal, subnormal, (vec)normal);
     return ((code | (uvec)(x != x)) & (sign - 1)) | ((uvec)x >> (32 - bits) & sign);
 }
 

@@ -27,7 +27,8 @@ INLINE void regroup(const KvPool *pool, SpanPlace place, char *scratch, ElementT
         if (type != BFLOAT16_DOT || tokens > 1)
             memcpy(values, from + tokens * dim * size, tokens * dim * size);
         else
-            for (int d = 0; d < dim; d++) memcpy(values + 2 * d * size, from + (dim + d) * size, size);
+            for (int d = 0; d < dim; d++)
+                memcpy(values + 2 * d * size, from + (dim + d) * size, size);
     }
 }
 

@@ -1,4 +1,4 @@
-"""Measures what 8-bit weights and an 8-bit KV cache cost in perplexity, and gain in speed.
+"""Measures what each type narrower than float32 costs in perplexity, and gains in speed.
 
 Run it as `python -m kvrelay.checks.precision`.
 """
@@ -23,10 +23,12 @@ from kvrelay.process.lifecycle import print_error
 
 VARIANTS = MappingProxyType[str, dict[str, Any]](
     {
-        "as published": {},
+        "--dtype float32": {"dtype": "float32"},
+        "--dtype bfloat16": {"dtype": "bfloat16"},
         "--quantization int8": {"quantization": "int8"},
+        "--quantization w8a8": {"quantization": "w8a8"},
         "--kv-cache-dtype fp8": {"kv_cache_dtype": "fp8"},
-        "both": {"quantization": "int8", "kv_cache_dtype": "fp8"},
+        "int8 and fp8": {"quantization": "int8", "kv_cache_dtype": "fp8"},
     }
 )
 WINDOW_TOKENS = 2048

@@ -77,7 +77,8 @@ static const Matrix *matrices(Builder *b, int type, int count, int outputs, int 
     for (int i = 0; scales && i < rows * groups; i++) scales[i] /= 100;
     void *values = random_weights(type, rows * inputs, &b->state);
     const float *bias = count == 1 ? b->bias : NULL;
-    Weights w = {values, bias, scales, usable(type), inputs / groups, count, outputs, inputs, gated};
+    Weights w = {values, bias, scales, usable(type), inputs / groups,
+                 count, outputs, inputs, gated};
     const Matrix *packed = core_pack(b->core, &w);
     require(packed != NULL, "pack");
     free(values);
@@ -127,7 +128,8 @@ static void all_reduce(Builder *b, Rows partial, Rows residual) {
 static const Matrix *build(Builder *b, Variant v, int threads, const float *rope) {
     static float gains[HIDDEN];
     *b = (Builder){.variant = v, .state = 1};
-    b->core = core_create(&(PoolShape){LAYERS, KV_HEADS, DIM, v.block_size, usable(v.pool_type)}, threads);
+    PoolShape pool = {LAYERS, KV_HEADS, DIM, v.block_size, usable(v.pool_type)};
+    b->core = core_create(&pool, threads);
     require(b->core != NULL, "create");
     const Matrix *table = matrices(b, v.type, 1, VOCAB, HIDDEN, 0);
     b->bias = random_weights(FLOAT32, QKV, &b->state);

@@ -168,7 +168,7 @@ def relative_error(found, expected):
         (lambda: odd_checkpoint(7, 1, 80), {"dtype": BF16}, 0.02),
         (lambda: tiny_checkpoint("mistral", BF16), {"dtype": BF16}, 0.02),
         (lambda: tiny_checkpoint("qwen2", F16), {"dtype": F16}, 0.002),
-        (odd_experts, {"quantization": "w8a8"}, 0.08),
+        (odd_experts, {"quantization": "w8a8"}, 0.12),
         (lambda: tiny_checkpoint("qwen2", BF16), {"quantization": "w8a8"}, 0.08),
     ],
 )

@@ -161,6 +161,7 @@ def test_draining_workers_finish_what_they_have(seed):
     [
         *({"model": "x"}, {"dtype": "x"}, {"block_size": 8}, {"kv_layout": "x"}),
         *({"quantization": "int8"}, {"kv_cache_dtype": "fp8", "kv_layout": "x"}),
+        {"arithmetic": "bfloat16", "kv_dtype": "bfloat16", "kv_layout": "x"},
         *({"kernels": "x", "kv_layout": "x"}, {"deterministic": False}, {"compile": True}),
     ],
     ids=lambda field: next(iter(field)),
@@ -170,6 +171,7 @@ def test_a_worker_that_differs_is_refused_by_name(field):
     stranger = sim.add("decode", identity=field)
     sim.run()
     assert stranger.refusal.startswith(f"{next(iter(field))} differs")
+    assert ("--dtype float32" in stranger.refusal) == ("arithmetic" in field)
     assert len(sim.cluster.workers.all()) == 1
 
 

@@ -30,7 +30,7 @@ _EXTRAS = (
 _ID_CEILINGS = (8000, 1000, 250)
 _WORKER_FACTS = (
     *("id", "pid", "role", "device", "followers", "kernels", "threads", "quantization"),
-    *("blocks_total", "block_size", "block_bytes", "kv_cache_dtype"),
+    *("blocks_total", "block_size", "block_bytes", "kv_cache_dtype", "arithmetic", "kv_dtype"),
 )
 
 
