@@ -35,7 +35,6 @@ from kvrelay.kernels.gpu.paged import INITIAL_MAX, attend_keys
 from kvrelay.kernels.gpu.tiling import Gpu, Splitting, Tile, dot_width, power_of_two
 from kvrelay.kernels.interface import Batch
 
-_MERGE_ELEMENTS_PER_WARP = 1024
 _COUNTERS = 1 << 14
 
 
@@ -72,7 +71,6 @@ def _attention_kernel(
 
     rows = first_row + tl.arange(0, ROWS)
     dims = tl.arange(0, DIMS)[None, :]
-    # These offsets stay in registers through the loops, which have no room for 64-bit ones.
     first_token = tl.load(item_ptr + FIRST_TOKEN).to(tl.int64)
     base = (first_token * KV_HEADS + kv_head) * (GROUP * HEAD_DIM)
     offsets = _row_offsets(rows, KV_HEADS, GROUP, HEAD_DIM)[:, None] + dims
@@ -110,9 +108,14 @@ def _attention_kernel(
     )  # fmt: skip
     # Padding sees no key, and a row may see none of a split's.
     attended = weighted / tl.where(total == 0, 1.0, total)[:, None]
+    # A load that the compiler cannot match with the first, so that the rows' offsets and masks are
+    # computed again and take no registers in the loops.
+    rows = tl.load(item_ptr + FIRST_ROW, cache_modifier=".ca") + tl.arange(0, ROWS)
+    mask = (rows[:, None] < stop_row) & (dims < HEAD_DIM)
     splits = tl.load(item_ptr + NUM_SPLITS)
     if splits == 1:
-        tl.store(out_ptr + base + offsets, attended, mask)
+        out_offsets = _row_offsets(rows, KV_HEADS, GROUP, HEAD_DIM)[:, None] + dims
+        tl.store(out_ptr + base + out_offsets, attended, mask)
     elif partials_ptr is not None:
         slots = program * ROWS + tl.arange(0, ROWS)
         tl.store(partials_ptr + slots[:, None] * HEAD_DIM + dims, attended, mask)
@@ -188,6 +191,12 @@ def new_counters(device: torch.device) -> Tensor:
         return torch.zeros(_COUNTERS, dtype=torch.int32, device=device)
 
 
+def _merge_shape(tile: Tile, rows: int, head_dim: int, per_thread: int) -> dict[str, int]:
+    """One pass of the merge loads `per_thread` floats a thread: these rows of several splits."""
+    splits = 32 * tile.warps * per_thread // (rows * dot_width(head_dim))
+    return {"MERGE_ROWS": rows, "MERGE_SPLITS": min(max(splits, 1), tiling.MAX_SPLITS)}
+
+
 @dataclass(frozen=True, slots=True)
 class _Launch:
     """One tile's launch, but for the tensors that differ from layer to layer."""
@@ -241,9 +250,8 @@ class PlannedAttention:
                 tile,
                 tiling.decode_splitting(gpu, kv_heads),
                 ONE_LOOP=True,
-                MERGE_ROWS=power_of_two(group),
-                # Uncapped, converting FP8 takes the registers of an SM's third program.
-                maxnreg=168 if widens and head_dim <= 128 else None,
+                **_merge_shape(tile, power_of_two(group), head_dim, per_thread=32),
+                maxnreg=tiling.decode_registers(tile, head_dim),
             )
         if longest > few:
             tile = tiling.prefill_tile(gpu, head_dim, queries.itemsize, deterministic, widens)
@@ -252,7 +260,7 @@ class PlannedAttention:
                 tile,
                 tiling.prefill_splitting(gpu, kv_heads),
                 ONE_LOOP=deterministic,
-                MERGE_ROWS=16,
+                **_merge_shape(tile, 32, head_dim, per_thread=64),
             )
 
     def __call__(self, queries: Tensor, cache: Tensor) -> Tensor:
@@ -278,11 +286,9 @@ class PlannedAttention:
         items = plan_items(
             self._batch, tokens, constants["GROUP"], constants["WINDOW"], tile, splitting
         )
-        merged = _MERGE_ELEMENTS_PER_WARP * tile.warps // constants["DIMS"]
         constants |= {
             "ROWS": tile.rows,
             "KEYS": tile.step,
-            "MERGE_SPLITS": min(max(merged // constants["MERGE_ROWS"], 1), tiling.MAX_SPLITS),
             "num_warps": tile.warps,
             "num_stages": tile.stages,
         }

@@ -17,10 +17,10 @@ from kvrelay.kernels.gpu.tiling import Splitting, Tile, ceil_div
 from kvrelay.kernels.interface import Batch
 
 # The int32 fields of an item.
-FIRST_TOKEN = tl.constexpr(0)  # the entry's first token, as an index into the batch
+FIRST_TOKEN = tl.constexpr(0)  # the tile's first token, as an index into the batch
 POSITION = tl.constexpr(1)  # that token's position
 TABLE = tl.constexpr(2)  # the entry's row of the block tables
-FIRST_ROW = tl.constexpr(3)  # of the tile, among the entry's rows
+FIRST_ROW = tl.constexpr(3)  # of the tile, counted from that token's first row
 STOP_ROW = tl.constexpr(4)  # 0 in an unused item, whose other fields mean nothing
 FIRST_KEY = tl.constexpr(5)
 STOP_KEY = tl.constexpr(6)
@@ -135,11 +135,13 @@ def _describe(item_ptrs, batch, sizes, entry, index, splits):
     diagonal = tl.maximum(tl.minimum((earliest + 1) // keys * keys, stop_key), first_key)
     in_all_windows = tl.maximum(_first_key(latest + keys - 1, window, keys), first_key)
 
-    tl.store(item_ptrs + FIRST_TOKEN, start)
-    tl.store(item_ptrs + POSITION, position)
+    # Counting rows from the tile's first token keeps their offsets within 32 bits in any chunk.
+    skipped = first_row // group
+    tl.store(item_ptrs + FIRST_TOKEN, start + skipped)
+    tl.store(item_ptrs + POSITION, position + skipped)
     tl.store(item_ptrs + TABLE, table)
-    tl.store(item_ptrs + FIRST_ROW, first_row)
-    tl.store(item_ptrs + STOP_ROW, stop_row)
+    tl.store(item_ptrs + FIRST_ROW, first_row - skipped * group)
+    tl.store(item_ptrs + STOP_ROW, stop_row - skipped * group)
     tl.store(item_ptrs + FIRST_KEY, first_key)
     tl.store(item_ptrs + STOP_KEY, stop_key)
     tl.store(item_ptrs + FIRST_UNMASKED, tl.minimum(in_all_windows, diagonal))

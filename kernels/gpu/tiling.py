@@ -67,6 +67,15 @@ def decode_tile(gpu: Gpu, group: int, head_dim: int, itemsize: int) -> Tile:
     return _attention_tile(gpu, head_bytes, dot_width(group), step, warps)
 
 
+def decode_registers(tile: Tile, head_dim: int) -> int:
+    """A thread's most registers: those of three programs on an SM, where that is enough.
+
+    With no limit, ptxas takes more to convert FP8, and elsewhere spills to fit a fifth program for
+    which shared memory has no room.
+    """
+    return 168 if (tile.rows, tile.warps) == (16, 4) and head_dim <= 128 else 255
+
+
 def prefill_tile(gpu: Gpu, head_dim: int, itemsize: int, deterministic: bool, widens: bool) -> Tile:
     head_bytes = dot_width(head_dim) * itemsize
     # Hopper's tensor cores read shared memory directly, which frees registers for a longer step.

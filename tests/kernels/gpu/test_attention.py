@@ -6,9 +6,11 @@ from unittest import mock
 import pytest
 import torch
 
+from kvrelay.decode_node.graphs import StepGraphs
 from kvrelay.kernels.gpu import launch, tiling
 from kvrelay.kernels.gpu.attention_plan import NUM_SPLITS
 from kvrelay.kernels.reference import attention as reference
+from support.fake_graphs import FakeCuda
 from support.kernels.batches import (
     DEVICE,
     DTYPES,
@@ -79,12 +81,36 @@ def test_mixed_batch(shape, dtype):
     assert not out[1].any()
 
 
-@pytest.mark.parametrize(("padding", "deterministic"), [(2, False), (9, False), (9, True)])
+@pytest.mark.parametrize(("padding", "deterministic"), [(9, False), (9, True)])
 def test_a_graphs_batch_has_its_lengths_only_on_the_device(padding, deterministic):
     entries = [Entry(0, 40, 1), Entry(1, 3, 11), Entry(-1, 0, padding), Entry(-1, 0, 0)]
     queries, cache, batch = make_case(entries, 0, (2, 1, 16, 16), DTYPES[-1])
     batch = replace(batch, longest_chunk=len(queries))
     assert not check(operations(deterministic), queries, cache, batch)[12:].any()
+
+
+def test_a_graph_captured_on_padding_splits_the_keys_of_each_replay(monkeypatch):
+    if DEVICE == "cpu":
+        FakeCuda(monkeypatch).capture_triton_launches()
+    entries = [Entry(0, 300, 1), Entry(1, 500, 9), Entry(-1, 0, 2)]
+    queries, cache, live = make_case(entries, 0, (2, 1, 16, 16), DTYPES[-1])
+    tables = live.block_tables.cpu()
+    padding = [Entry(-1, 0, count) for count in (12, 0, 0)]
+    batch, ops = make_batch(padding, 0, tables, 16), operations(capability=80, **SPLITTING)
+    graphs = StepGraphs(2, 12)
+    with mock.patch.object(launch, "launch", wraps=launch.launch) as launched:
+        graphs.capture_mixed(12, lambda: ops.attend(queries, cache, batch))
+    plans = [call.args[2] for call in launched.call_args_list if "ITEMS" in call.kwargs][-2:]
+
+    # The second step has the first one's counters and scratch memory, and other numbers of splits.
+    swapped = make_batch([Entry(1, 400, 1), Entry(0, 290, 11), Entry(-1, 0, 0)], 0, tables, 16)
+    for step, splits in ((live, [2, 2]), (swapped, [3, 1])):
+        for name in ("positions", "rows", "offsets"):
+            getattr(batch, name).copy_(getattr(step, name))
+        expected = reference.attend(queries, cache, step)
+        actual = graphs.forward_mixed(12)
+        torch.testing.assert_close(actual, expected, atol=TOLERANCE[queries.dtype], rtol=0)
+        assert [int(items[0, NUM_SPLITS.value]) for items in plans] == splits
 
 
 @pytest.mark.parametrize(("deterministic", "capability"), [(False, 90), (False, 80), (True, 80)])

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import pytest
 import torch
 
+from kvrelay.kernels.gpu import attention_plan
 from kvrelay.kernels.gpu.attention import PlannedAttention, new_counters
 from support.kernels.batches import DEVICE, Entry, make_batch
 from support.kernels.launches import GPUS, recorded
@@ -96,15 +97,23 @@ def test_a_few_tokens_for_each_sequence_take_only_the_decode_tile():
     assert (launch.constants["ROWS"], len(launch.items)) == (16, 3)
 
 
-def check_tile(splits, entry, group, window, step):
+def test_a_tiles_offsets_do_not_grow_with_its_chunk():
+    """Attention computes them in 32 bits, which a chunk's queries can outgrow."""
+    (launch,) = plan(batch_of([Entry(0, 0, 90)], 0), heads=7, kv_heads=1)
+    tiles = [(item.first_token, item.first_row, item.stop_row) for item in launch.items]
+    assert tiles == [(73, 1, 119), (54, 6, 134), (36, 4, 132), (18, 2, 130), (0, 0, 128)]
+
+
+def check_tile(splits, token, group, window, step):
     """A tile's splits adjoin, cover its rows' keys, and skip masks only where no row needs one."""
     first = splits[0]
     assert [item.split for item in splits] == list(range(first.splits))
     assert all(item[:5] == first[:5] for item in splits)
-    if entry.row < 0:
+    if token.row < 0:
         assert first[5:] == (0, 0, 0, 0, 0, 1)
         return
-    earliest, latest = (entry.start + row // group for row in (first.first_row, first.stop_row - 1))
+    assert first.position == token.start
+    earliest, latest = (token.start + row // group for row in (first.first_row, first.stop_row - 1))
     oldest, in_all = (max(at + 1 - window, 0) if window else 0 for at in (earliest, latest))
     assert (first.first_key, splits[-1].stop_key) == (oldest // step * step, latest + 1)
     assert [item.stop_key for item in splits[:-1]] == [item.first_key for item in splits[1:]]
@@ -117,9 +126,17 @@ def check_tile(splits, entry, group, window, step):
 
 @pytest.mark.parametrize(
     ("group", "window", "decodes", "padded"),
-    [(4, 0, 260, False), (1, 0, 0, False), (7, 3000, 5, True), (18, 100, 3, True)],
+    [
+        (4, 0, 12, False),
+        (7, 3000, 5, True),
+        (18, 100, 3, True),
+        pytest.param(1, 0, 0, False, marks=pytest.mark.long),
+        pytest.param(4, 0, 260, False, marks=pytest.mark.long),
+    ],
 )
-def test_items_cover_each_rows_keys_once(group, window, decodes, padded):
+def test_items_cover_each_rows_keys_once(monkeypatch, group, window, decodes, padded):
+    if decodes == 12:  # so that the plan takes its entries in two runs, as it does past 256
+        monkeypatch.setattr(attention_plan, "_ENTRIES_AT_ONCE", 16)
     rng = random.Random(group)
     counts = [1] * decodes + [1, 2, 4, 5, 16, 17, 33, 129]
     entries = [Entry(0, rng.choice([0, 127, 128, 700, 9000, 99_000]), count) for count in counts]
@@ -127,8 +144,7 @@ def test_items_cover_each_rows_keys_once(group, window, decodes, padded):
     batch = batch_of(entries, decodes)
     if padded:
         batch = replace(batch, num_decodes=0, longest_chunk=len(batch.tokens))
-    offsets = batch.offsets.tolist()
-    by_token = dict(zip(offsets, entries, strict=False))
+    tokens = [Entry(row, start + i, 1) for row, start, count in entries for i in range(count)]
 
     rows = []
     for launch in plan(batch, 2 * group, 2, window, replace(H100, multiprocessors=24)):
@@ -136,9 +152,10 @@ def test_items_cover_each_rows_keys_once(group, window, decodes, padded):
             assert item.splits == 1 or 2 * index < launch.scratch_programs
             if item.split == 0:
                 splits = launch.items[index : index + item.splits]
-                entry = by_token[item.first_token]
-                check_tile(splits, entry, group, window, launch.constants["KEYS"])
+                check_tile(
+                    splits, tokens[item.first_token], group, window, launch.constants["KEYS"]
+                )
                 assert item.stop_row - item.first_row <= launch.constants["ROWS"]
                 first = item.first_token * group
                 rows += range(first + item.first_row, first + item.stop_row)
-    assert sorted(rows) == list(range(offsets[-1] * group))
+    assert sorted(rows) == list(range(len(tokens) * group))
