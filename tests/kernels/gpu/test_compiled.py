@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -26,26 +25,17 @@ def kernels(request):
     # Triton chooses between its interpreter and its compiler when it is imported.
     left_out = ("TRITON_INTERPRET", "TRITON_PTXAS_PATH")
     env = {name: value for name, value in os.environ.items() if name not in left_out}
-
-    def report(gpus):
-        arguments = f"support.kernels.compiler_report {gpus} {request.param}".split()
-        command = [sys.executable, "-m", *arguments]
-        tests = Path(__file__).parents[2]
-        result = subprocess.run(command, cwd=tests, env=env, capture_output=True, text=True)
-        assert result.returncode == 0, result.stderr
-        return json.loads(result.stdout)
-
-    with ThreadPoolExecutor() as pool:
-        return [kernel for rows in pool.map(report, ["H100", "A100 L40S"]) for kernel in rows]
+    arguments = f"support.kernels.compiler_report H100 A100 L40S {request.param}".split()
+    command = [sys.executable, "-m", *arguments]
+    tests = Path(__file__).parents[2]
+    result = subprocess.run(command, cwd=tests, env=env, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)
 
 
-@pytest.mark.parametrize(
-    ("gpu", "left_out"), [("H100", set()), ("A100", {"route", "group", "combine"})]
-)
-def test_every_kernel_compiles(kernels, gpu, left_out):
-    names = {kernel["kernel"] for kernel in kernels if kernel["gpu"] == gpu}
+def test_every_kernel_compiles(kernels):
     others = {"plan_attention", "choose", "route", "group"}
-    assert names | left_out == ON_TENSOR_CORES | STREAMING | others
+    assert {kernel["kernel"] for kernel in kernels} == ON_TENSOR_CORES | STREAMING | others
 
 
 def test_nothing_spills(kernels):
@@ -122,6 +112,16 @@ def test_three_decode_programs_share_a_multiprocessor_of_an_h100(kernels):
         if (kernel["gpu"], kernel["kernel"], kernel["rows"]) == ("H100", "attention", 16):
             assert 3 * (kernel["shared_bytes"] + 1024) <= 228 << 10, kernel
             assert 3 * 32 * kernel["warps"] * kernel["registers"] <= 1 << 16, kernel
+
+
+def test_attention_merges_only_what_every_thread_of_every_split_has_stored(kernels):
+    """One thread runs the atomic, so a barrier must come on each side. No load may hit in L1."""
+    orders = [kernel["merge_order"] for kernel in kernels if kernel["kernel"] == "attention"]
+    assert any(orders)
+    for order in filter(None, orders):  # deterministic attention has no splits
+        atomic = order.index("atom.global.gpu.acq_rel")
+        assert order[atomic - 1] == order[atomic + 1] == "bar.sync", order
+        assert {step for step in order[atomic:] if step.startswith("ld")} == {"ld.global.cg"}, order
 
 
 def test_fp8_is_converted_by_one_instruction_where_there_is_one(kernels):

@@ -70,7 +70,8 @@ def test_a_layer_of_experts_takes_twelve_launches():
 
 
 def test_a_narrow_8_bit_matmul_fills_an_h100():
-    decoder = meta_decoder("qwen3-8b", size=4, quantization="int8")
+    spec = {"layers": SHAPES["shape:qwen3-8b"].layers[:1], "vocab_size": 16_384}  # quick to load
+    decoder = meta_decoder("qwen3-8b", spec=spec, size=4, quantization="int8")
     with recorded() as launches:
         for tokens in (1, 16, 32, 64):
             run_step(decoder, decodes=tokens)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -33,8 +34,8 @@ def shuffled_tables(rows: int, length: int, block_size: int) -> Tensor:
 def slots_of(tables: Tensor, block_size: int, entry: Entry) -> list[int]:
     if entry.row < 0:
         return [-1] * entry.count
-    positions = torch.arange(entry.start, entry.start + entry.count)
-    blocks = tables[entry.row, positions // block_size]
+    positions = np.arange(entry.start, entry.start + entry.count)
+    blocks = tables.cpu().numpy()[entry.row, positions // block_size].astype(np.int64)
     return (blocks * block_size + positions % block_size).tolist()
 
 

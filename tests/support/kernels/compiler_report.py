@@ -4,9 +4,9 @@ It needs no GPU, but must run without TRITON_INTERPRET. From the tests folder:
 
     python -m support.kernels.compiler_report H100 A100
 
-By default it takes one model's kernels and a sample of the others. --long takes three models' and
-every tile of the 8-bit matmuls, and --wide every kind that the larger models launch. Both take
-minutes.
+By default it takes one model's kernels for an H100, its attention for an A100, and a sample of the
+others. --long takes three models' for both, and every tile of the 8-bit matmuls, and --wide every
+kind that the larger models launch. Both take minutes.
 """
 
 import json
@@ -14,7 +14,8 @@ import re
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import groupby
 from typing import Any
 
 import triton
@@ -108,12 +109,24 @@ def describe(compiled: Any) -> dict[str, Any]:
         "narrow_async_loads": len(re.findall(r"cp\.async\.ca\.shared\.global.*, 0x8\b", ptx)),
         "fp8_conversions": sorted(set(re.findall(r"cvt\S*e4m3\S*", ptx))),
         "approximate_logs": ptx.count("lg2.approx"),
+        "merge_order": _merge_order(ptx),
     }
 
 
-def launches_of(shape: str, gpu: str, **settings: Any) -> list[Launch]:
+def _merge_order(ptx: str) -> list[str]:
+    """Barriers and global accesses from the last store before an atomic on, without repeats."""
+    steps = re.findall(r"bar\.sync|st\.global|ld\.global(?:\.cg)?|atom\.global\.\w+\.\w+", ptx)
+    steps = [step for step, _ in groupby(steps)]
+    atomics = [i for i, step in enumerate(steps) if step.startswith("atom")]
+    stores = [i for i in range(min(atomics, default=0)) if steps[i] == "st.global"]
+    return steps[stores[-1] :] if stores else []
+
+
+def launches_of(
+    shape: str, gpu: str, modes: Sequence[bool] = (False, True), **settings: Any
+) -> list[Launch]:
     with recorded() as launches:
-        for deterministic in (False, True):
+        for deterministic in modes:
             decoder = meta_decoder(shape, gpu, deterministic=deterministic, **settings)
             run_step(decoder, decodes=2, chunks=[17])
             run_copies(decoder, 2)
@@ -121,8 +134,11 @@ def launches_of(shape: str, gpu: str, **settings: Any) -> list[Launch]:
 
 
 def usual_set(gpu: str) -> Iterator[tuple[str, Launch]]:
-    if gpu != "L40S":  # it differs from an A100 only where there is FP8
+    if gpu == "H100":
         yield from ((SHAPES[0], launch) for launch in launches_of(SHAPES[0], gpu))
+    if gpu == "A100":  # an L40S differs from it only where there is FP8
+        launches = launches_of(SHAPES[0], gpu, modes=[False])
+        yield from ((SHAPES[0], launch) for launch in launches if launch.name == "attention")
     for form, experts, method, rows in MATMUL_SAMPLES[gpu]:
         launches = MetaMlp(gpu, form, experts).first_use
         tiles = [(method_of(launch), launch.kwargs["ROWS"]) for launch in launches]
@@ -131,7 +147,7 @@ def usual_set(gpu: str) -> Iterator[tuple[str, Launch]]:
         if method != "direct":  # the pass that prepares its operand
             yield form, launches[place - 1]
     for shape, settings, wanted in SAMPLES:
-        launches = launches_of(shape, gpu, **settings) if gpu in wanted else []
+        launches = launches_of(shape, gpu, [False], **settings) if gpu in wanted else []
         for name, constants in wanted.get(gpu, {}).items():
             named = [launch for launch in launches if launch.name == name]
             yield shape, next(one for one in named if constants.items() <= one.kwargs.items())
@@ -139,7 +155,7 @@ def usual_set(gpu: str) -> Iterator[tuple[str, Launch]]:
 
 def long_set(gpu: str) -> Iterator[tuple[str, Launch]]:
     yield from usual_set(gpu)
-    for shape in SHAPES[1:] if gpu != "L40S" else ():
+    for shape in SHAPES if gpu != "L40S" else ():
         yield from ((shape, launch) for launch in launches_of(shape, gpu))
     for form in FORMS:
         yield from ((form, launch) for launch in MetaMlp(gpu, form).first_use)
