@@ -180,7 +180,10 @@ def _uneven_batches(rig: Rig) -> dict[str, list[_Entry]]:
 def _measure_uneven(
     rig: Rig, ops: TritonKernels, mixer: Attention, what: str, entries: list[_Entry]
 ) -> None:
-    """Reports the time against that of the memory or of the tensor cores, whichever is longer."""
+    """Reports the time against that of the memory or of the tensor cores, whichever is longer.
+
+    It is timed in a graph, since Python takes about as long to launch it as the GPU to run it.
+    """
     blocks = [-(-(start + count) // _BLOCK_SIZE) for start, count in entries]
     order = torch.randperm(sum(blocks), device=rig.device).int()
     tables = pad_sequence(list(order.split(blocks)), batch_first=True)
@@ -196,7 +199,7 @@ def _measure_uneven(
         (cache.nbytes / rig.copy_bytes_per_s, "% of copy bandwidth"),
         (flops / rig.matrix_flops, "% of the matrix rate"),
     )
-    rig.tell(Figure(what, 100 * least_s / rig.time_s(attend), unit))
+    rig.tell(Figure(what, 100 * least_s / rig.replay_time_s(attend), unit))
 
 
 def _operations(rig: Rig, spec: ModelSpec) -> dict[str, Callable[[TensorKernels], object]]:

@@ -92,7 +92,7 @@ GPU_SIZES = Sizes(
     prefill_tokens=8192,
     chunk_tokens=4096,
     small_prompt_tokens=1500,
-    small_chunk_tokens=400,
+    small_chunk_tokens=600,  # a full chunk runs eagerly, and a prompt's last one in a graph
     kills=("prefill", "decode"),
 )
 CPU_SIZES = Sizes(
