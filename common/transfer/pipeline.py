@@ -73,6 +73,7 @@ class Pipeline:
         self._on_done = on_done
         self._wire = _Turns(first=_PROBE_NUMBER)
         self._reports = _Turns(first=0)
+        self._taking = threading.Lock()
         self._last_done_s = 0.0
 
     def probe(self, most_bytes: int) -> None:
@@ -100,7 +101,7 @@ class Pipeline:
 
     def _serve(self, queue: SimpleQueue[Transfer | None], buffer: StagingBuffer) -> None:
         try:
-            while (transfer := queue.get()) is not None:
+            while (transfer := self._take(queue)) is not None:
                 self._move(transfer, buffer)
             queue.put(None)  # for the other thread
         except Exception as error:
@@ -108,10 +109,17 @@ class Pipeline:
             self._wire.abandon()
             self._reports.abandon()
 
+    def _take(self, queue: SimpleQueue[Transfer | None]) -> Transfer | None:
+        """The first transfer after an idle time restarts the deadline before a second is taken."""
+        with self._taking:
+            transfer = queue.get()
+            # A transfer that has to wait gets its deadline when the one before it leaves the wire.
+            if transfer is not None and self._wire.next == transfer.number:
+                self._channel.restart_deadline()
+            return transfer
+
     def _move(self, transfer: Transfer, buffer: StagingBuffer) -> None:
         started_s = time.perf_counter()
-        if self._wire.next == transfer.number:  # otherwise the transfer before it does this
-            self._channel.restart_deadline()
         if self._sends and transfer.blocks:
             with self._lock_pool():
                 buffer.gather(transfer.blocks)

@@ -149,6 +149,20 @@ def test_a_deadline_counts_neither_idling_nor_queueing(make_end):
         sender.events.done(1, number)
 
 
+def test_two_transfers_after_an_idle_time_both_get_the_new_deadline(make_end, monkeypatch):
+    sender, receiver = make_end(), make_end()
+    join(sender, receiver, 1)
+    channel = sender._links[1]._channel
+    channel._deadline, restart = 0, channel.restart_deadline
+    monkeypatch.setattr(channel, "restart_deadline", lambda: (time.sleep(0.05), restart()))
+    for number in range(2):
+        sender.send(1, number, [number])
+    time.sleep(0.02)  # so that the second has to wait for the receiver
+    for number in range(2):
+        receiver.receive(1, number, 1, [number])
+        sender.events.done(1, number)
+
+
 def test_a_transfer_behind_a_stalled_one_does_not_put_off_its_deadline(make_end):
     sender, receiver = make_end(), make_end()
     join(sender, receiver, 1)
