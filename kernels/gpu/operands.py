@@ -32,13 +32,16 @@ def _quantize_kernel(
     starts = (groups // GROUPS).to(tl.int64) * WIDTH + groups % GROUPS * GROUP
     lanes = tl.arange(0, LANES)[None, :]
     in_row = groups % GROUPS * GROUP + lanes
-    sizes = tl.full((ROWS, LANES), 0.0, tl.float32)
+    # Magnitudes are compared as integers, where NaN is the largest. A float maximum would drop it,
+    # and int8 has no NaN, so only the scale can carry it into the result.
+    sizes = tl.full((ROWS, LANES), 0, tl.int32)
     for first in range(0, GROUP, LANES):
         mask = (groups < num_groups) & (first + in_row < WIDTH)
         x = tl.load(x_ptr + starts + first + lanes, mask, other=0.0).to(tl.float32)
-        sizes = tl.maximum(sizes, tl.abs(x))
+        sizes = tl.maximum(sizes, x.to(tl.int32, bitcast=True) & 0x7FFFFFFF)
+    size = tl.max(sizes, 1, keep_dims=True).to(tl.float32, bitcast=True)
     # Triton's own division is approximate, and 16-bit inputs often fall on a tie.
-    scales = tl.maximum(tl.div_rn(tl.max(sizes, 1, keep_dims=True), LARGEST), _LEAST_SCALE)
+    scales = tl.maximum(tl.div_rn(size, LARGEST), _LEAST_SCALE, tl.PropagateNan.ALL)
     tl.store(scales_ptr + groups, scales, groups < num_groups)
     for first in range(0, GROUP, LANES):
         mask = (groups < num_groups) & (first + in_row < WIDTH)

@@ -4,6 +4,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from kvrelay.kernels.gpu.grouped_matmul import GroupedMatmul
+from kvrelay.kernels.interface import Quantized
+from kvrelay.kernels.reference import matmul as reference
 from support.kernels.batches import Entry
 from support.models.checkpoints import fp8_checkpoint, tiny_checkpoint
 from support.models.decoders import FORMS, TEXTS, load, step
@@ -41,6 +44,29 @@ def test_int8_experts_and_a_dense_layer_on_four_ranks():
         )
 
     on_ranks(4, work)
+
+
+@pytest.mark.parametrize(
+    ("kernels", "family"),
+    [
+        ("reference", "qwen3_moe"),
+        ("triton", "qwen3"),
+        pytest.param("triton", "qwen3_moe", marks=pytest.mark.long),
+    ],
+)
+def test_w8a8_rounds_the_inputs_of_every_8_bit_matmul(kernels, family, monkeypatch):
+    owner, name = (GroupedMatmul, "multiply") if kernels == "triton" else (reference, "linear")
+    rounds, multiply = [], getattr(owner, name)
+
+    def note_and_multiply(*args, **options):
+        rounds.extend(arg.int8_inputs for arg in args if isinstance(arg, Quantized))
+        return multiply(*args, **options)
+
+    monkeypatch.setattr(owner, name, note_and_multiply)
+    expected = widened_logits(tiny_checkpoint(family), int8=True)[:3]
+    actual = step(load(kernels, family, quantization="w8a8"), [Entry(0, 0, 3)])
+    assert rounds and all(rounds)
+    assert 1e-3 < (actual - expected).norm() / expected.norm() < 0.08
 
 
 @pytest.mark.parametrize("kernels", FORMS)

@@ -150,6 +150,13 @@ def test_quantized_inputs_equal_the_references(dtype, width, group):
     assert not values[0].float().any()
 
 
+def test_w8a8_does_not_hide_an_input_that_is_not_finite():
+    x, weight = randn(3, 2 * ACTIVATION_GROUP), matrix(20, 2 * ACTIVATION_GROUP, dtype=W8A8)
+    x[1, 7], x[2, -7] = torch.nan, -torch.inf
+    for ops in (operations(multiprocessors=1), REFERENCE):
+        assert ops.logits(x, weight).isfinite().sum(1).tolist() == [20, 0, 0]
+
+
 def test_in_w8a8_an_outlier_spoils_only_its_own_group():
     x, weight = randn(2, 2 * ACTIVATION_GROUP), matrix(20, 2 * ACTIVATION_GROUP, dtype=W8A8)
     x[:, 0], weight.values[:, 0] = 1e4, 0
