@@ -90,8 +90,9 @@ def test_on_hopper_only_16_bit_sums_stay_in_the_tensor_cores_from_step_to_step(k
             assert not kernel["operands_in_registers"], kernel
 
 
-def test_hopper_is_compiled_for_the_ptxas_of_cuda_13(kernels):
-    assert min(float(kernel["ptx_version"]) for kernel in kernels if kernel["gpu"] == "H100") >= 9
+def test_hopper_is_compiled_for_a_ptxas_newer_than_12_8(kernels):
+    """PTX 8.7 is that of ptxas 12.8. Triton 3.6 also ships 12.9, and Triton 3.7 ships 13.1."""
+    assert min(float(kernel["ptx_version"]) for kernel in kernels if kernel["gpu"] == "H100") > 8.7
 
 
 def test_no_product_runs_on_while_its_operand_in_registers_is_replaced(kernels):
