@@ -113,6 +113,10 @@ def _is_idle_and_linked(cluster: Any) -> bool:
     return held == [0, 0] and [link["state"] for link in cluster["links"]] == ["up"]
 
 
+async def _prefilled_by_decode_worker(client: Client) -> int:
+    return int((await _until(client, _is_idle_and_linked))["decode"]["tokens_prefilled"])
+
+
 def check_nccl(rig: Rig) -> None:
     if not rig.gpus:
         raise Skipped("NCCL needs a GPU")
@@ -193,9 +197,10 @@ async def _check_cluster(
     client = await _connect(rig, model, transport, sizes.small_chunk_tokens, *_EXACT, *flags)
     async with aclosing(client):
         prompt = rig.prompt(sizes.small_prompt_tokens)
+        prefilled = await _prefilled_by_decode_worker(client)
         reply = await _complete(client, prompt, _OUTPUT_TOKENS)
-        decode_worker = (await _until(client, _is_idle_and_linked))["decode"]
-        shipped = reply.breakdown.kv_bytes > 0 and decode_worker["tokens_prefilled"] == 0
+        prefilled = await _prefilled_by_decode_worker(client) - prefilled
+        shipped = reply.breakdown.kv_bytes > 0 and prefilled == 0
         detail = f"{reply.breakdown.kv_bytes:,} bytes"
         rig.tell(Check("the decode worker gets its KV and prefills nothing", shipped, detail))
 

@@ -1,4 +1,4 @@
-"""The GPU check: a whole rehearsal on the CPU, and how it treats stages that go wrong."""
+"""The GPU check: rehearsals on the CPU, and how it treats stages that go wrong."""
 
 import io
 import json
@@ -7,28 +7,35 @@ import signal
 import subprocess
 import sys
 import sysconfig
+from contextlib import closing
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
 import torch
 import typer
+from msgspec.structs import replace
+from triton import knobs
 from triton.runtime.errors import OutOfResources
 from typer.testing import CliRunner
 
-from gpu_check import processes
+from gpu_check import cluster, processes
 from gpu_check.engine import decode_step_bytes, prefill_flops
 from gpu_check.main import main, run_check
 from gpu_check.processes import StageProcess
 from gpu_check.report import Figure, GpuCheckReport, StageResult, render
 from gpu_check.rig import Rig
-from gpu_check.schedule import GPU_SIZES, STAGES, choose_stages, plan_waves
+from gpu_check.schedule import CPU_SIZES, GPU_SIZES, STAGES, choose_stages, plan_waves
+from gpu_check.stage import run_stage
 from gpu_check.test_stages import SELECTIONS
 from gpu_check.tiles import neighbours, sweep
+from kvrelay.bench.client.requests import Address
 from kvrelay.common.models.shapes import SHAPES
 from kvrelay.kernels.gpu.tiling import Tile
 from kvrelay.settings import placement
+from support.kernels.interpreter import quick_interpreter  # noqa: F401
 from support.link_ends import until
 
 ROOT = Path(__file__).parents[2]
@@ -59,17 +66,22 @@ def gpu_check(*arguments):
     return subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
 
 
-# Those that start a second cluster, or that differ from `product-tests` only in their selection.
-SLOW_STAGES = {"parallel", "all-reduce", *SELECTIONS} - {"product-tests"}
+CLUSTER_STAGES = {"nccl", "gloo", "parallel", "all-reduce", "transfer"}
+# The reference values of each stage's figures: what is needed, and the aim.
+LIMITS = {
+    "attention": [(80, 92), (0.7, 1)],
+    "products": [(None, 1)] * 3,
+    "serving": [(6.4, 5.5), (60, 85), (60, 80)],
+    "transfer": [(1.5, None), (None, 1)],
+}
+
+
+def limits_of(figures):
+    return [(f["needed"], f["aim"]) for f in figures if f.get("needed") or f.get("aim")]
 
 
 @pytest.mark.parametrize(
-    "named",
-    [
-        [name for name in STAGES if name not in SLOW_STAGES],
-        pytest.param([], marks=pytest.mark.long),
-    ],
-    ids=["most", "all"],
+    "named", [["product-tests"], pytest.param([], marks=pytest.mark.long)], ids=["one", "all"]
 )
 def test_a_rehearsal_runs_its_stages_and_says_that_it_had_no_gpu(tmp_path, named):
     result = gpu_check("--cpu", "--out", tmp_path, *named)
@@ -80,17 +92,44 @@ def test_a_rehearsal_runs_its_stages_and_says_that_it_had_no_gpu(tmp_path, named
     report = json.loads((tmp_path / "report.json").read_text())
     assert (report["version"], report["on_gpu"], report["gpus"]) == (1, False, [])
     statuses = {stage["stage"]: stage["status"] for stage in report["stages"]}
-    assert statuses == dict.fromkeys(named or STAGES, "passed") | {"nccl": "skipped"}
+    assert statuses == {name: "skipped" if name == "nccl" else "passed" for name in named or STAGES}
     ran = [stage for stage in report["stages"] if stage["status"] == "passed"]
     assert all(stage["checks"] or stage["figures"] for stage in ran)
-    figures = [figure for stage in ran for figure in stage["figures"]]
-    limits = [(f["needed"], f["aim"]) for f in figures if f["needed"] or f["aim"]]
-    attention, matmuls, transfer = [(80, 92), (0.7, 1)], [(None, 1)] * 3, [(1.5, None), (None, 1)]
-    assert limits == [*attention, *matmuls, (6.4, 5.5), (60, 85), (60, 80), *transfer]
+    assert all(limits_of(stage["figures"]) == LIMITS.get(stage["stage"], []) for stage in ran)
 
     table = (tmp_path / "report.txt").read_text()
     assert table.startswith("THESE FIGURES ARE NOT A GPU'S") and table in result.stdout
     assert " met" not in table and "missed" not in table
+
+
+def rehearse_here(name, **stand_ins):
+    """Runs a stage in this process, which has its libraries loaded already."""
+    journal = io.BytesIO()
+    with closing(Rig(0, journal)) as rig, knobs.runtime.scope():  # a stage sets a hook
+        vars(rig).update(stand_ins)
+        run_stage(rig, name)
+    *events, ended = (json.loads(line)[1] for line in journal.getvalue().splitlines())
+    assert ended["status"] == "passed", ended["note"]
+    assert events and [event for event in events if not event.get("passed", True)] == []
+    assert limits_of(events) == LIMITS.get(name, [])
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs Triton's interpreter")
+@pytest.mark.parametrize("name", [n for n in STAGES if n not in {*CLUSTER_STAGES, *SELECTIONS}])
+def test_a_stage_with_no_cluster_passes(name):
+    rehearse_here(name)
+
+
+@pytest.mark.parametrize("name", ["gloo", "transfer"])
+def test_a_stage_passes_on_a_cluster_that_is_already_running(name, tiny_cluster, monkeypatch):
+    """Other tests share this cluster, so only the long rehearsal kills workers."""
+    monkeypatch.setattr(cluster, "measure_link", lambda *_: 1e9)
+    rehearse_here(
+        name,
+        sizes=replace(CPU_SIZES, kills=()),
+        cluster=mock.AsyncMock(return_value=Address(tiny_cluster.url)),
+        prompt=lambda length: [index % 300 for index in range(length)],
+    )
 
 
 @pytest.mark.parametrize(
@@ -151,6 +190,12 @@ def test_on_a_gpu_timed_stages_run_alone_and_the_deadlines_fit_in_nine_minutes()
     assert all(len(wave) == 1 for wave in waves if any(STAGES[name].timed for (name,) in wave))
     assert sum(max(STAGES[name].deadline_s for (name,) in wave) for wave in waves) < 540
     assert plan_waves(list(STAGES), on_gpu=True, serial=True) == [[[name]] for name in STAGES]
+
+
+def test_the_manual_lists_every_stage():
+    table = (ROOT / "docs/gpu.md").read_text().partition("| Stage | What it does |")[2]
+    names = "".join(row.split("|")[1] for row in table.partition("\n\n")[0].splitlines()[2:])
+    assert sorted(names.split("`")[1::2]) == sorted(STAGES)
 
 
 def test_the_tests_that_a_gpu_runs_exist_and_leave_out_none_that_needs_one():

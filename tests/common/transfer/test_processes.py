@@ -98,8 +98,8 @@ def test_a_peer_frozen_in_mid_transfer_and_then_killed(
     assert capfd.readouterr() == ("", "")
 
 
-def test_deadlines_end_an_opening_and_a_transfer_with_a_frozen_peer(
-    make_end, make_remote, stall_transfer
+def test_deadlines_end_the_links_of_a_frozen_peer_which_later_exits_quietly_in_mid_transfer(
+    make_end, make_remote, stall_transfer, monkeypatch
 ):
     remote, local = make_remote(**LARGE), make_end(**LARGE, timeout_s=1.5)
     address = remote.listen(2, "gloo")
@@ -111,21 +111,21 @@ def test_deadlines_end_an_opening_and_a_transfer_with_a_frozen_peer(
     assert "did not answer" in local.events.closed(1)
     assert "did not answer" in local.events.closed(2)
 
-
-def test_a_process_exits_quietly_in_mid_transfer(make_end, make_remote, monkeypatch):
-    remote, local = make_remote(), make_end()
-    join(local, remote, 1)
-    remote.listen(2, "gloo")
+    remote.process.send_signal(signal.SIGCONT)
+    patient = make_end(**LARGE)
+    join(patient, remote, 4)
+    remote.listen(5, "gloo")
     announced = threading.Event()
     monkeypatch.setattr(GlooCommunicator, "post", lambda communicator, data: announced.set())
-    remote.receive(1, 0, 1, [0])
-    local.send(1, 0, [0])
+    remote.receive(4, 0, 1, [0])
+    patient.send(4, 0, [0])
     until(announced.is_set)
     assert remote.leave() == 0
     assert remote.stray_output == []
 
 
-def test_links_come_and_go_without_leaking(make_end):
+@pytest.mark.parametrize("cycles", [8, pytest.param(40, marks=pytest.mark.long)])
+def test_links_come_and_go_without_leaking(make_end, cycles):
     sender, receiver = make_end(**LARGE), make_end(**LARGE)
 
     def cycle(link: int) -> None:
@@ -138,7 +138,7 @@ def test_links_come_and_go_without_leaking(make_end):
     for link in range(5):
         cycle(link)
     before, resident = held(), psutil.Process().memory_info().rss
-    for link in range(5, 25):
+    for link in range(5, 5 + cycles):
         cycle(link)
     until(lambda: freed_since(before))
     assert psutil.Process().memory_info().rss - resident < 20 << 20  # a link touches 4 MiB

@@ -171,8 +171,10 @@ def test_a_fault_is_named_even_if_the_peers_reaction_is_heard_first(make, transp
 
 @pytest.mark.parametrize("transport", ["nccl"])
 def test_a_rank_stuck_in_a_transfer_meets_the_deadline_and_no_kernel_is_left(make, transport):
-    sender, receiver = make(2), make(3, timeout_s=2.0)
+    sender, receiver = make(2), make(3)
     join(sender, receiver, 1, transport)
+    for end in (end for rank in receiver._ranks for end in rank._links._links.values()):
+        end._channel._timeout_s = 0.5  # only now, so that a slow opening does not meet it
     sender.gpus[1].frozen = True
     sender.send(1, 0, [0])
     receiver.receive(1, 0, 1, [0])

@@ -9,7 +9,7 @@ from kvrelay.kernels.reference.kernels import ReferenceKernels
 from support.kernels.batches import DEVICE, DTYPES, Entry, make_batch
 from support.kernels.gpus import operations
 from support.models.checkpoints import tiny_checkpoint
-from support.models.decoders import FORMS, TEXTS, check_against_transformers, load
+from support.models.decoders import TEXTS, check_against_transformers, load, step
 
 E4M3 = torch.float8_e4m3fn
 CODES = torch.arange(256, dtype=torch.uint8).view(E4M3)
@@ -73,14 +73,23 @@ class RoundingCache(DynamicCache):
         return super().update(keys.to(E4M3).float(), values.to(E4M3).float(), *args, **kwargs)
 
 
-@pytest.mark.parametrize("kernels", FORMS)
+@pytest.mark.parametrize(
+    ("kernels", "every_kind_of_step"),
+    [("reference", True), ("triton", False), pytest.param("triton", True, marks=pytest.mark.long)],
+)
 @torch.no_grad()
-def test_logits_match_transformers_with_its_cache_rounded(kernels):
+def test_logits_match_transformers_with_its_cache_rounded(kernels, every_kind_of_step):
     model = AutoModelForCausalLM.from_pretrained(tiny_checkpoint("qwen3"))
     expected = model(TEXTS, cache=RoundingCache()).logits
     assert (expected - model(TEXTS).logits).abs().max() > 0.5
-    # A key that is next to a tie may fall on the other side of it.
-    check_against_transformers(load(kernels, kv_cache_dtype="fp8"), expected, atol=0.1)
+    decoder = load(kernels, kv_cache_dtype="fp8")
+    atol = 0.1  # a key that is next to a tie may fall on the other side of it
+    if every_kind_of_step:
+        check_against_transformers(decoder, expected, atol)
+    else:
+        actual = torch.cat([step(decoder, [Entry(0, 0, 9)]), step(decoder, [Entry(0, 9, 1)], 1)])
+        assert (expected - model(TEXTS).logits)[0, :10].abs().max() > 2 * atol
+        torch.testing.assert_close(actual, expected[0, :10], atol=atol, rtol=0)
 
 
 def test_the_pool_is_half_the_size_and_has_another_layout():
