@@ -46,7 +46,11 @@
 #define TILE_COLS (TILE_VECS * LANES)
 
 #define CACHE_LINE 64
+#ifdef __OPTIMIZE__
 #define INLINE static inline __attribute__((always_inline))
+#else
+#define INLINE static inline  // at -O0, every inlined copy would have its own room on the stack
+#endif
 // Given a count, clang unrolls before it has inlined the bounds, and then keeps sums in memory.
 #ifdef __clang__
 #define UNROLL _Pragma("clang loop unroll(full)")

@@ -178,9 +178,10 @@ def test_other_builds_are_exact_and_agree(name, host_results, tmp_path):
 def test_dot_products_keep_a_whole_tile_in_registers(flags, source, instructions):
     command = ["cc", *build._FLAGS, *WARNINGS, *flags.split(), "-S", "-o-", SOURCE_DIR / source]
     assembly = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    blocks = re.split(r"^\tj.*|^\.L\d+:", assembly, flags=re.MULTILINE)
+    blocks = re.finditer(r"^((?:\t[^j].*\n)+)(?:\tj\w+\t(\.L\d+)\n)?", assembly, re.MULTILINE)
+    loops = [b[1] for b in blocks if b[2] and b.start() - assembly.find(f"{b[2]}:") in range(500)]
     for instruction, count in instructions.items():
-        whole = [block for block in blocks if block.count(instruction) == count]
+        whole = [body for body in loops if body.count(instruction) == count]
         assert whole
         # With no spills, nothing but the operands' loads moves a vector.
         assert not [b for b in whole if re.search(r"vmov\w+\t%[yz]mm", b)]
