@@ -10,7 +10,7 @@
 #include "reserve.h"
 #include "span.h"
 
-#define RUN_ROWS (8 * TILE_ROWS)
+#define RUN_ROWS (16 * TILE_ROWS)
 #define TASKS_PER_THREAD 4        // with fewer, spans become tasks
 #define SPLIT_BYTES (8 << 20)     // for their partials
 

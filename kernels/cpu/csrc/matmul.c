@@ -85,6 +85,11 @@ static void fetch_outputs(const Block *b, int index, int row, int rows) {
             __builtin_prefetch(row_at(op->out, r) + panel_at(b, index) * width + i, 1);
 }
 
+static void fetch_scales(const Block *b, int index) {
+    const float *scales = group_scales(b->matmul->op.matrix, panel_at(b, index), b->group);
+    for (int i = 0; i < TILE_COLS; i += CACHE_LINE / sizeof(float)) __builtin_prefetch(scales + i);
+}
+
 static void finish_group(const Block *b, int index, int row, int rows) {
     const Matrix *m = b->matmul->op.matrix;
     const int panel = panel_at(b, index), group = b->group;
@@ -116,6 +121,7 @@ static void run_chunk(const Block *b, int index, int panels) {
     // Each tile fetches its part of the next chunk, so memory works while the core does.
     t.ahead = index + 1 < b->panels ? t.weights + t.panels_apart : chunk_at(m, b->panel, b->end);
     t.ahead_bytes = CEIL_DIV(step_bytes(m->type), tiles);
+    for (int i = index; is_scaled(m->type) && i < index + panels; i++) fetch_scales(b, i);
     for (int row = 0; tiles > 0; tiles--, t.ahead += t.ahead_bytes * t.steps) {
         int rows = widen && !row ? TILE_ROWS : (b->rows - row) / tiles;
         for (int r = 0, at = b->row + row; r < rows; r++, at++)

@@ -63,6 +63,7 @@ void span_find(Span *span, const KvPool *pool, SpanPlace place, SpanPlace next, 
     size_t group_bytes = GROUP_KEYS * 2 * pool->head_dim * element_bytes(pool->type);
     span->head_dim = pool->head_dim;
     span->type = pool->type;
+    span->cached = false;
 #define REGROUP(type) regroup(pool, place, scratch, type)
     if (small) FOR_POOL_TYPE(pool->type, REGROUP);
     for (int g = 0; g < SPAN_GROUPS; g++) {
@@ -99,6 +100,8 @@ INLINE void score(const Span *span, const float *const *queries, Keys keys, Scor
     enum { GROUP_VECS = GROUP_KEYS / LANES };
     const size_t size = element_bytes(type) * depth(type);
     const size_t dim = span->head_dim / depth(type), step = GROUP_KEYS * size;
+    // The first tile fetches the same groups' values, which `mix` will want. The rest fetch keys.
+    const size_t ahead = span->cached ? 8 : dim;
     // Where a vector is a whole group, its pair is the next dimension. There is an even number.
     const int dims = type == FLOAT8 && GROUP_VECS == 1 ? 2 : 1;
     for (int key = ROUND_DOWN(keys.first, TILE_COLS); key < keys.end; key += TILE_COLS) {
@@ -110,9 +113,8 @@ INLINE void score(const Span *span, const float *const *queries, Keys keys, Scor
             UNROLL for (int r = 0; r < rows; r++) sums[r][v] = vec_splat(0);
         }
         for (size_t d = 0; d < dim; d += dims) {
-            // The same groups' values, which `mix` will want.
             UNROLL for (int v = 0; v < TILE_VECS; v += GROUP_VECS)
-                __builtin_prefetch(columns[v] + (dim + d) * step, 0, 2);
+                __builtin_prefetch(columns[v] + (ahead + d) * step, 0, 3);
             UNROLL for (int i = 0; i < dims; i++) {
                 vec k[TILE_VECS];
                 UNROLL for (int v = 0; v < TILE_VECS; v++)
@@ -189,12 +191,13 @@ INLINE void mix(const Span *span, Scores *weights, Keys keys, Partial *out, int 
         for (size_t key = first; key < last;) {
             const char *value = value_at(span, key, d, type);
             const char *ahead = span->upcoming[next_group % SPAN_GROUPS] + next_element * size;
+            if (span->cached) ahead = value_at(span, MIN(key + group, last - 1), d, type);
             next_element += group * TILE_COLS;
             if (next_element >= group * dim) next_group++, next_element = 0;
             size_t end = MIN(ROUND_UP(key + 1, group), last);
             for (; key < end; key++, value += dim * size, ahead += TILE_COLS * size) {
                 UNROLL for (size_t line = 0; line < TILE_COLS * size; line += CACHE_LINE)
-                    __builtin_prefetch(ahead + line, 0, 2);
+                    __builtin_prefetch(ahead + line, 0, 3);
                 mix_key(sums, value, weights, key, UINT32_MAX, rows, type);
             }
         }
@@ -221,7 +224,7 @@ INLINE void attend(const Span *span, const float *const *queries, const Keys *vi
     FOR_POOL_TYPE(span->type, MIX);
 }
 
-void span_attend(const Span *span, const float *const *queries, const Keys *visible, int rows,
+void span_attend(Span *span, const float *const *queries, const Keys *visible, int rows,
                  Partial *out) {
     switch (rows) {
     case 1: attend(span, queries, visible, out, 1); break;
@@ -231,6 +234,7 @@ void span_attend(const Span *span, const float *const *queries, const Keys *visi
     case 5: attend(span, queries, visible, out, 5); break;
     case 6: attend(span, queries, visible, out, 6); break;
     }
+    span->cached = true;
 }
 
 void partial_merge(Partial *total, const Partial *next, int head_dim) {

@@ -26,6 +26,7 @@ typedef struct {
     ElementType type;
     const char *groups[SPAN_GROUPS];  // each of GROUP_KEYS tokens, laid out as in the pool
     const char *upcoming[SPAN_GROUPS];  // the next span's, whose keys are fetched meanwhile
+    bool cached;  // a tile has been through it, so there is nothing left to fetch
 } Span;
 
 // A softmax-weighted sum that is not yet divided by its weight.
@@ -58,7 +59,7 @@ void span_query(const KvPool *pool, const float *query, float *out);
 
 // Row r's query, [head_dim] from `span_query`, sees visible[r]: at least one key, with both bounds
 // ascending by row. Writes `rows` partials, at most TILE_ROWS.
-void span_attend(const Span *span, const float *const *queries, const Keys *visible, int rows,
+void span_attend(Span *span, const float *const *queries, const Keys *visible, int rows,
                  Partial *out);
 
 // Folds a later span's partial into that of the spans before it.

@@ -1,12 +1,6 @@
 // The innermost loops of a matmul, one for each type and shape.
 #include "tile.h"
 
-// Intel's cores read faster when weights are also fetched into L1, shortly before their use.
-#if defined(__x86_64__) && !defined(__SSE4A__)
-#define FETCH_TO_L1 true
-#else
-#define FETCH_TO_L1 false
-#endif
 #define L1_AHEAD_BYTES 1024
 #define STREAM_AHEAD_BYTES 3072
 #define ONE_STREAM_AHEAD_BYTES 6144
@@ -28,7 +22,7 @@ INLINE void fetch_ahead(const Tile *t, const char *weights, const char *ahead, E
     // Elsewhere, several streams need help only if they move by at most a line for each input.
     const bool slow = panels > 1 && TILE_COLS * element_bytes(type) <= CACHE_LINE;
     UNROLL for (int p = 0; p < panels; p++, weights += t->panels_apart) {
-        if (FETCH_TO_L1) FETCH(weights + L1_AHEAD_BYTES * MIN(panels, 2), 0, 3);
+        if (INTEL) FETCH(weights + L1_AHEAD_BYTES * MIN(panels, 2), 0, 3);
         else if (slow) FETCH(weights + STREAM_AHEAD_BYTES, 0, 2);
     }
     if (panels > 1) return;
@@ -102,9 +96,9 @@ INLINE void run_shaped(const Tile *t, ElementType type, int rows, int panels) {
 INLINE void run_typed(const Tile *t, ElementType type, int rows, int panels) {
 #define SHAPE(r, p) case r * 8 + p: run_shaped(t, type, r, p); break;
     switch (rows * 8 + panels) {
-        SHAPE(1, 1) SHAPE(1, 2) SHAPE(1, 3) SHAPE(1, 4)
-        SHAPE(2, 1) SHAPE(2, 2)
-        SHAPE(3, 1) SHAPE(4, 1) SHAPE(5, 1) SHAPE(6, 1)
+        SHAPE(1, 1) SHAPE(1, 2) SHAPE(1, 3) SHAPE(1, 4) SHAPE(1, 5) SHAPE(1, 6)
+        SHAPE(2, 1) SHAPE(2, 2) SHAPE(2, 3) SHAPE(3, 1) SHAPE(3, 2)
+        SHAPE(4, 1) SHAPE(5, 1) SHAPE(6, 1)
     }
 }
 

@@ -3,7 +3,13 @@
 
 #include "inputs.h"
 
-#define MOST_PANELS 4
+// Intel's cores read faster from more places at once, and when weights are also fetched into L1,
+// shortly before their use.
+#if defined(__x86_64__) && !defined(__SSE4A__)
+#define INTEL true
+#else
+#define INTEL false
+#endif
 
 // On AMD's cores with AVX-512, one row is fastest as one stream that is fetched as non-temporal.
 #if defined(__SSE4A__) && defined(__AVX512F__)
@@ -32,7 +38,7 @@ INLINE int tile_rows(ElementType type) { return type == INT8_DOT ? INT8_TILE_ROW
 
 // Few rows wait on memory, which is faster when read in several places at once.
 INLINE int tile_panels(int rows) {
-    return rows == 1 && !ONE_STREAM ? MOST_PANELS : rows == 2 ? 2 : 1;
+    return rows == 1 && ONE_STREAM ? 1 : MAX((INTEL ? TILE_ROWS : 4) / rows, 1);
 }
 
 void tile_run(const Tile *t, ElementType type, int rows, int panels);

@@ -29,7 +29,8 @@ def print_summary(
     console.print(f"Context: {cluster['max_model_len']:,} tokens")
     if weights := _weights(api.model.spec, workers[0]):
         console.print(f"Weights: {weights}")
-    console.print(f"Arithmetic: {workers[0]['arithmetic']}")
+    matmuls = "int8 matmuls, and otherwise " if workers[0]["quantization"] == "w8a8" else ""
+    console.print(f"Arithmetic: {matmuls}{workers[0]['arithmetic']}")
     console.print(f"KV cache: {workers[0]['kv_dtype']}")
     if join_address is None:
         console.print("To let more workers join by address, start with KVRELAY_CLUSTER_SECRET set.")
