@@ -5,7 +5,9 @@
 
 // Without the processor's own, bfloat16s are widened instead. -DEMULATE_BFLOAT16_DOT computes
 // what x86's instruction does, more slowly, which lets any host test it and measure its rounding.
-#if defined(USE_AVX512) && defined(__AVX512BF16__)
+// Sapphire Rapids runs that instruction at half the rate of float32, so Intel's cores from then on,
+// which are those with AVX-VNNI, do without it.
+#if defined(USE_AVX512) && defined(__AVX512BF16__) && !(INTEL && defined(__AVXVNNI__))
 #define USE_AVX512_BF16
 #define BFLOAT16_DOT_NAME " BF16"
 #elif defined(USE_NEON) && defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC)

@@ -36,6 +36,12 @@
 #include <arm_neon.h>
 #endif
 
+#if defined(__x86_64__) && !defined(__SSE4A__)  // only AMD's have SSE4a
+#define INTEL 1
+#else
+#define INTEL 0
+#endif
+
 // A tile of sums stays in registers: 12 of AVX2's 16, or 24 of the 32 of AVX-512 and NEON.
 #define TILE_ROWS 6
 #if LANES == 16 || defined(USE_NEON)

@@ -1,7 +1,7 @@
 // The innermost loops of a matmul, one for each type and shape.
 #include "tile.h"
 
-#define L1_AHEAD_BYTES 1024
+#define L1_AHEAD_BYTES 1024  // Intel's cores read faster when weights are also fetched into L1
 #define STREAM_AHEAD_BYTES 3072
 #define ONE_STREAM_AHEAD_BYTES 6144
 

@@ -3,14 +3,6 @@
 
 #include "inputs.h"
 
-// Intel's cores read faster from more places at once, and when weights are also fetched into L1,
-// shortly before their use.
-#if defined(__x86_64__) && !defined(__SSE4A__)
-#define INTEL true
-#else
-#define INTEL false
-#endif
-
 // On AMD's cores with AVX-512, one row is fastest as one stream that is fetched as non-temporal.
 #if defined(__SSE4A__) && defined(__AVX512F__)
 #define ONE_STREAM true

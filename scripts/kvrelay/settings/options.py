@@ -99,7 +99,7 @@ class EngineOptions(Struct, frozen=True, kw_only=True):
         _flag(
             "Model",
             "The type of weights, activations and KV. auto: the checkpoint's, but float32 on a CPU "
-            "with no dot products for that.",
+            "with no fast dot products for that.",
         ),
     ] = "auto"
     max_model_len: Annotated[

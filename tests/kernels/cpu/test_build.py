@@ -187,6 +187,22 @@ def test_dot_products_keep_a_whole_tile_in_registers(flags, source, instructions
         assert not [b for b in whole if re.search(r"vmov\w+\t%[yz]mm", b)]
 
 
+@on_x86
+@pytest.mark.parametrize(
+    ("processor", "used"),
+    [
+        ("cooperlake", True),
+        ("znver3 -mavx512bw -mavx512bf16 -mavxvnni", True),  # Zen 5
+        ("sapphirerapids", False),
+        ("icelake-server", False),
+    ],
+)
+def test_bfloat16_dot_products_are_used_unless_they_are_slower(processor, used):
+    command = ["cc", *f"-march={processor}".split(), "-dM", "-E", SOURCE_DIR / "dot.h"]
+    macros = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert ("#define USE_AVX512_BF16" in macros) == used
+
+
 @pytest.mark.parametrize(("compiler", "flags"), [("true", ("-mcpu=native",)), ("false", ())])
 def test_arm64_takes_the_processors_features_if_the_compiler_can(compiler, flags, monkeypatch):
     monkeypatch.setattr(platform, "machine", lambda: "aarch64")
