@@ -32,9 +32,16 @@ def wait_replaced(cluster, victim):
     cluster.wait_ready(2)
 
 
-@pytest.mark.parametrize("fault", SIGNALS)
-@pytest.mark.parametrize("role", ["prefill", "decode"])
-@pytest.mark.parametrize("phase", ["prefill", "transfer", "decode"])
+# Each role is lost in each phase, by one of the faults. With --long, by the other too.
+LOSSES = [
+    pytest.param(phase, role, fault, marks=[pytest.mark.long] if (i + j + k) % 2 else [])
+    for i, phase in enumerate(["prefill", "transfer", "decode"])
+    for j, role in enumerate(["prefill", "decode"])
+    for k, fault in enumerate(SIGNALS)
+]
+
+
+@pytest.mark.parametrize(("phase", "role", "fault"), LOSSES)
 def test_a_stream_goes_on_the_same(tight, tiny_cluster, gates, text, phase, role, fault):
     what, held, (key, watched) = {
         "prefill": ("step", "prefill", ("running", "prefill")),

@@ -66,7 +66,10 @@ def test_the_cpu_time_of_a_worker_has_its_followers_in_it(cluster):
     assert worker["cpu_s"] == pytest.approx(leader_s + follower_s, abs=follower_s / 2)
 
 
-@pytest.mark.parametrize(("fault", "cause"), [("kill", "ended by signal 9"), ("freeze", "silent")])
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [pytest.param("kill", "ended by signal 9", marks=pytest.mark.long), ("freeze", "silent")],
+)
 def test_a_follower_lost_in_mid_stream_takes_down_only_its_worker(
     cluster, gates, text, fault, cause
 ):

@@ -1,5 +1,6 @@
 """In float32, the core's logits are, bit for bit, those of the first release, run beside it."""
 
+import itertools
 import os
 import subprocess
 import sys
@@ -40,16 +41,9 @@ torch.save(results, sys.argv[2])
 """
 
 
-def cases(real: bool) -> dict:
+def cases(long: bool) -> dict:
     """By name: a checkpoint, a prompt's length, a number of ranks, and settings."""
     narrow = {"quantization": "int8", "kv_cache_dtype": "fp8"}
-    if real:  # its 9 heads divide among 3 ranks, and not among 2
-        forms = {"16 bits": FLOAT32, "8 bits": narrow}
-        return {
-            f"{form} on {size}": (SMOLLM, 300, size, settings)
-            for form, settings in forms.items()
-            for size in (1, 3)
-        }
     found = {
         "odd": (odd_checkpoint(), 600, 1, FLOAT32),
         "odd experts": (odd_experts(), 600, 2, FLOAT32),
@@ -59,6 +53,10 @@ def cases(real: bool) -> dict:
         "qwen2", "bfloat16", hidden_size=800, intermediate_size=1700, head_dim=16
     )
     found |= {"wide": (wide, 130, 1, FLOAT32), "wide int8": (wide, 130, 1, narrow)}
+    for size in (1, 3) if long else ():  # its 9 heads do not divide among 2 ranks
+        found[f"SmolLM2 on {size}"] = (SMOLLM, 300, size, FLOAT32)
+        found[f"SmolLM2 in 8 bits on {size}"] = (SMOLLM, 300, size, narrow)
+    sizes = itertools.cycle([(1, 2)] if long else [(1,), (2,)])
     for family in FAMILIES:
         forms = {
             "bfloat16": (tiny_checkpoint(family, "bfloat16"), FLOAT32),
@@ -66,7 +64,7 @@ def cases(real: bool) -> dict:
             "FP8": (fp8_checkpoint(family)[0], {}),
         }
         for form, (folder, settings) in forms.items():
-            found |= {f"{family} {form} on {n}": (folder, 70, n, settings) for n in (1, 2)}
+            found |= {f"{family} {form} on {n}": (folder, 70, n, settings) for n in next(sizes)}
     return found
 
 
@@ -83,9 +81,8 @@ def released_paths(tmp_path_factory):
     return [tree / "scripts", tree / "tests"]
 
 
-@pytest.mark.parametrize("real", [False, pytest.param(True, marks=pytest.mark.long)])
-def test_logits_are_those_of_the_release(real, released_paths, tmp_path):
-    wanted = cases(real)
+def test_logits_are_those_of_the_release(request, released_paths, tmp_path):
+    wanted = cases(request.config.getoption("--long"))
     paths = {"released": released_paths, "current": [ROOT / "scripts", ROOT / "tests"]}
     for tree, helpers in HELPERS.items():
         arguments = [msgspec.json.encode(wanted, enc_hook=str), tmp_path / tree]
