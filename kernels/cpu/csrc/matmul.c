@@ -11,6 +11,7 @@
 // rows and one of a panel then stay in the L2 cache, however many inputs there are.
 #define BLOCK_ROWS 96
 #define CHUNK_STEPS 768
+#define L1_CHUNK_STEPS 64
 #define CACHED_ROWS_BYTES (256 << 10)  // whole rows up to this size stay there between tasks
 #define BLOCK_PANELS 8
 #define TASKS_PER_THREAD 8
@@ -146,6 +147,12 @@ static int first_row(const Matmul *p, int block) {
     return MIN(p->count, CEIL_DIV(p->count, rows) * block / p->row_blocks * rows);
 }
 
+// A few tiles of int8 wait on memory. On Intel's cores they wait less if a chunk stays in L1.
+static int chunk_steps(ElementType type, int rows) {
+    bool few_tiles = rows > TILE_ROWS && rows < BLOCK_ROWS / 2;
+    return INTEL && type == INT8_DOT && few_tiles ? L1_CHUNK_STEPS : CHUNK_STEPS;
+}
+
 static void run_block(const Matmul *p, int index, Scratch *scratch) {
     const Matrix *m = p->op.matrix;
     int row_block = index / p->column_blocks, steps = step_count(m);
@@ -153,7 +160,8 @@ static void run_block(const Matmul *p, int index, Scratch *scratch) {
     b.rows = first_row(p, row_block + 1) - b.row;
     b.panels = CEIL_DIV(panel_count(m) - b.panel, p->column_blocks);
     int group_steps = steps / MAX(group_count(m), 1), together = tile_panels(b.rows);
-    int chunk = ROUND_UP(CEIL_DIV(group_steps, CEIL_DIV(group_steps, CHUNK_STEPS)), INT8_GROUP / 4);
+    int chunks = CEIL_DIV(group_steps, chunk_steps(m->type, b.rows));
+    int chunk = ROUND_UP(CEIL_DIV(group_steps, chunks), INT8_GROUP / 4);
     for (; b.step < steps; b.step = b.end, b.group += b.ends_group) {
         b.end = MIN(b.step + chunk, (b.group + 1) * group_steps);
         b.starts_group = b.step == b.group * group_steps;
