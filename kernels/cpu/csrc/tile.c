@@ -21,8 +21,9 @@ INLINE void fetch_ahead(const Tile *t, const char *weights, const char *ahead, E
     }
     // Elsewhere, several streams need help only if they move by at most a line for each input.
     const bool slow = panels > 1 && TILE_COLS * element_bytes(type) <= CACHE_LINE;
+    const bool to_l1 = INTEL && (panels > 1 || LANES == 16);  // AVX2's steps are too short for it
     UNROLL for (int p = 0; p < panels; p++, weights += t->panels_apart) {
-        if (INTEL) FETCH(weights + L1_AHEAD_BYTES * MIN(panels, 2), 0, 3);
+        if (to_l1) FETCH(weights + L1_AHEAD_BYTES * MIN(panels, 2), 0, 3);
         else if (slow) FETCH(weights + STREAM_AHEAD_BYTES, 0, 2);
     }
     if (panels > 1) return;
