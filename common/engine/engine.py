@@ -1,6 +1,7 @@
 """The engine: schedule, run, apply. Each step is launched before the previous one is read."""
 
 import itertools
+import math
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -33,6 +34,7 @@ class Engine:
         self.send = send
         self.stats = Stats()
         self.jobs: dict[int, dict[int, Sequence]] = {}  # by job, then by choice
+        self.due_s = math.inf  # when to call `advance` again, even if nothing has happened
         self._runner = runner
         self._grammars = grammars
         self._by_priority = by_priority

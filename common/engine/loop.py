@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import queue
 import socket
 import time
@@ -84,7 +85,8 @@ class WorkerLoop:
         """Serve until drained. Raises ConfigError if the proxy refuses this worker."""
         self._join(worker)
         while not (worker.dismissed and worker.idle):
-            ready = dict(self._poller.poll(round(HEARTBEAT_S * 1000)))
+            wait_s = min(HEARTBEAT_S, worker.engine.due_s - time.monotonic())
+            ready = dict(self._poller.poll(max(0, math.ceil(1000 * wait_s))))
             if self._wake_reader.fileno() in ready:
                 self._wake_reader.recv(4096)
             while not self._link_events.empty():

@@ -4,6 +4,7 @@ from msgspec import Struct
 
 from kvrelay.common.config import Role, SchedulingPolicy, Transport
 from kvrelay.common.protocol.request import Count, Index, Job, Logprobs, Token
+from kvrelay.common.protocol.step_times import StepTimes
 
 
 class Message(Struct, tag=True):
@@ -48,6 +49,7 @@ class Hardware(Struct, frozen=True, kw_only=True):
     device_id: str  # "cpu", or a GPU's UUID
     processor: str  # the GPU's model, or the CPU's architecture and vector instructions
     threads: int
+    lends_cores: bool = False  # `threads` is then all the host's cores, which its workers share
     blocks_total: Count
     block_bytes: int  # with each of the model's KV heads once, however the ranks hold them
     max_model_len: Count
@@ -71,6 +73,10 @@ class Stats(Struct, kw_only=True):
     blocks_reserved: int = 0  # of those held, the ones that wait for another worker's KV
     blocks_cached: int = 0
     transfers: int = 0
+    max_num_batched_tokens: Count = 1
+    step_times: StepTimes | None = None  # None until it has run a step
+    target_gap_s: float = 0.0  # for its streams as they are now; 0: it has no target
+    prefill_step_s: float = 0.0  # the time that a step beside those streams may take; 0: any
     # The rest count up from the worker's start.
     tokens_prefilled: int = 0
     tokens_decoded: int = 0

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from msgspec import to_builtins
 from msgspec.structs import asdict, replace
 
 from kvrelay.common.config import ModelInfo, Role
@@ -113,7 +114,7 @@ class WorkerHandle:
             "tensor_parallel_size": self.hardware.parallel_size,
             **asdict(self.hardware),
             "followers": [asdict(rank) for rank in self.hardware.followers],
-            **asdict(self.stats),
+            **to_builtins(self.stats, str_keys=True),
         }
 
 
