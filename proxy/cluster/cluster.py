@@ -25,6 +25,8 @@ COUNTERS = (
     "failovers",
     "reroutes",
     "fallbacks",
+    "prefilled_on_decode",
+    "kept_on_prefill",
     "workers_lost",
     "workers_refused",
     "links_failed",
