@@ -87,7 +87,11 @@ class Cluster:
             case m.CacheChanges(stored, removed):
                 worker.cache.update(stored)
                 worker.cache.difference_update(removed)
-            case m.Granted() | m.Prefilled() | m.Arrived() | m.Revoked() | m.Failed():
+            case m.Arrived(job):
+                if (attempt := self.dispatcher.attempts.get(job)) and attempt.route.link:
+                    attempt.route.link.record(message)
+                self.dispatcher.on_job_message(message)
+            case m.Granted() | m.Prefilled() | m.Revoked() | m.Failed():
                 self.dispatcher.on_job_message(message)
             case m.Heartbeat(stats, ping):
                 worker.stats, worker.last_ping = stats, max(ping, worker.last_ping)

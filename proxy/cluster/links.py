@@ -1,7 +1,9 @@
 """Keeps a link open from every prefill worker to every decode worker."""
 
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import Any
 
 from kvrelay.common.config import Transport
@@ -10,6 +12,7 @@ from kvrelay.proxy.cluster.workers import WorkerHandle, WorkerRegistry
 
 FIRST_BACKOFF_S = 0.5
 LONGEST_BACKOFF_S = 30.0
+RECENT_ARRIVALS = 32
 
 
 @dataclass(eq=False, slots=True)
@@ -21,10 +24,26 @@ class LinkHandle:
     connecting: bool = False  # the sender has been given the address
     ends_up: set[WorkerHandle] = field(default_factory=set)
     kv_bytes: int = 0
+    _arrivals: deque[m.Arrived] = field(default_factory=lambda: deque(maxlen=RECENT_ARRIVALS))
+    _fit: tuple[float, float] | None = None  # seconds for any transfer, and for each byte
 
     @property
     def up(self) -> bool:
         return len(self.ends_up) == 2
+
+    def record(self, arrived: m.Arrived) -> None:
+        if arrived.kv_bytes:
+            self._arrivals.append(arrived)
+            self._fit = None
+
+    def transfer_s(self, kv_bytes: int) -> float:
+        """The expected time to move that much, from recent hand-overs. 0.0 before any."""
+        if not self._arrivals or not kv_bytes:
+            return 0.0
+        if self._fit is None:
+            self._fit = _fit_line(self._arrivals)
+        fixed_s, byte_s = self._fit
+        return fixed_s + byte_s * kv_bytes
 
     def describe(self) -> dict[str, Any]:
         return {
@@ -113,3 +132,17 @@ def _must_wait_for(link: LinkHandle, other: LinkHandle) -> bool:
     """
     shares_an_end = {link.sender, link.receiver} & {other.sender, other.receiver}
     return bool(shares_an_end) or link.transport == other.transport == "nccl"
+
+
+def _fit_line(arrivals: Iterable[m.Arrived]) -> tuple[float, float]:
+    """A fixed time and a time for each byte, through the means of the smaller and larger halves.
+
+    Where the sizes are too alike to tell the two apart, all of the time is put down to the bytes.
+    """
+    points = sorted((arrived.kv_bytes, arrived.transfer_s) for arrived in arrivals)
+    halves = points[: (len(points) + 1) // 2], points[len(points) // 2 :]
+    (small, small_s), (large, large_s) = (map(fmean, zip(*half, strict=True)) for half in halves)
+    byte_s = (small_s + large_s) / (small + large)
+    if large >= 2 * small:
+        byte_s = min(byte_s, max(0.0, large_s - small_s) / (large - small))
+    return max(0.0, small_s + large_s - byte_s * (small + large)) / 2, byte_s
