@@ -65,6 +65,7 @@ class RunnerConfig(Struct, frozen=True, kw_only=True):
     max_rows: int = 256  # sequences on the device at once
     max_step_tokens: int = 2048
     threads: int = 1
+    shared_cores: int = 0  # if not 0, the CPU core has this many threads, which it lends
     gpu_memory_utilization: float = DEFAULT_GPU_MEMORY_UTILIZATION
     workers_on_device: int = 1  # they split the device's memory evenly
     reserved_bytes: int = 0  # device memory that the KV pool leaves for links and collectives
@@ -82,7 +83,7 @@ class Budget(Struct, frozen=True, kw_only=True):
     max_num_seqs: int
     max_num_batched_tokens: int
     long_prefill_token_threshold: int = 0  # the most prompt tokens of one sequence; 0: no limit
-    prefill_beside_decodes: int = 0  # the most prompt tokens in a step with decodes; 0: no limit
+    target_gap_s: float | None = None  # None: one that suits the measured decode step; 0: none
 
     @property
     def max_running(self) -> int:

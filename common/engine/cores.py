@@ -15,7 +15,8 @@ class SharedCores(Protocol):
     """A step with streams runs on exactly the threads that it claims.
 
     Steps without streams divide the unclaimed cores evenly among the workers that are prefilling
-    and claim none. That share changes at once, in mid-step, and may be no core at all.
+    and claim none. That share changes at once, in mid-step, and is no core at all while one
+    worker claims every core.
     """
 
     @property

@@ -1,8 +1,6 @@
 """The engine: schedule, run, apply. Each step is launched before the previous one is read."""
 
 import itertools
-import math
-import time
 from collections.abc import Callable
 from concurrent.futures import Future
 
@@ -34,13 +32,13 @@ class Engine:
         self.send = send
         self.stats = Stats()
         self.jobs: dict[int, dict[int, Sequence]] = {}  # by job, then by choice
-        self.due_s = math.inf  # when to call `advance` again, even if nothing has happened
         self._runner = runner
         self._grammars = grammars
         self._by_priority = by_priority
         self._wake = wake
         self._compiling: dict[Sequence, Future[LLMatcher]] = {}
-        self._step_began_s = 0.0
+        self._pacer = scheduler.pacer
+        self._clock = scheduler.pacer.clock
 
     @property
     def idle(self) -> bool:
@@ -53,12 +51,18 @@ class Engine:
     @property
     def step_age_s(self) -> float:
         """How long the device has been running its current step."""
-        return time.monotonic() - self._step_began_s if self.scheduler.in_flight else 0.0
+        return self._clock() - self._pacer.began_s if self.scheduler.in_flight else 0.0
+
+    @property
+    def due_s(self) -> float:
+        """When to call `advance` again, even if nothing has happened."""
+        return self.scheduler.due_s
 
     def add(
         self, job: Job, hooks: SequenceHooks, *, remote: bool = False, prefill_only: bool = False
     ) -> None:
-        sequence = Sequence(job, job.choice, job.priority if self._by_priority else 0, hooks)
+        priority = job.priority if self._by_priority else 0
+        sequence = Sequence(job, job.choice, priority, hooks, self._clock())
         if job.id in self.jobs or not job.prompt or sequence.max_len > self._runner.max_model_len:
             self.send(Failed(job.id, "the job is empty, a duplicate, or too long for this worker"))
             return
@@ -99,6 +103,11 @@ class Engine:
             self._apply(future.result())
         if self._compiling:
             self._collect_grammars()
+        self._launch_steps()
+        self._pacer.post_demand(self.scheduler.paused)
+
+    def _launch_steps(self) -> None:
+        in_flight = self.scheduler.in_flight
         while True:
             if in_flight and in_flight[-1].result is None and not self._sample(in_flight[-1]):
                 break
@@ -125,21 +134,16 @@ class Engine:
             self.scheduler.enqueue(sequence)
 
     def _launch(self, step: Step) -> None:
-        plan, stats = step.plan, self.stats
-        if len(self.scheduler.in_flight) == 1:
-            self._step_began_s = time.monotonic()
+        plan, work, stats = step.plan, step.plan.work, self.stats
         self._runner.forward(plan)
-        decodes = plan.num_decodes
         stats.steps += 1
-        stats.tokens_decoded += decodes
-        stats.tokens_prefilled += len(plan.tokens) - decodes
-        stats.tokens_sampled += decodes + len(plan.sampled_chunks)
-        kv_read = sum(plan.starts[:decodes]) + decodes
-        stats.kv_tokens_read += kv_read
-        stats.attention_pairs += kv_read
-        for start, count in zip(plan.starts[decodes:], plan.counts[decodes:], strict=True):
-            stats.kv_tokens_read += start + count
-            stats.attention_pairs += count * start + count * (count + 1) // 2
+        stats.tokens_decoded += work.decodes
+        stats.tokens_prefilled += work.prompt_tokens
+        stats.tokens_sampled += work.decodes + work.sampled_chunks
+        stats.attention_pairs += work.context_tokens + work.attention_pairs
+        stats.kv_tokens_read += work.context_tokens
+        if work.prompt_tokens:
+            stats.kv_tokens_read += sum(plan.starts[work.decodes :]) + work.prompt_tokens
 
     def _sample(self, step: Step) -> bool:
         """Start sampling, unless a grammar needs a token that is still in flight."""
@@ -161,9 +165,7 @@ class Engine:
 
     def _apply(self, result: StepResult) -> None:
         step = self.scheduler.retire()
-        now_s = time.monotonic()
-        self.stats.busy_s += now_s - self._step_began_s
-        self._step_began_s = now_s
+        self.stats.busy_s += self._pacer.ended(self.scheduler.budget)
 
         out: list[Token] = []
         chunks = self._apply_chunks(step, result, out)
@@ -242,7 +244,7 @@ class Engine:
             return
         assert sequence.admitted_s is not None
         queue_s = sequence.admitted_s - sequence.created_s
-        prefill_s = time.monotonic() - sequence.admitted_s
+        prefill_s = self._clock() - sequence.admitted_s
         self.send(
             Prefilled(
                 sequence.job.id,
@@ -256,7 +258,7 @@ class Engine:
 
     def _fork(self, source: Sequence) -> None:
         for choice in source.forks:
-            fork = Sequence(source.job, choice, source.sort_key[0], SequenceHooks())
+            fork = Sequence(source.job, choice, source.sort_key[0], SequenceHooks(), self._clock())
             fork.prefill_reported = True
             if source.fork_matcher is not None:
                 fork.matcher = source.fork_matcher.deep_copy()

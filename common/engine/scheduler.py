@@ -1,17 +1,23 @@
 """Decides which sequences run, wait or are preempted in each step."""
 
-import time
+import math
 from bisect import bisect_left, insort
 from collections import deque
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from itertools import islice
 from operator import attrgetter
 
 from kvrelay.common.config import Budget
+from kvrelay.common.engine.pacer import Pace, Pacer
 from kvrelay.common.engine.pool import BlockPool
+from kvrelay.common.engine.prompt_order import in_order, may_pass, oldest_begun
 from kvrelay.common.engine.sequence import Sequence, State
 from kvrelay.common.engine.step import FED_FORWARD, PromptScoring, RowSetup, StepPlan, StepResult
 from kvrelay.common.protocol.keys import extend_keys
+from kvrelay.common.protocol.step_times import StepWork
+
+LOOKAHEAD = 64  # how far down the queue a sequence can be and still pass its head
 
 _SORT_KEY = attrgetter("sort_key")
 
@@ -32,23 +38,35 @@ class Step:
 
 class Scheduler:
     def __init__(
-        self, pool: BlockPool, block_size: int, budget: Budget, max_rows: int, caching: bool
+        self,
+        pool: BlockPool,
+        block_size: int,
+        budget: Budget,
+        max_rows: int,
+        caching: bool,
+        pacer: Pacer,
     ) -> None:
         self.pool = pool
         self.block_size = block_size
         self.budget = budget
+        self.pacer = pacer
+        self.due_s = math.inf  # when `schedule` will have a step that it is holding back now
+        self.paused = False  # that step is one of streams, whose cores are lent meanwhile
         self.waiting: list[Sequence] = []  # ordered by `sort_key`
         self.running: dict[Sequence, None] = {}
         self.receiving: set[Sequence] = set()
         self.in_flight: deque[Step] = deque()
         self.preemptions = 0
         self._caching = caching
-        self._blocked: Sequence | None = None  # the queue's head, if it did not fit
-        self._blocked_headroom = 0
+        self._blocked: dict[Sequence, int] = {}  # those that did not fit, and the headroom then
+        self._hurry = False  # a sequence has been handed over, and waits for its second token
         self._free_rows = list(reversed(range(max_rows)))
 
     def enqueue(self, sequence: Sequence) -> None:
         sequence.state = State.WAITING
+        cached = sequence.computed or len(self._cached_prefix(sequence)) * self.block_size
+        # At least a block, so that no flow of cached prompts can pass another for ever.
+        sequence.uncached = sequence.patience = max(len(sequence.tokens) - cached, self.block_size)
         insort(self.waiting, sequence, key=_SORT_KEY)
 
     def share_prompt(self, source: Sequence, fork: Sequence) -> None:
@@ -68,6 +86,7 @@ class Scheduler:
         sequence.computed = sequence.scheduled = len(sequence.tokens)
         self.publish(sequence)
         self._run(sequence)
+        self._hurry = True
 
     def publish(self, sequence: Sequence) -> None:
         """Put the sequence's newly filled blocks in the prefix cache."""
@@ -76,7 +95,7 @@ class Scheduler:
         full = sequence.computed // self.block_size
         self._hash(sequence, full)
         if sequence.published < sequence.prompt_len // self.block_size:
-            self._blocked = None  # the blocked sequence may now hit this prompt's blocks
+            self._blocked.clear()  # a blocked sequence may now hit this prompt's blocks
         for index in range(sequence.published, full):
             self.pool.publish(sequence.blocks[index], sequence.keys[index])
         sequence.published = full
@@ -84,7 +103,7 @@ class Scheduler:
     def remove(self, sequence: Sequence) -> None:
         """Free a sequence's row and blocks. The only release path: any state, safe to repeat."""
         if sequence.state is State.WAITING:
-            del self.waiting[bisect_left(self.waiting, sequence.sort_key, key=_SORT_KEY)]
+            self._dequeue(sequence)
         self.running.pop(sequence, None)
         self.receiving.discard(sequence)
         sequence.state = State.ENDED
@@ -96,9 +115,7 @@ class Scheduler:
             blocks = [*blocks, sequence.copy_from]
             sequence.copy_from = None
         if self.in_flight:
-            self.in_flight[-1].deferred_frees.append(
-                blocks
-            )  # a step in flight may still write them
+            self.in_flight[-1].deferred_frees.append(blocks)  # it may still write them
         else:
             self.pool.release(blocks)
 
@@ -111,21 +128,39 @@ class Scheduler:
 
     def admit_without_prefill(self) -> None:
         """Admit reservations and forks, which use no token budget and need not wait for a step."""
-        while self.waiting and (self.waiting[0].remote or self.waiting[0].decoding):
-            if self._admit_first() is None:
+        for sequence in self.waiting[:LOOKAHEAD]:
+            if len(self.running) + len(self.receiving) >= self.budget.max_running:
                 return
+            if (sequence.remote or sequence.decoding) and sequence.state is State.WAITING:
+                self._admit_in_turn(sequence)
 
     def schedule(self) -> Step | None:
         """Plan the next step and put it in flight: running decodes first, then prefill."""
+        pacer, now_s = self.pacer, self.pacer.clock()
+        self.due_s, self.paused = math.inf, False
+        if (planning_s := pacer.planning_time_s()) > now_s:
+            self.due_s = planning_s
+            return None
         decodes = self._schedulable_decodes()
         if decodes is None:
             return None
-        step = Step(StepPlan(), decodes)
+        prompts = self._prompts() if self.waiting or len(decodes) < len(self.running) else []
+        work = StepWork(len(decodes), sum([s.scheduled for s in decodes]) + len(decodes))
+        pace = Pace()
+        if decodes or (prompts and self.receiving):  # a reservation can start to stream at any time
+            pace = pacer.pace(self.budget, work, bool(prompts), self._hurry and bool(decodes))
+            if pace.start_s > now_s:
+                self.due_s, self.paused = pace.start_s, True
+                return None
+        step = Step(StepPlan(work=work), decodes)
         self._plan_decodes(step)
-        self._plan_prefills(step)
+        if prompts:
+            self._plan_prefills(step, prompts, pace.within_s)
         if not step.sequences:
             return None
+        self._hurry = False
         self.in_flight.append(step)
+        pacer.launched(pace, step.plan.work)
         return step
 
     def _schedulable_decodes(self) -> list[Sequence] | None:
@@ -165,53 +200,64 @@ class Scheduler:
             sequence.scheduled = position + 1
             sequence.samples_in_flight += 1
 
-    def _plan_prefills(self, step: Step) -> None:
-        if not self.waiting and len(step.sequences) == len(self.running):
-            return
-        budget = self.budget.max_num_batched_tokens - len(step.sequences)
-        if step.sequences and self.budget.prefill_beside_decodes:
-            budget = min(budget, self.budget.prefill_beside_decodes)
-        prefilling = [s for s in self.running if not s.decoding and s.scheduled < len(s.tokens)]
-        prefilling.sort(key=_SORT_KEY, reverse=True)
-        admitting = True
-        while budget > 0:
-            if (
-                admitting
-                and self.waiting
-                and (not prefilling or self.waiting[0].sort_key < prefilling[-1].sort_key)
-            ):
-                sequence = self._admit_first()
-                admitting = sequence is not None
-                if sequence is None or sequence.remote or sequence.decoding:
-                    continue
-            elif prefilling:
-                sequence = prefilling.pop()
-            else:
-                return
-            limit = min(budget, self.budget.long_prefill_token_threshold or budget)
-            budget -= self._plan_chunk(step, sequence, limit)
+    def _prompts(self) -> list[Sequence]:
+        """The sequences that this step could prefill, as far as their hooks allow."""
+        begun = [s for s in self.running if not s.decoding and s.scheduled < len(s.tokens)]
+        prompts = [s for s in begun if not s.hooks.held_back(s)]
+        if len(self.running) + len(self.receiving) < self.budget.max_running:
+            queued = (s for s in self.waiting if not (s.remote or s.decoding))
+            prompts += islice((s for s in queued if not s.hooks.held_back(s)), LOOKAHEAD)
+        return prompts
 
-    def _plan_chunk(self, step: Step, sequence: Sequence, limit: int) -> int:
+    def _plan_prefills(self, step: Step, prompts: list[Sequence], within_s: float) -> None:
+        plan, times = step.plan, self.pacer.step_times
+        budget = self.budget.max_num_batched_tokens - len(step.sequences)
+        oldest = oldest_begun(prompts)
+        for place, sequence in enumerate(in_order(prompts), 1):
+            first = not plan.work.prompt_tokens
+            if budget <= 0 or (times and not first and times.seconds(plan.work) >= within_s):
+                return
+            if sequence.state is State.WAITING and not self._admit_in_turn(sequence):
+                continue
+            left = len(sequence.tokens) - sequence.scheduled
+            count = min(left, budget, self.budget.long_prefill_token_threshold or budget)
+            if times and within_s < math.inf:
+                fits = times.largest_chunk(plan.work, sequence.scheduled, count, within_s)
+                count, budget = max(fits, first), budget if fits == count else 0
+            if not count:
+                return
+            self._plan_chunk(step, sequence, count)
+            budget -= count
+            if oldest is not None and sequence.sort_key >= oldest.sort_key:
+                oldest.patience += count if sequence is oldest else -count
+            if times and count == left:
+                # More prompts in this step delay this one's first token, and save at most the
+                # cost of a step for each prompt that waits.
+                saved_s = times.lone_decode_s * max(len(prompts) - place, len(self.waiting))
+                within_s = min(within_s, times.seconds(plan.work) + saved_s)
+
+    def _plan_chunk(self, step: Step, sequence: Sequence, count: int) -> None:
         plan, start, entry = step.plan, sequence.scheduled, len(step.sequences)
-        end = min(len(sequence.tokens), start + limit)
+        end = start + count
         if sequence.row < 0:
             self._assign_row(step, sequence)
         step.sequences.append(sequence)
         plan.rows.append(sequence.row)
         plan.starts.append(start)
-        plan.counts.append(end - start)
+        plan.counts.append(count)
         plan.tokens += sequence.tokens[start:end]
         sequence.scheduled = end
+        sampled = end == len(sequence.tokens) < sequence.stop_at
+        plan.work = plan.work.with_chunk(start, count, sampled)
         if sequence.prompt_logprobs is not None and (
             targets := sequence.tokens[start + 1 : end + 1]
         ):
             alternatives = sequence.job.sampling.prompt_logprobs or 0
             plan.scorings.append(PromptScoring(entry, targets, alternatives))
-        if end == len(sequence.tokens) < sequence.stop_at:
+        if sampled:
             plan.sampled_chunks.append(entry)
             sequence.samples_in_flight += 1
             sequence.decoding = True
-        return end - start
 
     def _assign_row(self, step: Step, sequence: Sequence) -> None:
         sequence.row = self._free_rows.pop()
@@ -231,28 +277,39 @@ class Scheduler:
             step.deferred_frees.append([sequence.copy_from])
             sequence.copy_from = None
 
-    def _admit_first(self) -> Sequence | None:
-        """Admit the queue's head with all its blocks. It is never skipped, so it cannot starve."""
-        sequence = self.waiting[0]
+    def _admit_in_turn(self, sequence: Sequence) -> bool:
+        """Admit a sequence, and first those ahead of it that it may not pass."""
+        while True:
+            head = next(s for s in self.waiting if s is sequence or not s.hooks.held_back(s))
+            if head is sequence:
+                return self._admit(sequence)
+            if may_pass(sequence, head):
+                if admitted := self._admit(sequence):
+                    head.patience -= sequence.uncached
+                return admitted
+            if not self._admit(head):
+                return False
+
+    def _admit(self, sequence: Sequence) -> bool:
+        """Give a sequence a running slot and all its blocks, if there is room."""
         num_admitted = len(self.running) + len(self.receiving)
         if num_admitted >= self.budget.max_running:
-            return None
+            return False
         # One spare block for each admitted sequence keeps a new one from being preempted at once.
         headroom = self.pool.available - num_admitted
-        if num_admitted and sequence is self._blocked and headroom <= self._blocked_headroom:
-            return None  # matching a long prompt again at every step would slow decoding
+        if num_admitted and headroom <= self._blocked.get(sequence, -math.inf):
+            return False  # matching a long prompt again at every step would slow decoding
         hits = self._cached_prefix(sequence)
         length = len(sequence.tokens)
         decodes_here = length + 1 < sequence.stop_at
         wanted = -(-(length + decodes_here) // self.block_size)
         new_blocks = wanted - len(hits) - len(sequence.blocks)
         if new_blocks + self.pool.count_unheld(hits) > headroom:
-            self._blocked, self._blocked_headroom = sequence, headroom
+            self._blocked[sequence] = headroom
             if not num_admitted and not self.in_flight and self._preempt_waiting_forks():
-                return self._admit_first()
-            return None
-        del self.waiting[0]
-        self._blocked = None
+                return self._admit(sequence)
+            return False
+        self._dequeue(sequence)
         if not sequence.decoding:
             self.pool.hold(hits)
             sequence.blocks = hits
@@ -260,7 +317,7 @@ class Scheduler:
             sequence.computed = sequence.scheduled = len(hits) * self.block_size
         sequence.blocks += [self.pool.allocate() for _ in range(new_blocks)]
         if sequence.admitted_s is None:
-            sequence.admitted_s = time.monotonic()
+            sequence.admitted_s = self.pacer.clock()
             sequence.cached_tokens = min(sequence.computed, sequence.prompt_len)
         if sequence.remote:
             sequence.state = State.RECEIVING
@@ -268,7 +325,11 @@ class Scheduler:
         else:
             self._run(sequence)
         sequence.hooks.admitted(sequence)
-        return sequence
+        return True
+
+    def _dequeue(self, sequence: Sequence) -> None:
+        del self.waiting[bisect_left(self.waiting, sequence.sort_key, key=_SORT_KEY)]
+        self._blocked.pop(sequence, None)
 
     def _cached_prefix(self, sequence: Sequence) -> list[int]:
         if not self._caching or sequence.decoding or sequence.prompt_logprobs is not None:

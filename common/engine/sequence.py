@@ -1,7 +1,6 @@
 """One choice of one job, as a worker's engine tracks it."""
 
 import enum
-import time
 
 from llguidance import LLMatcher
 
@@ -18,6 +17,10 @@ class State(enum.Enum):
 
 class SequenceHooks:
     """A role's callbacks for one sequence. The base class, for no hand-over, does nothing."""
+
+    def held_back(self, sequence: "Sequence") -> bool:
+        """Whether the prompt must wait: while it does, it is neither admitted nor computed."""
+        return False
 
     def admitted(self, sequence: "Sequence") -> None:
         """The sequence has a running slot and its blocks, with the KV of `computed` tokens."""
@@ -38,15 +41,17 @@ class Sequence:
     __slots__ = (
         "admitted_s", "blocks", "cached_tokens", "choice", "computed", "copy_from", "created_s",
         "decoding", "finished", "fork_matcher", "forks", "hooks", "job", "keys", "matcher",
-        "max_len", "prefill_reported", "prompt_len", "prompt_logprobs", "published", "remote",
-        "row", "samples_in_flight", "scheduled", "sort_key", "state", "stop_at", "stop_ids",
-        "tokens",
+        "max_len", "patience", "prefill_reported", "prompt_len", "prompt_logprobs", "published",
+        "remote", "row", "samples_in_flight", "scheduled", "sort_key", "state", "stop_at",
+        "stop_ids", "tokens", "uncached",
     )  # fmt: skip
 
-    def __init__(self, job: Job, choice: int, priority: int, hooks: SequenceHooks) -> None:
+    def __init__(
+        self, job: Job, choice: int, priority: int, hooks: SequenceHooks, now_s: float
+    ) -> None:
         self.job = job
         self.choice = choice
-        # The lowest is served first and preempted last.
+        # The lowest is admitted first and preempted last.
         self.sort_key = (priority, job.arrival, job.id, choice)
         self.hooks = hooks
         self.state = State.WAITING
@@ -64,6 +69,8 @@ class Sequence:
         self.fork_matcher: LLMatcher | None = None  # the grammar's initial state, for the forks
         self.prompt_logprobs: list[Logprobs] | None = None  # set while they are being computed
 
+        self.uncached = 0  # tokens that the prefix cache lacked when it joined the queue
+        self.patience = 0  # see prompt_order.py
         self.computed = 0  # tokens whose KV is in the pool
         self.scheduled = 0  # the same, counting steps in flight
         self.samples_in_flight = 0  # not yet in `tokens`
@@ -76,5 +83,10 @@ class Sequence:
 
         self.prefill_reported = False  # the proxy needs no `Prefilled` message
         self.cached_tokens = 0
-        self.created_s = time.monotonic()
+        self.created_s = now_s
         self.admitted_s: float | None = None
+
+    @property
+    def interrupted(self) -> bool:
+        """It was streaming until a preemption or a failover took its KV."""
+        return len(self.tokens) > self.prompt_len

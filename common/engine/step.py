@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from kvrelay.common.protocol.request import Logprobs, Sampling
+from kvrelay.common.protocol.step_times import StepWork
 
 FED_FORWARD = -1  # in place of a token: the one last sampled in this row, still on the device
 
@@ -49,6 +50,7 @@ class StepPlan:
     num_decodes: int = 0
     sampled_chunks: list[int] = field(default_factory=list)  # later entries that are sampled too
     scorings: list[PromptScoring] = field(default_factory=list)
+    work: StepWork = StepWork()  # noqa: RUF009 - immutable
 
 
 @dataclass(slots=True)

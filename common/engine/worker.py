@@ -1,5 +1,6 @@
 """How a worker handles the proxy's messages. It has no sockets or threads."""
 
+import math
 import secrets
 import time
 from collections.abc import Callable, Mapping
@@ -12,6 +13,7 @@ from kvrelay.common.engine.engine import Engine
 from kvrelay.common.engine.links import LinkClosed, LinkEvent, LinkReady, Links
 from kvrelay.common.engine.sequence import SequenceHooks
 from kvrelay.common.protocol import messages as m
+from kvrelay.common.protocol.step_times import StepWork
 
 
 class Handler(Protocol):
@@ -107,11 +109,18 @@ class Worker:
 
     def stats(self) -> m.Stats:
         scheduler = self.engine.scheduler
+        budget, streams = scheduler.budget, [s.scheduled for s in scheduler.running if s.decoding]
+        step_s = scheduler.pacer.allowed_s(budget, StepWork(len(streams), sum(streams)))
+        step_s = step_s if math.isfinite(step_s) else 0.0
         return replace(
             self.engine.stats,
+            max_num_batched_tokens=budget.max_num_batched_tokens,
+            step_times=scheduler.pacer.step_times,
+            target_gap_s=budget.target_gap_s or step_s,
+            prefill_step_s=step_s,
             running=len(scheduler.running),
             waiting=self.engine.waiting,
-            max_num_seqs=scheduler.budget.max_running,
+            max_num_seqs=budget.max_running,
             blocks_held=scheduler.pool.held,
             blocks_reserved=len({block for s in scheduler.receiving for block in s.blocks}),
             blocks_cached=scheduler.pool.cached,

@@ -87,7 +87,8 @@ def _new_executor(
         from kvrelay.kernels.cpu.executor import CpuExecutor
 
         dot = precision.arithmetic == "bfloat16"
-        return CpuExecutor(load_core(), config.threads, pool, spec.vocab_size, dtype, ranks, dot)
+        threads = config.shared_cores or config.threads
+        return CpuExecutor(load_core(), threads, pool, spec.vocab_size, dtype, ranks, dot)
     chosen = _triton(config, dtype) if kernels == "triton" else _reference(config)
     return EagerExecutor(chosen, torch.device(config.device), pool, spec.vocab_size, dtype, ranks)
 

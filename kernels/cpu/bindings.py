@@ -124,6 +124,7 @@ def declare_functions(library: CDLL) -> CDLL:
         "core_take_rows": (address, [address, count, POINTER(c_size_t)]),
         "core_load_program": (c_int, [address, POINTER(Program)]),
         "core_allocate_pool": (c_int, [address, count]),
+        "core_share": (None, [address, address, count]),
         "core_destroy": (None, [address]),
         "core_begin": (c_int, [address, POINTER(Batch), address]),
         "core_advance": (count, [address, POINTER(c_int32)]),

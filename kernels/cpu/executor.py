@@ -10,6 +10,7 @@ from torch import Tensor
 
 from kvrelay.kernels.cpu import bindings
 from kvrelay.kernels.cpu.bindings import check_address, check_status
+from kvrelay.kernels.cpu.ledger import Ledger
 from kvrelay.kernels.cpu.recorder import CoreWeight, PackedMatrix, Recorder, SymbolicRows
 from kvrelay.kernels.executor import Executor, PoolShape
 from kvrelay.kernels.interface import Batch, Matrix, Quantized, Ranks, SamplingRows
@@ -85,6 +86,12 @@ class CpuExecutor(Executor[CoreWeight]):
             raise MemoryError(f"Not enough memory for {threads} threads.")
         # At exit, a daemon thread may still be inside a step.
         weakref.finalize(self, library.core_destroy, self._core).atexit = False
+
+    def share_cores(self, ledger: Ledger) -> None:
+        """From now on, run only as many threads as the ledger gives this worker."""
+        with self._stepping:
+            self._ledger = ledger  # the core points into it
+            self._library.core_share(self._core, ledger.address, ledger.entry)
 
     def take_tensor(self, tensor: Tensor) -> CoreWeight:
         self._tensors.append(tensor.to("cpu", torch.float32).contiguous())

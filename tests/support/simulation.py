@@ -13,6 +13,7 @@ from functools import partial
 from kvrelay.common.config import Budget, ClusterConfig, ModelInfo
 from kvrelay.common.engine.engine import Engine
 from kvrelay.common.engine.links import LinkClosed, LinkListening, LinkReady, TransferDone
+from kvrelay.common.engine.pacer import Pacer
 from kvrelay.common.engine.pool import BlockPool
 from kvrelay.common.engine.scheduler import Scheduler
 from kvrelay.common.engine.step import FED_FORWARD, StepResult
@@ -20,6 +21,7 @@ from kvrelay.common.engine.worker import Worker
 from kvrelay.common.protocol import messages as m
 from kvrelay.common.protocol.codec import Codec
 from kvrelay.common.protocol.request import Logprobs, Sampling
+from kvrelay.common.protocol.step_times import StepTimes
 from kvrelay.decode_node.inbound import Inbound
 from kvrelay.prefill_node.outbound import Outbound
 from kvrelay.proxy.backend import Prompt, Rejected, Unavailable
@@ -29,6 +31,7 @@ from support.models.specs import reshaped
 VOCAB = 1000
 BLOCK = 4
 TICK_S = 0.2
+STEP_TIMES = StepTimes(tokens=(1, 101), layers_s=(0.011, 0.111))  # 10 ms, and 1 ms for each token
 MODEL = ModelInfo(
     name="fake",
     spec=reshaped(vocab_size=VOCAB, max_positions=1 << 20),
@@ -172,16 +175,22 @@ class Node:
     """A worker process."""
 
     def __init__(
-        self, sim, role, blocks=64, caching=True, policy="fcfs", identity=None, gpu="cpu", **budget
-    ):
+        self, sim, role, blocks=64, caching=True, policy="fcfs", identity=None, gpu="cpu",
+        step_times=None, **budget,
+    ):  # fmt: skip
         self.inbox, self.outbox, self.events = deque(), deque(), deque()
         self.frozen = self.device_paused = self.links_paused = self.exited = False
         self.refusal = None
         self.runner = FakeRunner(blocks, sim.poison)
         self.links = FakeLinks(sim.wires, self.runner, self.events)
         self._sim = sim
-        budget = Budget(**{"max_num_seqs": 8, "max_num_batched_tokens": 16, **budget})
-        self.scheduler = Scheduler(BlockPool(blocks), BLOCK, budget, budget.max_running, caching)
+        budget = Budget(
+            **{"max_num_seqs": 8, "max_num_batched_tokens": 16, "target_gap_s": 0.0} | budget
+        )
+        pacer = Pacer(lambda: sim.now_s, step_times=step_times)
+        self.scheduler = Scheduler(
+            BlockPool(blocks), BLOCK, budget, budget.max_running, caching, pacer
+        )
         engine = Engine(
             self.scheduler,
             self.runner,

@@ -19,6 +19,10 @@ Core *core_create(const PoolShape *shape, int32_t threads) {
     return NULL;
 }
 
+void core_share(Core *core, const void *ledger, int32_t entry) {
+    team_share(core->team, ledger, entry);
+}
+
 void core_destroy(Core *core) {
     team_stop(core->team);
     attention_destroy(core->attention);

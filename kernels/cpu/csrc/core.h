@@ -153,6 +153,8 @@ EXPORT float *core_take_rows(Core *core, int32_t width, size_t *stride);
 
 EXPORT Status core_load_program(Core *core, const Program *program);  // once, after all packing
 EXPORT Status core_allocate_pool(Core *core, int32_t blocks);
+// Between steps. The ledger of ledger.h must outlive the core.
+EXPORT void core_share(Core *core, const void *ledger, int32_t entry);
 EXPORT void core_destroy(Core *core);
 
 // One of these four may run at a time. A step that is begun may be left unfinished.

@@ -2,7 +2,8 @@
 //
 // Each thread has its own tasks, and takes from the far end of the others' when its own run out.
 // A job waits for its tasks, never for the threads, so one that is asleep or has lost its
-// core to another process delays nothing unless it is in the middle of a task.
+// core to another process delays nothing unless it is in the middle of a task. So threads can also
+// leave and join between two tasks, as the team's share of the host's cores changes.
 #include "team.h"
 
 #include <pthread.h>
@@ -19,6 +20,7 @@
 
 #define SPIN_NS 200000    // spans the gaps between the jobs of a step
 #define POLITE_NS 20000   // from here on, a spinning helper offers its core to others
+#define NO_CORE_NS 100000  // how often a team with no core looks for one
 #define STACK_BYTES (1 << 20)
 #define OWN_LINE _Alignas(128)
 
@@ -31,9 +33,12 @@ typedef struct {
 struct Team {
     int size;
     pthread_mutex_t lock;
-    pthread_cond_t posted, finished;
+    pthread_cond_t posted, finished, grown;
+    const Ledger *ledger;  // NULL: all the threads may always run
+    int entry;             // its own
     OWN_LINE atomic_uint jobs_posted;
     atomic_bool stopping;
+    atomic_int active;  // threads from this one on stay asleep
     Task *task;
     const void *job;
     OWN_LINE atomic_int unfinished;
@@ -90,22 +95,50 @@ static int claim(Thread *owner, bool from_end) {
     }
 }
 
+// The caller does this before each of its tasks. It waits while the team has no core.
+static void follow_share(Team *team) {
+    if (!team->ledger) return;
+    int share;
+    while (!(share = ledger_share(team->ledger, team->entry, team->size, now_ns()))) {
+        atomic_store(&team->active, 1);  // helpers finish their tasks, and then sleep
+        nanosleep(&(struct timespec){.tv_nsec = NO_CORE_NS}, NULL);
+    }
+    int before = atomic_load(&team->active);
+    if (share != before) atomic_store(&team->active, share);
+    if (share > before) wake(team, &team->grown);
+}
+
+static bool may_work(Team *team, int thread) {
+    if (!thread) follow_share(team);
+    return thread < atomic_load_explicit(&team->active, memory_order_relaxed);
+}
+
 // The job is read only after a claim: it cannot end, or be replaced, until that task is reported.
 static void work(Team *team, int thread) {
     int done = 0;
+    bool allowed = thread < atomic_load(&team->active);
     for (int i = 0; i < team->size; i++) {
         Thread *owner = &team->threads[(thread + i) % team->size];
-        for (int index; (index = claim(owner, i > 0)) >= 0; done++)
+        for (int index; allowed && (index = claim(owner, i > 0)) >= 0; done++) {
             team->task(team->job, index, thread);
+            allowed = may_work(team, thread);
+        }
     }
     if (done && atomic_fetch_sub(&team->unfinished, done) == done &&
         atomic_load(&team->caller_asleep))
         wake(team, &team->finished);
 }
 
-static void await_job(Team *team, unsigned seen) {
+static void await_share(Team *team, int thread) {
+    pthread_mutex_lock(&team->lock);
+    while (thread >= atomic_load(&team->active) && !atomic_load(&team->stopping))
+        pthread_cond_wait(&team->grown, &team->lock);
+    pthread_mutex_unlock(&team->lock);
+}
+
+static void await_job(Team *team, int thread, unsigned seen) {
     for (int64_t start = now_ns(), waited = 0; waited < SPIN_NS; waited = now_ns() - start) {
-        if (atomic_load(&team->jobs_posted) != seen) return;
+        if (atomic_load(&team->jobs_posted) != seen || thread >= atomic_load(&team->active)) return;
         if (waited > POLITE_NS) sched_yield();
         relax();
     }
@@ -137,23 +170,26 @@ static void *help(void *argument) {
     Thread *self = argument;
     Team *team = self->team;
     swap_float_mode(FLOAT_MODE);
+    int thread = (int)(self - team->threads);
     for (unsigned seen = 0;;) {
-        await_job(team, seen);
+        await_job(team, thread, seen);
+        if (thread >= atomic_load(&team->active)) await_share(team, thread);
         seen = atomic_load(&team->jobs_posted);
         if (atomic_load(&team->stopping)) return NULL;
-        work(team, (int)(self - team->threads));
+        work(team, thread);
     }
 }
 
 void team_run(Team *team, Task *task, const void *job, int count) {
     uint64_t mode = swap_float_mode(FLOAT_MODE);
+    follow_share(team);
     if (count <= 1 || team->size == 1) {
         for (int index = 0; index < count; index++) task(job, index, 0);
     } else {
         team->task = task;
         team->job = job;
         atomic_store(&team->unfinished, count);
-        uint64_t size = (uint64_t)team->size, start = 0;
+        uint64_t size = (uint64_t)atomic_load(&team->active), start = 0;
         for (uint64_t i = 0; i < size; i++) {
             uint64_t end = ((uint64_t)count * (i + 1) + size - 1) / size;
             atomic_store_explicit(&team->threads[i].tasks, end << 32 | start, memory_order_release);
@@ -174,6 +210,8 @@ Team *team_start(int threads) {
     pthread_mutex_init(&team->lock, NULL);
     pthread_cond_init(&team->posted, NULL);
     pthread_cond_init(&team->finished, NULL);
+    pthread_cond_init(&team->grown, NULL);
+    atomic_store(&team->active, threads);
 
     pthread_attr_t attributes;
     pthread_attr_init(&attributes);
@@ -198,11 +236,18 @@ void team_stop(Team *team) {
     if (!team) return;
     atomic_store(&team->stopping, true);
     post(team);
+    wake(team, &team->grown);
     for (int i = 1; i < team->size; i++) pthread_join(team->threads[i].handle, NULL);
+    pthread_cond_destroy(&team->grown);
     pthread_cond_destroy(&team->finished);
     pthread_cond_destroy(&team->posted);
     pthread_mutex_destroy(&team->lock);
     free(team);
+}
+
+void team_share(Team *team, const Ledger *ledger, int entry) {
+    team->ledger = ledger;
+    team->entry = entry;
 }
 
 int team_size(const Team *team) { return team->size; }

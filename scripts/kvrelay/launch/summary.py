@@ -47,7 +47,9 @@ def _table(workers: list[dict[str, Any]]) -> Table:
     rows = []
     for worker in sorted(workers, key=lambda w: (w["role"] != "prefill", w["host"], w["pid"])):
         ranks, blocks = [worker, *worker["followers"]], worker["blocks_total"]
-        device = f"cpu x{worker['threads']}"
+        device = f"cpu x{worker['threads']}" + ", shared" * (
+            worker["lends_cores"] and len(workers) > 1
+        )
         if worker["device"] != "cpu":
             device = "cuda:" + ",".join(rank["device"].removeprefix("cuda:") for rank in ranks)
         rows.append(

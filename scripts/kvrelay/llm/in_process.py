@@ -55,7 +55,7 @@ class InProcessEngine:
         check_parallel_size(model.spec, size, "tensor_parallel_size")
         (place,) = place_workers(1, options.device, None, [size])
         configs.check_engine(options, WorkerOptions(), place.on_gpu)
-        budgets = configs.budgets(options, WorkerOptions(), place.on_gpu)
+        budgets = configs.budgets(options, WorkerOptions(target_gap_ms=0), place.on_gpu)
         config = configs.runner_config(
             model, options, place, [budgets["colocated"]], group_reserve_bytes(place.devices)
         )

@@ -70,7 +70,7 @@ def check_engine(engine: EngineOptions, worker: WorkerOptions, on_gpu: bool) -> 
         raise ConfigError("--max-links sets aside GPU memory, and these workers are on the CPU")
     if on_gpu and engine.threads is not None:
         raise ConfigError("--threads is for workers on the CPU: add --device cpu")
-    _check_finite(step_timeout=worker.step_timeout)
+    _check_finite(step_timeout=worker.step_timeout, target_gap_ms=worker.target_gap_ms or 0.0)
 
 
 def budgets(engine: EngineOptions, worker: WorkerOptions, on_gpu: bool) -> dict[Role, Budget]:
@@ -85,6 +85,11 @@ def budgets(engine: EngineOptions, worker: WorkerOptions, on_gpu: bool) -> dict[
             for value in (getattr(engine, name), getattr(worker, f"{role}_{name}", None)):
                 if value is not None:
                     defaults[role] = replace(defaults[role], **{name: value})
+    if worker.target_gap_ms is not None:
+        target_s = worker.target_gap_ms / 1000
+        return {role: replace(budget, target_gap_s=target_s) for role, budget in defaults.items()}
+    if engine.max_num_batched_tokens is not None:  # a chunk size that is given is the one used
+        defaults["colocated"] = replace(defaults["colocated"], target_gap_s=0.0)
     return defaults
 
 
@@ -228,7 +233,7 @@ def _read_template(given: str | None) -> str | None:
         raise ConfigError(f"--chat-template: cannot read {given!r}: {reason}") from None
 
 
-def _check_finite(**seconds: float) -> None:
-    for name, value in seconds.items():
+def _check_finite(**numbers: float) -> None:
+    for name, value in numbers.items():
         if not math.isfinite(value):
             raise ConfigError(f"--{name.replace('_', '-')} must be a finite number")

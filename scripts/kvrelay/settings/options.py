@@ -77,7 +77,7 @@ class EngineOptions(Struct, frozen=True, kw_only=True):
     kernels: Annotated[Kernels, _flag("Device", "auto: triton on a GPU, cpu on a CPU.")] = "auto"
     threads: Annotated[
         int | None,
-        _count("Device", "Threads for each rank on a CPU. Default: the cores, split evenly."),
+        _count("Device", "Threads for each rank on a CPU. Default: workers share all the cores."),
     ] = None
     enforce_eager: Annotated[bool, _flag("Device", "Use no CUDA graphs.", "--enforce-eager")] = (
         False
@@ -153,6 +153,15 @@ class EngineOptions(Struct, frozen=True, kw_only=True):
 class WorkerOptions(Struct, frozen=True, kw_only=True):
     """What a worker in a cluster needs beside its EngineOptions."""
 
+    target_gap_ms: Annotated[
+        float | None,
+        _flag(
+            "Budgets",
+            "The longest gap between a stream's tokens that prefill may cause; 0: no target. "
+            "Default: one that suits the measured decode step.",
+            min=0,
+        ),
+    ] = None
     prefill_max_num_seqs: _ForRole = None
     prefill_max_num_batched_tokens: _ForRole = None
     prefill_long_prefill_token_threshold: _ThresholdForRole = None

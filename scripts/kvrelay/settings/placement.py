@@ -27,6 +27,7 @@ class Place(Struct, frozen=True):
     workers_on_device: int = 1  # the most ranks, its own included, on any one of its devices
     threads: int = 1  # for each rank
     followers: tuple[str, ...] = ()  # the devices of ranks 1 and up
+    shared_cores: int = 0  # the host's cores, if its workers may lend them to one another
 
     @property
     def devices(self) -> tuple[str, ...]:
@@ -114,12 +115,14 @@ def count_all_gpus(device: str, size: int | None) -> int:
 
 def _on_cores(sizes: Sequence[int]) -> list[Place]:
     """A worker's ranks wait for one another, so spare cores go to all of them or to none."""
-    each, spare = divmod(count_cores(), sum(sizes))
+    cores = count_cores()
+    each, spare = divmod(cores, sum(sizes))
+    shared = cores if max(sizes) == 1 else 0
     places = []
     for size in sizes:
         extra = size <= spare
         spare -= size * extra
-        places.append(Place("cpu", sum(sizes), max(1, each + extra), ("cpu",) * (size - 1)))
+        places.append(Place("cpu", sum(sizes), max(1, each + extra), ("cpu",) * (size - 1), shared))
     return places
 
 

@@ -11,6 +11,7 @@ from kvrelay.common.config import Budget, Role, RunnerConfig
 from kvrelay.common.engine.engine import Engine
 from kvrelay.common.engine.grammars import Grammars
 from kvrelay.common.engine.links import Links
+from kvrelay.common.engine.pacer import Pacer
 from kvrelay.common.engine.pool import BlockPool
 from kvrelay.common.engine.scheduler import Scheduler
 from kvrelay.common.engine.worker import Handler, Worker
@@ -22,6 +23,7 @@ from kvrelay.decode_node.inbound import Inbound
 from kvrelay.kernels.cpu.build import load_core
 from kvrelay.prefill_node.outbound import Outbound
 from kvrelay.settings.options import EngineOptions
+from kvrelay.worker.host_cores import HostCores
 
 if TYPE_CHECKING:
     from kvrelay.common.runner.runner import ModelRunner
@@ -38,14 +40,22 @@ def assemble_worker(
     send: Callable[[Message], None],
     wake: Callable[[], None],
     followers: Followers | None = None,
+    cores: HostCores | None = None,
 ) -> Worker:
     """`runner` is the leader's own, and `followers` are ready."""
+    from kvrelay.kernels.cpu.executor import CpuExecutor  # building the runner has imported torch
+
+    if cores is not None and isinstance(runner.model, CpuExecutor):
+        runner.model.share_cores(cores.ledger)
+    else:
+        cores = None
     scheduler = Scheduler(
         BlockPool(runner.num_blocks),
         config.block_size,
         budgets[role],
         config.max_rows,
         options.enable_prefix_caching,
+        Pacer(time.monotonic, cores),
     )
     steps = LockstepRunner(runner, followers) if followers else runner
     engine = Engine(scheduler, steps, grammars, options.scheduling_policy == "priority", send, wake)
@@ -74,7 +84,8 @@ def assemble_worker(
         device=config.device,
         device_id=runner.device_id,
         processor=_processor(config.device, runner.kernels),
-        threads=config.threads,
+        threads=cores.count if cores else config.threads,
+        lends_cores=cores is not None,
         blocks_total=runner.num_blocks,
         block_bytes=links.block_bytes,
         max_model_len=runner.max_model_len,

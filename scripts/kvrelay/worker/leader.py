@@ -12,6 +12,7 @@ from functools import partial
 from typing import TYPE_CHECKING, get_args
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from kvrelay.common.config import ModelInfo, Role, RunnerConfig
 from kvrelay.common.engine.links import LinkEvent
@@ -25,6 +26,7 @@ from kvrelay.process.imports import import_torch
 from kvrelay.settings import configs
 from kvrelay.settings.options import EngineOptions, WorkerOptions
 from kvrelay.settings.placement import Place
+from kvrelay.worker.host_cores import share_cores
 
 if TYPE_CHECKING:
     from kvrelay.common.runner.runner import ModelRunner
@@ -111,6 +113,10 @@ def _lead(
     config = configs.runner_config(
         spec.model, spec.engine, spec.place, list(budgets.values()), reserved_bytes(spec)
     )
+    cores = None
+    if spec.place.shared_cores and spec.engine.threads is None:
+        cores = share_cores(spec.place.shared_cores)
+        config = replace(config, shared_cores=cores.count if cores else 0)
     setup = Setup(config, spec.place.devices, host)
     followers.set_up(setup)
     runner = build(config) if build else build_rank(setup, followers.rendezvous)
@@ -134,7 +140,7 @@ def _lead(
     )
     worker = assemble_worker(
         runner, links, grammars, config, spec.engine, budgets, spec.role,
-        loop.send, loop.wake, followers,
+        loop.send, loop.wake, followers, cores,
     )  # fmt: skip
     followers.on_rank_link_event = on_rank_link_event
     followers.on_lost = _exit_now

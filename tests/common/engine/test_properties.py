@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from support.simulation import BLOCK, Simulation, undisturbed
+from support.simulation import BLOCK, STEP_TIMES, Simulation, undisturbed
 
 ROLES = ("prefill", "decode", "colocated")
 
@@ -18,7 +18,8 @@ def random_cluster(seed):
         "max_num_seqs": rng.choice([1, 3, 8]),
         "max_num_batched_tokens": rng.choice([2, BLOCK + 1, 32]),
         "long_prefill_token_threshold": rng.choice([0, 3]),
-        "prefill_beside_decodes": rng.choice([0, 2]),
+        "step_times": rng.choice([None, STEP_TIMES]),
+        "target_gap_s": rng.choice([0.0, None, 0.001, 0.02]),
     }
     roles = ["prefill"] * rng.randint(1, 2) + ["decode"] * rng.randint(1, 2)
     roles += ["colocated"] * (rng.random() < 0.2)

@@ -43,22 +43,59 @@ def test_the_next_step_is_launched_before_the_last_is_read():
     assert [plan.tokens for plan in sim.nodes[0].runner.plans[1:]] == [[FED_FORWARD]] * 19
 
 
-@pytest.mark.parametrize(("threshold", "order"), [(0, [0, 1]), (8, [1, 0])])
-def test_the_long_prefill_threshold_lets_a_short_prompt_pass(threshold, order):
-    sim = Simulation("colocated", node={"long_prefill_token_threshold": threshold})
-    requests = [sim.submit(sim.text(200), 1), sim.submit(sim.text(20), 1)]
-    assert finishing_order(sim, requests) == order
-    assert max(max(plan.counts) for plan in sim.nodes[0].runner.plans) == (threshold or 16)
+def test_the_long_prefill_threshold_caps_a_prompts_chunks():
+    sim = Simulation("colocated", node={"long_prefill_token_threshold": 8})
+    finishing_order(sim, [sim.submit(sim.text(100), 1), sim.submit(sim.text(100), 1)])
+    counts = [plan.counts for plan in sim.nodes[0].runner.plans]
+    assert max(map(max, counts)) == 8
+    assert [8, 8] in counts
 
 
-def test_a_worker_with_streams_prefills_in_capped_chunks():
-    sim = Simulation("colocated", node={"prefill_beside_decodes": 3, "blocks": 200})
-    stream = sim.submit(sim.text(16), 100)
-    sim.run(until=lambda: stream.read().outputs[0])
-    sim.ask(sim.text(60))
-    first, *later = sim.nodes[0].runner.plans
-    assert first.counts == [16]
-    assert max(len(plan.tokens) - plan.num_decodes for plan in later) == 3
+@any_shape
+def test_a_short_prompt_does_not_wait_behind_long_ones(roles):
+    sim = Simulation(*roles, node={"blocks": 600})
+    prefiller = sim.nodes[0]
+    long = [sim.submit(sim.text(800), 2), sim.submit(sim.text(800), 2)]
+    sim.run(until=lambda: prefiller.stats.tokens_prefilled > 100)
+    prefiller.device_paused = True
+    short = sim.submit(sim.text(20), 2)
+    sim.run()
+    before, prefiller.device_paused = prefiller.stats.steps, False
+    sim.run(until=lambda: short.read().outputs[0])
+    assert [plan.counts[0] for plan in prefiller.runner.plans[before : before + 2]] == [16, 4]
+    assert finishing_order(sim, [*long, short]) == [2, 0, 1]
+
+
+def test_a_prompt_that_is_nearly_all_cached_counts_as_short():
+    sim = Simulation("colocated", node={"blocks": 600})
+    chat = sim.text(800)
+    sim.ask(chat, 1)
+    requests = [sim.submit(sim.text(400), 1), sim.submit(chat + sim.text(20), 1)]
+    assert finishing_order(sim, requests) == [1, 0]
+
+
+@any_shape
+@pytest.mark.parametrize("begun", [True, False])
+def test_a_long_prompt_gets_its_share_amid_endless_short_ones(roles, begun):
+    sim = Simulation(*roles, node={"blocks": 600})
+    short = [] if begun else [sim.submit(sim.text(16), 2) for _ in range(4)]
+    long = sim.submit(sim.text(480), 2)
+
+    def keep_up_the_flow():
+        while sum(not request.read().done for request in short) < 6:
+            short.append(sim.submit(sim.text(16), 2))
+        return long.read().outputs[0]
+
+    sim.run(until=keep_up_the_flow)
+    # It waits for its own length, and then has every other token.
+    assert 480 < 16 * len(short) <= 2 * 480 + 12 * 16
+
+
+def test_prompts_of_about_one_length_compute_their_shared_prefix_once():
+    sim = Simulation("colocated", node={"blocks": 600})
+    prefix = sim.text(400)
+    finishing_order(sim, [sim.submit(prefix + sim.text(n), 1) for n in (120, 8)])
+    assert sim.nodes[0].stats.tokens_prefilled == 400 + 120 + 8
 
 
 @any_shape
@@ -118,7 +155,7 @@ def test_a_big_prompt_does_not_starve_amid_small_ones(roles):
 
     sim.run(until=keep_up_the_flow)
     big.assert_same()
-    assert len(small) <= 9
+    assert len(small) <= 9 + 19  # those that pass it have no more tokens than it has
 
 
 @any_shape
