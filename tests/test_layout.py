@@ -27,7 +27,10 @@ MAY_IMPORT = {
     ),
 }
 # The groups of scripts/kvrelay. Each may import the top-level folders and the groups before it.
-GROUPS = ("settings", "process", "worker", "launch", "llm", "doctor", "bench", "checks", "cli")
+GROUPS = (
+    *("settings", "process", "worker", "launch", "llm", "doctor"),
+    *("bench", "simulate", "checks", "cli"),
+)
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 distributions = functools.cache(packages_distributions)
 
@@ -140,7 +143,7 @@ def test_nothing_uses_pickle():
 
 
 def test_the_control_plane_and_the_command_line_load_no_torch():
-    modules = "cli worker.assembly common.engine.loop proxy.cluster.service"
+    modules = "cli worker.assembly common.engine.loop proxy.cluster.service simulate.simulator"
     program = "".join(f"import kvrelay.{name}\n" for name in modules.split())
     check = "import sys; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-P", "-c", program + check]).returncode == 0

@@ -3,11 +3,14 @@
 import math
 from collections import Counter
 from collections.abc import Iterable
+from datetime import UTC, datetime
 
 import numpy as np
+from msgspec.structs import asdict
 from numpy.typing import NDArray
 
 from kvrelay.bench.flags import TARGET_PERCENT
+from kvrelay.bench.loads.load import Load
 from kvrelay.bench.results import (
     BreakdownFigures,
     Figures,
@@ -15,6 +18,7 @@ from kvrelay.bench.results import (
     Interference,
     Limits,
     Record,
+    Run,
     Stats,
 )
 
@@ -89,6 +93,21 @@ def summarize(records: list[Record], limits: Limits) -> Figures:
         interference=_interference(records),
         breakdown=_breakdown(records),
     )
+
+
+def make_run(records: list[Record], limits: Limits, load: Load, label: str) -> Run:
+    return Run(
+        **asdict(summarize(records, limits)),
+        label=label,
+        load=load.name,
+        offered_rate=load.rate,
+        started_at=timestamp(),
+        requests=records,
+    )
+
+
+def timestamp() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")
 
 
 def _goodput(records: list[Record], limits: Limits, per_s: float) -> Goodput:

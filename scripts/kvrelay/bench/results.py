@@ -142,6 +142,7 @@ class Run(Figures, kw_only=True, tag="run", tag_field="kind"):
     load: str
     offered_rate: float | None  # a second; None: not an open loop
     started_at: str
+    simulated: bool = False  # its figures are estimates
     stopped: str | None = None  # why it ended early
     warnings: list[str] = []
     send_lag_ms: Stats | None = None

@@ -1,16 +1,19 @@
 """The shapes of cluster that `kvrelay compare` tries, and the flags that start each."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import msgspec
 from msgspec import Struct
 
 from kvrelay.bench.flags import flag_name
+from kvrelay.common.config import Disaggregate, Role
 from kvrelay.common.errors import ConfigError
 
 CPU_CHUNK_SIZES = "32,128,512"
 GPU_CHUNK_SIZES = "512,2048,8192"
+# Where there are more splits than these, the ones nearest to them are tried: of the GPUs, prefill's.
+PREFILL_FRACTIONS = (1 / 8, 2 / 8, 3 / 8, 4 / 8, 5 / 8, 6 / 8, 7 / 8)
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,13 @@ class ClusterShape:
     decode: int = 0
     colocated: int = 0
     chunk_tokens: int | None = None  # the budget of a step, in the workers that prefill
+    auto: bool = False  # --disaggregate auto
+
+    @property
+    def counts(self) -> dict[Role, int]:
+        """The roles that have workers, and how many."""
+        roles: tuple[Role, ...] = ("prefill", "decode", "colocated")
+        return {role: count for role in roles if (count := getattr(self, role))}
 
     def ranks(self, sizes: ParallelSizes) -> int:
         split = self.prefill * sizes.prefill + self.decode * sizes.decode
@@ -39,13 +49,14 @@ class ClusterShape:
         chunk = f", chunk {self.chunk_tokens}" if self.chunk_tokens else ""
         if self.colocated:
             return f"{self.colocated} colocated{chunk}"
-        return f"{self.prefill} prefill + {self.decode} decode{chunk}"
+        return f"{self.prefill} prefill + {self.decode} decode{chunk}" + ", auto" * self.auto
 
     def flags(self, gpus: list[str], sizes: ParallelSizes = _ONE_EACH) -> list[str]:
         if self.colocated:
             flags, budget = [f"--colocated={self.colocated}"], "--max-num-batched-tokens"
         else:
             flags = [f"--prefill={self.prefill}", f"--decode={self.decode}"]
+            flags += ["--disaggregate=auto"] * self.auto
             budget = "--prefill-max-num-batched-tokens"
         if self.chunk_tokens:
             flags.append(f"{budget}={self.chunk_tokens}")
@@ -61,49 +72,70 @@ def choose_shapes(
     workers: int | None,
     gpus: int,
     sizes: ParallelSizes = _ONE_EACH,
+    disaggregate: Disaggregate | None = None,
 ) -> list[ClusterShape]:
-    """A colocated shape with no chunk size of its own is tried with each of `chunk_sizes`."""
+    """A plain colocated shape is tried under the gap target, and with each of `chunk_sizes`."""
     if named and workers is not None:
         raise ConfigError("--workers chooses the shapes, so it cannot go with --shape")
-    shapes = [_parse(name) for name in named] or _default_shapes(workers, gpus, sizes)
+    shapes = [parse_shape(name) for name in named]
+    if disaggregate == "always" and any(shape.auto and shape.prefill for shape in shapes):
+        raise ConfigError("--disaggregate always contradicts a --shape with :auto")
+    shapes = shapes or _default_shapes(workers, gpus, sizes, with_auto=disaggregate is None)
     for shape in shapes:
         if shape.ranks(sizes) < gpus:
             raise ConfigError(
-                f"{shape.label} would leave some of the {gpus} GPUs idle: name fewer with --gpus"
+                f"{shape.label} would leave some of the {gpus} GPUs idle: ask for fewer GPUs"
             )
-    open_ended = [shape for shape in shapes if shape.colocated and not shape.chunk_tokens]
+    open_ended = [shape for shape in shapes if shape == ClusterShape(colocated=shape.colocated)]
     if chunk_sizes is not None and not open_ended:
         raise ConfigError("--chunk-sizes needs a colocated shape with no chunk size of its own")
     usual_sizes = GPU_CHUNK_SIZES if gpus else CPU_CHUNK_SIZES
     chunks = _sizes(usual_sizes if chunk_sizes is None else chunk_sizes)
     chosen = []
     for shape in shapes:
-        variants = [ClusterShape(colocated=shape.colocated, chunk_tokens=size) for size in chunks]
-        chosen += variants if shape in open_ended else [shape]
+        if shape in open_ended:
+            chosen += [replace(shape, chunk_tokens=size) for size in chunks]
+        auto = not shape.colocated and (shape.auto or disaggregate == "auto")
+        chosen.append(replace(shape, auto=auto))
     return list(dict.fromkeys(chosen))
 
 
-def _default_shapes(workers: int | None, gpus: int, sizes: ParallelSizes) -> list[ClusterShape]:
+def _default_shapes(
+    workers: int | None, gpus: int, sizes: ParallelSizes, *, with_auto: bool
+) -> list[ClusterShape]:
     total = workers or 2
     splits = [ClusterShape(p, total - p) for p in range(1, total)]
     if workers is None:
-        every = (ClusterShape(p, d) for p in range(1, gpus) for d in range(1, gpus))
+        pairs = ((p, (gpus - p * sizes.prefill) // sizes.decode) for p in range(1, gpus))
+        every = (ClusterShape(p, d) for p, d in pairs if d > 0)
         splits = [shape for shape in every if shape.ranks(sizes) == gpus] or splits
+    if len(splits) > len(PREFILL_FRACTIONS):
+        splits = [_nearest(splits, fraction, sizes) for fraction in PREFILL_FRACTIONS]
     # On a CPU one worker can use every core, and may or may not beat several that split them.
     counts = [max(1, gpus // sizes.colocated)] if gpus else [1, total]
-    return [*(ClusterShape(colocated=count) for count in counts), *splits]
+    modes = (False, True) if with_auto else (False,)
+    return [
+        *(ClusterShape(colocated=count) for count in counts),
+        *(replace(split, auto=auto) for split in splits for auto in modes),
+    ]
 
 
-def _parse(name: str) -> ClusterShape:
+def _nearest(splits: list[ClusterShape], fraction: float, sizes: ParallelSizes) -> ClusterShape:
+    return min(splits, key=lambda s: abs(s.prefill * sizes.prefill / s.ranks(sizes) - fraction))
+
+
+def parse_shape(name: str) -> ClusterShape:
+    """On a colocated shape, :auto leaves the chunks to the gap target."""
     count = r"([1-9]\d{0,5})"
-    found = re.fullmatch(rf"(?:{count}p{count}d|{count}c)(?::{count})?", name.strip().lower())
-    if not found:
+    pattern = rf"(?:{count}p{count}d|{count}c)(?::{count})?(:auto)?"
+    found = re.fullmatch(pattern, name.strip().lower())
+    if not found or (found[3] and found[4] and found[5]):
         raise ConfigError(
             f"--shape takes 1p1d (prefill and decode workers), 2c (colocated workers) or either "
-            f"with a chunk size, as in 1c:128; not {name!r}"
+            f"with a chunk size or auto, as in 1c:128 and 1p1d:auto; not {name!r}"
         )
-    prefill, decode, colocated, chunk_tokens = (int(part or 0) for part in found.groups())
-    return ClusterShape(prefill, decode, colocated, chunk_tokens or None)
+    prefill, decode, colocated, chunk_tokens = (int(part or 0) for part in found.groups()[:4])
+    return ClusterShape(prefill, decode, colocated, chunk_tokens or None, bool(found[5]))
 
 
 def _sizes(text: str) -> list[int]:

@@ -28,7 +28,7 @@ _EXTRAS = (
 # Ids are drawn from below the first of these that the server takes. The lowest eighth is left
 # out, since special tokens and lone bytes sit there.
 _ID_CEILINGS = (8000, 1000, 250)
-_WORKER_FACTS = (
+WORKER_FACTS = (
     *("id", "pid", "role", "device", "followers", "kernels", "threads", "quantization"),
     *("blocks_total", "block_size", "block_bytes", "kv_cache_dtype", "arithmetic", "kv_dtype"),
 )
@@ -175,7 +175,7 @@ async def _find_workers(client: Client) -> tuple[dict[str, Any], ...]:
     with contextlib.suppress(RequestFailed):
         workers = _objects(await client.get("/cluster"), "workers")
         return tuple(
-            {fact: worker.get(fact) for fact in _WORKER_FACTS}
+            {fact: worker.get(fact) for fact in WORKER_FACTS}
             for worker in workers
             if worker.get("state") == "ready"
         )

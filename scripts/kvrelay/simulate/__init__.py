@@ -1,0 +1,1 @@
+"""Estimates a cluster's latencies by running its real control plane in virtual time."""

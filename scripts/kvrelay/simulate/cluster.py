@@ -1,0 +1,90 @@
+"""The real proxy logic and real workers, with control messages that take virtual time."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from kvrelay.common.config import ClusterConfig
+from kvrelay.common.engine.loop import HEARTBEAT_S
+from kvrelay.common.protocol import messages as m
+from kvrelay.common.protocol.request import Token
+from kvrelay.proxy.cluster.cluster import Cluster, Observer
+from kvrelay.proxy.cluster.service import TICK_S
+from kvrelay.simulate.cores import VirtualCores
+from kvrelay.simulate.events import Events
+from kvrelay.simulate.links import Wire
+from kvrelay.simulate.node import Node, NodeSpec
+
+MESSAGE_S = 200e-6  # between the proxy and a worker, one way
+
+
+class _Channel:
+    """One direction of a connection. What is sent at one moment is read in one turn."""
+
+    def __init__(self, events: Events, deliver: Callable[[list[Any]], None]) -> None:
+        self._events, self._deliver = events, deliver
+        self._batch: list[m.Message] = []
+        self._sent_s = -1.0
+
+    def send(self, message: m.Message) -> None:
+        if self._sent_s == self._events.now_s:
+            self._batch.append(message)
+        else:
+            self._batch, self._sent_s = [message], self._events.now_s
+            self._events.after(MESSAGE_S, self._deliver, self._batch)
+
+
+class VirtualCluster:
+    """Its workers have joined and its links are up once it is built."""
+
+    def __init__(self, config: ClusterConfig, specs: list[NodeSpec]) -> None:
+        self.events = events = Events()
+        self.on_tokens: Callable[[list[Token]], None] = lambda tokens: None
+        self.on_tick: Callable[[], None] = lambda: None
+        self.context_tokens = min(spec.max_model_len for spec in specs)
+        self.proxy = Cluster(config, self._post, events.clock, partial(events.after, 0), Observer())
+        self.nodes: list[Node] = []
+        self._channels: dict[bytes, _Channel] = {}
+        self._stopped = False
+        wires: dict[int, Wire] = {}
+        host: list[VirtualCores] = []
+        for spec in specs:
+            peer = spec.id.encode()
+            to_proxy = _Channel(events, partial(self._receive, peer))
+            self.nodes.append(Node(spec, config.model, events, wires, host, to_proxy.send))
+            self._channels[peer] = _Channel(events, self.nodes[-1].receive)
+        self.settle()
+        assert self.proxy.healthy
+        events.after(TICK_S, self._tick)
+        for number, node in enumerate(self.nodes, 1):
+            events.after(HEARTBEAT_S * number / len(specs), self._beat, node)
+
+    def stop(self) -> None:
+        """End the timers, so that the events run out once the workers are idle."""
+        self._stopped = True
+
+    def settle(self) -> None:
+        while self.events.run(1000):
+            pass
+
+    def _tick(self) -> None:
+        if not self._stopped:
+            self.proxy.tick(TICK_S)
+            self.on_tick()
+            self.events.after(TICK_S, self._tick)
+
+    def _beat(self, node: Node) -> None:
+        if not self._stopped:
+            node.send_heartbeat()
+            self.events.after(HEARTBEAT_S, self._beat, node)
+
+    def _post(self, peer: bytes, message: m.Message) -> bool:
+        if not (isinstance(message, m.Ping) and not message.number):  # it only shows life
+            self._channels[peer].send(message)
+        return True
+
+    def _receive(self, peer: bytes, messages: list[m.ToProxy]) -> None:
+        for message in messages:
+            self.proxy.receive(peer, message)
+            if isinstance(message, m.Tokens):
+                self.on_tokens(message.tokens)
