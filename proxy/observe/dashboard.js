@@ -14,14 +14,19 @@ function withStorage(use) {
   }
 }
 
+/** Sets text in which backticks enclose code. */
+function setProse(target, prose) {
+  const parts = prose.split("`");
+  if (target.textContent === parts.join("")) return;
+  target.replaceChildren(...parts.map((text, i) => (i % 2 ? element("code", "", text) : text)));
+}
+
 function showVerdict({ verdict, ...report }) {
   byId("verdict").dataset.bottleneck = verdict.bottleneck;
   setText(byId("headline"), verdict.headline);
   setText(byId("evidence"), verdict.evidence);
-  const parts = verdict.advice.split("`");
-  if (byId("advice").textContent !== parts.join("")) {
-    byId("advice").replaceChildren(...parts.map((text, i) => (i % 2 ? element("code", "", text) : text)));
-  }
+  setProse(byId("advice"), verdict.advice);
+  syncChildren(byId("suggestions"), report.suggestions, (text) => text, () => element("p", ""), setProse);
   setText(byId("open"), figure(report.requests_open));
   setText(byId("request-rate"), figure(report.requests_per_s));
   setText(byId("output-rate"), figure(report.output_tokens_per_s));
@@ -56,6 +61,7 @@ class Dashboard {
     drawLatency("ttft", this.report);
     drawLatency("itl", this.report);
     drawWorkers(this.report);
+    drawProxy(this.report);
   }
 
   /** One request at a time, and none while the tab is hidden or the key is wanted. */

@@ -23,7 +23,7 @@ from kvrelay.common.config import Role
 from kvrelay.common.protocol.messages import Stats
 from kvrelay.proxy.cluster.cluster import Cluster
 from kvrelay.proxy.observe.histogram import Histogram
-from kvrelay.proxy.observe.tally import Tally
+from kvrelay.proxy.observe.monitor import Monitor
 from kvrelay.proxy.observe.work import Work
 
 _CLUSTER_COUNTERS = MappingProxyType(
@@ -48,6 +48,7 @@ _WORKER_GAUGES = MappingProxyType(
         "running": "Sequences being computed.",
         "waiting": "Sequences that wait for a running slot, for blocks or for KV.",
         "max_num_seqs": "The most sequences that may run at once.",
+        "max_num_batched_tokens": "The most tokens that a step may have.",
         "blocks_held": "KV blocks in use by a sequence or a transfer.",
         "blocks_reserved": "Of the blocks held, those that wait for another worker's KV.",
         "blocks_cached": "Evictable blocks in the prefix cache.",
@@ -72,7 +73,7 @@ _STATES = ("starting", "ready", "draining")
 _WORKER_LABELS = ("worker", "role")
 
 
-def build_registry(cluster: Cluster, tally: Tally) -> CollectorRegistry:
+def build_registry(cluster: Cluster, tally: Monitor) -> CollectorRegistry:
     registry = CollectorRegistry()
     registry.register(_ClusterCollector(cluster, tally))
     ProcessCollector(registry=registry)
@@ -82,7 +83,7 @@ def build_registry(cluster: Cluster, tally: Tally) -> CollectorRegistry:
 class _ClusterCollector(Collector):
     """A scrape sends nothing to the workers: their figures come from their last heartbeats."""
 
-    def __init__(self, cluster: Cluster, tally: Tally) -> None:
+    def __init__(self, cluster: Cluster, tally: Monitor) -> None:
         self._cluster = cluster
         self._tally = tally
 
@@ -100,6 +101,7 @@ class _ClusterCollector(Collector):
             ("inter_token_latency", "Each gap between two tokens of a choice.", tally.itl),
             ("second_token_gap", "The first gap, with the KV hand-over in it.", tally.second_gap),
             ("request_duration", "From admission to a completed prompt's end.", tally.end_to_end),
+            ("proxy_loop_lag", "How late the proxy's event loop ran a timer.", tally.loop_lag),
         ):
             yield HistogramMetricFamily(
                 f"kvrelay_{name}_seconds", text, _buckets(histogram), histogram.sum_s
@@ -138,6 +140,11 @@ class _ClusterCollector(Collector):
         cluster = self._cluster
         yield GaugeMetricFamily("kvrelay_healthy", "1 while /health is 200.", cluster.healthy)
         yield InfoMetricFamily("kvrelay_model", "The model.", {"name": cluster.config.model.name})
+        yield CounterMetricFamily(
+            "kvrelay_proxy_loop_cpu_seconds",
+            "CPU time of the proxy's event loop, which has one core at most.",
+            self._tally.usage().loop_cpu_s,
+        )
         present = Counter((worker.role, worker.state) for worker in cluster.workers.all())
         workers = GaugeMetricFamily("kvrelay_workers", "Workers now.", labels=["role", "state"])
         for role in get_args(Role):
@@ -152,7 +159,13 @@ class _ClusterCollector(Collector):
             stats, hardware, labels = worker.stats, worker.hardware, [worker.id, worker.role]
             work = Work.since(Stats(), worker, self._cluster.config.model.spec)
             gauges = [(name, text, getattr(stats, name)) for name, text in _WORKER_GAUGES.items()]
-            gauges.append(("blocks", "KV blocks in the pool.", hardware.blocks_total))
+            lone_step_s = stats.step_times.lone_decode_s if stats.step_times else 0.0
+            gauges += [
+                ("blocks", "KV blocks in the pool.", hardware.blocks_total),
+                ("target_gap_seconds", "Its streams' gap target, or 0.", stats.target_gap_s),
+                ("prefill_step_seconds", "A mixed step's time limit, or 0.", stats.prefill_step_s),
+                ("lone_step_seconds", "The modelled step of one stream, or 0.", lone_step_s),
+            ]
             counters = [
                 *((name, text, getattr(stats, name)) for name, text in _WORKER_COUNTERS.items()),
                 ("busy_seconds", "Time with a step in flight.", stats.busy_s),

@@ -6,9 +6,12 @@ from typing import get_args
 
 from kvrelay.common.config import Role
 from kvrelay.proxy.cluster.cluster import Cluster
+from kvrelay.proxy.cluster.service import TICK_S
 from kvrelay.proxy.observe.report import LONGEST_WINDOW_S, HistoryPoint, Latency, Report
 from kvrelay.proxy.observe.snapshot import Snapshot
+from kvrelay.proxy.observe.suggestions import suggest
 from kvrelay.proxy.observe.tally import Tally
+from kvrelay.proxy.observe.usage import Usage
 from kvrelay.proxy.observe.verdict import judge
 from kvrelay.proxy.observe.window import Window, decode_step_s, latency
 
@@ -20,17 +23,24 @@ _SLACK_S = 0.05  # ticks are not exactly on time
 class Monitor(Tally):
     """Install a Monitor as the dispatcher's meter. `clock` must be the cluster's clock."""
 
-    def __init__(self, cluster: Cluster, clock: Callable[[], float]) -> None:
+    def __init__(
+        self, cluster: Cluster, clock: Callable[[], float], usage: Callable[[], Usage]
+    ) -> None:
         super().__init__()
         self._cluster = cluster
         self._clock = clock
+        self.usage = usage
+        self._ticked_s: float | None = None
         self._point_began = self._snapshot()
         self._snapshots = deque([self._point_began])
         self._history: deque[tuple[float, Latency, Latency]] = deque(maxlen=HISTORY_POINTS)
         self._best_steps_s: dict[str, float] = {}
 
     def tick(self) -> None:
+        if self._ticked_s is not None:
+            self.loop_lag.add(max(0.0, self._clock() - self._ticked_s - TICK_S))
         now = self._snapshot()
+        self._ticked_s = self._clock()
         self._snapshots.append(now)
         while now.at_s - self._snapshots[0].at_s > LONGEST_WINDOW_S + _SLACK_S:
             self._snapshots.popleft()
@@ -50,11 +60,17 @@ class Monitor(Tally):
         workers.sort(key=lambda worker: get_args(Role).index(worker.role))
         prompt_tokens = now.prompt_tokens - first.prompt_tokens
         cached_tokens = now.cached_tokens - first.cached_tokens
+        verdict, reports = judge(load), [window.worker(worker) for worker in workers]
         return Report(
             model=cluster.config.model.name,
             healthy=cluster.healthy,
             window_s=window.length_s,
-            verdict=judge(load),
+            verdict=verdict,
+            suggestions=suggest(load, verdict.bottleneck, reports),
+            proxy=load.proxy,
+            disaggregate=cluster.config.disaggregate,
+            prefilled_on_decode=window.counted("prefilled_on_decode"),
+            kept_on_prefill=window.counted("kept_on_prefill"),
             requests_open=cluster.dispatcher.admitted,
             phases=load.phases,
             requests_per_s=window.rate(now.completed - first.completed),
@@ -64,7 +80,7 @@ class Monitor(Tally):
             ttft=latency(first.ttft, now.ttft),
             itl=latency(first.itl, now.itl),
             second_gap=latency(first.second_gap, now.second_gap),
-            workers=[window.worker(worker) for worker in workers],
+            workers=reports,
             links=[window.link(link) for link in cluster.links.by_id.values()],
             history=[
                 HistoryPoint(age_s=round(now.at_s - at_s, 2), ttft=ttft, itl=itl)
@@ -73,7 +89,7 @@ class Monitor(Tally):
         )
 
     def _snapshot(self) -> Snapshot:
-        return Snapshot.take(self._cluster, self, self._clock())
+        return Snapshot.take(self._cluster, self, self.usage(), self._clock())
 
     def _update_best_steps(self, before: Snapshot, after: Snapshot) -> None:
         known, self._best_steps_s = self._best_steps_s, {}

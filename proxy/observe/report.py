@@ -4,13 +4,15 @@ from typing import Literal
 
 from msgspec import Struct
 
-from kvrelay.common.config import Role, Transport
+from kvrelay.common.config import DEFAULT_DISAGGREGATE, Disaggregate, Role, Transport
 
 DEFAULT_WINDOW_S = 10.0
 SHORTEST_WINDOW_S = 1.0
 LONGEST_WINDOW_S = 60.0
 
-Bottleneck = Literal["no workers", "idle", "neither", "prefill", "decode", "link", "colocated"]
+Bottleneck = Literal[
+    "no workers", "idle", "neither", "prefill", "decode", "link", "colocated", "proxy", "host"
+]
 
 
 class Verdict(Struct, frozen=True):
@@ -54,6 +56,13 @@ class WorkerReport(Struct, kw_only=True):
     blocks_held: int
     blocks_reserved: int
     blocks_cached: int
+    lends_cores: bool = False
+    target_gap_ms: float | None = None
+    prefill_step_ms: float | None = None  # the time that a step beside its streams may take
+    misses_target: bool = False
+    # From its step-time model: a step of one stream, and what each prompt token adds to it.
+    lone_step_ms: float | None = None
+    prompt_token_ms: float | None = None
     # Over the window.
     busy: float
     prefill_tokens_per_s: float
@@ -61,6 +70,16 @@ class WorkerReport(Struct, kw_only=True):
     flops_per_s: float
     memory_bytes_per_s: float
     preemptions: int
+
+
+class ProxyReport(Struct, kw_only=True):
+    """Means over the window."""
+
+    busy: float = 0.0  # its event loop's share of one core
+    lag_ms: float = 0.0  # how late the loop ran its timers
+    cores_used: float = 0.0  # by all its threads
+    host_cores: int = 1  # that it may run on
+    host_cores_used: float = 0.0  # of those, by every process
 
 
 class LinkReport(Struct, kw_only=True):
@@ -96,3 +115,9 @@ class Report(Struct, kw_only=True):
     workers: list[WorkerReport]
     links: list[LinkReport]
     history: list[HistoryPoint]
+    suggestions: list[str] = []
+    proxy: ProxyReport | None = None  # None from an older server
+    disaggregate: Disaggregate = DEFAULT_DISAGGREGATE
+    # Attempts in the window that `auto` kept on one worker.
+    prefilled_on_decode: int = 0
+    kept_on_prefill: int = 0

@@ -14,15 +14,19 @@ from kvrelay.proxy.observe.metrics import build_registry
 from kvrelay.proxy.observe.monitor import Monitor
 from kvrelay.proxy.observe.page import build_page
 from kvrelay.proxy.observe.report import DEFAULT_WINDOW_S, LONGEST_WINDOW_S, SHORTEST_WINDOW_S
+from kvrelay.proxy.observe.usage import Usage, UsageReader
 
 WindowS = Annotated[float, Query(ge=SHORTEST_WINDOW_S, le=LONGEST_WINDOW_S)]
 
 
 def add_observe_routes(
-    app: FastAPI, cluster: Cluster, clock: Callable[[], float] = time.monotonic
+    app: FastAPI,
+    cluster: Cluster,
+    clock: Callable[[], float] = time.monotonic,
+    usage: Callable[[], Usage] | None = None,
 ) -> None:
     """The routes are coroutines so that they run on the cluster's loop, and not in a thread."""
-    monitor = cluster.dispatcher.meter = Monitor(cluster, clock)
+    monitor = cluster.dispatcher.meter = Monitor(cluster, clock, usage or UsageReader())
     registry = build_registry(cluster, monitor)
     page = build_page()
 

@@ -17,6 +17,7 @@ class Tally(Meter):
         self.itl = Histogram()
         self.second_gap = Histogram()
         self.end_to_end = Histogram()
+        self.loop_lag = Histogram()
         self.parts = {part: Histogram() for part in PARTS}
         self.outcomes: Counter[Outcome] = Counter(dict.fromkeys(get_args(Outcome), 0))
         self.prompt_tokens = 0

@@ -8,6 +8,7 @@ function makeCard() {
   return element(
     "article", "card",
     element("div", "top", ...spans), element("div", "pool", ...bars), element("div", "rates"),
+    element("div", "steps"),
   );
 }
 
@@ -46,6 +47,36 @@ function updateCard(card, worker) {
   ];
   if (worker.preemptions) rates.push(`${worker.preemptions} preempted`);
   part("rates").replaceChildren(...rates.map((text) => element("span", "", text)));
+  setText(part("steps"), describeSteps(worker));
+  part("steps").classList.toggle("error", worker.misses_target);
+}
+
+/** A worker's step-time model and gap target. */
+function describeSteps(worker) {
+  const parts = [];
+  if (worker.lone_step_ms) {
+    const perToken = worker.prompt_token_ms ? ` + ${worker.prompt_token_ms} ms/token` : "";
+    parts.push(`step ${worker.lone_step_ms} ms${perToken}`);
+  }
+  if (worker.target_gap_ms) {
+    parts.push(`gap target ${worker.target_gap_ms} ms${worker.misses_target ? ", not met" : ""}`);
+  }
+  if (worker.lends_cores) parts.push("shared cores");
+  return parts.join(" · ");
+}
+
+function drawProxy({ proxy, ...report }) {
+  setText(
+    byId("proxy"),
+    `The proxy is ${percent(proxy.busy)} busy and runs ${duration(proxy.lag_ms)} late. ` +
+      `Its host uses ${figure(proxy.host_cores_used)} of ${proxy.host_cores} cores.`,
+  );
+  byId("auto").hidden = report.disaggregate !== "auto";
+  setText(
+    byId("auto"),
+    `Auto: ${figure(report.prefilled_on_decode)} prefilled on decode, ` +
+      `${figure(report.kept_on_prefill)} kept on prefill.`,
+  );
 }
 
 function drawLinks(links) {

@@ -12,6 +12,7 @@ from kvrelay.cli import build_app, connection
 from kvrelay.cli import status as command
 from kvrelay.common.errors import ConfigError
 from support.cluster import until
+from support.simulation import STEP_TIMES
 
 
 def status(url, *flags, columns=80, **variables):
@@ -31,6 +32,7 @@ def test_a_real_cluster_reports_its_work(tiny_cluster):
     now = until(report, "both workers' heartbeats", 20)
     assert [worker["role"] for worker in now["workers"]] == ["prefill", "decode"]
     assert now["links"][0]["kv_bytes_per_s"] > 0 and now["itl"]["count"] >= 19
+    assert 0 < now["proxy"]["busy"] <= 1 and now["proxy"]["host_cores_used"] > 0
     assert "kvrelay_link_up{" in tiny_cluster.http.get("/metrics").text
 
 
@@ -46,7 +48,26 @@ def test_the_table_has_every_worker_on_a_line_and_ends_with_the_verdict(serve, c
         assert str(node.handle.stats.waiting) in row
     assert lines[2].split()[-2:] == ["FLOP/s", "GB/s"] and not lines[3 + len(served.sim.nodes)]
     assert any("and 2 more" in line for line in lines)
-    assert (lines[-3], lines[-1]) == ("Prefill is the bottleneck", "Add a prefill worker.")
+    headline = lines.index("Prefill is the bottleneck")
+    assert lines[headline + 2] == "Add a prefill worker." and "auto` would" in lines[headline + 3]
+
+
+def test_steps_targets_the_proxy_and_autos_choices_are_shown(serve):
+    node = {"step_times": STEP_TIMES, "target_gap_s": 0.005}
+    served = serve("prefill", "decode", node=node, disaggregate="auto")
+    sim = served.sim
+    sim.lend_cores()
+    sim.cores_used |= {"proxy": 0.25, "host": 1.5}
+    sim.cluster.counters.update(prefilled_on_decode=3, kept_on_prefill=2)
+    sim.play(5)
+    output = status(served.url, columns=140)
+    for text in (
+        f"{sim.nodes[1].worker.id}: 11 ms + 1/token, gap target 5 ms, shared cores",
+        "25% busy, 0 ms late; its host uses 1.5 of 2 cores",
+        "3 prefilled on decode, 2 kept on prefill",
+        "`--target-gap-ms 5` cannot be met",
+    ):
+        assert text in output
 
 
 def test_a_workers_strings_are_not_obeyed(serve):

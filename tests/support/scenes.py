@@ -1,24 +1,39 @@
 """A simulated cluster with the metrics and status routes attached."""
 
 from fastapi import FastAPI
+from msgspec.structs import replace
 
 from kvrelay.proxy.observe.routes import add_observe_routes
-from support.simulation import Simulation
+from kvrelay.proxy.observe.usage import Usage
+from support.simulation import TICK_S, Simulation
 
 
 class MonitoredSimulation(Simulation):
     """Its devices take one step a tick, so work takes time and queues can form."""
 
     def __init__(self, *roles, **options):
+        self.cores_used = {"host": 0.0, "proxy": 0.0, "worker": 0.0}  # of the host's two, from now
+        self._cpu_s = dict(self.cores_used)
         super().__init__(*roles, **options)
         self.app = FastAPI()
-        add_observe_routes(self.app, self.cluster, lambda: self.now_s)
+        add_observe_routes(self.app, self.cluster, lambda: self.now_s, self._usage)
         self.monitor = self.cluster.dispatcher.meter
 
     def add(self, role, **options):
         node = super().add(role, **options)
         node.device_paused = True
+        stats = node.worker.stats
+        node.worker.stats = lambda: replace(stats(), cpu_s=self._cpu_s["worker"])
         return node
+
+    def tick(self):
+        for user, cores in self.cores_used.items():
+            self._cpu_s[user] += cores * TICK_S
+        super().tick()
+
+    def lend_cores(self):
+        for node in self.nodes:
+            node.handle.hardware = replace(node.handle.hardware, lends_cores=True)
 
     def play(self, ticks, each_tick=lambda: None, steps=None):
         """`steps` gives a role more than one step a tick."""
@@ -41,3 +56,9 @@ class MonitoredSimulation(Simulation):
 
     def verdict(self):
         return self.monitor.report(2).verdict
+
+    def suggestions(self):
+        return " ".join(self.monitor.report(2).suggestions)
+
+    def _usage(self):
+        return Usage("here", 2, self._cpu_s["host"], self._cpu_s["proxy"], self._cpu_s["proxy"])

@@ -31,6 +31,7 @@ def render(report: Report | str, width: int) -> RenderableType:
         _text(verdict.headline, f"bold {colour or 'yellow'}"),
         _text(verdict.evidence),
         _text(verdict.advice),
+        *(_text(suggestion, "cyan") for suggestion in report.suggestions),
     )
 
 
@@ -87,7 +88,14 @@ def _summary(report: Report) -> Table:
         ("ITL", _quantiles(report.itl)),
         ("Second token", _quantiles(report.second_gap)),
         *_links(report),
+        *_steps(report.workers),
     ]
+    if proxy := report.proxy:
+        host = f"its host uses {proxy.host_cores_used:.1f} of {proxy.host_cores} cores"
+        rows.append(("Proxy", f"{proxy.busy:.0%} busy, {proxy.lag_ms:,.0f} ms late; {host}"))
+    if report.disaggregate == "auto":
+        on_decode, on_prefill = report.prefilled_on_decode, report.kept_on_prefill
+        rows.append(("Auto", f"{on_decode} prefilled on decode, {on_prefill} kept on prefill"))
     table = Table.grid(Column(style="bold"), Column(), padding=(0, 2))
     for name, value in rows:
         table.add_row(name, _text(value))
@@ -105,6 +113,23 @@ def _links(report: Report) -> list[tuple[str, str]]:
         rate = _scaled(sum(link.kv_bytes_per_s for link in rest))
         lines.append(f"and {len(rest)} more, {rate}B/s together")
     return [("" if index else "KV links", line) for index, line in enumerate(lines)]
+
+
+def _steps(workers: list[WorkerReport]) -> list[tuple[str, str]]:
+    """Each worker's step-time model and gap target."""
+    lines = []
+    for worker in workers:
+        parts = []
+        if worker.lone_step_ms:
+            per_token = f" + {worker.prompt_token_ms:g}/token" if worker.prompt_token_ms else ""
+            parts.append(f"{worker.lone_step_ms:g} ms{per_token}")
+        if worker.target_gap_ms:
+            parts.append(f"gap target {worker.target_gap_ms:g} ms")
+        if worker.lends_cores:
+            parts.append("shared cores")
+        if parts and worker.state != "lost":
+            lines.append(f"{worker.id}: {', '.join(parts)}")
+    return [("" if index else "Steps", line) for index, line in enumerate(lines)]
 
 
 def _quantiles(latency: Latency) -> str:

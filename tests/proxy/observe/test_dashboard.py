@@ -7,6 +7,8 @@ import shutil
 import pytest
 from msgspec.structs import replace
 
+from support.simulation import STEP_TIMES
+
 playwright = pytest.importorskip("playwright.sync_api")
 expect = playwright.expect
 
@@ -89,6 +91,22 @@ def test_sixteen_workers_fit_any_width_and_both_schemes(page, serve):
         served.sim.play(2)
     expect(page.locator(".card[data-state=lost]")).to_have_count(1)
     expect(page.locator("#links path")).to_have_count(30)
+
+
+def test_steps_targets_the_proxy_and_autos_choices_are_shown(page, serve):
+    node = {"step_times": STEP_TIMES, "target_gap_s": 0.005}
+    served = serve("prefill", "decode", node=node, disaggregate="auto")
+    served.sim.lend_cores()
+    served.sim.cores_used["proxy"] = 0.25
+    served.sim.cluster.counters.update(prefilled_on_decode=3, kept_on_prefill=2)
+    served.sim.play(5)
+    page.goto(served.url)
+    expect(page.locator("#decode .steps")).to_have_text(
+        "step 11 ms + 1 ms/token · gap target 5 ms, not met · shared cores"
+    )
+    expect(page.locator("#suggestions code")).to_have_text("--target-gap-ms 5")
+    expect(page.locator("#proxy")).to_contain_text("25% busy")
+    expect(page.locator("#auto")).to_have_text("Auto: 3 prefilled on decode, 2 kept on prefill.")
 
 
 def test_the_key_is_asked_for_and_an_outage_is_shown(page, serve):

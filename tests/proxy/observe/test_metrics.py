@@ -18,7 +18,7 @@ from kvrelay.proxy.observe.histogram import Histogram, quantile_s
 from kvrelay.proxy.observe.work import Work
 from support.models.specs import reshaped
 from support.scenes import MonitoredSimulation
-from support.simulation import BLOCK, TICK_S
+from support.simulation import BLOCK, STEP_TIMES, TICK_S
 
 
 class Scrape:
@@ -128,7 +128,23 @@ def test_every_figure_of_a_worker_is_exported():
     value = Scrape(MonitoredSimulation("colocated"))
     names = {sample.name.removesuffix("_total") for sample in value.samples}
     fields = [re.sub("_s$", "_seconds", field) for field in m.Stats.__struct_fields__]
+    fields[fields.index("step_times")] = "lone_step_seconds"
     assert {f"kvrelay_worker_{field}" for field in fields} <= names
+
+
+def test_the_proxys_loop_and_the_gap_target_are_exported():
+    sim = MonitoredSimulation("colocated", node={"step_times": STEP_TIMES, "target_gap_s": 0.05})
+    sim.cores_used["proxy"] = 0.5
+    sim.play(3)
+    sim.now_s += 0.03
+    sim.play(2)
+    value = Scrape(sim)
+    assert value("proxy_loop_cpu_seconds_total") == pytest.approx(0.5 * 5 * TICK_S)
+    assert value("proxy_loop_lag_seconds_count") == 4
+    assert value("proxy_loop_lag_seconds_sum") == pytest.approx(0.03)
+    assert value("worker_target_gap_seconds") == 0.05
+    assert value("worker_lone_step_seconds") == STEP_TIMES.lone_decode_s
+    assert value("prefilled_on_decode_total") == value("kept_on_prefill_total") == 0
 
 
 def test_a_workers_strings_cannot_add_a_series():
