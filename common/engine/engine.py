@@ -96,11 +96,14 @@ class Engine:
         elif sequence.matcher is not None:
             sequence.matcher.consume_token(token)
 
-    def advance(self) -> None:
-        """Apply the steps that have ended, and launch what can be launched."""
+    def apply_ended(self) -> None:
         in_flight = self.scheduler.in_flight
         while in_flight and (future := in_flight[0].result) is not None and future.done():
             self._apply(future.result())
+
+    def advance(self) -> None:
+        """Apply the steps that have ended, and launch what can be launched."""
+        self.apply_ended()
         if self._compiling:
             self._collect_grammars()
         self._launch_steps()

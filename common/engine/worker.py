@@ -28,6 +28,9 @@ class Handler(Protocol):
     def link_event(self, event: LinkEvent) -> None:
         """Act on an event, if the link is one of this side's."""
 
+    def flush(self) -> None:
+        """Start the transfers that were put off so that they could be merged."""
+
 
 class Worker:
     def __init__(
@@ -101,8 +104,18 @@ class Worker:
         for handler in self._handlers:
             handler.link_event(event)
 
+    def apply_ended(self) -> None:
+        """The part of `advance` that launches no step, so that its results need not wait."""
+        self.engine.apply_ended()
+        self._flush()
+
     def advance(self) -> None:
         self.engine.advance()
+        self._flush()
+
+    def _flush(self) -> None:
+        for handler in self._handlers:
+            handler.flush()
         stored, removed = self.engine.scheduler.pool.take_changes()
         if stored or removed:
             self.engine.send(m.CacheChanges(stored, removed))

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from kvrelay.common.protocol import messages as m
 from kvrelay.common.protocol.request import Job
 from kvrelay.proxy.cluster.generation import Choice, PromptState
-from kvrelay.proxy.cluster.router import Route
+from kvrelay.proxy.cluster.route import Route
 
 
 class Phase(enum.Enum):
@@ -79,7 +79,7 @@ class Attempt:
             worker.add_job(self.job)
             if worker.id not in breakdown.workers:
                 breakdown.workers.append(worker.id)
-        route.prefiller.prefill_tokens += route.uncached
+        route.prefiller.add_prefill(route.prefill, self._phase_began_s)
         route.decoder.sequences += self._sequences
         route.decoder.context_tokens += self._context_tokens
         breakdown.attempts += 1
@@ -103,7 +103,7 @@ class Attempt:
             prompt_state.report.logprobs = message.prompt_logprobs
         self._breakdown.queue_ms += 1000 * message.queue_s
         self._breakdown.prefill_ms += 1000 * message.prefill_s
-        self.route.prefiller.prefill_tokens -= self.route.uncached
+        self.route.prefiller.remove_prefill(self.route.prefill, now_s)
         if self.route.link is None:
             self._start_decoding(now_s)
         else:
@@ -129,7 +129,7 @@ class Attempt:
         if route.link is not None and self.phase is Phase.PREFILLING:
             route.prefiller.send(cancel)
         if self.phase in (Phase.RESERVING, Phase.PREFILLING):
-            route.prefiller.prefill_tokens -= route.uncached
+            route.prefiller.remove_prefill(route.prefill, now_s)
         route.decoder.sequences -= self._sequences
         route.decoder.context_tokens -= self._context_tokens
         for worker in (route.prefiller, route.decoder):

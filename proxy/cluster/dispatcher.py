@@ -16,7 +16,8 @@ from kvrelay.proxy.cluster.backlog import Backlog
 from kvrelay.proxy.cluster.generation import Choice, ClusterGeneration, PromptState
 from kvrelay.proxy.cluster.meter import Meter
 from kvrelay.proxy.cluster.probation import CLEARING_TOKENS, is_suspect, may_join
-from kvrelay.proxy.cluster.router import Route, Router
+from kvrelay.proxy.cluster.route import Route
+from kvrelay.proxy.cluster.router import Router
 from kvrelay.proxy.cluster.workers import WorkerHandle
 
 log = logging.getLogger(__name__)
@@ -219,6 +220,9 @@ class Dispatcher:
         keys = block_keys(tokens, routes[0].decoder.identity.block_size, prompt.cache_salt)
         route = self._router.choose(routes, len(tokens), keys)
         self._counters["fallbacks"] += route.fallback
+        if route.optional:
+            kept = route.decoder.role == "prefill"
+            self._counters["kept_on_prefill" if kept else "prefilled_on_decode"] += 1
         attempt = Attempt(task, task.job(next(self._ids), keys), route, self._clock())
         self.attempts[attempt.job.id] = attempt
         if is_suspect(task):

@@ -1,10 +1,12 @@
 """Picks the workers for a job, weighing cached prefix against load."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
 
 from kvrelay.common.config import ClusterConfig
-from kvrelay.proxy.cluster.links import LinkHandle, LinkTable
+from kvrelay.proxy.cluster.auto import AutoChooser
+from kvrelay.proxy.cluster.links import LinkTable
+from kvrelay.proxy.cluster.route import Route, prefill_work
 from kvrelay.proxy.cluster.workers import WorkerHandle, WorkerRegistry
 
 # Costs are in tokens of queued prefill.
@@ -17,21 +19,19 @@ RECENT_COST = 0.1
 RECENT_HORIZON_TOKENS = 16384
 
 
-@dataclass(slots=True)
-class Route:
-    prefiller: WorkerHandle
-    decoder: WorkerHandle
-    link: LinkHandle | None = None  # None: one worker prefills and decodes
-    uncached: int = 0  # tokens that the prefiller is expected to compute
-    fallback: bool = False  # one worker prefills and decodes only because no link is up
-
-
 class Router:
-    def __init__(self, config: ClusterConfig, workers: WorkerRegistry, links: LinkTable) -> None:
+    def __init__(
+        self,
+        config: ClusterConfig,
+        workers: WorkerRegistry,
+        links: LinkTable,
+        clock: Callable[[], float],
+    ) -> None:
         self._config = config
         self._workers = workers
         self._links = links
         self._picks = 0
+        self._auto = AutoChooser(clock) if config.disaggregate == "auto" else None
 
     def fitting(self, context: int) -> list[WorkerHandle]:
         """The workers that could take a job which grows to this many tokens."""
@@ -50,6 +50,11 @@ class Router:
             ]
         else:
             routes += [route for route in single_worker if route.decoder.role == "prefill"]
+        if routes and self._auto is not None:
+            for route in single_worker:
+                role = route.decoder.role
+                route.optional = role == "decode" or (role == "prefill" and decodes)
+            return routes + [route for route in single_worker if route.optional]
         if routes:
             return routes
         for route in single_worker:
@@ -57,20 +62,32 @@ class Router:
         return [route for route in single_worker if route.decoder.role == "decode"] or single_worker
 
     def choose(self, routes: list[Route], length: int, keys: list[bytes]) -> Route:
-        workers = {worker for route in routes for worker in (route.prefiller, route.decoder)}
+        workers = dict.fromkeys(w for route in routes for w in (route.prefiller, route.decoder))
         uncached = {w: length - w.cached_tokens(keys, include_pending=True) for w in workers}
+        usual = [route for route in routes if not route.optional] or routes
         if self._config.routing == "round-robin":
-            route = min(routes, key=_staleness)
+            route = min(usual, key=_staleness)
+            pair = (route.prefiller, route.decoder)
+            routes = [r for r in routes if r.prefiller in pair and r.decoder in pair]
         else:
-            route = min(routes, key=lambda r: (_cost(r, uncached, length), _staleness(r)))
-        if self._config.disaggregate == "auto" and route.link is not None:
+            prefill = {w: _prefill_cost(w, uncached[w]) for w in workers}
+            decode = {w: _decode_cost(w, uncached[w], length) for w in workers}
+            route = min(
+                usual, key=lambda r: (prefill[r.prefiller] + decode[r.decoder], _staleness(r))
+            )
+        if self._auto is not None and not route.fallback:
             lacking = length - route.decoder.cached_tokens(keys, include_pending=False)
-            if lacking <= self._config.local_prefill_tokens:
-                route = Route(route.decoder, route.decoder)
-        route.uncached = uncached[route.prefiller]
+            if route.link is not None and lacking <= self._config.local_prefill_tokens:
+                route = Route(route.decoder, route.decoder, optional=True)
+            else:
+                route = self._auto.choose(route, routes, length, uncached)
+        route.prefill = prefill_work(length, uncached[route.prefiller])
+        if self._auto is not None:
+            self._auto.routed(route)
+            self._auto.forget(self._workers.all())
 
         self._picks += 1
-        fade = math.exp(-route.uncached / RECENT_HORIZON_TOKENS)
+        fade = math.exp(-uncached[route.prefiller] / RECENT_HORIZON_TOKENS)
         for worker in self._workers.all():
             worker.recent_tokens *= fade
         for worker in {route.prefiller, route.decoder}:
@@ -79,17 +96,14 @@ class Router:
         return route
 
 
-def _cost(route: Route, uncached: dict[WorkerHandle, int], length: int) -> float:
-    prefiller, decoder = route.prefiller, route.decoder
-    cost = sum(
-        UNCACHED_COST * uncached[w] + RECENT_COST * w.recent_tokens for w in (prefiller, decoder)
-    )
-    cost += prefiller.prefill_tokens
-    cost += SEQUENCE_COST * decoder.sequences + CONTEXT_COST * decoder.context_tokens
-    if (
-        decoder.sequences >= decoder.stats.max_num_seqs
-        or decoder.context_tokens + length > decoder.pool_tokens
-    ):
+def _prefill_cost(worker: WorkerHandle, uncached: int) -> float:
+    return UNCACHED_COST * uncached + RECENT_COST * worker.recent_tokens + worker.prefill_tokens
+
+
+def _decode_cost(worker: WorkerHandle, uncached: int, length: int) -> float:
+    cost = UNCACHED_COST * uncached + RECENT_COST * worker.recent_tokens
+    cost += SEQUENCE_COST * worker.sequences + CONTEXT_COST * worker.context_tokens
+    if not worker.has_room(length):
         cost += 2 * UNCACHED_COST * length  # no cache hit is worth waiting for a full worker
     return cost
 

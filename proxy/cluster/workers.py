@@ -11,6 +11,7 @@ from msgspec.structs import asdict, replace
 from kvrelay.common.config import ModelInfo, Role
 from kvrelay.common.protocol import messages as m
 from kvrelay.common.protocol.request import Job
+from kvrelay.common.protocol.step_times import StepWork
 
 MIN_SPARE_SLOTS = 4
 LOST_SHOWN = 16
@@ -44,6 +45,8 @@ class WorkerHandle:
     pending_keys: dict[bytes, int] = field(default_factory=dict)
     jobs: dict[int, None] = field(default_factory=dict)  # job ids, oldest first
     prefill_tokens: int = 0  # routed to it and not yet computed
+    prefill_pairs: int = 0  # the attention pairs of those tokens
+    prefill_began_s: float = 0.0  # when it began on the first of them, as far as the proxy knows
     sequences: int = 0  # how many it decodes or will decode
     context_tokens: int = 0  # in those sequences' prompts
     recent_tokens: float = 0.0  # uncached tokens routed to it, decaying with the cluster's traffic
@@ -66,6 +69,24 @@ class WorkerHandle:
             for key in job.keys:
                 if (others := self.pending_keys.pop(key) - 1) > 0:
                     self.pending_keys[key] = others
+
+    def add_prefill(self, work: StepWork, now_s: float) -> None:
+        if not self.prefill_tokens:
+            self.prefill_began_s = now_s
+        self.prefill_tokens += work.prompt_tokens
+        self.prefill_pairs += work.attention_pairs
+
+    def remove_prefill(self, work: StepWork, now_s: float) -> None:
+        self.prefill_began_s = now_s
+        self.prefill_tokens -= work.prompt_tokens
+        self.prefill_pairs -= work.attention_pairs
+
+    def has_room(self, length: int) -> bool:
+        """Whether a prompt would find a running slot and its blocks at once."""
+        return (
+            self.sequences < self.stats.max_num_seqs
+            and self.context_tokens + length <= self.pool_tokens
+        )
 
     def cached_tokens(self, keys: list[bytes], include_pending: bool) -> int:
         """The length of a prompt's prefix in its cache, and optionally in `pending_keys`."""

@@ -167,7 +167,8 @@ class FakeLinks:
             data = self._wires[link].popleft()
             assert len(data) == count
             for block, content in zip(blocks or [], data, strict=blocks is not None):
-                self._runner.pool[block] = content
+                if block >= 0:  # otherwise it is discarded
+                    self._runner.pool[block] = content
         self._events.append(TransferDone(link, number, 0.001))
 
 
@@ -372,6 +373,17 @@ class Simulation:
                 assert until is None, "it came to rest first"
                 return
         raise AssertionError("it never came to rest")
+
+    def step_devices(self):
+        """Deliver everything, then end one step on each device. The devices stay paused."""
+        for node in self.nodes:
+            node.device_paused = True
+        self.run()
+        for node in self.nodes:
+            if node.runner.queue:
+                node.runner.run_one()
+                node.worker.advance()
+        self.run()
 
     def tick(self):
         self.now_s += TICK_S

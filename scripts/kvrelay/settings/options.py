@@ -211,14 +211,14 @@ class ProxyOptions(Struct, frozen=True, kw_only=True):
     ] = DEFAULT_KV_TRANSPORT
     disaggregate: Annotated[
         Disaggregate,
-        _flag("Cluster", "auto: a decode worker prefills prompts with few uncached tokens itself."),
+        _flag("Cluster", "auto: each prompt is prefilled where its first token will come soonest."),
     ] = DEFAULT_DISAGGREGATE
     local_prefill_tokens: Annotated[
         int | None,
         _count(
             "Cluster",
-            "With --disaggregate auto, the most uncached tokens that a decode worker "
-            f"prefills itself. Default: {DEFAULT_LOCAL_PREFILL_TOKENS}.",
+            "With --disaggregate auto, a decode worker always prefills a prompt of which it "
+            f"lacks at most this many tokens. Default: {DEFAULT_LOCAL_PREFILL_TOKENS}.",
         ),
     ] = None
     routing: Annotated[RoutingPolicy, _flag("Cluster", "cache: by cached prefix and load.")] = (

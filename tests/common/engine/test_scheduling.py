@@ -81,12 +81,10 @@ def test_a_long_prompt_gets_its_share_amid_endless_short_ones(roles, begun):
     short = [] if begun else [sim.submit(sim.text(16), 2) for _ in range(4)]
     long = sim.submit(sim.text(480), 2)
 
-    def keep_up_the_flow():
+    while not long.read().outputs[0]:
         while sum(not request.read().done for request in short) < 6:
             short.append(sim.submit(sim.text(16), 2))
-        return long.read().outputs[0]
-
-    sim.run(until=keep_up_the_flow)
+        sim.step_devices()
     # It waits for its own length, and then has every other token.
     assert 480 < 16 * len(short) <= 2 * 480 + 12 * 16
 

@@ -86,12 +86,7 @@ def steady_load(sim, seconds, prompt_tokens, output_tokens, clients):
         while len(open_requests) < clients:
             open_requests.append(sim.submit(sim.text(prompt_tokens), output_tokens))
         for _ in range(3):
-            for node in sim.nodes:
-                node.device_paused = True
-                if node.runner.queue:
-                    node.runner.run_one()
-                    node.worker.advance()
-            sim.run()
+            sim.step_devices()
         sim.tick()
     return Counter(node.worker.role for node in sim.nodes)
 

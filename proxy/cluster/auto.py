@@ -1,0 +1,83 @@
+"""`--disaggregate auto`: decides for each request whether to split it, and where to prefill it."""
+
+from collections.abc import Callable
+
+from kvrelay.proxy.cluster.estimates import Estimates
+from kvrelay.proxy.cluster.route import Route, prefill_work
+from kvrelay.proxy.cluster.workers import WorkerHandle
+
+SCARCITY = 1.1  # decode is scarce if a stream's gaps would be this many times those on a prefiller
+KEEPING_DELAY = 1.25  # the most that keeping a request may multiply its time to the first token by
+
+
+class AutoChooser:
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self._clock = clock
+        self._estimates: dict[WorkerHandle, Estimates] = {}
+
+    def choose(
+        self, usual: Route, routes: list[Route], length: int, uncached: dict[WorkerHandle, int]
+    ) -> Route:
+        """`usual` is the route that `always` would take. `uncached` has every route's workers."""
+        workers, now_s = list(uncached), self._clock()
+        if not all(self._of(worker).refresh(workers) for worker in workers):
+            return usual
+        of = self._estimates
+        work = {worker: prefill_work(length, uncached[worker]) for worker in workers}
+        first_token_s = {w: of[w].first_token_s(work[w], now_s) for w in workers}
+        full = {worker: not worker.has_room(length) for worker in workers}
+
+        def ready_s(route: Route) -> float:
+            """Until the first token is out and the decoder can go on from it."""
+            seconds = first_token_s[route.prefiller]
+            if route.link is None:
+                return seconds
+            decoder, chunk = route.decoder, route.prefiller.stats.max_num_batched_tokens
+            token_bytes = decoder.hardware.block_bytes // decoder.identity.block_size
+            tokens = uncached[decoder]
+            # The transfer overlaps all of the prefill but its last chunk.
+            whole_s = route.link.transfer_s(tokens * token_bytes)
+            last_s = route.link.transfer_s(min(tokens, chunk) * token_bytes)
+            return seconds + max(last_s, whole_s - of[route.prefiller].prefill_s(work[decoder]))
+
+        def rank(route: Route) -> tuple[bool, float]:
+            return full[route.prefiller] or full[route.decoder], ready_s(route)
+
+        keeps = [r for r in routes if r.optional and r.decoder.role == "prefill"]
+        others = [
+            route
+            for route in routes
+            if (route.decoder is usual.decoder if route.link else route not in keeps)
+        ]
+        best = min([usual, *others], key=rank)
+        blocked, best_s = rank(best)
+        gap_s = of[best.decoder].gap_s(length, now_s)
+        keeps = [
+            route
+            for route in keeps
+            if not full[worker := route.decoder]
+            and (
+                blocked
+                or (
+                    not worker.prefill_tokens
+                    and first_token_s[worker] <= KEEPING_DELAY * best_s
+                    and SCARCITY * of[worker].gap_s(length, now_s) < gap_s
+                )
+            )
+        ]
+        return min(keeps, key=ready_s, default=best)
+
+    def routed(self, route: Route) -> None:
+        estimates = self._of(route.prefiller)
+        if estimates.refresh([route.prefiller]):
+            estimates.add_prefill(route.prefill, self._clock())
+
+    def forget(self, present: list[WorkerHandle]) -> None:
+        """Drop the workers that have left."""
+        if len(self._estimates) > len(present):
+            self._estimates = {w: self._estimates[w] for w in present if w in self._estimates}
+
+    def _of(self, worker: WorkerHandle) -> Estimates:
+        if worker not in self._estimates:
+            self._estimates[worker] = Estimates(worker)
+        return self._estimates[worker]
