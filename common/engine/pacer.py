@@ -1,6 +1,7 @@
 """Times a worker's steps: when each starts, how long it may take, and on how many threads."""
 
 import math
+import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -40,7 +41,7 @@ class Pace:
     # Once it is launched:
     work: StepWork = StepWork()  # noqa: RUF009 - immutable
     expected_s: float = 0.0
-    contended: bool = False  # other workers may have taken an unknown part of its cores
+    contended: bool = False  # other workers may have taken some of its cores
 
 
 class Pacer:
@@ -49,12 +50,15 @@ class Pacer:
         clock: Callable[[], float],
         cores: SharedCores | None = None,
         step_times: StepTimes | None = None,
+        cpu_clock: Callable[[], float] = time.process_time,
     ) -> None:
         """Without `step_times`, the model is fitted to the steps as they end."""
         self.clock = clock
         self.step_times = step_times
         self.began_s = 0.0  # when the device began the oldest step in flight
         self._cores = cores
+        self._cpu_clock = cpu_clock
+        self._began_cpu_s = 0.0
         self._all_threads = cores.count if cores else 1
         self._fit = None if step_times else StepFit(self._all_threads)
         self._in_flight: deque[Pace] = deque()
@@ -109,7 +113,7 @@ class Pacer:
 
     def launched(self, pace: Pace, work: StepWork) -> None:
         if not self._in_flight:
-            self.began_s = self.clock()
+            self._begin(self.clock())
         pace.work = work
         if self.step_times is not None:
             pace.expected_s = pace.slowdown * self.step_times.seconds(work)
@@ -123,10 +127,13 @@ class Pacer:
         if pace.gap_s and budget.target_gap_s:
             paused = pace.start_s > self._ended_s
             self._adjust_margin(now_s - self._ended_s if paused else seconds, budget.target_gap_s)
-        self.began_s = self._ended_s = now_s
-        disturbed = pace.contended or self._contended(pace)
-        if self._fit is not None and not (disturbed and self.step_times):
-            self._fit.observe(pace.work, pace.threads or self._all_threads, seconds)
+        self._ended_s, began_cpu_s = now_s, self._began_cpu_s
+        self._begin(now_s)
+        if self._fit is not None:
+            alone_s = seconds
+            if pace.contended or self._contended(pace):
+                alone_s = min(seconds, (self._began_cpu_s - began_cpu_s) / self._all_threads)
+            self._fit.observe(pace.work, pace.threads or self._all_threads, alone_s)
             self.step_times = self._fit.step_times
         return seconds
 
@@ -160,8 +167,16 @@ class Pacer:
         else:
             pace.start_s = self._ended_s + max(pause_s - LEAST_PAUSE_S, LEAST_PAUSE_S)
 
+    def _begin(self, now_s: float) -> None:
+        self.began_s = now_s
+        if self._cores is not None and self._fit is not None:
+            self._began_cpu_s = self._cpu_clock()
+
     def _contended(self, pace: Pace) -> bool:
-        return self._cores is not None and not pace.threads and bool(self._cores.neighbours())
+        """If so, the model learns from the step's CPU time, which leaves out what it lent."""
+        if self._cores is None or self._fit is None or pace.threads:
+            return False
+        return bool(self._cores.neighbours())
 
     def _adjust_margin(self, gap_s: float, target_s: float) -> None:
         missed = gap_s > (1 - DELIVERY_SHARE) * target_s

@@ -90,7 +90,8 @@ class StepFit:
         for threads in slowdowns:
             own = weights * np.array([kind.threads == threads for kind in kinds])
             corrected = slowdowns[threads] / math.exp(own @ errors / (own.sum() + 1))
-            slowdowns[threads] = max(1.0, corrected)
+            # Bounded, or a noisy moment would keep these threads from ever being tried again.
+            slowdowns[threads] = min(max(1.0, corrected), OUTLIER * self._threads / threads)
         curve = costs[0] + np.cumsum([0, *(costs[1 : len(points)] * np.diff(points))])
         head_s, sample_s, context_token_s, attention_pair_s = costs[len(points) :].tolist()
         return StepTimes(
