@@ -3,12 +3,13 @@
 import pytest
 
 from kvrelay.common.protocol.step_times import StepTimes
-from kvrelay.proxy.cluster.router import Route, Router
+from kvrelay.proxy.cluster.route import Route
+from kvrelay.proxy.cluster.router import Router
 from kvrelay.proxy.observe.load import ClusterLoad, WorkerLoad
 from kvrelay.proxy.observe.report import Phases, ProxyReport
 from kvrelay.proxy.observe.verdict import judge
 from support.scenes import MonitoredSimulation
-from support.simulation import STEP_TIMES
+from support.simulation import STEP_TIMES, TICK_S
 
 
 def test_a_cluster_is_idle_before_and_after_its_work():
@@ -154,16 +155,22 @@ def test_one_step_that_outlasts_the_window_is_busy_prefill():
     assert report.verdict.bottleneck == "prefill" and report.workers[0].busy == pytest.approx(1)
 
 
-def test_a_prefill_worker_that_waits_for_its_link_blames_the_link():
-    sim = MonitoredSimulation()
-    sim.add("prefill", blocks=12).links_paused = True  # its pool holds one prompt's KV
-    sim.add("decode", blocks=256)
-    sim.run()
-    sim.submit_many(20, 32, 4)
-    sim.play(30)
-    report = sim.monitor.report(2)
-    assert report.phases.transfer <= 1 and report.phases.prefill > 5
-    assert report.verdict.bottleneck == "link" and "busy only 0%" in report.verdict.evidence
+@pytest.mark.parametrize("prompt_tokens", [32, 200])
+def test_prompts_that_are_held_back_for_a_slow_link_blame_it(prompt_tokens):
+    sim = MonitoredSimulation("prefill", "decode", node={"blocks": 512})
+    sender = sim.nodes[0]
+    sender.links_paused = True
+
+    def trickle():  # three blocks every other tick, where prefill could make four in each
+        if round(sim.now_s / TICK_S) % 2:
+            for link in sender.links.movable():
+                sender.links.move(link)
+
+    sim.submit_many(20, prompt_tokens, 4)
+    sim.play(90, trickle)
+    report = sim.monitor.report(10)
+    assert report.phases.transfer < report.phases.prefill and report.workers[0].busy < 0.85
+    assert report.verdict.bottleneck == "link" and "busy only" in report.verdict.evidence
 
 
 def overloaded(**cores_used):
