@@ -3,7 +3,14 @@
 from dataclasses import dataclass
 
 from kvrelay.common.engine.engine import Engine
-from kvrelay.common.engine.links import LinkClosed, LinkEvent, LinkListening, Links, TransferDone
+from kvrelay.common.engine.links import (
+    DISCARD,
+    LinkClosed,
+    LinkEvent,
+    LinkListening,
+    Links,
+    TransferDone,
+)
 from kvrelay.common.engine.sequence import Sequence, SequenceHooks, State
 from kvrelay.common.protocol import messages as m
 
@@ -18,7 +25,9 @@ class _Reservation:
 
 
 @dataclass(slots=True)
-class _Transfer:
+class _Run:
+    """One job's part of a transfer."""
+
     reservation: _Reservation | None  # None: the job is gone, and the blocks are discarded
     count: int
     held: list[int]
@@ -29,7 +38,7 @@ class Inbound(SequenceHooks):
         self._engine = engine
         self._links = links
         self._reservations: dict[int, _Reservation] = {}
-        self._in_flight: dict[int, dict[int, _Transfer]] = {}  # by link, then by number
+        self._in_flight: dict[int, dict[int, list[_Run]]] = {}  # by link, then by transfer
 
     @property
     def transfers(self) -> int:
@@ -52,23 +61,18 @@ class Inbound(SequenceHooks):
     def link_event(self, event: LinkEvent) -> None:
         if event.link not in self._in_flight:
             return
-        pool = self._engine.scheduler.pool
         if isinstance(event, LinkListening):
             self._engine.send(m.Listening(event.link, event.address))
         elif isinstance(event, TransferDone):
-            transfer = self._in_flight[event.link].pop(event.number)
-            kv_bytes = transfer.count * self._links.block_bytes
-            self._engine.stats.kv_bytes_received += kv_bytes
-            pool.release(transfer.held)
-            if (reservation := transfer.reservation) is not None:
-                reservation.missing_blocks -= transfer.count
-                reservation.kv_bytes += kv_bytes
-                reservation.transfer_s += event.busy_s
-                self._start_if_complete(reservation)
+            self._received(self._in_flight[event.link].pop(event.number), event.busy_s)
         elif isinstance(event, LinkClosed):
             # The proxy cancels the reservations that were waiting for this link.
-            for transfer in self._in_flight.pop(event.link).values():
-                pool.release(transfer.held)
+            for runs in self._in_flight.pop(event.link).values():
+                for run in runs:
+                    self._engine.scheduler.pool.release(run.held)
+
+    def flush(self) -> None:
+        """The receiving side puts nothing off."""
 
     def admitted(self, sequence: Sequence) -> None:
         if not sequence.remote:
@@ -87,14 +91,31 @@ class Inbound(SequenceHooks):
         self._reservations.pop(sequence.job.id, None)
 
     def _receive(self, announce: m.Announce) -> None:
-        reservation = self._reservations.get(announce.job)
-        blocks = []
-        if reservation is not None:
-            blocks = reservation.sequence.blocks[announce.first : announce.first + announce.count]
-            self._engine.scheduler.pool.hold(blocks)
-        transfer = _Transfer(reservation, announce.count, blocks)
-        self._in_flight[announce.link][announce.number] = transfer
-        self._links.receive(announce.link, announce.number, announce.count, blocks or None)
+        runs, destinations = [], []
+        for run in announce.runs:
+            reservation = self._reservations.get(run.job)
+            if reservation is None:
+                blocks = []
+                destinations += [DISCARD] * min(run.count, self._links.max_blocks)
+            else:
+                blocks = reservation.sequence.blocks[run.first : run.first + run.count]
+                self._engine.scheduler.pool.hold(blocks)
+                destinations += blocks
+            runs.append(_Run(reservation, run.count, blocks))
+        self._in_flight[announce.link][announce.number] = runs
+        count = sum(run.count for run in runs)
+        self._links.receive(announce.link, announce.number, count, destinations)
+
+    def _received(self, runs: list[_Run], busy_s: float) -> None:
+        count, block_bytes = sum(run.count for run in runs), self._links.block_bytes
+        self._engine.stats.kv_bytes_received += count * block_bytes
+        for run in runs:
+            self._engine.scheduler.pool.release(run.held)
+            if (reservation := run.reservation) is not None:
+                reservation.missing_blocks -= run.count
+                reservation.kv_bytes += run.count * block_bytes
+                reservation.transfer_s += busy_s * run.count / count
+                self._start_if_complete(reservation)
 
     def _start_if_complete(self, reservation: _Reservation) -> None:
         sequence, handover = reservation.sequence, reservation.handover

@@ -6,6 +6,8 @@ from msgspec import Struct
 
 from kvrelay.common.config import Transport
 
+DISCARD = -1  # as a destination: the block is received, and not written to the pool
+
 
 class LinkListening(Struct, frozen=True, tag=True):
     """The receiving end is open."""
@@ -66,7 +68,7 @@ class Links(Protocol):
     def send(self, link: int, number: int, blocks: list[int]) -> None: ...
 
     def receive(self, link: int, number: int, count: int, blocks: list[int] | None) -> None:
-        """Receive `count` blocks into `blocks`. With None, they are received and discarded."""
+        """Receive `count` blocks into `blocks`. None stands for `DISCARD` in every place."""
 
     def close(self, link: int) -> None:
         """Close the link and abandon its unfinished transfers, even if the peer is frozen."""

@@ -5,8 +5,9 @@ import logging
 import math
 import queue
 import socket
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import zmq
 from zmq.utils.monitor import recv_monitor_message
@@ -45,6 +46,8 @@ class WorkerLoop:
         self._step_timeout_s = step_timeout_s
         self._codec = Codec()
         self._context = zmq.Context()
+        self._unsent: list[bytes] = []
+        self._thread: int | None = None  # the one that runs the loop
         self._link_events: queue.SimpleQueue[LinkEvent | Callable[[], None]] = queue.SimpleQueue()
         self._wake_reader, self._wake_writer = socket.socketpair()
         self._wake_reader.setblocking(False)
@@ -57,9 +60,8 @@ class WorkerLoop:
         self._open()
 
     def send(self, message: m.Message) -> None:
-        # A socket whose handshake was refused takes nothing more; the monitor reports that.
-        with contextlib.suppress(zmq.Again):
-            self._socket.send(self._codec.encode(message), zmq.NOBLOCK)
+        """Messages leave together, before the loop next launches a step or sleeps."""
+        self._unsent.append(self._codec.encode(message))
 
     def wake(self) -> None:
         """Safe from any thread."""
@@ -69,7 +71,8 @@ class WorkerLoop:
     def post_link_event(self, event: LinkEvent) -> None:
         """Safe from any thread."""
         self._link_events.put(event)
-        self.wake()
+        if threading.get_ident() != self._thread:
+            self.wake()
 
     def call_soon(self, call: Callable[[], None]) -> None:
         """Safe from any thread. The call runs on the loop's thread, in order with link events."""
@@ -83,9 +86,12 @@ class WorkerLoop:
 
     def run(self, worker: Worker) -> None:
         """Serve until drained. Raises ConfigError if the proxy refuses this worker."""
+        self._thread = threading.get_ident()
         self._join(worker)
         while not (worker.dismissed and worker.idle):
+            self._flush()
             wait_s = min(HEARTBEAT_S, worker.engine.due_s - time.monotonic())
+            wait_s = wait_s if self._link_events.empty() else 0.0
             ready = dict(self._poller.poll(max(0, math.ceil(1000 * wait_s))))
             if self._wake_reader.fileno() in ready:
                 self._wake_reader.recv(4096)
@@ -97,42 +103,61 @@ class WorkerLoop:
             connected = self._socket not in ready or self._receive(worker)
             if self._monitor in ready:
                 connected &= self._still_connected()
+            worker.apply_ended()
+            self._flush()
             worker.advance()
             if self._drain_wanted and not (connected and self._welcomed):
                 break  # no proxy is waiting for anything of ours
             if not connected or not self._send_heartbeat(worker):
                 self._rejoin(worker)
+        self._flush()
         self._close(linger_ms=500)
+
+    def _flush(self) -> None:
+        if not self._unsent:
+            return
+        frames, self._unsent = self._unsent, []
+        # A socket whose handshake was refused takes nothing more; the monitor reports that.
+        with contextlib.suppress(zmq.Again):
+            for batch in self._codec.join(frames):
+                self._socket.send(batch, zmq.NOBLOCK)
+
+    def _arrivals(self) -> Iterator[m.ToWorker]:
+        count = 0
+        while count < MESSAGES_PER_TURN:
+            try:
+                frames = self._codec.split(self._socket.recv(zmq.NOBLOCK))
+            except zmq.Again:
+                return
+            count += len(frames)
+            yield from map(self._codec.for_worker, frames)
 
     def _receive(self, worker: Worker) -> bool:
         """Handle what has come, and say whether the proxy still knows this worker."""
-        for _ in range(MESSAGES_PER_TURN):
-            try:
-                message = self._codec.for_worker(self._socket.recv(zmq.NOBLOCK))
-            except zmq.Again:
-                break
-            except Malformed as error:
-                worker.engine.stats.malformed_messages += 1
-                if not self._welcomed:
-                    raise ConfigError(f"cannot join {self._endpoint.url}: {error}") from None
-                # A request may depend on the message. Joining again makes the proxy retry it.
-                log.warning("refused a message from the proxy: %s", error)
+        try:
+            return all(self._handle(worker, message) for message in self._arrivals())
+        except Malformed as error:
+            worker.engine.stats.malformed_messages += 1
+            if not self._welcomed:
+                raise ConfigError(f"cannot join {self._endpoint.url}: {error}") from None
+            # A request may depend on the message. Joining again makes the proxy retry it.
+            log.warning("refused a message from the proxy: %s", error)
+            return False
+
+    def _handle(self, worker: Worker, message: m.ToWorker) -> bool:
+        self._unanswered_heartbeats = 0
+        match message:
+            case m.Welcome(silence_s):
+                self._welcomed, self._silence_s = True, silence_s
+                self._failed_handshakes = 0
+                self.on_welcome(silence_s)
+                log.info("joined %s as %s worker %s", self._endpoint.url, worker.role, worker.id)
+            case m.Refused(reason):
+                raise ConfigError(f"the proxy refused this worker: {reason}")
+            case m.Rejoin():
                 return False
-            self._unanswered_heartbeats = 0
-            match message:
-                case m.Welcome(silence_s):
-                    self._welcomed, self._silence_s = True, silence_s
-                    self._failed_handshakes = 0
-                    self.on_welcome(silence_s)
-                    log.info(
-                        "joined %s as %s worker %s", self._endpoint.url, worker.role, worker.id
-                    )
-                case m.Refused(reason):
-                    raise ConfigError(f"the proxy refused this worker: {reason}")
-                case m.Rejoin():
-                    return False
-                case _:
-                    worker.handle(message)
+            case _:
+                worker.handle(message)
         return True
 
     def _still_connected(self) -> bool:
@@ -171,6 +196,7 @@ class WorkerLoop:
     def _rejoin(self, worker: Worker) -> None:
         if self._welcomed:
             log.warning("lost touch with the proxy; joining again")
+        self._unsent.clear()
         self._close(linger_ms=0)
         self._open()
         self._join(worker)

@@ -4,8 +4,11 @@ A frame is the byte 2, eight bytes of the schema's digest, which are the protoco
 message in MessagePack. `Refused` has the byte 1 and no digest. Its frame must never change, so
 that any two releases can tell each other that they differ. Version 1, which has no digest, starts
 every frame that way.
+
+Several frames can travel as one batch: the same nine bytes, the byte 0, and an array of the frames.
 """
 
+from collections.abc import Iterator
 from typing import Any, cast
 
 import msgspec
@@ -16,6 +19,7 @@ from kvrelay.common.protocol.schema import schema_digest
 
 _BARE, _WITH_DIGEST = b"\x01", b"\x02"
 _DIGEST_BYTES = 8
+_BATCH_BYTES = 1 << 20  # a larger frame travels alone
 
 
 class Malformed(Exception):
@@ -27,6 +31,8 @@ class Codec:
         # Workers that share a proxy's version must also understand one another's links.
         digest = schema_digest(ToWorker, ToProxy, ChannelMessage)
         self._header = _WITH_DIGEST + digest[:_DIGEST_BYTES]
+        self._batch_header = self._header + b"\x00"
+        self._batch = msgspec.msgpack.Decoder(list[bytes])
         self._encoder = msgspec.msgpack.Encoder()
         self._refusal = msgspec.msgpack.Decoder(Refused)
         self._to_worker = msgspec.msgpack.Decoder(ToWorker)
@@ -36,6 +42,28 @@ class Codec:
         header = _BARE if isinstance(message, Refused) else self._header
         return header + self._encoder.encode(message)
 
+    def join(self, frames: list[bytes]) -> Iterator[bytes]:
+        """The same frames in order, in few batches. A refusal stays readable by any release."""
+        batch: list[bytes] = []
+        room = 0
+        for frame in frames:
+            size = _BATCH_BYTES + 1 if frame.startswith(_BARE) else len(frame)
+            if size > room:
+                yield from self._as_batch(batch)
+                batch, room = [], _BATCH_BYTES
+            batch.append(frame)
+            room -= size
+        yield from self._as_batch(batch)
+
+    def split(self, frame: bytes) -> list[bytes]:
+        """The frames in a batch, or else the frame itself."""
+        if not frame.startswith(self._batch_header):
+            return [frame]
+        try:
+            return self._batch.decode(frame[len(self._batch_header) :])
+        except msgspec.DecodeError as error:
+            raise Malformed(f"a batch of messages is malformed: {error}") from None
+
     def for_worker(self, frame: bytes) -> ToWorker:
         if frame.startswith(_BARE):
             return cast(Refused, self._decode(self._refusal, frame[1:]))
@@ -43,6 +71,9 @@ class Codec:
 
     def for_proxy(self, frame: bytes) -> ToProxy:
         return cast(ToProxy, self._decode(self._to_proxy, self._body(frame, "worker", "proxy")))
+
+    def _as_batch(self, frames: list[bytes]) -> list[bytes]:
+        return frames if len(frames) < 2 else [self._batch_header + self._encoder.encode(frames)]
 
     def _body(self, frame: bytes, sender: str, receiver: str) -> bytes:
         if not frame.startswith(self._header):

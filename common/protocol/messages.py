@@ -219,18 +219,27 @@ class Prefilled(Message):
     prompt_logprobs: list[Logprobs] | None
 
 
-class Announce(Message):
-    """Blocks are on their way. They are always received, even if the job is gone."""
+class BlockRun(Struct, array_like=True, gc=False):
+    """Consecutive blocks of one job."""
 
-    link: int
-    number: int
     job: int
     first: Index  # index in the job's block table
     count: Count
 
 
+class Announce(Message):
+    """A transfer is on its way. Its blocks are always received, even if their job is gone."""
+
+    link: int
+    number: int
+    runs: list[BlockRun]  # in the order of the transfer's blocks
+
+
 class Handover(Message):
-    """Every block is announced. `token` completes the resume record that `Reserve` brought."""
+    """The prompt is prefilled, though some of its blocks may not be announced yet.
+
+    `token` completes the resume record that `Reserve` brought.
+    """
 
     link: int
     job: int
@@ -243,7 +252,7 @@ class Arrived(Message):
 
     job: int
     kv_bytes: int
-    transfer_s: float
+    transfer_s: float  # of a transfer that carried other jobs too, its part by blocks
 
 
 class Tokens(Message):

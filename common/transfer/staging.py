@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import groupby
 
 import torch
 from torch import Tensor
 
+from kvrelay.common.engine.links import DISCARD
 from kvrelay.common.runner.interface import BlockStore
 from kvrelay.common.transfer.device import Device, DeviceStream
 
@@ -68,10 +70,15 @@ class StagingBuffer:
             self._to_wire(data.numel())
 
     def scatter(self, blocks: list[int]) -> None:
-        with self._on_stream():
-            ids, data = self._select(blocks)
-            self._from_wire(data.numel())
-            self._store.scatter_blocks(ids, data)
+        start = 0
+        for discarded, group in groupby(blocks, lambda block: block == DISCARD):
+            run = list(group)
+            if not discarded:
+                with self._on_stream():
+                    ids, data = self._select(run, start)
+                    self._from_wire(data.numel(), start)
+                    self._store.scatter_blocks(ids, data)
+            start += len(run) * self._store.block_bytes
 
     def write(self, source: Tensor) -> None:
         """Stage host bytes by the path that gathered blocks take."""
@@ -96,16 +103,18 @@ class StagingBuffer:
             finally:
                 self._stream.synchronize()
 
-    def _select(self, blocks: list[int]) -> tuple[Tensor, Tensor]:
+    def _select(self, blocks: list[int], start: int = 0) -> tuple[Tensor, Tensor]:
+        """The blocks' ids on the device, and their bytes from `start` in the buffer."""
         count, block_bytes = len(blocks), self._store.block_bytes
         self._host_ids.numpy()[:count] = blocks
         self._device.copy(self._ids[:count], self._host_ids[:count])
-        return self._ids[:count], self._data[: count * block_bytes].view(count, block_bytes)
+        data = self._data[start : start + count * block_bytes]
+        return self._ids[:count], data.view(count, block_bytes)
 
     def _to_wire(self, size: int) -> None:
         if self._wire is not self._data:
             self._device.copy(self._wire[:size], self._data[:size])
 
-    def _from_wire(self, size: int) -> None:
+    def _from_wire(self, size: int, start: int = 0) -> None:
         if self._wire is not self._data:
-            self._device.copy(self._data[:size], self._wire[:size])
+            self._device.copy(self._data[start : start + size], self._wire[start : start + size])

@@ -64,7 +64,7 @@ class Cluster:
         ids = itertools.count(secrets.randbits(60))
         self.workers = WorkerRegistry(config.model)
         self.links = LinkTable(self.workers, config.kv_transport, ids)
-        router = Router(config, self.workers, self.links)
+        router = Router(config, self.workers, self.links, clock)
         self.dispatcher = Dispatcher(config, router, ids, self.counters, clock, defer)
         self._rebalancer = Rebalancer(config.rebalance_window_s) if config.rebalance else None
         self._post = post
@@ -200,8 +200,8 @@ class Cluster:
 
     def _on_link_message(self, worker: WorkerHandle, link: LinkHandle, message: m.ToProxy) -> None:
         match message:
-            case m.Announce(count=count):
-                link.kv_bytes += count * worker.hardware.block_bytes
+            case m.Announce(runs=runs):
+                link.kv_bytes += sum(run.count for run in runs) * worker.hardware.block_bytes
                 link.receiver.send(message)
             case m.Handover():
                 link.receiver.send(message)

@@ -6,10 +6,9 @@ import itertools
 import logging
 import time
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
 import zmq
-import zmq.asyncio
 from zmq.auth.thread import ThreadAuthenticator
 
 from kvrelay.common.config import ClusterConfig
@@ -26,7 +25,8 @@ log = logging.getLogger(__name__)
 
 TICK_S = 0.2
 ANSWER_WAIT_S = 2.0  # for fresh stats; a slower worker is shown with its previous ones
-MESSAGES_PER_TURN = 16
+MESSAGES_PER_TURN = 1024  # so that a flood from a worker cannot shut out the clients
+_MORE_FOLLOWS = zmq.NOBLOCK | zmq.SNDMORE
 
 
 class _OnlyOurWorkers:
@@ -53,7 +53,8 @@ class ClusterService:
         router.linger = 0
         if secret is not None:
             self._enable_curve(router, ClusterKeys.derive(secret))
-        self._socket = zmq.asyncio.Socket.from_socket(router)
+        self._socket: zmq.Socket[bytes] = router
+        self._unsent: dict[bytes, list[bytes]] = {}  # for each peer written to in this turn
         self._url = endpoint.url
         self._pings = itertools.count(1)
         self._waiting_for_workers = 0
@@ -113,44 +114,84 @@ class ClusterService:
             ) from None
 
     async def run(self) -> None:
-        async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._listen())
-            tasks.create_task(self._tick())
+        loop, descriptor = asyncio.get_running_loop(), self._socket.fileno()
+        loop.add_reader(descriptor, self._exchange)
+        try:
+            while True:
+                self._exchange()
+                await asyncio.sleep(TICK_S)
+                # A fixed step, so that a pause of the proxy does not count as the workers' silence.
+                self.cluster.tick(TICK_S)
+                self._changed.set()
+        finally:
+            loop.remove_reader(descriptor)
 
     def close(self) -> None:
         if self._authenticator is not None:
             self._authenticator.stop()
         self._context.destroy(linger=0)
 
-    async def _listen(self) -> None:
-        for count in itertools.count():
-            peer, *frames = await self._socket.recv_multipart()
-            try:
-                if len(frames) != 1:
-                    raise Malformed("a message is one frame")
-                message = self._codec.for_proxy(frames[0])
-            except Malformed as error:
-                self.cluster.reject_frame(peer, str(error))
-            else:
-                try:
-                    self.cluster.receive(peer, message)
-                except Exception:
-                    log.exception("cannot handle a worker's %s", type(message).__name__)
-                    self.cluster.drop_worker(peer)
-                self._changed.set()
-            if not count % MESSAGES_PER_TURN:
-                await asyncio.sleep(0)  # a receive that is ready does not yield to the loop
+    def _exchange(self) -> None:
+        """Send what waits, and handle what has come, without HTTP work in between.
 
-    async def _tick(self) -> None:
-        while True:
-            await asyncio.sleep(TICK_S)
-            # A fixed step, so that a pause of the proxy does not count as the workers' silence.
-            self.cluster.tick(TICK_S)
+        ZeroMQ signals its descriptor only when it changes, and a send can use up that signal. So
+        every send is followed by a call of this, which ends on a receive that finds nothing.
+        """
+        count = 0
+        while not self._socket.closed:
+            self._flush()
+            if count >= MESSAGES_PER_TURN:
+                self._defer(self._exchange)
+                return
+            try:
+                peer, *parts = self._socket.recv_multipart(zmq.NOBLOCK)
+            except zmq.Again:
+                return
+            count += self._handle(peer, parts)
             self._changed.set()
 
+    def _handle(self, peer: bytes, parts: list[bytes]) -> int:
+        """Returns the number of messages, counting a malformed frame as one."""
+        try:
+            if len(parts) != 1:
+                raise Malformed("a message is one frame")
+            messages = [self._codec.for_proxy(frame) for frame in self._codec.split(parts[0])]
+        except Malformed as error:
+            self.cluster.reject_frame(peer, str(error))
+            return 1
+        for message in messages:
+            try:
+                self.cluster.receive(peer, message)
+            except Exception:
+                log.exception("cannot handle a worker's %s", type(message).__name__)
+                self.cluster.drop_worker(peer)
+        return len(messages)
+
     def _post(self, peer: bytes, message: m.Message) -> bool:
-        sent = self._socket.send_multipart([peer, self._codec.encode(message)], zmq.NOBLOCK)
-        return cast(asyncio.Future[None], sent).exception() is None  # NOBLOCK: it is done
+        """A turn's first message to a peer goes at once, and shows whether the peer is there."""
+        frame = self._codec.encode(message)
+        if peer in self._unsent:
+            self._unsent[peer].append(frame)
+            return True
+        if not self._unsent:
+            self._defer(self._exchange)
+        if sent := self._send(peer, frame):
+            self._unsent[peer] = []
+        return sent
+
+    def _flush(self) -> None:
+        for peer, frames in self._unsent.items():
+            for batch in self._codec.join(frames):
+                self._send(peer, batch)  # a failure shows again at the peer's next message
+        self._unsent.clear()
+
+    def _send(self, peer: bytes, frame: bytes) -> bool:
+        try:
+            self._socket.send(peer, _MORE_FOLLOWS)
+            self._socket.send(frame, zmq.NOBLOCK)
+        except zmq.ZMQError:
+            return False
+        return True
 
     def _defer(self, call: Callable[[], None]) -> None:
         asyncio.get_running_loop().call_soon(call)

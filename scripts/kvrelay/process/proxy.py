@@ -17,6 +17,9 @@ if TYPE_CHECKING:
     from kvrelay.proxy.cluster.cluster import Observer
 
 BACKLOG = 4096
+# libuv accepts one connection from a descriptor in each turn of the event loop, and a busy turn is
+# long. With one descriptor, requests would wait unseen in the backlog while the workers idle.
+ACCEPTS_PER_TURN = 16
 KEEP_ALIVE_S = 75  # above clients' own limits, so that they close an idle connection first
 SHUTDOWN_GRACE_S = 5
 GC_THRESHOLD = 20_000  # at Python's 700, one step's futures and deltas set off a collection
@@ -99,7 +102,7 @@ async def _serve(spec: ProxySpec, observer: "Observer") -> None:
         service.bind()
         async with asyncio.TaskGroup() as tasks:
             control = tasks.create_task(service.run())
-            await server.serve([listener])
+            await server.serve([listener, *(listener.dup() for _ in range(ACCEPTS_PER_TURN - 1))])
             control.cancel()
 
 

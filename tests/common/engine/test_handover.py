@@ -210,7 +210,7 @@ def test_a_transfer_keeps_its_blocks_after_a_cancel_until_it_has_really_ended():
     sim.run()
     request.hang_up()
     sim.run()
-    assert [node.stats.blocks_held for node in sim.nodes] == [5, 5]
+    assert [node.stats.blocks_held for node in sim.nodes] == [5, 3]  # two are not announced yet
     for node in sim.nodes:
         node.links_paused = False
     sim.assert_clean()

@@ -324,7 +324,7 @@ def test_an_empty_cluster_still_refuses_another_dtype():
     [
         m.Heartbeat(m.Stats(max_num_seqs=0)),
         m.Granted(1, -1),
-        m.Announce(1, 0, 1, 0, 0),
+        m.Announce(1, 0, [m.BlockRun(1, 0, 0)]),
         m.Handover(1, 1, -5, False),
         m.Tokens([Token(1, 0, 0, 2**40)]),
     ],
