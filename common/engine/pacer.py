@@ -13,7 +13,8 @@ from kvrelay.common.protocol.step_times import StepTimes, StepWork
 
 # The default target leaves prefill the time of this many lone decode steps in each gap.
 DEFAULT_PREFILL_STEPS = 2.0
-LEAST_DEFAULT_PREFILL_S = 0.01  # no reader sees less, and smaller steps waste a fast device
+# A worker's own prefill gets at least this. No reader sees it, and less would waste a fast device.
+LEAST_DEFAULT_PREFILL_S = 0.05
 # Under a target that decoding alone misses, prefill still gets this much of the decodes' time.
 LEAST_PREFILL_SHARE = 0.25
 
@@ -71,7 +72,9 @@ class Pacer:
             return -math.inf
         return self.began_s + (1 - PLANNING_SHARE) * expected_s
 
-    def allowed_s(self, budget: Budget, decodes: StepWork, slowdown: float = 1.0) -> float:
+    def allowed_s(
+        self, budget: Budget, decodes: StepWork, slowdown: float = 1.0, lending: bool = False
+    ) -> float:
         """The gap to plan for beside these decodes: their own time, and the rest for prefill."""
         times = self.step_times
         if times is None or budget.target_gap_s == 0:
@@ -79,7 +82,7 @@ class Pacer:
         decodes_s = slowdown * (times.seconds(decodes) if decodes.decodes else times.lone_decode_s)
         if budget.target_gap_s is None:
             prefill_s = slowdown * DEFAULT_PREFILL_STEPS * times.lone_decode_s
-            prefill_s = max(prefill_s, LEAST_DEFAULT_PREFILL_S)
+            prefill_s = prefill_s if lending else max(prefill_s, LEAST_DEFAULT_PREFILL_S)
         else:
             prefill_s = budget.target_gap_s / self._margin - decodes_s
         return decodes_s + max(prefill_s, LEAST_PREFILL_SHARE * decodes_s)
@@ -100,7 +103,7 @@ class Pacer:
                 pace.threads = max(1, self._all_threads // (1 + len(others)))
                 pace.slowdown = times.slowdown(pace.threads, self._all_threads)
             return pace
-        gap_s = self.allowed_s(budget, decodes, pace.slowdown)
+        gap_s = self.allowed_s(budget, decodes, pace.slowdown, lending=not has_prompts)
         if budget.target_gap_s and gap_s < budget.target_gap_s / self._margin * 1.001:
             pace.gap_s = gap_s
         if not has_prompts:

@@ -177,7 +177,7 @@ class Node:
 
     def __init__(
         self, sim, role, blocks=64, caching=True, policy="fcfs", identity=None, gpu="cpu",
-        step_times=None, **budget,
+        step_times=None, cores=None, **budget,
     ):  # fmt: skip
         self.inbox, self.outbox, self.events = deque(), deque(), deque()
         self.frozen = self.device_paused = self.links_paused = self.exited = False
@@ -188,7 +188,7 @@ class Node:
         budget = Budget(
             **{"max_num_seqs": 8, "max_num_batched_tokens": 16, "target_gap_s": 0.0} | budget
         )
-        pacer = Pacer(lambda: sim.now_s, step_times=step_times)
+        pacer = Pacer(lambda: sim.now_s, cores, step_times)
         self.scheduler = Scheduler(
             BlockPool(blocks), BLOCK, budget, budget.max_running, caching, pacer
         )

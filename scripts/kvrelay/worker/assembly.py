@@ -18,7 +18,6 @@ from kvrelay.common.engine.worker import Handler, Worker
 from kvrelay.common.parallel.followers import Followers
 from kvrelay.common.parallel.lockstep import LockstepRunner
 from kvrelay.common.protocol.messages import Hardware, Identity, Message
-from kvrelay.common.runner.precision import choose_precision
 from kvrelay.decode_node.inbound import Inbound
 from kvrelay.kernels.cpu.build import load_core
 from kvrelay.prefill_node.outbound import Outbound
@@ -59,7 +58,7 @@ def assemble_worker(
     )
     steps = LockstepRunner(runner, followers) if followers else runner
     engine = Engine(scheduler, steps, grammars, options.scheduling_policy == "priority", send, wake)
-    precision = choose_precision(config, runner.kernels)
+    precision = runner.precision
     identity = Identity(
         model=config.model.fingerprint,
         tokenizer=config.model.tokenizer_digest,

@@ -1,0 +1,105 @@
+"""What `--disaggregate auto` chooses, where a step takes 10 ms and 1 ms for each token."""
+
+import pytest
+from msgspec.structs import replace
+
+from kvrelay.common.protocol import messages as m
+from support.simulation import STEP_TIMES, Simulation
+
+NODE = {
+    "blocks": 2000, "max_num_batched_tokens": 256, "max_num_seqs": 32, "step_times": STEP_TIMES,
+    "target_gap_s": None,
+}  # fmt: skip
+SPLIT, ON_DECODE, KEPT = ["prefill", "decode"], ["decode"], ["prefill"]
+
+
+def cluster(*roles, streams=0, disaggregate="auto", **node):
+    """Its devices are paused, so that its load stays as it is."""
+    sim = Simulation(
+        *roles or SPLIT, node=NODE | node, disaggregate=disaggregate, local_prefill_tokens=4
+    )
+    running = [sim.submit(sim.text(4), 200) for _ in range(streams)]
+    sim.step_devices()
+    while not all(request.read().outputs[0] for request in running):
+        sim.step_devices()
+    sim.wait(0.2)
+    return sim
+
+
+def roles_for(sim, tokens, max_tokens=8):
+    request = sim.submit(tokens, max_tokens)
+    roles = {node.worker.id: node.worker.role for node in sim.nodes}
+    return [roles[worker] for worker in request.report.breakdown.workers]
+
+
+def finish(sim):
+    for node in sim.nodes:
+        node.device_paused = False
+    sim.assert_clean()
+    for request in sim.requests:
+        request.assert_same()
+
+
+def test_an_idle_prefill_worker_takes_a_prompt_and_the_decode_worker_the_next():
+    sim = cluster(streams=1)
+    assert roles_for(sim, sim.text(600)) == SPLIT
+    assert roles_for(sim, sim.text(600)) == ON_DECODE
+    # Beside streams it prefills more slowly, so its queue now counts for more.
+    assert roles_for(sim, sim.text(600)) == SPLIT
+    assert sim.cluster.counters["prefilled_on_decode"] == 1 + 1
+    finish(sim)
+
+
+def test_by_default_every_prompt_goes_to_a_prefill_worker():
+    sim = cluster(streams=20, disaggregate="always")
+    assert [roles_for(sim, sim.text(600)) for _ in range(3)] == [SPLIT] * 3
+
+
+@pytest.mark.parametrize(("target_s", "expected"), [(0.2, ON_DECODE), (0.02, SPLIT)])
+def test_a_tight_target_keeps_prompts_off_the_decode_worker(target_s, expected):
+    sim = cluster(streams=1, target_gap_s=target_s)
+    assert [roles_for(sim, sim.text(600)) for _ in range(2)] == [SPLIT, expected]
+
+
+def test_a_cache_hit_on_the_decode_worker_counts():
+    sim = cluster()
+    chat = sim.submit(sim.text(4), 300)
+    finish(sim)
+    assert roles_for(sim, chat.prompt.tokens + chat.outputs[0] + sim.text(50)) == ON_DECODE
+    finish(sim)
+
+
+@pytest.mark.parametrize(("transfer_s", "expected"), [(0.01, SPLIT), (5.0, ON_DECODE)])
+def test_a_slow_link_counts(transfer_s, expected):
+    sim = cluster(streams=1)
+    (link,) = sim.cluster.links.by_id.values()
+    link.record(m.Arrived(0, 100 * 150, transfer_s))
+    assert roles_for(sim, sim.text(600)) == expected
+
+
+def test_when_decode_is_scarce_a_prefill_worker_with_nothing_queued_keeps_the_request():
+    sim = cluster(streams=20)
+    assert roles_for(sim, sim.text(20)) == KEPT
+    assert roles_for(sim, sim.text(20)) != KEPT
+    assert sim.cluster.counters["kept_on_prefill"] == 1
+    finish(sim)
+
+
+def test_while_the_decode_worker_is_full_the_prefill_worker_serves():
+    sim = cluster(streams=2, max_num_seqs=2)
+    assert [roles_for(sim, sim.text(20)) for _ in range(2)] == [KEPT, KEPT]
+    finish(sim)
+
+
+def test_a_decode_worker_that_never_prefilled_is_estimated_by_a_like_workers_model():
+    sim = cluster(streams=1)
+    prefiller, decoder = (node.handle for node in sim.nodes)
+    prefiller.stats = replace(prefiller.stats, tokens_prefilled=1000)
+    decodes_only = replace(STEP_TIMES, tokens=(1, 2), layers_s=(0.011, 0.012))
+    decoder.stats = replace(decoder.stats, step_times=decodes_only, tokens_prefilled=0)
+    assert [roles_for(sim, sim.text(600)) for _ in range(2)] == [SPLIT, ON_DECODE]
+
+
+def test_before_any_step_is_measured_requests_are_split():
+    sim = cluster(step_times=None)
+    assert [roles_for(sim, sim.text(600)) for _ in range(2)] == [SPLIT] * 2
