@@ -56,12 +56,12 @@ def build_runner(
         notices.append(_SHARED_GPU_NOTICE)
     try:
         _agree_on_kernels(config, ranks, kernels)
-        model = load_model(config, kernels, ranks)
+        model = load_model(config, kernels, ranks, precision, share=True)
         if not (on_gpu and model.capturable) or config.enforce_eager or host_waits:
             graphs = None
         make = partial(
             ModelRunner, model, config, graphs,
-            host_waits=host_waits, kernels=kernels, dtype=precision.dtype, notices=notices,
+            host_waits=host_waits, kernels=kernels, precision=precision, notices=notices,
         )  # fmt: skip
         if on_gpu:
             return start_on_gpu(config, lambda pool: make(pool=pool), ranks)

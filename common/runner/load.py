@@ -1,6 +1,8 @@
 """Loads a model into the executor of a kind of kernels."""
 
 import functools
+from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, Literal
 
 import torch
@@ -14,6 +16,9 @@ from kvrelay.common.models.spec import layer_prefix
 from kvrelay.common.models.tensors import Declaration, Declarations, Linear, RopeTable, Vector
 from kvrelay.common.runner.pool_size import wanted_context
 from kvrelay.common.runner.precision import Precision, choose_precision
+from kvrelay.common.runner.weight_sharing import open_shared_weights
+from kvrelay.kernels.cpu import build as core_build
+from kvrelay.kernels.cpu.executor import CpuExecutor
 from kvrelay.kernels.eager import EagerExecutor
 from kvrelay.kernels.executor import Executor, PoolShape
 from kvrelay.kernels.interface import Ranks
@@ -25,24 +30,44 @@ ChosenKernels = Literal["cpu", "triton", "reference"]
 
 
 def load_model(
-    config: RunnerConfig, kernels: ChosenKernels, ranks: Ranks | None = None
+    config: RunnerConfig,
+    kernels: ChosenKernels,
+    ranks: Ranks | None = None,
+    precision: Precision | None = None,
+    share: bool = False,
 ) -> Executor[Any]:
-    """One rank's `Model`, with its weights and an empty pool."""
+    """One rank's `Model`, with its weights and an empty pool.
+
+    precision: what `choose_precision` gives, if the caller has it already.
+    share: on the CPU core, map one copy of the packed matrices with the host's other workers.
+    """
     assert (ranks is None) == (config.shard.size == 1)
-    precision = choose_precision(config, kernels)
+    precision = precision or choose_precision(config, kernels)
+    dtype: torch.dtype = getattr(torch, precision.weights)
     as_stored = kernels == "cpu" and precision.dtype == "float32"
-    dtype = None if as_stored else getattr(torch, precision.weights)
-    weights = Weights(config.model, dtype, config.device, config.shard, config.quantization)
-    executor = _new_executor(config, kernels, precision, ranks)
-    decoder = _load_decoder(config, weights, executor)
-    weights.check_unchanged()
-    executor.set_forward(decoder.forward, decoder.head)
-    return executor
+    weights = Weights(
+        config.model, None if as_stored else dtype, config.device, config.shard, config.quantization
+    )
+    pool, vocab_size = _pool_shape(config, precision), config.model.spec.vocab_size
+    if kernels != "cpu":
+        chosen = _triton(config, dtype) if kernels == "triton" else _reference(config)
+        eager = EagerExecutor(chosen, torch.device(config.device), pool, vocab_size, dtype, ranks)
+        return _fill(eager, config, weights)
+    core, threads = core_build.load_core(), config.shared_cores or config.threads
+    dot = precision.arithmetic == "bfloat16"
+    with open_shared_weights(config, precision, core) if share else nullcontext() as shared:
+        executor = CpuExecutor(core, threads, pool, vocab_size, dtype, ranks, dot, shared)
+        next_packed = executor.take_shared_matrix if shared and shared.sealed else None
+        return _fill(executor, config, weights, next_packed)
 
 
-def _load_decoder(
-    config: RunnerConfig, weights: Weights, executor: Executor[Weight]
-) -> Decoder[Weight]:
+def _fill(
+    executor: Executor[Weight],
+    config: RunnerConfig,
+    weights: Weights,
+    next_packed: Callable[[], Weight] | None = None,
+) -> Executor[Weight]:
+    """next_packed: gives each matrix in turn, so that none is read."""
     spec = config.model.spec
 
     @functools.cache
@@ -54,6 +79,8 @@ def _load_decoder(
         match declared:
             case Vector():
                 return executor.take_tensor(weights.vector(declared, prefix))
+            case Linear() if next_packed:
+                return next_packed()
             case Linear():
                 return executor.take_matrix(*weights.linear(declared, prefix), declared.gated)
             case RopeTable():
@@ -67,30 +94,21 @@ def _load_decoder(
         load_all(layer.tensors(spec.hidden_size), layer_prefix(index))
         for index, layer in enumerate(spec.layers)
     ]
-    return Decoder(spec, config.shard, outer, layers)
+    weights.check_unchanged()
+    decoder = Decoder(spec, config.shard, outer, layers)
+    executor.set_forward(decoder.forward, decoder.head)
+    return executor
 
 
-def _new_executor(
-    config: RunnerConfig, kernels: ChosenKernels, precision: Precision, ranks: Ranks | None
-) -> Executor[Any]:
+def _pool_shape(config: RunnerConfig, precision: Precision) -> PoolShape:
     spec = config.model.spec
-    dtype: torch.dtype = getattr(torch, precision.weights)
-    pool = PoolShape(
+    return PoolShape(
         caches=len(spec.layers),
         kv_heads=len(spec.kv_heads.held_units(config.shard)),
         head_dim=spec.kv_heads.unit_length,
         block_size=config.block_size,
         dtype=torch.float8_e4m3fn if precision.kv == "fp8" else getattr(torch, precision.kv),
     )
-    if kernels == "cpu":
-        from kvrelay.kernels.cpu.build import load_core
-        from kvrelay.kernels.cpu.executor import CpuExecutor
-
-        dot = precision.arithmetic == "bfloat16"
-        threads = config.shared_cores or config.threads
-        return CpuExecutor(load_core(), threads, pool, spec.vocab_size, dtype, ranks, dot)
-    chosen = _triton(config, dtype) if kernels == "triton" else _reference(config)
-    return EagerExecutor(chosen, torch.device(config.device), pool, spec.vocab_size, dtype, ranks)
 
 
 def _reference(config: RunnerConfig) -> TensorKernels:

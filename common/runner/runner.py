@@ -15,6 +15,7 @@ from kvrelay.common.runner.block_copies import BlockCopier, CopyRound
 from kvrelay.common.runner.interface import Model
 from kvrelay.common.runner.logprobs import CANDIDATE_STEP, SampleLogprobs, Scoring
 from kvrelay.common.runner.pool_size import PoolSize, size_host_pool
+from kvrelay.common.runner.precision import Precision, choose_precision
 from kvrelay.common.runner.rows import Patch, RowState
 from kvrelay.common.runner.sampler import GrammarMasks, LogitsProcessing, Sampler
 from kvrelay.common.runner.staging import Array, Staging, Upload, aligned, send
@@ -104,7 +105,7 @@ class ModelRunner:
         pool: PoolSize | None = None,
         host_waits: bool = False,
         kernels: str | None = None,
-        dtype: str | None = None,
+        precision: Precision | None = None,
         notices: Sequence[str] = (),
     ) -> None:
         device = torch.device(config.device)
@@ -113,7 +114,8 @@ class ModelRunner:
         self.num_blocks = pool.num_blocks
         self.max_model_len = pool.max_model_len
         self.kernels = kernels or config.kernels
-        self.dtype = dtype or config.dtype or config.model.spec.checkpoint_dtype
+        self.precision = precision or choose_precision(config, self.kernels)
+        self.dtype = self.precision.dtype
         self.device_id = _device_id(device)
         self.notices = [*notices, *pool.notices]
 

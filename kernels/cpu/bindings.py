@@ -43,7 +43,8 @@ class PoolShape(Structure):
 class Weights(Structure):
     _fields_ = (
         *_fields(c_void_p, "values bias scales"),
-        *_fields(c_int32, "type group count outputs inputs gated"),
+        *_fields(c_int32, "type group count outputs inputs gated biased"),
+        ("packed", c_void_p),
     )
 
 
@@ -122,6 +123,10 @@ def declare_functions(library: CDLL) -> CDLL:
         "core_create": (address, [POINTER(PoolShape), count]),
         "core_pack": (address, [address, POINTER(Weights)]),
         "core_take_rows": (address, [address, count, POINTER(c_size_t)]),
+        "core_packed_bytes": (c_size_t, [POINTER(Weights)]),
+        "core_map_file": (address, [address, c_size_t, count, count]),
+        "core_unmap_file": (None, [address, c_size_t]),
+        "core_collapse_pages": (count, [address, c_size_t]),
         "core_load_program": (c_int, [address, POINTER(Program)]),
         "core_allocate_pool": (c_int, [address, count]),
         "core_share": (None, [address, address, count]),

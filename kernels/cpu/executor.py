@@ -12,6 +12,7 @@ from kvrelay.kernels.cpu import bindings
 from kvrelay.kernels.cpu.bindings import check_address, check_status
 from kvrelay.kernels.cpu.ledger import Ledger
 from kvrelay.kernels.cpu.recorder import CoreWeight, PackedMatrix, Recorder, SymbolicRows
+from kvrelay.kernels.cpu.shared_weights import SharedWeights
 from kvrelay.kernels.executor import Executor, PoolShape
 from kvrelay.kernels.interface import Batch, Matrix, Quantized, Ranks, SamplingRows
 from kvrelay.kernels.operations import Operations
@@ -67,14 +68,19 @@ class CpuExecutor(Executor[CoreWeight]):
         dtype: torch.dtype,
         ranks: Ranks | None,
         bfloat16_dot: bool = False,
+        shared: SharedWeights | None = None,
     ) -> None:
-        """bfloat16_dot: weights and KV in bfloat16 meet activations that are rounded to it."""
+        """bfloat16_dot: weights and KV in bfloat16 meet activations that are rounded to it.
+
+        shared: where the packed matrices lie, if not in the core's own memory.
+        """
         super().__init__(pool, vocab_size, dtype, ranks)
         assert pool.block_size.bit_count() == 1
         assert not bfloat16_dot or library.core_has_bfloat16_dot()
         self._bfloat16_dot = bfloat16_dot
         self._kv_type = _type_name(pool.dtype, bfloat16_dot and pool.dtype == torch.bfloat16)
         self._library = library
+        self._shared = shared
         self._tensors: list[Tensor] = []  # the program points into them
         self._stepping = threading.Lock()  # the threads and the activations serve one call
         kv_type = bindings.ELEMENT_TYPES.index(self._kv_type)
@@ -102,12 +108,22 @@ class CpuExecutor(Executor[CoreWeight]):
         (experts,), outputs = stack or (0,), rows // 2 if gated else rows
         native = _weights(matrix, self._bfloat16_dot)
         native.count, native.outputs, native.inputs = experts or 1, outputs, inputs
-        native.gated = gated
+        native.gated, native.biased = gated, bias is not None
         if bias is not None:
             bias = bias.float()
             native.bias = _address(bias, torch.float32, *stack, rows)
+        if self._shared is not None:
+            self._shared.append(native, experts)
+        return self._pack(native, experts)
+
+    def take_shared_matrix(self) -> CoreWeight:
+        """In place of `take_matrix`: the next of the matrices that another worker has packed."""
+        assert self._shared is not None
+        return self._pack(*self._shared.read_next())
+
+    def _pack(self, native: bindings.Weights, experts: int) -> PackedMatrix:
         address = check_address(self._library.core_pack(self._core, native))
-        return PackedMatrix(address, experts, outputs, inputs, gated)
+        return PackedMatrix(address, experts, native.outputs, native.inputs, bool(native.gated))
 
     def set_forward(
         self,

@@ -89,7 +89,7 @@ def test_ranks_that_share_a_gpu_say_so_and_capture_nothing(monkeypatch):
     monkeypatch.setattr(build, "select_device", lambda name: True)
     monkeypatch.setattr(build, "gpu_budget_bytes", lambda config: 1 << 30)
     monkeypatch.setattr(TableModel, "capturable", True, raising=False)
-    monkeypatch.setattr(build, "load_model", lambda *_: TableModel(torch.eye(64)))
+    monkeypatch.setattr(build, "load_model", lambda *_, **__: TableModel(torch.eye(64)))
     for name in ("reset_peak_memory_stats", "max_memory_reserved"):
         monkeypatch.setattr(torch.cuda, name, lambda device: 0)
     pool = lambda config, *_: PoolSize(30 - config.shard.rank, 64)  # noqa: E731

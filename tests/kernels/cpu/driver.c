@@ -78,7 +78,7 @@ static const Matrix *matrices(Builder *b, int type, int count, int outputs, int 
     void *values = random_weights(type, rows * inputs, &b->state);
     const float *bias = count == 1 ? b->bias : NULL;
     Weights w = {values, bias, scales, usable(type), inputs / groups,
-                 count, outputs, inputs, gated};
+                 count, outputs, inputs, gated, bias != NULL, NULL};
     const Matrix *packed = core_pack(b->core, &w);
     require(packed != NULL, "pack");
     free(values);
