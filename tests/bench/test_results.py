@@ -135,7 +135,7 @@ def test_a_narrow_terminal_breaks_no_name_and_drops_no_column(capsys):
     rows = [
         line.split("decode")[1] for line in shown.splitlines() if "1 prefill + 1 decode " in line
     ]
-    assert len(" ".join(rows).split()) == 7 + 6
+    assert len(" ".join(rows).split()) == 9 + 6
 
 
 def test_ratios_favour_the_better_side_and_skip_flawed_rounds():
@@ -144,3 +144,14 @@ def test_ratios_favour_the_better_side_and_skip_flawed_rounds():
     assert THROUGHPUT.advantages(ours, theirs) == [3]
     lower_is_better = type(THROUGHPUT)("", THROUGHPUT.path)
     assert lower_is_better.advantages(theirs, ours) == [3]
+
+
+def test_rounds_are_ranked_by_their_medians_and_hide_no_failure():
+    lucky = [run_with(share, label="lucky") for share in (1.0, 0.5, 0.6)]
+    steady = [run_with(share, label="steady") for share in (0.8, 0.1, 0.7)]
+    steady[1] = replace(steady[1], failed=2, errors={"broke": 2})
+    series = Series(purpose="compare", runs=[*lucky, *steady])
+    conclude(series)
+    assert series.best == "steady"
+    assert [figures.goodput.share for figures in series.medians.values()] == [0.6, 0.7]
+    assert (series.medians["steady"].failed, series.medians["steady"].errors) == (2, {"broke": 2})

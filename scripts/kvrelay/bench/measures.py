@@ -34,6 +34,7 @@ class Measure:
 
 
 THROUGHPUT = Measure("output tokens/s", "output_tokens_per_s", higher_is_better=True)
+GOODPUT = Measure("goodput, requests/s", "goodput.requests_per_s", higher_is_better=True)
 _TTFT = Measure("TTFT p50, ms", "ttft_ms.p50")
 _TPOT = Measure("TPOT p50, ms", "tpot_ms.p50")
 _INTERFERENCE = (
@@ -42,12 +43,16 @@ _INTERFERENCE = (
     Measure("chats' longest gap, ms", "interference.gap_ms.max"),
     Measure("long prompts' TTFT, ms", "interference.ttft_ms.mean"),
 )
+_TTFT_TAIL = Measure("TTFT p90, ms", "ttft_ms.p90")
+_FINISH = Measure("mean time to finish, ms", "e2e_ms.mean")
+_GAP_TAIL = Measure("gap p99, ms", "itl_ms.p99")
+_LONGEST_GAP = Measure("longest gap, ms", "itl_ms.max")
 _GENERAL = (
     _TTFT,
     Measure("TTFT p99, ms", "ttft_ms.p99"),
     _TPOT,
-    Measure("gap p99, ms", "itl_ms.p99"),
-    Measure("longest gap, ms", "itl_ms.max"),
+    _GAP_TAIL,
+    _LONGEST_GAP,
     THROUGHPUT,
 )
 
@@ -59,6 +64,15 @@ def is_complete(run: Run) -> bool:
 
 def all_measures(run: Run) -> tuple[Measure, ...]:
     return (*_INTERFERENCE, THROUGHPUT) if run.load.startswith("interference:") else _GENERAL
+
+
+def shape_measures(run: Run, *, brief: bool = False) -> tuple[Measure, ...]:
+    """By which shapes are compared. `brief`: only as many as a picture has room for."""
+    if run.load.startswith("interference:"):
+        return all_measures(run)
+    if brief:
+        return (_TTFT_TAIL, _FINISH, _GAP_TAIL, _LONGEST_GAP)
+    return (_TTFT, _TTFT_TAIL, _FINISH, _TPOT, _GAP_TAIL, _LONGEST_GAP, THROUGHPUT)
 
 
 def headline_measures(run: Run) -> tuple[Measure, ...]:

@@ -7,18 +7,19 @@ from pathlib import Path
 
 import msgspec
 
-from kvrelay.bench.results import Result
 from kvrelay.common.errors import ConfigError
 
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
 
-def check_paths(output: Path | None, plot: Path | None, source: Path | None) -> None:
+def check_paths(
+    output: Path | None, plot: Path | None, *sources: Path | None, profile: Path | None = None
+) -> None:
     """Find out before a run, not after it, that its results have nowhere to go."""
     if plot is not None and plot.suffix.lower() not in PLOT_SUFFIXES:
         raise ConfigError(f"--plot {plot}: the name must end in {', '.join(PLOT_SUFFIXES)}")
-    taken = [os.path.realpath(source)] if source else []
-    for flag, path in (("--output", output), ("--plot", plot)):
+    taken = [os.path.realpath(source) for source in sources if source]
+    for flag, path in (("--output", output), ("--plot", plot), ("--save-profile", profile)):
         if path is None:
             continue
         real = Path(os.path.realpath(path))
@@ -43,7 +44,7 @@ class ResultFile:
         self.notes: list[str] = []
         self._saved = False
 
-    def save(self, result: Result) -> None:
+    def save(self, result: msgspec.Struct) -> None:
         data = msgspec.json.encode(result) + b"\n"
         try:
             self._replace(data)

@@ -163,7 +163,12 @@ class Series(Struct, kw_only=True, tag="series", tag_field="kind"):
     not_run: dict[str, str] = {}  # shapes that could not serve, and why
     highest_rate: dict[str, float | None] = {}  # by label, if swept
     best: str | None = None  # the label of the shape that served the limits best
+    medians: dict[str, Figures] = {}  # by label, over the rounds of a comparison that is no sweep
     runs: list[Run] = []
+
+    @property
+    def simulated(self) -> bool:
+        return any(run.simulated for run in self.runs)
 
     def by_label(self) -> dict[str, list[Run]]:
         groups: dict[str, list[Run]] = {}

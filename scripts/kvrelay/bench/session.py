@@ -2,12 +2,12 @@
 
 import asyncio
 import contextlib
+import itertools
 import resource
 import secrets
 import signal
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from dataclasses import replace
-from datetime import UTC, datetime
 from typing import Any
 
 import msgspec
@@ -19,7 +19,7 @@ from kvrelay.bench.caveats import find_warnings
 from kvrelay.bench.client.driver import Driver
 from kvrelay.bench.client.requests import Address, Client
 from kvrelay.bench.client.target import Target, find_target
-from kvrelay.bench.figures import stats, summarize
+from kvrelay.bench.figures import make_run, stats, timestamp
 from kvrelay.bench.flags import DEFAULT_SWEEP_STEPS, LoadOptions, RunOptions
 from kvrelay.bench.hardware import describe_host
 from kvrelay.bench.loads.load import Load
@@ -50,7 +50,7 @@ class Session:
         self.notices = Terminal(stderr=True)
         self._one_run = one_run and len(self.loads) == 1 and not options.sweep
         self._options = options
-        self._limits = Limits(options.ttft_limit_ms, options.tpot_limit_ms, options.gap_limit_ms)
+        self.limits = Limits(options.ttft_limit_ms, options.tpot_limit_ms, options.gap_limit_ms)
         self._tokenizer = load_tokenizer(options.tokenizer) if options.tokenizer else None
         self._file = ResultFile(options.output) if options.output else None
         self._hardware = describe_host()
@@ -86,10 +86,26 @@ class Session:
     async def measure(self, target: Target, load: Load, label: str, salt: str = "") -> None:
         """One run, or with --sweep as many as the search takes. No salt: fresh prompts."""
         salt = salt or secrets.token_hex(8)
-        runs = [await self._run(target, load, label, salt)]
+        salts = (f"{salt} {step}" for step in itertools.count())
+        await self.search(load, lambda at_rate: self._run(target, at_rate, label, next(salts)))
+
+    async def search(self, load: Load, run: Callable[[Load], Awaitable[Run]]) -> None:
+        """Run the load once, or with --sweep at as many rates as the search takes."""
+        runs = [await run(load)]
         steps = (self._options.sweep_steps or DEFAULT_SWEEP_STEPS) if self._options.sweep else 1
         while len(runs) < steps and (rate := sweep.next_rate(runs)) is not None:
-            runs.append(await self._run(target, load.at_rate(rate), label, f"{salt} {len(runs)}"))
+            runs.append(await run(load.at_rate(rate)))
+
+    def announce(self, verb: str, label: str, load: Load) -> None:
+        rate = f", {load.rate:.3g} a second" if load.rate else ""
+        self.notices.line(f"{verb} {label}, {load.name}{rate}")
+
+    def keep(self, run: Run) -> Run:
+        """Add a run to the series, and save that."""
+        run.settings = self._settings
+        self.series.runs.append(run)
+        self._save()
+        return run
 
     async def _until_signalled(self, script: Callable[[], Awaitable[None]]) -> None:
         work = asyncio.ensure_future(script())
@@ -107,10 +123,9 @@ class Session:
             await work
 
     async def _run(self, target: Target, load: Load, label: str, salt: str) -> Run:
-        title = f"{label}, {load.name}" + (f", {load.rate:.3g} a second" if load.rate else "")
-        started_at = datetime.now(UTC).isoformat(timespec="seconds")
+        started_at = timestamp()
         stopped: str | None = INTERRUPTED
-        self.notices.line(f"Running {title}")
+        self.announce("Running", label, load)
         progress = self._progress()
         bar = progress.add_task("", total=load.requests, failed="")
         failures: list[Record] = []
@@ -127,23 +142,17 @@ class Session:
             stopped = driver.lost
         finally:
             records = driver.records
-            run = Run(
-                **msgspec.structs.asdict(summarize(records, self._limits)),
-                label=label,
-                load=load.name,
-                offered_rate=load.rate,
+            run = msgspec.structs.replace(
+                make_run(records, self.limits, load, label),
                 started_at=started_at,
                 stopped=stopped,
                 send_lag_ms=stats(1000 * (r.sent_s - r.due_s - r.held_s) for r in records),
                 loop_lag_ms=stats(1000 * lag_s for lag_s in driver.loop_lags_s),
-                settings=self._settings,
                 server=target.describe(),
                 hardware=self._hardware,
-                requests=records,
             )
             run.warnings = find_warnings(run)
-            self.series.runs.append(run)
-            self._save()
+            self.keep(run)
         return run
 
     def _progress(self) -> Progress:

@@ -2,18 +2,37 @@
 
 import re
 from dataclasses import dataclass, replace
+from typing import Annotated
 
 import msgspec
 from msgspec import Struct
+from typer import Option
 
 from kvrelay.bench.flags import flag_name
-from kvrelay.common.config import Disaggregate, Role
+from kvrelay.common.config import DEFAULT_DISAGGREGATE, Disaggregate, Role
 from kvrelay.common.errors import ConfigError
 
 CPU_CHUNK_SIZES = "32,128,512"
 GPU_CHUNK_SIZES = "512,2048,8192"
-# Where there are more splits than these, the ones nearest to them are tried: of the GPUs, prefill's.
+# Prefill's part of the GPUs. Of many possible splits, only those nearest to these are tried.
 PREFILL_FRACTIONS = (1 / 8, 2 / 8, 3 / 8, 4 / 8, 5 / 8, 6 / 8, 7 / 8)
+
+
+class ShapeOptions(Struct, frozen=True, kw_only=True):
+    shape: Annotated[
+        list[str] | None,
+        Option(help="Try only these: 1p1d, 1p1d:auto, 2c, or 1c:128 with a chunk size."),
+    ] = None
+    workers: Annotated[
+        int | None, Option(min=2, help="Workers in all roles. Default: as many as fill the GPUs.")
+    ] = None
+    chunk_sizes: Annotated[
+        str | None,
+        Option(
+            help="Prefill chunk sizes to try in colocated shapes. "
+            f"Default: {CPU_CHUNK_SIZES}; on GPUs {GPU_CHUNK_SIZES}."
+        ),
+    ] = None
 
 
 @dataclass(frozen=True)
@@ -72,15 +91,12 @@ def choose_shapes(
     workers: int | None,
     gpus: int,
     sizes: ParallelSizes = _ONE_EACH,
-    disaggregate: Disaggregate | None = None,
+    disaggregate: Disaggregate = DEFAULT_DISAGGREGATE,
 ) -> list[ClusterShape]:
     """A plain colocated shape is tried under the gap target, and with each of `chunk_sizes`."""
     if named and workers is not None:
         raise ConfigError("--workers chooses the shapes, so it cannot go with --shape")
-    shapes = [parse_shape(name) for name in named]
-    if disaggregate == "always" and any(shape.auto and shape.prefill for shape in shapes):
-        raise ConfigError("--disaggregate always contradicts a --shape with :auto")
-    shapes = shapes or _default_shapes(workers, gpus, sizes, with_auto=disaggregate is None)
+    shapes = [_parse(name) for name in named] or _default_shapes(workers, gpus, sizes)
     for shape in shapes:
         if shape.ranks(sizes) < gpus:
             raise ConfigError(
@@ -100,9 +116,7 @@ def choose_shapes(
     return list(dict.fromkeys(chosen))
 
 
-def _default_shapes(
-    workers: int | None, gpus: int, sizes: ParallelSizes, *, with_auto: bool
-) -> list[ClusterShape]:
+def _default_shapes(workers: int | None, gpus: int, sizes: ParallelSizes) -> list[ClusterShape]:
     total = workers or 2
     splits = [ClusterShape(p, total - p) for p in range(1, total)]
     if workers is None:
@@ -113,10 +127,9 @@ def _default_shapes(
         splits = [_nearest(splits, fraction, sizes) for fraction in PREFILL_FRACTIONS]
     # On a CPU one worker can use every core, and may or may not beat several that split them.
     counts = [max(1, gpus // sizes.colocated)] if gpus else [1, total]
-    modes = (False, True) if with_auto else (False,)
     return [
         *(ClusterShape(colocated=count) for count in counts),
-        *(replace(split, auto=auto) for split in splits for auto in modes),
+        *(replace(split, auto=auto) for split in splits for auto in (False, True)),
     ]
 
 
@@ -124,7 +137,7 @@ def _nearest(splits: list[ClusterShape], fraction: float, sizes: ParallelSizes) 
     return min(splits, key=lambda s: abs(s.prefill * sizes.prefill / s.ranks(sizes) - fraction))
 
 
-def parse_shape(name: str) -> ClusterShape:
+def _parse(name: str) -> ClusterShape:
     """On a colocated shape, :auto leaves the chunks to the gap target."""
     count = r"([1-9]\d{0,5})"
     pattern = rf"(?:{count}p{count}d|{count}c)(?::{count})?(:auto)?"
@@ -145,15 +158,17 @@ def _sizes(text: str) -> list[int]:
     return [int(part) for part in parts]
 
 
+def given_fields(group: Struct) -> list[str]:
+    """The fields of a group of options that differ from their defaults."""
+    return [f.name for f in msgspec.structs.fields(group) if getattr(group, f.name) != f.default]
+
+
 def given_flags(group: Struct) -> list[str]:
     """The flags that give a group of options these values."""
     flags = []
-    for field in msgspec.structs.fields(group):
-        value = getattr(group, field.name)
-        if value == field.default:
-            continue
-        if isinstance(value, bool):
-            flags.append(flag_name(field.name if value else f"no_{field.name}"))
+    for name in given_fields(group):
+        if isinstance(value := getattr(group, name), bool):
+            flags.append(flag_name(name if value else f"no_{name}"))
         else:
-            flags.append(f"{flag_name(field.name)}={value}")
+            flags.append(f"{flag_name(name)}={value}")
     return flags

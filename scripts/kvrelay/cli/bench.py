@@ -32,13 +32,22 @@ def bench(
             help=f"Rounds of every load. Default: {_ROUNDS}, or {_ROUNDS_AGAINST} with --against.",
         ),
     ] = None,
+    save_profile: Annotated[
+        Path | None,
+        Option(
+            help="After the load, save the speed of --url's workers for `compare --simulate`.",
+            rich_help_panel="Results",
+        ),
+    ] = None,
     load: LoadOptions,
     options: RunOptions,
 ) -> None:
     """Measure a server's time to first token, gaps between tokens, throughput and goodput."""
     from kvrelay.bench.client.requests import Address
+    from kvrelay.bench.output import check_paths
     from kvrelay.bench.results import Series
     from kvrelay.bench.session import Session
+    from kvrelay.simulate import capture
 
     addresses = [Address.parse("--url", url, model, api_key)]
     if against is not None:
@@ -53,10 +62,13 @@ def bench(
         labels[1] += " (again)"
     series = Series(purpose="bench", swept=options.sweep)
     session = Session(load, options, series, one_run=against is None and rounds == 1)
+    check_paths(options.output, options.plot, load.trace, profile=save_profile)
 
     async def script() -> None:
         async with contextlib.AsyncExitStack() as stack:
             targets = [await stack.enter_async_context(session.connect(a)) for a in addresses]
+            if save_profile is not None:
+                await capture.check_server(targets[0].client)
             sides = list(zip(labels, targets, strict=True))
             for _ in range(rounds):
                 for each_load in session.loads:
@@ -66,6 +78,9 @@ def bench(
                             series.stopped = f"{label} failed"
                             return
                 sides.reverse()  # so that a drift in the machine's speed favours neither
+            if save_profile is not None:
+                runs = series.by_label()[labels[0]]
+                session.notices.line(await capture.save(targets[0].client, runs, save_profile))
 
     raise Exit(session.play(script))
 

@@ -53,8 +53,7 @@ class VirtualCluster:
             to_proxy = _Channel(events, partial(self._receive, peer))
             self.nodes.append(Node(spec, config.model, events, wires, host, to_proxy.send))
             self._channels[peer] = _Channel(events, self.nodes[-1].receive)
-        self.settle()
-        assert self.proxy.healthy
+        self._open_links()
         events.after(TICK_S, self._tick)
         for number, node in enumerate(self.nodes, 1):
             events.after(HEARTBEAT_S * number / len(specs), self._beat, node)
@@ -63,9 +62,12 @@ class VirtualCluster:
         """End the timers, so that the events run out once the workers are idle."""
         self._stopped = True
 
-    def settle(self) -> None:
-        while self.events.run(1000):
-            pass
+    def _open_links(self) -> None:
+        """In rounds: the proxy would go over all the pairs of workers again for each link."""
+        while not self.proxy.started:
+            while self.events.run(1000):
+                pass
+            self.proxy.tick(0.0)
 
     def _tick(self) -> None:
         if not self._stopped:
@@ -85,6 +87,11 @@ class VirtualCluster:
 
     def _receive(self, peer: bytes, messages: list[m.ToProxy]) -> None:
         for message in messages:
-            self.proxy.receive(peer, message)
             if isinstance(message, m.Tokens):
+                self.proxy.receive(peer, message)
                 self.on_tokens(message.tokens)
+            elif isinstance(message, m.LinkUp) and not self.proxy.started:
+                links, worker = self.proxy.links, self.proxy.workers.by_peer[peer]
+                links.mark_up(links.by_id[message.link], worker)
+            else:
+                self.proxy.receive(peer, message)

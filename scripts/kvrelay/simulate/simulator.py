@@ -10,6 +10,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from kvrelay.bench.caveats import find_warnings
 from kvrelay.bench.client.target import WORKER_FACTS
 from kvrelay.bench.figures import make_run
 from kvrelay.bench.loads.load import Load
@@ -53,6 +54,11 @@ class Simulator:
                 f"--hardware takes {', '.join(GPUS)} or a profile's path; not {hardware!r}"
             )
         configs.check_parallel_sizes(model.spec, engine, worker, configs.ROLES)
+        if (engine.max_model_len or 0) > model.spec.max_positions:
+            raise ConfigError(
+                f"--max-model-len {engine.max_model_len} is past the "
+                f"{model.spec.max_positions:,} positions of {model.name}"
+            )
 
     def choose_sizes(self, load: Load, gpus: int = 0) -> ParallelSizes:
         """A size that no flag gives is the least that divides the GPUs, and has a roomy pool."""
@@ -88,6 +94,7 @@ class Simulator:
         config = ClusterConfig(
             model=self._model,
             expected=shape.counts,
+            kv_transport="gloo",  # only so that links open several at a time
             disaggregate="auto" if shape.auto else "always",
         )
         hardware: dict[str, Any] = {"cpu": self.machine.name, "cores": self.machine.cores}
@@ -180,6 +187,7 @@ class Simulation:
             "counters": dict(proxy.counters),
         }
         run = make_run(self.player.records, limits, self._load, self._label)
+        run.warnings = find_warnings(run)
         return replace(run, simulated=True, server=server, hardware=self._hardware)
 
 

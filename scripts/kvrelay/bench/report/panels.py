@@ -1,7 +1,5 @@
 """The kinds of chart that the plots are made of."""
 
-import itertools
-
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
@@ -12,19 +10,19 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormat
 from kvrelay.bench.figures import FloatArray, gaps_ms
 from kvrelay.bench.flags import TARGET_PERCENT
 from kvrelay.bench.report.terminal import number, printable
-from kvrelay.bench.results import Run, Series
+from kvrelay.bench.results import Run
 
-BLUES = ("#9ecae1", "#4f9bcb", "#0b4f94", "#c3b8e3", "#8f7cc4", "#54388f")
-ORANGES = ("#e8590c", "#f5a35c", "#a33a00", "#d6336c")
+SERVER_COLORS = ("#0b4f94", "#e8590c")
+# Colocated shapes are blue, and disaggregated ones warm.
+SHAPE_COLORS = {
+    "fixed chunks": "#8fbbdc",
+    "gap target": "#0b4f94",
+    "always": "#f08c2e",
+    "auto": "#b5301f",
+}
 _WAITING = "#d4d4d4"
 _CURVE_POINTS = 2000
 _TIMELINE_ROWS = 256
-
-
-def shape_colors(disaggregated: list[bool]) -> list[str]:
-    cool = itertools.cycle(BLUES if disaggregated.count(False) > 1 else BLUES[2:])
-    warm = itertools.cycle(ORANGES)
-    return [next(warm if split else cool) for split in disaggregated]
 
 
 def bars(
@@ -38,15 +36,12 @@ def bars(
     longest = 0.0
     for row, value in enumerate(values):
         own = dots[row] if dots else []
-        axes.plot(own, [row] * len(own), "o", color="black", mec="white", markersize=4.5)
+        axes.plot(own, [row] * len(own), "o", color="black", mec="white", mew=0.6, markersize=4)
         end = max([value or 0.0, *own])
         text = f"{value:.0f}" if value is not None and "%" in title else number(value)
-        text = f"median {text}" if len(own) > 1 else text
-        axes.annotate(text, (end, row), (4, 0), textcoords="offset points", va="center")
+        axes.annotate(text, (end, row), (5, 0), textcoords="offset points", va="center")
         longest = max(longest, end)
-    axes.set(
-        xlim=(0, (1.9 if dots else 1.5) * longest or 1), ylim=(len(values) - 0.5, -0.5), xticks=[]
-    )
+    axes.set(xlim=(0, 1.35 * longest or 1), ylim=(len(values) - 0.5, -0.5), xticks=[])
     axes.set_title(title, size=9)
     axes.spines["bottom"].set_visible(False)
     axes.tick_params(length=0)
@@ -95,8 +90,8 @@ def _log_x(axes: Axes) -> None:
     axes.xaxis.set_minor_formatter(NullFormatter())
 
 
-def attainment(axes: Axes, series: Series, colors: list[str]) -> None:
-    for (label, runs), color in zip(series.by_label().items(), colors, strict=True):
+def attainment(axes: Axes, sweeps: dict[str, list[Run]], colors: list[str]) -> None:
+    for (label, runs), color in zip(sweeps.items(), colors, strict=True):
         points = sorted((run.offered_rate or 1.0, 100 * run.goodput.share) for run in runs)
         axes.plot(*zip(*points, strict=True), "o-", color=color, label=printable(label))
     axes.axhline(TARGET_PERCENT, color="#555555", linestyle=":", linewidth=1.2)

@@ -10,10 +10,16 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure, FigureBase
 
 from kvrelay.bench.figures import gaps_ms
-from kvrelay.bench.measures import Measure, all_measures, headline_measures, is_complete
-from kvrelay.bench.ranking import compare_verdict, ranked, representative_runs, sweep_verdict
+from kvrelay.bench.measures import GOODPUT, Measure, headline_measures, is_complete, shape_measures
+from kvrelay.bench.ranking import (
+    compare_verdict,
+    ranked,
+    representative_runs,
+    sweep_verdict,
+    whole_runs,
+)
 from kvrelay.bench.report import panels
-from kvrelay.bench.report.tables import describe_load
+from kvrelay.bench.report.tables import describe_load, describe_method
 from kvrelay.bench.report.terminal import number, printable
 from kvrelay.bench.results import Result, Run, Series
 from kvrelay.common.errors import ConfigError
@@ -66,15 +72,6 @@ def _row(section: FigureBase, count: int, *, shared: bool = False) -> list[Axes]
     return list(section.subplots(1, count, sharey=shared, squeeze=False).flat)
 
 
-def _hardware(run: Run) -> str:
-    workers, host = run.server.get("workers") or [], run.hardware
-    if host.get("gpus") and any(worker.get("device") != "cpu" for worker in workers):
-        ranks = [*workers, *(rank for worker in workers for rank in worker.get("followers") or [])]
-        used = len({rank.get("device") for rank in ranks})
-        return f"{used} × {host['gpus'][0]}"
-    return f"{host.get('cores', '?')} cores of {host.get('cpu', 'a CPU')}"
-
-
 def _distributions(section: FigureBase, runs: list[Run], colors: list[str]) -> None:
     first, gaps, mean = _row(section, 3)
     limits = runs[0].goodput.limits
@@ -89,6 +86,8 @@ def _distributions(section: FigureBase, runs: list[Run], colors: list[str]) -> N
     panels.finish_tail(gaps, "Each gap between tokens", limits.gap_ms, deep=True)
     panels.finish_tail(mean, "Time per output token", limits.tpot_ms, deep=False)
     first.set_ylabel("fraction that took longer")
+    if len(runs) > 1 and (handles := first.get_legend_handles_labels()[0]):
+        section.legend(handles=handles, loc="outside lower center", ncols=len(handles))
 
 
 def _draw_run(figure: Figure, run: Run) -> None:
@@ -98,29 +97,32 @@ def _draw_run(figure: Figure, run: Run) -> None:
         f"{run.goodput.share:.0%} met {run.goodput.limits}."
     )
     spread, tokens = _sections(figure, describe_load(run), note, [2.8, 3.8])
-    _distributions(spread, [run], [panels.BLUES[2]])
+    _distributions(spread, [run], [panels.SERVER_COLORS[0]])
     panels.timelines(tokens, [run], ["Tokens as they arrived"])
 
 
 def _draw_shapes(figure: Figure, series: Series) -> None:
+    """Bars for every shape. Curves and timelines are only for the best of each kind."""
     runs = representative_runs(series)
-    colors = panels.shape_colors([_is_disaggregated(run) for run in runs])
     title = describe_load(runs[0], with_rate=not series.swept)
-    note = f"{_hardware(runs[0])}. {compare_verdict(series)}"
+    note = f"{describe_method(series)} {compare_verdict(series)}"
     note += "".join(f" {label} did not run." for label in series.not_run)
-    heights = [0.7 + 0.27 * len(runs), 2.6, 3.2]
+    heights = [0.6 + 0.25 * len(runs), 2.9, 3.0]
     bars, spread, tokens = _sections(figure, title, note, heights)
-    _shape_bars(bars, series, runs, colors)
-    if series.swept:
-        panels.attainment(_row(spread, 1)[0], series, colors)
-    else:
-        _distributions(spread, runs, colors)
+    _shape_bars(bars, series, runs)
+    spread.suptitle("The best shape of each kind", x=0.006, ha="left", size=10, weight="bold")
     order = ranked(series) or runs
-    sides = {_is_disaggregated(run): run for run in reversed(order)}
-    shown = [sides[split] for split in sorted(sides)]
-    titles = [
-        f"Best {'disaggregated' if _is_disaggregated(r) else 'colocated'}: {r.label}" for r in shown
-    ]
+    best = {_color(run): run for run in reversed(order)}
+    colors = [color for color in panels.SHAPE_COLORS.values() if color in best]
+    if series.swept:
+        sweeps = {best[color].label: series.by_label()[best[color].label] for color in colors}
+        panels.attainment(_row(spread, 1)[0], sweeps, colors)
+    else:
+        _distributions(spread, [best[color] for color in colors], colors)
+    colocated = [run for run in order if not _is_disaggregated(run)]
+    shown = colocated[:1] + [best[color] for color in colors if _is_disaggregated(best[color])]
+    titles = [r.label + f", at {r.offered_rate or 0:.3g} a second" * series.swept for r in shown]
+    tokens.suptitle("Tokens as they arrived", x=0.006, ha="left", size=10, weight="bold")
     panels.timelines(tokens, shown, titles)
 
 
@@ -128,17 +130,26 @@ def _is_disaggregated(run: Run) -> bool:
     return any(worker.get("role") == "decode" for worker in run.server.get("workers") or [])
 
 
-def _shape_bars(section: FigureBase, series: Series, runs: list[Run], colors: list[str]) -> None:
-    columns: dict[str, list[float | None]] = {}
+def _color(run: Run) -> str:
+    if _is_disaggregated(run):
+        return panels.SHAPE_COLORS["auto" if run.label.endswith("auto") else "always"]
+    return panels.SHAPE_COLORS["fixed chunks" if "chunk" in run.label else "gap target"]
+
+
+def _shape_bars(section: FigureBase, series: Series, runs: list[Run]) -> None:
+    """With several rounds, a bar is their median and a dot is one of them."""
+    colors = [_color(run) for run in runs]
+    rounds = [[] if series.swept else whole_runs(own) for own in series.by_label().values()]
+    measures = (GOODPUT, *shape_measures(runs[0], brief=True))
+    row = _row(section, 1 + len(measures), shared=True)
     if series.swept:
-        columns["highest rate/s ↑"] = [series.highest_rate.get(run.label) for run in runs]
+        rates = [series.highest_rate.get(run.label) for run in runs]
+        panels.bars(row[0], "highest rate/s ↑", rates, colors)
     else:
-        columns["met limits, % ↑"] = [100 * run.goodput.share for run in runs]
-    for measure in all_measures(runs[0]):
-        columns[_with_arrow(measure)] = [measure.of(run) for run in runs]
-    row = _row(section, len(columns), shared=True)
-    for axes, (title, values) in zip(row, columns.items(), strict=True):
-        panels.bars(axes, title, values, colors)
+        panels.bars(row[0], "met limits, % ↑", [100 * run.goodput.share for run in runs], colors)
+    for axes, measure in zip(row[1:], measures, strict=True):
+        dots = [[v for r in own if len(own) > 1 and (v := measure.of(r))] for own in rounds]
+        panels.bars(axes, _with_arrow(measure), [measure.of(run) for run in runs], colors, dots)
     row[0].set_yticks(range(len(runs)), [_flagged(run) for run in runs])
     for tick, run in zip(row[0].get_yticklabels(), runs, strict=True):
         tick.set_fontweight("bold" if run.label == series.best else "normal")
@@ -155,18 +166,18 @@ def _flagged(run: Run) -> str:
 
 def _draw_sweep(figure: Figure, series: Series) -> None:
     runs, servers = representative_runs(series), series.by_label()
-    colors = panels.shape_colors([bool(position) for position in range(len(runs))])
+    colors = list(panels.SERVER_COLORS[: len(runs)])
     note = " ".join(f"{label}: {sweep_verdict(own)}" for label, own in servers.items())
     title = describe_load(runs[0], with_rate=False)
     rates, spread, tokens = _sections(figure, title, note, [2.8, 2.6, 3.2])
-    panels.attainment(_row(rates, 1)[0], series, colors)
+    panels.attainment(_row(rates, 1)[0], servers, colors)
     _distributions(spread, runs, colors)
     panels.timelines(tokens, runs, [f"{r.label} at {r.offered_rate or 0:.3g}/s" for r in runs])
 
 
 def _draw_rounds(figure: Figure, series: Series) -> None:
     servers = series.by_label()
-    colors = panels.shape_colors([bool(position) for position in range(len(servers))])
+    colors = list(panels.SERVER_COLORS[: len(servers)])
     loads = {run.load: run for run in series.runs}
     title = str(series.runs[0].server.get("model", ""))
     note = "Bars are the medians of the rounds, and dots the rounds. Timelines are of the last."

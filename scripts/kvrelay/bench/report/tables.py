@@ -1,11 +1,19 @@
 """Prints a result as tables."""
 
 import statistics
+from typing import Any
 
 from rich.text import Text
 
-from kvrelay.bench.measures import Measure, all_measures, headline_measures, is_complete
-from kvrelay.bench.ranking import compare_verdict, representative_runs, sweep_verdict
+from kvrelay.bench.measures import (
+    GOODPUT,
+    Measure,
+    all_measures,
+    headline_measures,
+    is_complete,
+    shape_measures,
+)
+from kvrelay.bench.ranking import compare_verdict, representative_runs, sweep_verdict, whole_runs
 from kvrelay.bench.report.terminal import Terminal, number
 from kvrelay.bench.results import BreakdownFigures, Result, Run, Series, Stats
 
@@ -42,7 +50,39 @@ def print_result(result: Result, terminal: Terminal) -> None:
 
 def describe_load(run: Run, *, with_rate: bool = True) -> str:
     rate = f", {run.offered_rate:.3g} a second" if run.offered_rate and with_rate else ""
-    return f"{run.server.get('model', '')}: {run.load}{rate}"
+    return f"{'Simulated ' * run.simulated}{run.server.get('model', '')}: {run.load}{rate}"
+
+
+def describe_method(series: Series) -> str:
+    """Where a comparison's figures come from."""
+    hardware = " or ".join(dict.fromkeys(map(_describe_hardware, series.runs)))
+    sizes = {(w.get("role"), 1 + len(w.get("followers") or [])) for w in _workers(*series.runs)}
+    if len(distinct := {size for _, size in sizes}) > 1:
+        named = sorted(f"{size} for {role}" for role, size in sizes)
+        hardware += f", at tensor-parallel size {', '.join(named)}"
+    elif max(distinct, default=1) > 1:
+        hardware += f", at tensor-parallel size {max(distinct)}"
+    if series.simulated:
+        return f"Estimates from a simulation of {hardware}, not measurements."
+    rounds = max(len(whole_runs(runs)) for runs in series.by_label().values())
+    return (
+        f"Medians of {rounds} rounds on {hardware}."
+        if rounds > 1 and not series.swept
+        else f"On {hardware}."
+    )
+
+
+def _workers(*runs: Run) -> list[dict[str, Any]]:
+    return [worker for run in runs for worker in run.server.get("workers") or []]
+
+
+def _describe_hardware(run: Run) -> str:
+    workers, host = _workers(run), run.hardware
+    if host.get("gpus") and any(worker.get("device") != "cpu" for worker in workers):
+        ranks = [*workers, *(rank for worker in workers for rank in worker.get("followers") or [])]
+        used = len({rank.get("device") for rank in ranks})
+        return f"{used} × {host['gpus'][0]}"
+    return f"{host.get('cores', '?')} cores of {host.get('cpu', 'a CPU')}"
 
 
 def _print_run(run: Run, terminal: Terminal) -> None:
@@ -134,7 +174,8 @@ def _print_shapes(series: Series, terminal: Terminal) -> None:
     """A row for each shape. The best figure in a column is green, whoever has it."""
     runs = representative_runs(series)
     terminal.line(describe_load(runs[0], with_rate=not series.swept), "bold")
-    measures = all_measures(runs[0])
+    terminal.line(describe_method(series), "yellow" if series.simulated else "")
+    measures = (GOODPUT, *shape_measures(runs[0]))
     failed = ["failed"] if any(run.failed for run in runs) else []
     rows = []
     for run in runs:
