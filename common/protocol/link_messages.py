@@ -9,6 +9,19 @@ class LinkHello(msgspec.Struct, tag="Hello", frozen=True):
     transport: str
     block_bytes: int
     max_blocks: int
+    shares_memory: bool = False  # the one field in which the ends may differ
+
+
+class MemoryOffer(msgspec.Struct, tag=True, frozen=True):
+    """Where a receiver on the sender's host finds the sender's staging buffers."""
+
+    pid: int
+    descriptor: int
+    token: str
+
+
+class MemoryAnswer(msgspec.Struct, tag=True, frozen=True):
+    mapped: bool  # otherwise the bytes travel over the process group
 
 
 class TransferMessage(msgspec.Struct, frozen=True):
@@ -42,4 +55,6 @@ class GroupEntry(msgspec.Struct, tag=True, frozen=True):
     value: bytes
 
 
-ChannelMessage = LinkHello | Begin | Received | Confirmed | Checksum | GroupEntry
+ChannelMessage = (
+    LinkHello | MemoryOffer | MemoryAnswer | Begin | Received | Confirmed | Checksum | GroupEntry
+)

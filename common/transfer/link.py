@@ -6,11 +6,15 @@ from contextlib import contextmanager
 from queue import SimpleQueue
 from typing import Protocol
 
+from msgspec.structs import replace
+
 from kvrelay.common.engine.links import LinkClosed, LinkEvent, LinkReady, TransferDone
 from kvrelay.common.protocol.link_messages import LinkHello
 from kvrelay.common.runner.interface import BlockStore
 from kvrelay.common.transfer.channel import PEER_CLOSED, Channel, LinkError, describe
+from kvrelay.common.transfer.device import Device
 from kvrelay.common.transfer.pipeline import Communicator, Pipeline, Transfer
+from kvrelay.common.transfer.shared import SharedPipeline, share_memory
 from kvrelay.common.transfer.staging import LinkStaging
 
 _GRACE_S = 1.0
@@ -135,8 +139,8 @@ class LinkEnd:
         try:
             # A link that is still opening has touched no block, and its abort may have to wait.
             if self._ready:
-                assert self._communicator is not None
-                self._communicator.abort()
+                if self._communicator is not None:
+                    self._communicator.abort()
                 self._transfer_thread.join(_GRACE_S)
                 if not self._transfer_thread.is_alive():
                     self._release()  # first, so that a link opened in reply reuses the staging
@@ -180,19 +184,27 @@ class LinkEnd:
         channel, transport = self._channel, self._hello.transport
         staging = self._staging = self._resources.take_staging(channel, transport, self._store)
         channel.send(self._hello)
-        if (theirs := channel.expect(LinkHello)) != self._hello:
+        theirs = channel.expect(LinkHello)
+        if replace(theirs, shares_memory=self._hello.shares_memory) != self._hello:
             raise LinkError(f"the ends differ: this one has {self._hello}, the other {theirs}")
         with self._unless_closed():
             self._hello_matched = True
-        communicator = self._communicator = self._resources.make_communicator(
-            channel, transport, self.sends, staging
-        )
-        communicator.open()
-        block_bytes = self._hello.block_bytes
-        pipeline = Pipeline(
-            channel, communicator, staging, self.sends, block_bytes, self._unless_closed, self._done
-        )
-        pipeline.probe(block_bytes * self._hello.max_blocks)
+        block_bytes, capacity = self._hello.block_bytes, self._hello.max_blocks
+        kind, memory = Pipeline, None
+        if self._hello.shares_memory and theirs.shares_memory:
+            memory = share_memory(channel, self.sends, 2 * capacity * block_bytes)
+        if memory is not None:
+            kind, staging = SharedPipeline, LinkStaging(self._store, Device(), capacity, memory)
+        else:
+            self._communicator = self._resources.make_communicator(
+                channel, transport, self.sends, staging
+            )
+            self._communicator.open()
+        pipeline = kind(
+            channel, self._communicator, staging, self.sends, block_bytes,
+            self._unless_closed, self._done,
+        )  # fmt: skip
+        pipeline.probe(block_bytes * capacity)
         with self._unless_closed():
             self._ready = True
             self._on_event(LinkReady(self._id))

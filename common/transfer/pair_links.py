@@ -1,6 +1,7 @@
 """A process's KV links, each a one-way two-rank `torch.distributed` group of its own."""
 
 import atexit
+import os
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -54,11 +55,14 @@ class PairLinks:
         *,
         max_blocks: int | None = None,
         parts: Iterable[BlockStore] = (),
+        share_memory: bool = True,
     ) -> None:
+        """share_memory: gloo links between CPU pools on one host skip the process group."""
         if isinstance(device, str):
             device = Device() if device == "cpu" else CudaDevice(device)
         self.block_bytes = store.block_bytes
         self.max_blocks = max_blocks or blocks_per_transfer(store.block_bytes)
+        self._shares_memory = share_memory and not device.is_gpu and hasattr(os, "memfd_create")
         self._store = store
         self._host = host
         self._on_event = on_event
@@ -119,7 +123,8 @@ class PairLinks:
             self._links[link].fail("the link was opened twice")
             return ""
         channel = Channel(self._host, self._timeout_s)
-        hello = LinkHello(transport, store.block_bytes, self.max_blocks)
+        shares_memory = self._shares_memory and transport == "gloo"
+        hello = LinkHello(transport, store.block_bytes, self.max_blocks, shares_memory)
         end = LinkEnd(link, hello, channel, address, self._resources, self._on_event, store)
         try:
             if self._shut_down:

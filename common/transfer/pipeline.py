@@ -56,14 +56,17 @@ class Pipeline:
     def __init__(
         self,
         channel: Channel,
-        communicator: Communicator,
+        communicator: Communicator | None,
         staging: LinkStaging,
         sends: bool,
         block_bytes: int,
         lock_pool: Callable[[], AbstractContextManager[None]],
         on_done: Callable[[int, float], None],
     ) -> None:
-        """`lock_pool` raises once the link is closed. `on_done` takes a number and a busy time."""
+        """`lock_pool` raises once the link is closed. `on_done` takes a number and a busy time.
+
+        Only a subclass that moves the bytes by other means has no communicator.
+        """
         self._channel = channel
         self._communicator = communicator
         self._buffers = staging.buffers
@@ -126,22 +129,30 @@ class Pipeline:
         data = buffer.wire_bytes(transfer.count * self._block_bytes)
         self._exchange(Begin(transfer.number, transfer.count), data)
         with self._reports.take(transfer.number), self._lock_pool():
-            if not self._sends and transfer.blocks:
-                buffer.scatter(transfer.blocks)
+            if not self._sends:
+                buffer.scatter(transfer.blocks or [])
+                self._scattered(transfer.number)
             since_s = max(started_s, self._last_done_s)  # so that no time is counted twice
             self._last_done_s = time.perf_counter()
             self._on_done(transfer.number, self._last_done_s - since_s)
+
+    def _scattered(self, number: int) -> None:
+        """The receiver has no more use for the transfer's buffer."""
+
+    def _expect_same(self, begin: Begin) -> None:
+        if (theirs := self._channel.expect(Begin, begin.number)) != begin:
+            raise LinkError(
+                f"the ends are out of step: transfer {begin.number} has {begin.count} blocks here, "
+                f"and {theirs.count} there"
+            )
 
     def _exchange(self, begin: Begin, data: Tensor) -> None:
         # Nothing is posted until both ends are here and agree: a pending NCCL operation is a
         # running kernel, and sizes that differ would hang it or pass unnoticed.
         channel, number = self._channel, begin.number
+        assert self._communicator is not None
         channel.send(begin)
-        if (theirs := channel.expect(Begin, number)) != begin:
-            raise LinkError(
-                f"the ends are out of step: transfer {number} has {begin.count} blocks here, "
-                f"and {theirs.count} there"
-            )
+        self._expect_same(begin)
         with self._wire.take(number):
             if len(data):
                 self._communicator.post(data)

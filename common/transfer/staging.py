@@ -23,28 +23,37 @@ def blocks_per_transfer(block_bytes: int) -> int:
 class LinkStaging:
     """Two buffers, so that one can be copied while the other is sent or received."""
 
-    def __init__(self, store: BlockStore, device: Device, capacity: int) -> None:
-        """capacity: of each buffer, in blocks."""
+    def __init__(
+        self, store: BlockStore, device: Device, capacity: int, memory: Tensor | None = None
+    ) -> None:
+        """capacity: of each buffer, in blocks. memory: [2 * size_bytes] uint8, to use for both."""
         self.size_bytes = capacity * store.block_bytes  # of each buffer
         self.wire_stream = device.new_stream()  # waits for NCCL, so no copy is queued on it
         copy_stream = device.new_stream()
-        self.buffers = [StagingBuffer(store, device, copy_stream, capacity) for _ in range(2)]
+        halves = (None, None) if memory is None else memory.chunk(2)
+        self.buffers = [StagingBuffer(store, device, copy_stream, capacity, h) for h in halves]
 
 
 class StagingBuffer:
     """Allocates only in `__init__` and `configure`. Methods return once the device has finished."""
 
     def __init__(
-        self, store: BlockStore, device: Device, stream: DeviceStream, capacity: int
+        self,
+        store: BlockStore,
+        device: Device,
+        stream: DeviceStream,
+        capacity: int,
+        memory: Tensor | None = None,
     ) -> None:
-        """capacity: in blocks."""
+        """capacity: in blocks. memory: [capacity * block_bytes] uint8, to use as the buffer."""
         self._stream = stream
         self._store = store
         self._device = device
         with device.use(stream):
             self._host_ids = device.pinned(capacity, torch.int32)
             self._ids = device.empty(capacity, torch.int32)
-            self._data = device.empty(capacity * store.block_bytes, torch.uint8)
+            size = capacity * store.block_bytes
+            self._data = device.empty(size, torch.uint8) if memory is None else memory
         self._host_data: Tensor | None = None
         self._wire = self._data
 

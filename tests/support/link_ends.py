@@ -92,11 +92,13 @@ class End(PairLinks):
         timeout_s: float = NO_DEADLINE_S,
         host: str = HOST,
         on_event: Callable | None = None,
+        share_memory: bool = False,
     ) -> None:
         self.device = device
         self.pool = Pool(device, seed, blocks, block_bytes)
         self.events = Events()
-        super().__init__(self.pool, device, host, on_event or self.events.put, timeout_s)
+        on_event = on_event or self.events.put
+        super().__init__(self.pool, device, host, on_event, timeout_s, share_memory=share_memory)
 
     def checksums(self, blocks: list[int] | None = None) -> list[int]:
         data = self.pool.data.cpu().numpy()

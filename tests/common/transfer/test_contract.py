@@ -8,11 +8,15 @@ from unittest import mock
 
 import pytest
 
-from kvrelay.common.engine.links import LinkReady
+from kvrelay.common.engine.links import DISCARD, LinkReady
 from support.link_ends import join, ship, until
 
+PROCESS_GROUPS = ["gloo", "gloo through pinned memory", "nccl"]
+SHARED = "gloo through shared memory"
+over_a_process_group = pytest.mark.parametrize("path", PROCESS_GROUPS)
 
-@pytest.fixture(params=["gloo", "gloo through pinned memory", "nccl"])
+
+@pytest.fixture(params=[*PROCESS_GROUPS, SHARED])
 def path(request):
     return request.param
 
@@ -24,7 +28,8 @@ def transport(path):
 
 @pytest.fixture
 def make(make_end, path):
-    return functools.partial(make_end, fake_gpu=path != "gloo")
+    on_cpu = path in ("gloo", SHARED)
+    return functools.partial(make_end, fake_gpu=not on_cpu, share_memory=path != "gloo")
 
 
 @pytest.fixture
@@ -42,11 +47,14 @@ def test_transfers_land_in_order_and_only_where_they_are_told(pair):
         count = rng.randint(0, 16)
         source, target = rng.choices(range(16), k=count), rng.sample(range(16), count)
         scratch = number % 3 == 1
+        if number % 3 == 2:
+            target = [rng.choice([place, DISCARD]) for place in target]
         sender.send(1, number, source)
         receiver.receive(1, number, count, None if scratch else target)
         if not scratch:
             for origin, place in zip(source, target, strict=True):
-                expected[place] = sources[origin]
+                if place != DISCARD:
+                    expected[place] = sources[origin]
         source.clear()  # the lists are the caller's again
         target.clear()
     for number in range(20):
@@ -135,6 +143,7 @@ def hold_first_scatter(receiver) -> threading.Event:
     return may_scatter
 
 
+@over_a_process_group
 def test_the_sender_gathers_the_next_transfer_while_the_last_is_on_the_wire(pair, monkeypatch):
     sender, receiver = pair
     gathered, gather, may_finish = [], sender.pool.gather_blocks, threading.Event()
@@ -156,6 +165,7 @@ def test_the_sender_gathers_the_next_transfer_while_the_last_is_on_the_wire(pair
     assert receiver.checksums([8, 9, 10]) == sender.checksums([0, 1, 2])
 
 
+@over_a_process_group
 def test_the_next_transfer_arrives_during_a_scatter_and_both_outlive_the_sender(pair):
     sender, receiver = pair
     may_scatter, began_s = hold_first_scatter(receiver), time.perf_counter()
@@ -177,6 +187,7 @@ def test_the_next_transfer_arrives_during_a_scatter_and_both_outlive_the_sender(
     assert receiver.checksums([8, 9, 10]) == sender.checksums([0, 1]) + untouched
 
 
+@over_a_process_group
 def test_a_failing_scatter_is_not_overtaken_by_the_next_transfer(pair):
     sender, receiver = pair
     receiver.pool.scatter_blocks = mock.Mock(side_effect=[IndexError("no such block"), None])
