@@ -18,7 +18,7 @@ from kvrelay.common.protocol.step_times import StepTimes, StepWork
 from kvrelay.settings.options import EngineOptions, WorkerOptions
 from kvrelay.simulate import gpus
 from kvrelay.simulate.capture import merge_step_times
-from kvrelay.simulate.cluster import MESSAGE_S
+from kvrelay.simulate.cluster import ROUND_TRIP_S
 from kvrelay.simulate.cores import VirtualCores
 from kvrelay.simulate.device import TimedRunner
 from kvrelay.simulate.events import Events
@@ -76,7 +76,7 @@ def test_a_lone_request_takes_what_the_model_says(simulate, threads, slowdown):
     lengths = {"input_len": "100", "output_len": "9", "num_prompts": 1}
     run, _ = simulate(COLOCATED, {"threads": threads}, **lengths)
     prefill_s = slowdown * TIMES.seconds(StepWork().with_chunk(0, 100, True))
-    assert run.ttft_ms.mean == pytest.approx(1000 * (REQUEST_S + 2 * MESSAGE_S + prefill_s))
+    assert run.ttft_ms.mean == pytest.approx(1000 * (REQUEST_S + ROUND_TRIP_S + prefill_s))
     decodes_s = [slowdown * TIMES.seconds(StepWork(1, context)) for context in range(101, 109)]
     assert run.tpot_ms.mean == pytest.approx(1000 * sum(decodes_s) / 8, rel=1e-3)
 
@@ -84,9 +84,9 @@ def test_a_lone_request_takes_what_the_model_says(simulate, threads, slowdown):
 def test_a_lone_hand_over_has_all_the_cores_and_waits_for_its_link(simulate):
     run, _ = simulate(SPLIT, input_len="96", output_len="9", num_prompts=1)
     prefill_s = TIMES.seconds(StepWork().with_chunk(0, 96, True))
-    assert run.ttft_ms.mean == pytest.approx(1000 * (REQUEST_S + 4 * MESSAGE_S + prefill_s))
+    assert run.ttft_ms.mean == pytest.approx(1000 * (REQUEST_S + 2 * ROUND_TRIP_S + prefill_s))
     assert run.breakdown.kv_bytes == 96 * 256
-    second_s = 2 * MESSAGE_S + 0.004 + 96 * 256 / 1e6 + TIMES.seconds(StepWork(1, 97))
+    second_s = ROUND_TRIP_S + 0.004 + 96 * 256 / 1e6 + TIMES.seconds(StepWork(1, 97))
     assert run.second_token_ms.mean == pytest.approx(1000 * second_s, rel=1e-3)
 
 

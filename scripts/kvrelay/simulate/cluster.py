@@ -15,15 +15,17 @@ from kvrelay.simulate.events import Events
 from kvrelay.simulate.links import Wire
 from kvrelay.simulate.node import Node, NodeSpec
 
-MESSAGE_S = 200e-6  # between the proxy and a worker, one way
+# From the proxy to a worker and back. All of it is charged on the way to the worker: that only
+# shifts the workers' clocks against the proxy's, and saves an event for every step.
+ROUND_TRIP_S = 400e-6
 
 
-class _Channel:
-    """One direction of a connection. What is sent at one moment is read in one turn."""
+class _Inbox:
+    """A worker's messages. Those that are sent at one moment are read in one turn."""
 
-    def __init__(self, events: Events, deliver: Callable[[list[Any]], None]) -> None:
-        self._events, self._deliver = events, deliver
-        self._batch: list[m.Message] = []
+    def __init__(self, events: Events, node: Node) -> None:
+        self._events, self._node = events, node
+        self._batch: list[Any] = []
         self._sent_s = -1.0
 
     def send(self, message: m.Message) -> None:
@@ -31,7 +33,7 @@ class _Channel:
             self._batch.append(message)
         else:
             self._batch, self._sent_s = [message], self._events.now_s
-            self._events.after(MESSAGE_S, self._deliver, self._batch)
+            self._events.after(ROUND_TRIP_S, self._node.receive, self._batch)
 
 
 class VirtualCluster:
@@ -44,15 +46,16 @@ class VirtualCluster:
         self.context_tokens = min(spec.max_model_len for spec in specs)
         self.proxy = Cluster(config, self._post, events.clock, partial(events.after, 0), Observer())
         self.nodes: list[Node] = []
-        self._channels: dict[bytes, _Channel] = {}
+        self._inboxes: dict[bytes, _Inbox] = {}
         self._stopped = False
         wires: dict[int, Wire] = {}
         host: list[VirtualCores] = []
         for spec in specs:
             peer = spec.id.encode()
-            to_proxy = _Channel(events, partial(self._receive, peer))
-            self.nodes.append(Node(spec, config.model, events, wires, host, to_proxy.send))
-            self._channels[peer] = _Channel(events, self.nodes[-1].receive)
+            node = Node(spec, config.model, events, wires, host, partial(self._receive, peer))
+            self.nodes.append(node)
+            self._inboxes[peer] = _Inbox(events, node)
+            node.join()
         self._open_links()
         events.after(TICK_S, self._tick)
         for number, node in enumerate(self.nodes, 1):
@@ -82,16 +85,15 @@ class VirtualCluster:
 
     def _post(self, peer: bytes, message: m.Message) -> bool:
         if not (isinstance(message, m.Ping) and not message.number):  # it only shows life
-            self._channels[peer].send(message)
+            self._inboxes[peer].send(message)
         return True
 
-    def _receive(self, peer: bytes, messages: list[m.ToProxy]) -> None:
-        for message in messages:
-            if isinstance(message, m.Tokens):
-                self.proxy.receive(peer, message)
-                self.on_tokens(message.tokens)
-            elif isinstance(message, m.LinkUp) and not self.proxy.started:
-                links, worker = self.proxy.links, self.proxy.workers.by_peer[peer]
-                links.mark_up(links.by_id[message.link], worker)
-            else:
-                self.proxy.receive(peer, message)
+    def _receive(self, peer: bytes, message: Any) -> None:
+        if isinstance(message, m.Tokens):
+            self.proxy.receive(peer, message)
+            self.on_tokens(message.tokens)
+        elif isinstance(message, m.LinkUp) and not self.proxy.started:
+            links, worker = self.proxy.links, self.proxy.workers.by_peer[peer]
+            links.mark_up(links.by_id[message.link], worker)
+        else:
+            self.proxy.receive(peer, message)

@@ -49,7 +49,6 @@ class Node:
         host: list[VirtualCores],
         send: Callable[[m.Message], None],
     ) -> None:
-        self.spec = spec
         self._events = events
         self._timer_s = math.inf
         model, options = spec.model, spec.options
@@ -76,7 +75,11 @@ class Node:
             self._engine, links, handlers, spec.budgets, spec.role, identity, hardware, lambda: 0.0
         )
         self.worker.id = spec.id
-        send(m.Hello(spec.id, spec.role, identity, hardware, self.worker.stats()))
+        self._hello = m.Hello(spec.id, spec.role, identity, hardware, self.worker.stats())
+
+    def join(self) -> None:
+        """Under the spec's id, where `Worker.join` would draw a random one."""
+        self._engine.send(self._hello)
 
     def receive(self, messages: list[m.ToWorker]) -> None:
         for message in messages:
