@@ -29,8 +29,9 @@ def test_a_member_joins_again_and_a_newcomer_gives_up():
         def next_hello():
             while True:
                 peer, frame = proxy.recv_multipart()
-                if isinstance(message := codec.for_proxy(frame), m.Hello):
-                    return peer, message
+                for message in map(codec.for_proxy, codec.split(frame)):
+                    if isinstance(message, m.Hello):
+                        return peer, message
 
         peer, _ = next_hello()
         proxy.send_multipart([peer, codec.encode(m.Welcome(60))])

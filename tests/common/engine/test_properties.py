@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from support.simulation import BLOCK, STEP_TIMES, Simulation, undisturbed
+from support.simulation import BLOCK, STEP_TIMES, FakeLinks, Simulation, undisturbed
 
 ROLES = ("prefill", "decode", "colocated")
 
@@ -98,7 +98,8 @@ def assert_answers(sim, cut):
 
 
 @pytest.mark.parametrize("seed", range(60))
-def test_random_traffic(seed):
+def test_random_traffic(seed, monkeypatch):
+    monkeypatch.setattr(FakeLinks, "max_blocks", (3, 16)[seed % 2])
     sim = random_cluster(seed)
     cut = drive(sim, 40, fault_rate=0)
     sim.assert_clean()
@@ -106,7 +107,8 @@ def test_random_traffic(seed):
 
 
 @pytest.mark.parametrize("seed", range(60))
-def test_random_traffic_and_faults(seed):
+def test_random_traffic_and_faults(seed, monkeypatch):
+    monkeypatch.setattr(FakeLinks, "max_blocks", (3, 16)[seed % 2])
     sim = random_cluster(seed)
     cut = drive(sim, 40, fault_rate=0.25)
     sim.wait(5)

@@ -102,3 +102,22 @@ def test_nothing_else_changes_the_digest():
 
     assert schema_digest(Plain) == schema_digest(Described)
     assert schema_digest(Plain).hex().startswith("cfacd3718e961dab")  # with any Python and msgspec
+
+
+def test_batches_keep_the_order_and_leave_refusals_and_large_frames_alone():
+    codec = Codec()
+    small, refusal = [codec.encode(m.Cancel(job)) for job in range(6)], codec.encode(m.Refused(""))
+    large = codec.encode(m.LinkDown(1, "x" * (1 << 20)))
+    frames = [*small[:3], refusal, small[3], large, *small[4:]]
+    batches = [codec.split(batch) for batch in codec.join(frames)]
+    assert batches == [small[:3], [refusal], [small[3]], [large], small[4:]]
+    assert refusal in codec.join(frames)
+
+
+def test_a_batch_that_is_cut_short_or_nested_is_malformed():
+    codec = Codec()
+    (batch,) = codec.join([codec.encode(m.Draining())] * 2)
+    with pytest.raises(Malformed, match="a batch of messages is malformed"):
+        codec.split(batch[:-1])
+    with pytest.raises(Malformed):
+        codec.for_proxy(batch)
