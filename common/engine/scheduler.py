@@ -59,6 +59,7 @@ class Scheduler:
         self.preemptions = 0
         self._caching = caching
         self._blocked: dict[Sequence, int] = {}  # those that did not fit, and the headroom then
+        self._tried_headroom = -math.inf  # when the queue, as it is now, was last tried
         self._hurry = False  # a sequence has been handed over, and waits for its second token
         self._free_rows = list(reversed(range(max_rows)))
 
@@ -68,6 +69,7 @@ class Scheduler:
         # At least a block, so that no flow of cached prompts can pass another for ever.
         sequence.uncached = sequence.patience = max(len(sequence.tokens) - cached, self.block_size)
         insort(self.waiting, sequence, key=_SORT_KEY)
+        self._tried_headroom = -math.inf
 
     def share_prompt(self, source: Sequence, fork: Sequence) -> None:
         """Give a fork all of the prompt's KV but the last token's, which it decodes itself."""
@@ -96,6 +98,7 @@ class Scheduler:
         self._hash(sequence, full)
         if sequence.published < sequence.prompt_len // self.block_size:
             self._blocked.clear()  # a blocked sequence may now hit this prompt's blocks
+            self._tried_headroom = -math.inf
         for index in range(sequence.published, full):
             self.pool.publish(sequence.blocks[index], sequence.keys[index])
         sequence.published = full
@@ -128,11 +131,17 @@ class Scheduler:
 
     def admit_without_prefill(self) -> None:
         """Admit reservations and forks, which use no token budget and need not wait for a step."""
+        if not self.waiting:
+            return
+        num_admitted = len(self.running) + len(self.receiving)
+        if num_admitted and self.pool.available - num_admitted <= self._tried_headroom:
+            return  # none of them fitted, and there is no more room now
         for sequence in self.waiting[:LOOKAHEAD]:
             if len(self.running) + len(self.receiving) >= self.budget.max_running:
                 return
             if (sequence.remote or sequence.decoding) and sequence.state is State.WAITING:
                 self._admit_in_turn(sequence)
+        self._tried_headroom = self.pool.available - len(self.running) - len(self.receiving)
 
     def schedule(self) -> Step | None:
         """Plan the next step and put it in flight: running decodes first, then prefill."""
@@ -330,6 +339,7 @@ class Scheduler:
     def _dequeue(self, sequence: Sequence) -> None:
         del self.waiting[bisect_left(self.waiting, sequence.sort_key, key=_SORT_KEY)]
         self._blocked.pop(sequence, None)
+        self._tried_headroom = -math.inf
 
     def _cached_prefix(self, sequence: Sequence) -> list[int]:
         if not self._caching or sequence.decoding or sequence.prompt_logprobs is not None:

@@ -25,7 +25,7 @@ class AutoChooser:
         of = self._estimates
         work = {worker: prefill_work(length, uncached[worker]) for worker in workers}
         first_token_s = {w: of[w].first_token_s(work[w], now_s) for w in workers}
-        full = {worker: not worker.has_room(length) for worker in workers}
+        overflow = {worker: worker.overflow(length) for worker in workers}
 
         def ready_s(route: Route) -> float:
             """Until the first token is out and the decoder can go on from it."""
@@ -40,30 +40,22 @@ class AutoChooser:
             last_s = route.link.transfer_s(min(tokens, chunk) * token_bytes)
             return seconds + max(last_s, whole_s - of[route.prefiller].prefill_s(work[decoder]))
 
-        def rank(route: Route) -> tuple[bool, float]:
-            return full[route.prefiller] or full[route.decoder], ready_s(route)
+        def rank(route: Route) -> tuple[float, float]:
+            return max(overflow[route.prefiller], overflow[route.decoder]), ready_s(route)
 
         keeps = [r for r in routes if r.optional and r.decoder.role == "prefill"]
-        others = [
-            route
-            for route in routes
-            if (route.decoder is usual.decoder if route.link else route not in keeps)
-        ]
+        others = [r for r in routes if (r.decoder is usual.decoder if r.link else r not in keeps)]
         best = min([usual, *others], key=rank)
-        blocked, best_s = rank(best)
+        best_overflow, best_s = rank(best)
+        if best_overflow:
+            return min([best, *keeps], key=rank)
         gap_s = of[best.decoder].gap_s(length, now_s)
         keeps = [
             route
             for route in keeps
-            if not full[worker := route.decoder]
-            and (
-                blocked
-                or (
-                    not worker.prefill_tokens
-                    and first_token_s[worker] <= KEEPING_DELAY * best_s
-                    and SCARCITY * of[worker].gap_s(length, now_s) < gap_s
-                )
-            )
+            if not overflow[worker := route.decoder]
+            and first_token_s[worker] <= KEEPING_DELAY * best_s
+            and SCARCITY * of[worker].gap_s(length, now_s) < gap_s
         ]
         return min(keeps, key=ready_s, default=best)
 

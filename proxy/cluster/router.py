@@ -103,7 +103,7 @@ def _prefill_cost(worker: WorkerHandle, uncached: int) -> float:
 def _decode_cost(worker: WorkerHandle, uncached: int, length: int) -> float:
     cost = UNCACHED_COST * uncached + RECENT_COST * worker.recent_tokens
     cost += SEQUENCE_COST * worker.sequences + CONTEXT_COST * worker.context_tokens
-    if not worker.has_room(length):
+    if worker.overflow(length):
         cost += 2 * UNCACHED_COST * length  # no cache hit is worth waiting for a full worker
     return cost
 

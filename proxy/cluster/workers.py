@@ -81,12 +81,10 @@ class WorkerHandle:
         self.prefill_tokens -= work.prompt_tokens
         self.prefill_pairs -= work.attention_pairs
 
-    def has_room(self, length: int) -> bool:
-        """Whether a prompt would find a running slot and its blocks at once."""
-        return (
-            self.sequences < self.stats.max_num_seqs
-            and self.context_tokens + length <= self.pool_tokens
-        )
+    def overflow(self, length: int) -> float:
+        """By what fraction one more prompt would exceed its running slots or its pool, or 0."""
+        slots = (self.sequences + 1) / self.stats.max_num_seqs
+        return max(0.0, slots - 1, (self.context_tokens + length) / self.pool_tokens - 1)
 
     def cached_tokens(self, keys: list[bytes], include_pending: bool) -> int:
         """The length of a prompt's prefix in its cache, and optionally in `pending_keys`."""
