@@ -214,6 +214,7 @@ def test_pools_and_transfers_have_their_real_sizes(model, size, workers, engine)
 
 def test_a_profile_takes_small_steps_from_the_decoder_and_large_ones_from_the_prefiller():
     decoder = replace(TIMES, tokens=(1, 4), layers_s=(0.01, 0.02), attention_pair_s=0.0)
-    prefiller = StepTimes(tokens=(1, 8, 64), layers_s=(0.001, 0.015, 0.1), attention_pair_s=1e-7)
-    merged = merge_step_times(decoder, prefiller)
-    assert merged == replace(TIMES, tokens=(1, 4, 8, 64), layers_s=(0.01, 0.02, 0.02, 0.1))
+    curve = {"tokens": (1, 8, 32, 64), "layers_s": (0.001, 0.015, 0.03, 0.1)}
+    merged = merge_step_times(decoder, StepTimes(**curve, attention_pair_s=1e-7))
+    raised_s = (0.01, 0.02, 0.02, 0.05, 0.1)  # it never falls, and no token is cheaper than at 64
+    assert merged == replace(TIMES, tokens=(1, 4, 8, 32, 64), layers_s=raised_s)

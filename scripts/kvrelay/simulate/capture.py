@@ -103,10 +103,14 @@ def merge_step_times(decoder: StepTimes, prefiller: StepTimes) -> StepTimes:
     for tokens, seconds in zip(prefiller.tokens, prefiller.layers_s, strict=True):
         if tokens > decoder.tokens[-1]:
             curve[tokens] = seconds
+    # A prefill worker runs few short chunks, so its fit can understate them. A token costs no
+    # less in a smaller step.
+    token_s = curve[max(curve)] / max(curve)
+    layers_s = (max(seconds, tokens * token_s) for tokens, seconds in curve.items())
     return replace(
         decoder,
         tokens=tuple(curve),
-        layers_s=tuple(itertools.accumulate(curve.values(), max)),
+        layers_s=tuple(itertools.accumulate(layers_s, max)),
         attention_pair_s=prefiller.attention_pair_s,
         slowdowns=prefiller.slowdowns | decoder.slowdowns,
     )

@@ -82,7 +82,8 @@ def _describe_hardware(run: Run) -> str:
         ranks = [*workers, *(rank for worker in workers for rank in worker.get("followers") or [])]
         used = len({rank.get("device") for rank in ranks})
         return f"{used} × {host['gpus'][0]}"
-    return f"{host.get('cores', '?')} cores of {host.get('cpu', 'a CPU')}"
+    cores = host.get("cores", "?")
+    return f"{cores} {'core' if cores == 1 else 'cores'} of {host.get('cpu', 'a CPU')}"
 
 
 def _print_run(run: Run, terminal: Terminal) -> None:
