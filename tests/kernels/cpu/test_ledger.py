@@ -105,8 +105,8 @@ def test_a_step_gives_way_to_claims_and_its_logits_stay_the_same(tmp_path, neigh
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize(
     ("own_claim", "posted", "helpers"),
-    [(0, (False, False, 0), 3), (0, (True, False, 3), 0), (0, (False, True, 0), 1), (3, (True, False, 4), 2)],
-)  # fmt: skip
+    [(0, (0, 0, 0), 3), (0, (1, 0, 3), 0), (0, (0, 1, 0), 1), (3, (1, 0, 4), 2)],
+)
 def test_only_the_threads_of_its_share_run(
     tmp_path, neighbour, monkeypatch, own_claim, posted, helpers
 ):
