@@ -44,8 +44,7 @@ class AutoChooser:
             return max(overflow[route.prefiller], overflow[route.decoder]), ready_s(route)
 
         keeps = [r for r in routes if r.optional and r.decoder.role == "prefill"]
-        others = [r for r in routes if (r.decoder is usual.decoder if r.link else r not in keeps)]
-        best = min([usual, *others], key=rank)
+        best = min([usual, *(route for route in routes if route not in keeps)], key=rank)
         best_overflow, best_s = rank(best)
         if best_overflow:
             return min([best, *keeps], key=rank)
@@ -59,13 +58,11 @@ class AutoChooser:
         ]
         return min(keeps, key=ready_s, default=best)
 
-    def routed(self, route: Route) -> None:
+    def routed(self, route: Route, present: list[WorkerHandle]) -> None:
+        """Count the route's prefill, and forget the workers that have left."""
         estimates = self._of(route.prefiller)
         if estimates.refresh([route.prefiller]):
             estimates.add_prefill(route.prefill, self._clock())
-
-    def forget(self, present: list[WorkerHandle]) -> None:
-        """Drop the workers that have left."""
         if len(self._estimates) > len(present):
             self._estimates = {w: self._estimates[w] for w in present if w in self._estimates}
 

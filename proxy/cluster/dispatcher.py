@@ -207,18 +207,18 @@ class Dispatcher:
             decodes = prompt.sampling.max_tokens - len(task.choices[0].tokens) > 1
             routes = self._router.candidates(workers, decodes)
             if available := [route for route in routes if route.decoder.has_capacity]:
-                self._start(self._backlog.pop(), available)
+                self._start(self._backlog.pop(), available, workers)
                 budget -= TASK_TOKENS + len(prompt.tokens)
             elif routes:
                 return  # until an attempt ends
             else:
                 self._backlog.parked.append(self._backlog.pop())
 
-    def _start(self, task: Task, routes: list[Route]) -> None:
+    def _start(self, task: Task, routes: list[Route], workers: list[WorkerHandle]) -> None:
         prompt = task.prompt_state.prompt
         tokens = prompt.tokens + task.choices[0].tokens
         keys = block_keys(tokens, routes[0].decoder.identity.block_size, prompt.cache_salt)
-        route = self._router.choose(routes, len(tokens), keys)
+        route = self._router.choose(routes, workers, len(tokens), keys)
         self._counters["fallbacks"] += route.fallback
         if route.optional:
             kept = route.decoder.role == "prefill"

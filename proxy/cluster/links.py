@@ -70,16 +70,22 @@ class LinkTable:
         self._transport = transport
         self._ids = ids
         self._backoffs: dict[tuple[WorkerHandle, WorkerHandle], _Backoff] = {}
+        self._up: dict[tuple[WorkerHandle, WorkerHandle], LinkHandle] = {}
+
+    def up_from(
+        self, senders: Iterable[WorkerHandle], receiver: WorkerHandle
+    ) -> Iterator[LinkHandle]:
+        """The links that are up, in the order of `senders`."""
+        return (link for sender in senders if (link := self._up.get((sender, receiver))))
 
     def of(self, worker: WorkerHandle) -> list[LinkHandle]:
         return [link for link in self.by_id.values() if worker in (link.sender, link.receiver)]
 
     def missing(self) -> list[tuple[WorkerHandle, WorkerHandle]]:
         """The pairs that should have a link up and do not."""
-        up = {(link.sender, link.receiver) for link in self.by_id.values() if link.up}
         receivers = self._workers.working("decode")
         pairs = ((s, r) for s in self._workers.working("prefill") for r in receivers)
-        return [pair for pair in pairs if pair not in up]
+        return [pair for pair in pairs if pair not in self._up]
 
     def open_missing(self, now_s: float) -> None:
         opening = [link for link in self.by_id.values() if not link.up]
@@ -102,6 +108,7 @@ class LinkTable:
     def mark_up(self, link: LinkHandle, end: WorkerHandle) -> None:
         link.ends_up.add(end)
         if link.up:
+            self._up[link.sender, link.receiver] = link
             self._backoffs.pop((link.sender, link.receiver), None)
 
     def back_off(self, link: LinkHandle, now_s: float) -> None:
@@ -112,6 +119,7 @@ class LinkTable:
 
     def close(self, link: LinkHandle) -> None:
         del self.by_id[link.id]
+        self._up.pop((link.sender, link.receiver), None)
         link.sender.send(m.CloseLink(link.id))
         link.receiver.send(m.CloseLink(link.id))
 

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Callable
 
-from kvrelay.common.config import ClusterConfig
+from kvrelay.common.config import ClusterConfig, Role
 from kvrelay.proxy.cluster.auto import AutoChooser
-from kvrelay.proxy.cluster.links import LinkTable
+from kvrelay.proxy.cluster.links import LinkHandle, LinkTable
 from kvrelay.proxy.cluster.route import Route, prefill_work
 from kvrelay.proxy.cluster.workers import WorkerHandle, WorkerRegistry
 
@@ -38,16 +38,14 @@ class Router:
         return [w for w in self._workers.working() if w.hardware.max_model_len >= context]
 
     def candidates(self, workers: list[WorkerHandle], decodes: bool) -> list[Route]:
-        """`decodes` is false if the prefill's own token is the last, so that no KV need move."""
+        """Each linked decode worker has one route, whose prefill worker `choose` may change.
+
+        `decodes` is false if the prefill's own token is the last, so that no KV need move.
+        """
         single_worker = [Route(worker, worker) for worker in workers if worker.ready]
         routes = [route for route in single_worker if route.decoder.role == "colocated"]
         if decodes:
-            allowed = set(workers)
-            routes += [
-                Route(link.sender, link.receiver, link)
-                for link in self._links.by_id.values()
-                if link.up and link.sender in allowed and link.receiver in allowed
-            ]
+            routes += self._through_first(_of_role(workers, "prefill"), _of_role(workers, "decode"))
         else:
             routes += [route for route in single_worker if route.decoder.role == "prefill"]
         if routes and self._auto is not None:
@@ -61,30 +59,25 @@ class Router:
             route.fallback = True
         return [route for route in single_worker if route.decoder.role == "decode"] or single_worker
 
-    def choose(self, routes: list[Route], length: int, keys: list[bytes]) -> Route:
-        workers = dict.fromkeys(w for route in routes for w in (route.prefiller, route.decoder))
-        uncached = {w: length - w.cached_tokens(keys, include_pending=True) for w in workers}
+    def choose(
+        self, routes: list[Route], workers: list[WorkerHandle], length: int, keys: list[bytes]
+    ) -> Route:
+        """`routes` are some of the `candidates` of these workers."""
+        senders = _of_role(workers, "prefill") if any(route.link for route in routes) else []
+        involved = dict.fromkeys([*senders, *(route.decoder for route in routes)])
+        uncached = {w: length - w.cached_tokens(keys, include_pending=True) for w in involved}
         usual = [route for route in routes if not route.optional] or routes
-        if self._config.routing == "round-robin":
-            route = min(usual, key=_staleness)
-            pair = (route.prefiller, route.decoder)
-            routes = [r for r in routes if r.prefiller in pair and r.decoder in pair]
-        else:
-            prefill = {w: _prefill_cost(w, uncached[w]) for w in workers}
-            decode = {w: _decode_cost(w, uncached[w], length) for w in workers}
-            route = min(
-                usual, key=lambda r: (prefill[r.prefiller] + decode[r.decoder], _staleness(r))
-            )
+        route = self._cheapest(usual, senders, length, uncached)
         if self._auto is not None and not route.fallback:
             lacking = length - route.decoder.cached_tokens(keys, include_pending=False)
             if route.link is not None and lacking <= self._config.local_prefill_tokens:
                 route = Route(route.decoder, route.decoder, optional=True)
             else:
-                route = self._auto.choose(route, routes, length, uncached)
+                others = self._alternatives(route, routes, senders)
+                route = self._auto.choose(route, others, length, uncached)
         route.prefill = prefill_work(length, uncached[route.prefiller])
         if self._auto is not None:
-            self._auto.routed(route)
-            self._auto.forget(self._workers.all())
+            self._auto.routed(route, self._workers.all())
 
         self._picks += 1
         fade = math.exp(-uncached[route.prefiller] / RECENT_HORIZON_TOKENS)
@@ -94,6 +87,49 @@ class Router:
             worker.recent_tokens += uncached[worker]
             worker.last_picked = self._picks
         return route
+
+    def _cheapest(
+        self,
+        routes: list[Route],
+        senders: list[WorkerHandle],
+        length: int,
+        uncached: dict[WorkerHandle, int],
+    ) -> Route:
+        """Of routes that cost the same, as all do in round-robin, the least recently used."""
+        prefill = decode = dict.fromkeys(uncached, 0.0)
+        if self._config.routing != "round-robin":
+            prefill = {w: _prefill_cost(w, tokens) for w, tokens in uncached.items()}
+            decode = {w: _decode_cost(w, tokens, length) for w, tokens in uncached.items()}
+        senders = sorted(senders, key=lambda w: (prefill[w], w.last_picked))
+        linked = self._through_first(senders, [route.decoder for route in routes if route.link])
+        return min(
+            [route for route in routes if not route.link] + linked,
+            key=lambda r: (prefill[r.prefiller] + decode[r.decoder], _staleness(r)),
+        )
+
+    def _alternatives(
+        self, usual: Route, routes: list[Route], senders: list[WorkerHandle]
+    ) -> list[Route]:
+        """What `auto` weighs against the usual route: one worker, or another prefill worker."""
+        single_worker = [route for route in routes if not route.link]
+        if self._config.routing == "round-robin":
+            return [r for r in single_worker if r.decoder in (usual.prefiller, usual.decoder)]
+        return single_worker + list(map(_over, self._links.up_from(senders, usual.decoder)))
+
+    def _through_first(
+        self, senders: list[WorkerHandle], receivers: list[WorkerHandle]
+    ) -> list[Route]:
+        """To each receiver, the route from the first of the senders that has a link to it."""
+        links = (next(self._links.up_from(senders, receiver), None) for receiver in receivers)
+        return [_over(link) for link in links if link]
+
+
+def _of_role(workers: list[WorkerHandle], role: Role) -> list[WorkerHandle]:
+    return [worker for worker in workers if worker.role == role]
+
+
+def _over(link: LinkHandle) -> Route:
+    return Route(link.sender, link.receiver, link)
 
 
 def _prefill_cost(worker: WorkerHandle, uncached: int) -> float:

@@ -160,8 +160,13 @@ def test_a_sequence_that_is_handed_over_ends_a_pause():
 
 @pytest.mark.parametrize(
     ("chunk", "flag", "expected"),
-    [(None, None, [None] * 3), (64, None, [None, None, 0]), (64, 80, [0.08] * 3), (None, 0, [0] * 3)],
-)  # fmt: skip
+    [
+        (None, None, [None] * 3),
+        (64, None, [None, None, 0]),
+        (64, 80, [0.08] * 3),
+        (None, 0, [0] * 3),
+    ],
+)
 def test_a_given_chunk_size_is_used_unless_a_target_is_given_too(chunk, flag, expected):
     options = EngineOptions(max_num_batched_tokens=chunk), WorkerOptions(target_gap_ms=flag)
     assert [b.target_gap_s for b in configs.budgets(*options, on_gpu=False).values()] == expected
