@@ -91,19 +91,22 @@ class Inbound(SequenceHooks):
         self._reservations.pop(sequence.job.id, None)
 
     def _receive(self, announce: m.Announce) -> None:
+        count = sum(run.count for run in announce.runs)
+        if count > self._links.max_blocks:
+            self._links.receive(announce.link, announce.number, count, None)  # it fails the link
+            return
         runs, destinations = [], []
         for run in announce.runs:
             reservation = self._reservations.get(run.job)
             if reservation is None:
                 blocks = []
-                destinations += [DISCARD] * min(run.count, self._links.max_blocks)
+                destinations += [DISCARD] * run.count
             else:
                 blocks = reservation.sequence.blocks[run.first : run.first + run.count]
                 self._engine.scheduler.pool.hold(blocks)
                 destinations += blocks
             runs.append(_Run(reservation, run.count, blocks))
         self._in_flight[announce.link][announce.number] = runs
-        count = sum(run.count for run in runs)
         self._links.receive(announce.link, announce.number, count, destinations)
 
     def _received(self, runs: list[_Run], busy_s: float) -> None:

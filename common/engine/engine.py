@@ -97,8 +97,7 @@ class Engine:
             sequence.matcher.consume_token(token)
 
     def apply_ended(self) -> None:
-        in_flight = self.scheduler.in_flight
-        while in_flight and (future := in_flight[0].result) is not None and future.done():
+        while (future := self._oldest_if_ended()) is not None:
             self._apply(future.result())
 
     def advance(self) -> None:
@@ -108,6 +107,11 @@ class Engine:
             self._collect_grammars()
         self._launch_steps()
         self._pacer.post_demand(self.scheduler.paused)
+
+    def _oldest_if_ended(self) -> Future[StepResult] | None:
+        in_flight = self.scheduler.in_flight
+        future = in_flight[0].result if in_flight else None
+        return future if future is not None and future.done() else None
 
     def _launch_steps(self) -> None:
         in_flight = self.scheduler.in_flight
@@ -168,7 +172,8 @@ class Engine:
 
     def _apply(self, result: StepResult) -> None:
         step = self.scheduler.retire()
-        self.stats.busy_s += self._pacer.ended(self.scheduler.budget)
+        next_ended = self._oldest_if_ended() is not None
+        self.stats.busy_s += self._pacer.ended(self.scheduler.budget, next_ended)
 
         out: list[Token] = []
         chunks = self._apply_chunks(step, result, out)

@@ -20,9 +20,11 @@ LEAST_PREFILL_SHARE = 0.25
 
 # A step is planned for a given target divided by a margin, which settles at this rate of misses.
 MISS_RATE = 0.003
-FIRST_MARGIN, MOST_MARGIN = 1.3, 2.0
-MARGIN_RISE = 1.08  # at each miss
 DELIVERY_SHARE = 0.1  # of a target, left for the way from the worker to the client
+LEAST_MARGIN, FIRST_MARGIN, MOST_MARGIN = 1 / (1 - DELIVERY_SHARE), 1.3, 2.0
+MARGIN_RISE = 1.08  # at each miss
+
+QUICK_STEP_S = 0.1  # up to this, a larger step saves the host more than it delays an arrival
 
 # The step after a long one is planned late, so that it includes what has arrived meanwhile.
 LONG_STEP_S = 0.02
@@ -72,6 +74,13 @@ class Pacer:
             return -math.inf
         return self.began_s + (1 - PLANNING_SHARE) * expected_s
 
+    def step_tokens(self, budget: Budget) -> int:
+        """The most tokens that a step may have just now."""
+        most, usual = budget.max_num_batched_tokens, budget.usual_step_tokens
+        if not usual or self.step_times is None:
+            return usual or most
+        return max(usual, self.step_times.largest_chunk(StepWork(), 0, most, QUICK_STEP_S))
+
     def allowed_s(
         self, budget: Budget, decodes: StepWork, slowdown: float = 1.0, lending: bool = False
     ) -> float:
@@ -104,7 +113,7 @@ class Pacer:
                 pace.slowdown = times.slowdown(pace.threads, self._all_threads)
             return pace
         gap_s = self.allowed_s(budget, decodes, pace.slowdown, lending=not has_prompts)
-        if budget.target_gap_s and gap_s < budget.target_gap_s / self._margin * 1.001:
+        if budget.target_gap_s and gap_s < budget.target_gap_s / LEAST_MARGIN * 1.001:
             pace.gap_s = gap_s
         if not has_prompts:
             self._lend(pace, times, times.seconds(decodes), gap_s, hurry)
@@ -123,8 +132,11 @@ class Pacer:
         pace.contended = self._contended(pace)
         self._in_flight.append(pace)
 
-    def ended(self, budget: Budget) -> float:
-        """The oldest step in flight has ended. Returns its time."""
+    def ended(self, budget: Budget, next_ended: bool = False) -> float:
+        """The oldest step in flight has ended. Returns its time.
+
+        If the next has ended too, only their sum is known. The model says how to divide it.
+        """
         pace, now_s = self._in_flight.popleft(), self.clock()
         seconds = now_s - self.began_s
         if pace.gap_s and budget.target_gap_s:
@@ -132,6 +144,12 @@ class Pacer:
             self._adjust_margin(now_s - self._ended_s if paused else seconds, budget.target_gap_s)
         self._ended_s, began_cpu_s = now_s, self._began_cpu_s
         self._begin(now_s)
+        if next_ended:
+            next_s = self._in_flight[0].expected_s
+            next_part = next_s / (pace.expected_s + next_s) if pace.expected_s else 0.5
+            self.began_s -= next_part * seconds
+            self._began_cpu_s -= next_part * (self._began_cpu_s - began_cpu_s)
+            seconds *= 1 - next_part
         if self._fit is not None:
             alone_s = seconds
             if pace.contended or self._contended(pace):
@@ -183,4 +201,5 @@ class Pacer:
 
     def _adjust_margin(self, gap_s: float, target_s: float) -> None:
         missed = gap_s > (1 - DELIVERY_SHARE) * target_s
-        self._margin = min(self._margin * MARGIN_RISE ** (missed - MISS_RATE), MOST_MARGIN)
+        margin = self._margin * MARGIN_RISE ** (missed - MISS_RATE)
+        self._margin = min(max(LEAST_MARGIN, margin), MOST_MARGIN)

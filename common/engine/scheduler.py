@@ -131,17 +131,19 @@ class Scheduler:
 
     def admit_without_prefill(self) -> None:
         """Admit reservations and forks, which use no token budget and need not wait for a step."""
-        if not self.waiting:
-            return
-        num_admitted = len(self.running) + len(self.receiving)
-        if num_admitted and self.pool.available - num_admitted <= self._tried_headroom:
-            return  # none of them fitted, and there is no more room now
-        for sequence in self.waiting[:LOOKAHEAD]:
-            if len(self.running) + len(self.receiving) >= self.budget.max_running:
+        while self.waiting:
+            num_admitted = len(self.running) + len(self.receiving)
+            headroom = self.pool.available - num_admitted
+            if num_admitted and headroom <= self._tried_headroom:
+                return  # none of them fitted, and there is no more room now
+            for sequence in self.waiting[:LOOKAHEAD]:
+                if len(self.running) + len(self.receiving) >= self.budget.max_running:
+                    return
+                if (sequence.remote or sequence.decoding) and sequence.state is State.WAITING:
+                    self._admit_in_turn(sequence)
+            if len(self.running) + len(self.receiving) == num_admitted:
+                self._tried_headroom = self.pool.available - num_admitted
                 return
-            if (sequence.remote or sequence.decoding) and sequence.state is State.WAITING:
-                self._admit_in_turn(sequence)
-        self._tried_headroom = self.pool.available - len(self.running) - len(self.receiving)
 
     def schedule(self) -> Step | None:
         """Plan the next step and put it in flight: running decodes first, then prefill."""
@@ -220,7 +222,7 @@ class Scheduler:
 
     def _plan_prefills(self, step: Step, prompts: list[Sequence], within_s: float) -> None:
         plan, times = step.plan, self.pacer.step_times
-        budget = self.budget.max_num_batched_tokens - len(step.sequences)
+        budget = self.pacer.step_tokens(self.budget) - len(step.sequences)
         oldest = oldest_begun(prompts)
         for place, sequence in enumerate(in_order(prompts), 1):
             first = not plan.work.prompt_tokens

@@ -55,6 +55,8 @@ class StepFit:
             (work.attention_pairs >> 10).bit_length(),
         )
         if (kind := self._kinds.get(key)) is None:
+            if self._too_short(seconds):
+                return
             kind = self._kinds[key] = _Kind(threads)
         if kind.steps:
             seconds = min(seconds, OUTLIER * kind.seconds)
@@ -70,6 +72,11 @@ class StepFit:
         if kind.steps in (1, TRUSTED_STEPS) or self._unfitted_s >= REFIT_S:
             self._unfitted_s = 0.0
             self.step_times = self._fit()
+
+    def _too_short(self, seconds: float) -> bool:
+        """A step that follows one whose end was seen late can seem to take no time at all."""
+        trusted = any(kind.steps >= TRUSTED_STEPS for kind in self._kinds.values())
+        return trusted and self.step_times is not None and 2 * seconds < self.step_times.layers_s[0]
 
     def _fit(self) -> StepTimes:
         """Least squares on relative errors. The slowdowns improve a little with each fit."""

@@ -107,6 +107,7 @@ class Worker:
     def apply_ended(self) -> None:
         """The part of `advance` that launches no step, so that its results need not wait."""
         self.engine.apply_ended()
+        self.engine.scheduler.admit_without_prefill()
         self._flush()
 
     def advance(self) -> None:
@@ -127,7 +128,7 @@ class Worker:
         step_s = step_s if math.isfinite(step_s) else 0.0
         return replace(
             self.engine.stats,
-            max_num_batched_tokens=budget.max_num_batched_tokens,
+            max_num_batched_tokens=scheduler.pacer.step_tokens(budget),
             step_times=scheduler.pacer.step_times,
             target_gap_s=budget.target_gap_s or step_s,
             prefill_step_s=step_s,

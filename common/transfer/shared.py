@@ -1,5 +1,6 @@
 """A link between CPU workers on one Linux host, whose two ends share the staging buffers."""
 
+import fcntl
 import mmap
 import os
 import secrets
@@ -28,8 +29,9 @@ def share_memory(channel: Channel, sends: bool, size: int) -> Tensor | None:
     token, descriptor, memory = secrets.token_hex(16), -1, None
     try:
         with suppress(OSError):
-            descriptor = os.memfd_create(_NAME + token)
+            descriptor = os.memfd_create(_NAME + token, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
             os.ftruncate(descriptor, size)
+            fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
             memory = _map(descriptor, size)
         channel.send(MemoryOffer(os.getpid(), -1 if memory is None else descriptor, token))
         return memory if channel.expect(MemoryAnswer).mapped else None
@@ -40,11 +42,15 @@ def share_memory(channel: Channel, sends: bool, size: int) -> Tensor | None:
 
 def _attach(offer: MemoryOffer, size: int) -> Tensor | None:
     path = f"/proc/{offer.pid}/fd/{offer.descriptor}"
+    name = f"/memfd:{_NAME}{offer.token} (deleted)"
     with suppress(OSError, ValueError):  # the second: the memory is smaller than `size`
         # On another host or in another container, those numbers can name any other file.
-        if os.readlink(path) == f"/memfd:{_NAME}{offer.token} (deleted)":
+        if os.readlink(path) == name:
             with open(path, "r+b", buffering=0) as file:
-                return _map(file.fileno(), size)
+                same = os.readlink(f"/proc/self/fd/{file.fileno()}") == name
+                # Reading a file that has been cut short would kill this process.
+                if same and fcntl.fcntl(file, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK:
+                    return _map(file.fileno(), size)
     return None
 
 

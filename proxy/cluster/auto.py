@@ -61,7 +61,7 @@ class AutoChooser:
     def routed(self, route: Route, present: list[WorkerHandle]) -> None:
         """Count the route's prefill, and forget the workers that have left."""
         estimates = self._of(route.prefiller)
-        if estimates.refresh([route.prefiller]):
+        if estimates.refresh(present):
             estimates.add_prefill(route.prefill, self._clock())
         if len(self._estimates) > len(present):
             self._estimates = {w: self._estimates[w] for w in present if w in self._estimates}

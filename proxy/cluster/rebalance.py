@@ -39,7 +39,8 @@ class Rebalancer:
             return None
         window = self._window
         window.seconds += elapsed_s
-        busy = sum(w.stats.running > 0 for w in prefillers)
+        # Not with only streams that `auto` kept, or only prompts that wait for a decode worker.
+        busy = sum(w.stats.running > 0 and w.prefill_tokens > 0 for w in prefillers)
         window.prefill_busy += elapsed_s * busy / len(prefillers)
         window.decode_full += elapsed_s * sum(map(_fullness, decoders)) / len(decoders)
         window.streams += elapsed_s * sum(w.stats.running for w in decoders) / len(decoders)

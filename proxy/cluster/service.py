@@ -55,6 +55,7 @@ class ClusterService:
             self._enable_curve(router, ClusterKeys.derive(secret))
         self._socket: zmq.Socket[bytes] = router
         self._unsent: dict[bytes, list[bytes]] = {}  # for each peer written to in this turn
+        self._exchange_due = False
         self._url = endpoint.url
         self._pings = itertools.count(1)
         self._waiting_for_workers = 0
@@ -141,7 +142,7 @@ class ClusterService:
         while not self._socket.closed:
             self._flush()
             if count >= MESSAGES_PER_TURN:
-                self._defer(self._exchange)
+                self._exchange_soon()
                 return
             try:
                 peer, *parts = self._socket.recv_multipart(zmq.NOBLOCK)
@@ -149,6 +150,15 @@ class ClusterService:
                 return
             count += self._handle(peer, parts)
             self._changed.set()
+
+    def _exchange_soon(self) -> None:
+        if not self._exchange_due:
+            self._exchange_due = True
+            self._defer(self._exchange_deferred)
+
+    def _exchange_deferred(self) -> None:
+        self._exchange_due = False
+        self._exchange()
 
     def _handle(self, peer: bytes, parts: list[bytes]) -> int:
         """Returns the number of messages, counting a malformed frame as one."""
@@ -173,8 +183,7 @@ class ClusterService:
         if peer in self._unsent:
             self._unsent[peer].append(frame)
             return True
-        if not self._unsent:
-            self._defer(self._exchange)
+        self._exchange_soon()
         if sent := self._send(peer, frame):
             self._unsent[peer] = []
         return sent

@@ -161,9 +161,9 @@ def test_background_chats_outlast_the_load_and_feel_its_chunks(simulate):
     assert longest_ms[32] < 50 and longest_ms[256] > 200
 
 
-def test_requests_beyond_the_queue_fail(simulate):
+def test_no_request_is_shed_however_many_are_open(simulate):
     run, _ = simulate(COLOCATED, input_len="1", output_len="1", num_prompts=4100)
-    assert (run.completed, run.errors) == (4096, {"the queue is full (4096 requests)": 4})
+    assert (run.completed, run.errors) == (4100, {})
 
 
 def named_gpu(name, model, **engine):

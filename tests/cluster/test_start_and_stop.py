@@ -152,6 +152,12 @@ def test_cpu_workers_split_the_cores(monkeypatch, cores, threads):
     assert [place.threads for place in placement.place_workers(3, "cpu", None)] == threads
 
 
+@pytest.mark.parametrize(("cores", "shared"), [(1, 0), (2, 2)])
+def test_a_single_core_is_not_lent(monkeypatch, cores, shared):
+    monkeypatch.setattr(placement, "count_cores", lambda: cores)
+    assert [p.shared_cores for p in placement.place_workers(2, "cpu", None)] == [shared] * 2
+
+
 def test_restarts_back_off_until_a_process_has_served_for_a_while():
     waits_s = [0.0]
     for served_s in [0] * 9 + [60, 1]:

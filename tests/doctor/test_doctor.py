@@ -84,7 +84,10 @@ def test_a_real_link_is_measured_and_its_processes_end(monkeypatch):
     before = psutil.Process().children()
     result = doctor()
     assert result.exit_code == 0, result.output
-    assert float(re.search(r"gloo, two processes on cpu: ([\d.]+) GB/s", result.output)[1]) > 0
+    assert (
+        float(re.search(r"shared memory, two processes on cpu: ([\d.]+) GB/s", result.output)[1])
+        > 0
+    )
     assert "the CPU core builds" in result.output and f"torch {torch.__version__}" in result.output
     assert psutil.Process().children() == before
 

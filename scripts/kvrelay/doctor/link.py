@@ -45,7 +45,7 @@ def check_link(sender: str, receiver: str, timeout_s: float) -> Iterator[Finding
     """Measures the transport that a cluster would choose for these devices."""
     on_gpu, nccl = sender != "cpu", sender != receiver
     path = f"{sender} to {receiver}" if nccl else f"two processes on {sender}"
-    through_host = f"gloo{' through pinned memory' if on_gpu else ''}, {path}"
+    through_host = f"gloo {'through pinned memory' if on_gpu else 'or shared memory'}, {path}"
     route = f"NCCL, {path}" if nccl else through_host
     try:
         rate = measure_link(sender, receiver, "nccl" if nccl else "gloo", timeout_s)

@@ -1,5 +1,6 @@
 """A cluster of one colocated worker inside the caller's process, with no server."""
 
+import math
 import threading
 import time
 import weakref
@@ -100,7 +101,8 @@ class InProcessEngine:
         if self._calls:
             self._deliver()
         else:
-            self._woken.wait()
+            wait_s = self._worker.engine.due_s - time.monotonic()
+            self._woken.wait(wait_s if math.isfinite(wait_s) else None)
 
     def _deliver(self) -> None:
         while self._calls:

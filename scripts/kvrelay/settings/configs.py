@@ -85,6 +85,8 @@ def budgets(engine: EngineOptions, worker: WorkerOptions, on_gpu: bool) -> dict[
             for value in (getattr(engine, name), getattr(worker, f"{role}_{name}", None)):
                 if value is not None:
                     defaults[role] = replace(defaults[role], **{name: value})
+                    if name == "max_num_batched_tokens":
+                        defaults[role] = replace(defaults[role], usual_step_tokens=0)
     if worker.target_gap_ms is not None:
         target_s = worker.target_gap_ms / 1000
         return {role: replace(budget, target_gap_s=target_s) for role, budget in defaults.items()}

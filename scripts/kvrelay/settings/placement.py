@@ -117,7 +117,7 @@ def _on_cores(sizes: Sequence[int]) -> list[Place]:
     """A worker's ranks wait for one another, so spare cores go to all of them or to none."""
     cores = count_cores()
     each, spare = divmod(cores, sum(sizes))
-    shared = cores if max(sizes) == 1 else 0
+    shared = cores if max(sizes) == 1 < cores else 0  # a stream would claim all of one core
     places = []
     for size in sizes:
         extra = size <= spare

@@ -12,7 +12,7 @@ from kvrelay.bench.client.driver import WARM_UP_TOKENS
 from kvrelay.bench.loads.load import Background, Load, Turn
 from kvrelay.bench.results import Breakdown, Record
 from kvrelay.common.protocol.request import Sampling, Token
-from kvrelay.proxy.backend import Overloaded, Prompt, Rejected, Unavailable
+from kvrelay.proxy.backend import Prompt, Rejected, Unavailable
 from kvrelay.proxy.cluster.generation import ClusterGeneration
 from kvrelay.simulate.cluster import VirtualCluster
 
@@ -126,14 +126,9 @@ class Player:
     def _submit(self, record: Record, prompt: Prompt, then: Callable[[list[int]], None]) -> None:
         if self.done:
             return
-        try:
-            generation = self._cluster.proxy.dispatcher.submit([prompt])
-        except Overloaded as error:
-            record.status, record.error, record.ended_s = "failed", str(error), self._now_s()
-            then([])
-        else:
-            stream = _Stream(record, generation, generation.choices[0].tokens, then)
-            self._streams[prompt.sampling.seed] = stream
+        generation = self._cluster.proxy.dispatcher.submit([prompt])
+        stream = _Stream(record, generation, generation.choices[0].tokens, then)
+        self._streams[prompt.sampling.seed] = stream
 
     def _read(self, tokens: list[Token]) -> None:
         now_s, streams = self._events.now_s - self._began_s, self._streams

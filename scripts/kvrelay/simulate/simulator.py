@@ -28,6 +28,7 @@ from kvrelay.simulate.player import Player
 from kvrelay.simulate.profile import Profiled, load_profile
 
 EVENTS_PER_TURN = 2000
+MOST_BLOCKS = 1 << 24
 _NO_ENGINE_FLAGS, _NO_WORKER_FLAGS = EngineOptions(), WorkerOptions()
 
 
@@ -94,6 +95,7 @@ class Simulator:
         config = ClusterConfig(
             model=self._model,
             expected=shape.counts,
+            max_requests=load.requests + (load.background.chats if load.background else 0),
             kv_transport="gloo",  # only so that links open several at a time
             disaggregate="auto" if shape.auto else "always",
         )
@@ -101,14 +103,6 @@ class Simulator:
         if self.machine.on_gpu:
             hardware = {"gpus": [self.machine.name] * shape.ranks(sizes)}
         return Simulation(VirtualCluster(config, specs), load, shape.label, hardware)
-
-    def run(
-        self, load: Load, shape: ClusterShape, limits: Limits, sizes: ParallelSizes | None = None
-    ) -> Run:
-        simulation = self.start(load, shape, sizes or self.choose_sizes(load))
-        while simulation.advance():
-            pass
-        return simulation.result(limits)
 
     def _node_specs(self, shape: ClusterShape, sizes: ParallelSizes) -> list[NodeSpec]:
         engine, worker, machine = self._engine, self._worker, self.machine
@@ -159,6 +153,8 @@ class Simulator:
                 "few. Try more GPUs, --quantization int8, or a lower --max-model-len or "
                 "--num-blocks"
             )
+        if tokens // engine.block_size > MOST_BLOCKS:
+            raise ConfigError(f"a pool of over {MOST_BLOCKS:,} blocks cannot be simulated")
         return tokens // engine.block_size, engine.max_model_len or min(positions, tokens)
 
 

@@ -6,6 +6,8 @@ from itertools import pairwise
 import pytest
 
 from kvrelay.common.engine.cores import Demand
+from kvrelay.common.engine.pacer import Pacer
+from kvrelay.common.protocol.step_times import StepWork
 from kvrelay.settings import configs
 from kvrelay.settings.options import EngineOptions, WorkerOptions
 from support.simulation import STEP_TIMES, Simulation
@@ -91,6 +93,25 @@ def test_the_default_target_no_target_and_one_that_cannot_be_met(target_s, chunk
     assert max(timed.chunks()) in (chunk - 1, chunk)
 
 
+def test_a_long_spell_of_short_prompts_does_not_loosen_the_target():
+    timed = Timed(step_times=STEP_TIMES, target_gap_s=0.06)
+    pacer, budget = timed.node.scheduler.pacer, timed.node.scheduler.budget
+    for _ in range(5000):
+        pacer.launched(pacer.pace(budget, StepWork(1), True, False), StepWork(1, 0, 1))
+        timed.sim.now_s += 0.012
+        pacer.ended(budget)
+    timed.stream(2)
+    timed.prefill(300)
+    assert 50 < max(timed.gaps_ms()) <= 60
+
+
+@pytest.mark.parametrize(("usual", "chunk"), [(16, 90), (128, 128)])
+def test_a_step_is_larger_than_usual_only_while_it_is_quick(usual, chunk):
+    timed = Timed(step_times=STEP_TIMES, usual_step_tokens=usual)
+    timed.prefill(300)
+    assert max(timed.chunks()) in (chunk - 1, chunk)
+
+
 def test_with_no_streams_the_target_does_not_apply():
     timed = Timed(step_times=STEP_TIMES, target_gap_s=0.02)
     timed.prefill(600)
@@ -105,6 +126,13 @@ def test_a_prompt_that_arrives_during_a_long_step_is_in_the_next():
     # The long prompt gets only what the step's fixed cost is worth.
     assert [plan.counts[0] for _, plan, _ in timed.steps] == [256, 256, 20]
     assert sum(timed.steps[-1][1].counts) <= 20 + 11
+
+
+def test_more_forks_than_the_queue_is_searched_for_all_start_at_once():
+    timed = Timed(step_times=STEP_TIMES, max_num_seqs=256)
+    request = timed.sim.submit(timed.sim.text(5), 4, n=200)
+    timed.run(lambda: request.read().done)
+    assert len(timed.steps) <= 6
 
 
 def test_a_backlog_of_short_prompts_still_shares_steps():
@@ -170,3 +198,10 @@ def test_a_sequence_that_is_handed_over_ends_a_pause():
 def test_a_given_chunk_size_is_used_unless_a_target_is_given_too(chunk, flag, expected):
     options = EngineOptions(max_num_batched_tokens=chunk), WorkerOptions(target_gap_ms=flag)
     assert [b.target_gap_s for b in configs.budgets(*options, on_gpu=False).values()] == expected
+
+
+@pytest.mark.parametrize(("flag", "tokens"), [(None, 256), (1000, 1000)])
+def test_a_prefill_workers_given_chunk_size_is_used_however_slow(flag, tokens):
+    options = EngineOptions(), WorkerOptions(prefill_max_num_batched_tokens=flag)
+    budget = configs.budgets(*options, on_gpu=False)["prefill"]
+    assert Pacer(float, step_times=STEP_TIMES).step_tokens(budget) == tokens

@@ -5,6 +5,8 @@ import random
 import msgspec
 import pytest
 
+from kvrelay.common.config import Budget
+from kvrelay.common.engine.pacer import Pace, Pacer
 from kvrelay.common.engine.step_fit import StepFit
 from kvrelay.common.protocol.step_times import StepTimes, StepWork
 
@@ -91,6 +93,23 @@ def test_a_step_larger_than_any_so_far_is_not_underestimated():
     for decodes in list(range(1, 9)) * 10:
         fit.observe(StepWork(decodes), 1, gpu_s(StepWork(decodes)))
     assert fit.step_times.seconds(large := StepWork(8, 0, 2000)) >= gpu_s(large)
+
+
+def test_a_step_that_seemed_to_take_no_time_does_not_change_the_model():
+    fit, chunk = StepFit(1), StepWork(prompt_tokens=400)
+    for work in [StepWork(1), StepWork(prompt_tokens=1000)] * 10:
+        fit.observe(work, 1, gpu_s(work))
+    fit.observe(chunk, 1, 1e-4)
+    assert fit.step_times.seconds(chunk) >= gpu_s(chunk)
+
+
+def test_two_steps_that_are_seen_to_end_together_share_their_time():
+    now_s, budget = 0.0, Budget(max_num_seqs=1, max_num_batched_tokens=99)
+    pacer = Pacer(lambda: now_s, step_times=TIMES)
+    pacer.launched(Pace(), StepWork(prompt_tokens=1))
+    pacer.launched(Pace(), StepWork(prompt_tokens=11))
+    now_s = 6.0
+    assert [pacer.ended(budget, next_ended=True), pacer.ended(budget)] == pytest.approx([2, 4])
 
 
 def test_the_fit_follows_a_device_that_slows_down():

@@ -5,6 +5,7 @@ import signal
 import pytest
 import torch
 
+from kvrelay.common.engine.links import DISCARD
 from kvrelay.common.transfer.nccl import SHARE_GPU_VARIABLE
 from support.link_ends import join, ship
 
@@ -40,13 +41,22 @@ def test_blocks_arrive_and_the_receiver_outlives_its_senders(make_remote, transp
             receiver.events.done(link, number)
         assert receiver.checksums() == sender.checksums()
 
+        # Among a transfer's blocks, those of a cancelled request are left out.
+        expected, sent = receiver.checksums(), sender.checksums()
+        sender.send(link, 6, [0, 1, 2, 3])
+        receiver.receive(link, 6, 4, [DISCARD, 9, DISCARD, 8])
+        sender.events.done(link, 6)
+        receiver.events.done(link, 6)
+        expected[9], expected[8] = sent[1], sent[3]
+        assert receiver.checksums() == expected
+
         # The sender has announced this transfer by the time that it stops, so the receiver posts
         # a receive that nothing will match.
-        sender.send(link, 6, [1])
+        sender.send(link, 7, [1])
         sender.checksums()
         sender.process.send_signal(signal.SIGSTOP)
         before = receiver.checksums()
-        receiver.receive(link, 6, 1, [0])
+        receiver.receive(link, 7, 1, [0])
         if fault == signal.SIGKILL:
             sender.process.kill()
             assert receiver.events.closed(link)
