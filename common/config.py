@@ -110,6 +110,7 @@ class ClusterConfig(Struct, frozen=True, kw_only=True):
     disaggregate: Disaggregate = DEFAULT_DISAGGREGATE
     # Under "auto", the most uncached prompt tokens that a decode worker prefills itself.
     local_prefill_tokens: int = DEFAULT_LOCAL_PREFILL_TOKENS
+    keep_short_prompts: bool = True  # a prefill worker may take those too, while decode is scarce
     routing: RoutingPolicy = DEFAULT_ROUTING
     rebalance: bool = False
     rebalance_window_s: float = DEFAULT_REBALANCE_WINDOW_S

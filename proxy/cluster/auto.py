@@ -18,7 +18,7 @@ class AutoChooser:
     def choose(
         self, usual: Route, routes: list[Route], length: int, uncached: dict[WorkerHandle, int]
     ) -> Route:
-        """`usual` is the route that `always` would take. `uncached` has every route's workers."""
+        """`usual` is the route to take if no other is better. `uncached` has every route's workers."""
         workers, now_s = list(uncached), self._clock()
         if not all(self._of(worker).refresh(workers) for worker in workers):
             return usual
@@ -43,8 +43,8 @@ class AutoChooser:
         def rank(route: Route) -> tuple[float, float]:
             return max(overflow[route.prefiller], overflow[route.decoder]), ready_s(route)
 
-        keeps = [r for r in routes if r.optional and r.decoder.role == "prefill"]
-        best = min([usual, *(route for route in routes if route not in keeps)], key=rank)
+        keeps = [route for route in routes if route.keeps]
+        best = min([usual, *(route for route in routes if not route.keeps)], key=rank)
         best_overflow, best_s = rank(best)
         if best_overflow:
             return min([best, *keeps], key=rank)

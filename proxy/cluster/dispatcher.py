@@ -221,8 +221,7 @@ class Dispatcher:
         route = self._router.choose(routes, workers, len(tokens), keys)
         self._counters["fallbacks"] += route.fallback
         if route.optional:
-            kept = route.decoder.role == "prefill"
-            self._counters["kept_on_prefill" if kept else "prefilled_on_decode"] += 1
+            self._counters["kept_on_prefill" if route.keeps else "prefilled_on_decode"] += 1
         attempt = Attempt(task, task.job(next(self._ids), keys), route, self._clock())
         self.attempts[attempt.job.id] = attempt
         if is_suspect(task):

@@ -16,6 +16,11 @@ class Route:
     fallback: bool = False  # one worker prefills and decodes only because no link is up
     optional: bool = False  # one worker does both against its role, if `auto` so chooses
 
+    @property
+    def keeps(self) -> bool:
+        """Whether `auto` has a prefill worker decode the job too."""
+        return self.optional and self.decoder.role == "prefill"
+
 
 def prefill_work(length: int, uncached: int) -> StepWork:
     uncached = max(1, uncached)  # the last token is always computed

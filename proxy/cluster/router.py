@@ -70,10 +70,11 @@ class Router:
         route = self._cheapest(usual, senders, length, uncached)
         if self._auto is not None and not route.fallback:
             lacking = length - route.decoder.cached_tokens(keys, include_pending=False)
+            others = self._alternatives(route, routes, senders)
             if route.link is not None and lacking <= self._config.local_prefill_tokens:
                 route = Route(route.decoder, route.decoder, optional=True)
-            else:
-                others = self._alternatives(route, routes, senders)
+                others = [r for r in others if r.keeps and self._config.keep_short_prompts]
+            if others:
                 route = self._auto.choose(route, others, length, uncached)
         route.prefill = prefill_work(length, uncached[route.prefiller])
         if self._auto is not None:

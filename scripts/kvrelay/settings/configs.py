@@ -212,6 +212,7 @@ def cluster_config(
         worker_timeout_s=proxy.worker_timeout,
         no_worker_timeout_s=proxy.no_worker_timeout,
         local_prefill_tokens=proxy.local_prefill_tokens or DEFAULT_LOCAL_PREFILL_TOKENS,
+        keep_short_prompts=proxy.local_prefill_tokens is None,
         rebalance_window_s=proxy.rebalance_window or DEFAULT_REBALANCE_WINDOW_S,
     )
 

@@ -13,11 +13,10 @@ NODE = {
 SPLIT, ON_DECODE, KEPT = ["prefill", "decode"], ["decode"], ["prefill"]
 
 
-def cluster(*roles, streams=0, disaggregate="auto", **node):
+def cluster(*roles, streams=0, disaggregate="auto", keep_short=False, **node):
     """Its devices are paused, so that its load stays as it is."""
-    sim = Simulation(
-        *roles or SPLIT, node=NODE | node, disaggregate=disaggregate, local_prefill_tokens=4
-    )
+    short = {"local_prefill_tokens": 4, "keep_short_prompts": keep_short}
+    sim = Simulation(*roles or SPLIT, node=NODE | node, disaggregate=disaggregate, **short)
     running = [sim.submit(sim.text(4), 200) for _ in range(streams)]
     sim.step_devices()
     while not all(request.read().outputs[0] for request in running):
@@ -81,6 +80,14 @@ def test_when_decode_is_scarce_a_prefill_worker_with_nothing_queued_keeps_the_re
     sim = cluster(streams=20)
     assert roles_for(sim, sim.text(20)) == KEPT
     assert sim.cluster.counters["kept_on_prefill"] == 1
+    finish(sim)
+
+
+@pytest.mark.parametrize(("keep_short", "least", "most"), [(False, 0, 0), (True, 7, 10)])
+def test_short_prompts_use_both_workers_unless_the_flag_is_given(keep_short, least, most):
+    sim = cluster(streams=20, keep_short=keep_short)
+    assert least <= sim.cluster.counters["kept_on_prefill"] <= most
+    assert sim.nodes[0].stats.kv_bytes_sent == 0
     finish(sim)
 
 
