@@ -13,8 +13,10 @@ from kvrelay.common.protocol.step_times import StepTimes, StepWork
 
 # The default target leaves prefill the time of this many lone decode steps in each gap.
 DEFAULT_PREFILL_STEPS = 2.0
-# A worker's own prefill gets at least this. No reader sees it, and less would waste a fast device.
-LEAST_DEFAULT_PREFILL_S = 0.05
+LEAST_DEFAULT_PREFILL_S = 0.05  # no reader sees this, and less would waste a fast device
+# A neighbour's chunks do not shrink with the gap, so the default is tighter while cores are lent:
+# this many lone decode steps, or else the decodes and this much of their time.
+LENDING_GAP_STEPS, LENDING_SHARE = 3.25, 0.4
 # Under a target that decoding alone misses, prefill still gets this much of the decodes' time.
 LEAST_PREFILL_SHARE = 0.25
 
@@ -88,12 +90,14 @@ class Pacer:
         times = self.step_times
         if times is None or budget.target_gap_s == 0:
             return math.inf
-        decodes_s = slowdown * (times.seconds(decodes) if decodes.decodes else times.lone_decode_s)
-        if budget.target_gap_s is None:
-            prefill_s = slowdown * DEFAULT_PREFILL_STEPS * times.lone_decode_s
-            prefill_s = prefill_s if lending else max(prefill_s, LEAST_DEFAULT_PREFILL_S)
-        else:
+        lone_s = times.lone_decode_s
+        decodes_s = slowdown * (times.seconds(decodes) if decodes.decodes else lone_s)
+        if budget.target_gap_s is not None:
             prefill_s = budget.target_gap_s / self._margin - decodes_s
+        elif lending:
+            return max(slowdown * LENDING_GAP_STEPS * lone_s, (1 + LENDING_SHARE) * decodes_s)
+        else:
+            prefill_s = max(slowdown * DEFAULT_PREFILL_STEPS * lone_s, LEAST_DEFAULT_PREFILL_S)
         return decodes_s + max(prefill_s, LEAST_PREFILL_SHARE * decodes_s)
 
     def pace(self, budget: Budget, decodes: StepWork, has_prompts: bool, hurry: bool) -> Pace:

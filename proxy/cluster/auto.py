@@ -6,7 +6,7 @@ from kvrelay.proxy.cluster.estimates import Estimates
 from kvrelay.proxy.cluster.route import Route, prefill_work
 from kvrelay.proxy.cluster.workers import WorkerHandle
 
-SCARCITY = 1.1  # decode is scarce if a stream's gaps would be this many times those on a prefiller
+SCARCITY = 1.1  # a split is given up if a stream's gaps would be this many times a prefiller's
 KEEPING_DELAY = 1.25  # the most that keeping a request may multiply its time to the first token by
 
 
@@ -48,13 +48,13 @@ class AutoChooser:
         best_overflow, best_s = rank(best)
         if best_overflow:
             return min([best, *keeps], key=rank)
-        gap_s = of[best.decoder].gap_s(length, now_s)
+        gap_s = of[best.decoder].gap_s(length, now_s) / (SCARCITY if best.link else 1.0)
         keeps = [
             route
             for route in keeps
             if not overflow[worker := route.decoder]
             and first_token_s[worker] <= KEEPING_DELAY * best_s
-            and SCARCITY * of[worker].gap_s(length, now_s) < gap_s
+            and of[worker].gap_s(length, now_s) < gap_s
         ]
         return min(keeps, key=ready_s, default=best)
 

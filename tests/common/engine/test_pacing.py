@@ -147,9 +147,9 @@ def test_a_backlog_of_short_prompts_still_shares_steps():
     [
         ([], None, 1, 4, 11),  # alone, it has the whole host
         ([Demand(streaming=True)], None, 1, 2, 22),
-        ([PREFILLING], None, 1, 2, 33),  # its own step, and two more for the neighbour
+        ([PREFILLING], None, 1, 2, 36),  # 3.25 lone steps
         ([PREFILLING], 0.13, 1, 1, 100),  # the target, less the first margin
-        ([PREFILLING], None, 60, 4, 92),  # a large batch needs every thread, and still pauses
+        ([PREFILLING], None, 60, 3, 98),  # 1.4 times the step of a large batch
         ([PREFILLING], 0.001, 10, 4, 25),
         ([PREFILLING], 0.0, 1, 2, 22),  # with no target, the cores are split evenly
     ],

@@ -68,7 +68,7 @@ def test_a_cache_hit_on_the_decode_worker_counts():
     finish(sim)
 
 
-@pytest.mark.parametrize(("transfer_s", "expected"), [(0.01, SPLIT), (5.0, ON_DECODE)])
+@pytest.mark.parametrize(("transfer_s", "expected"), [(0.01, SPLIT), (5.0, KEPT)])
 def test_a_slow_link_counts(transfer_s, expected):
     sim = cluster(streams=1)
     (link,) = sim.cluster.links.by_id.values()
