@@ -18,7 +18,7 @@ class AutoChooser:
     def choose(
         self, usual: Route, routes: list[Route], length: int, uncached: dict[WorkerHandle, int]
     ) -> Route:
-        """`usual` is the route to take if no other is better. `uncached` has every route's workers."""
+        """`usual` is the route to take if none is better. `uncached` has every route's workers."""
         workers, now_s = list(uncached), self._clock()
         if not all(self._of(worker).refresh(workers) for worker in workers):
             return usual

@@ -16,7 +16,7 @@ class Stage(NamedTuple):
 
 
 # The longest deadline of the untimed stages and all those of the timed ones come to under
-# nine minutes, without the stage that runs on request.
+# nine minutes, without the stages that run on request.
 STAGES = MappingProxyType(
     {
         "attention-tests": Stage("attention and its work items against references", 190),
@@ -37,6 +37,7 @@ STAGES = MappingProxyType(
         "serving": Stage("streams and prefill, and nothing compiled after warm-up", 80, timed=True),
         "baseline": Stage("the Triton kernels against the compiled reference", 65, timed=True),
         "transfer": Stage("the transfer that a long prefill does not hide", 70, timed=True),
+        "pacing": Stage("gaps and estimates (only if named)", 180, timed=True, on_request=True),
         "tiles": Stage("the best tile sizes (only if named)", 540, timed=True, on_request=True),
     }
 )
@@ -134,7 +135,7 @@ def plan_waves(names: list[str], on_gpu: bool, serial: bool) -> list[list[list[s
         waves = [together, *([[name]] for name in names if STAGES[name].timed)]
     else:
         # Starting a process or a cluster is most of the cost here, so stages share them.
-        with_clusters = ("nccl", "gloo", "parallel", "all-reduce", "transfer")
+        with_clusters = ("nccl", "gloo", "parallel", "all-reduce", "transfer", "pacing")
         clustered = [name for name in names if name in with_clusters]
         waves = [[[name for name in names if name not in clustered], clustered]]
     waves = [[stages for stages in wave if stages] for wave in waves]

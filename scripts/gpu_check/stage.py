@@ -30,6 +30,7 @@ _BODIES = MappingProxyType(
         "serving": "engine:measure_serving",
         "baseline": "kernels:measure_baseline",
         "transfer": "cluster:measure_transfer",
+        "pacing": "pacing:measure_pacing",
         "tiles": "tiles:sweep_tiles",
     }
 )

@@ -66,13 +66,14 @@ def gpu_check(*arguments):
     return subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
 
 
-CLUSTER_STAGES = {"nccl", "gloo", "parallel", "all-reduce", "transfer"}
+CLUSTER_STAGES = {"nccl", "gloo", "parallel", "all-reduce", "transfer", "pacing"}
 # The reference values of each stage's figures: what is needed, and the aim.
 LIMITS = {
     "attention": [(80, 92), (0.7, 1)],
     "products": [(None, 1)] * 3,
     "serving": [(6.4, 5.5), (60, 85), (60, 80)],
     "transfer": [(1.5, None), (None, 1)],
+    "pacing": [(99, None)],
 }
 
 
@@ -183,7 +184,7 @@ def test_a_stage_that_hangs_is_ended_with_its_children_and_keeps_what_it_told(st
 
 def test_on_a_gpu_timed_stages_run_alone_and_the_deadlines_fit_in_nine_minutes():
     usual = choose_stages([], on_gpu=True)
-    assert [*usual, "tiles"] == list(STAGES) == choose_stages([], on_gpu=False)
+    assert [*usual, "pacing", "tiles"] == list(STAGES) == choose_stages([], on_gpu=False)
     assert choose_stages(["tiles", "shapes"], on_gpu=True) == ["shapes", "tiles"]
     waves = plan_waves(usual, on_gpu=True, serial=False)
     assert [stages for wave in waves for stages in wave] == [[name] for name in usual]
