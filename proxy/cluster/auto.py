@@ -8,6 +8,9 @@ from kvrelay.proxy.cluster.workers import WorkerHandle
 
 SCARCITY = 1.1  # a split is given up if a stream's gaps would be this many times a prefiller's
 KEEPING_DELAY = 1.25  # the most that keeping a request may multiply its time to the first token by
+# On a busy worker, recomputing what another has cached also delays the requests there and behind
+# it. That counts as this many times its own time.
+RECOMPUTING_COST = 3.0
 
 
 class AutoChooser:
@@ -17,14 +20,22 @@ class AutoChooser:
 
     def choose(
         self, usual: Route, routes: list[Route], length: int, uncached: dict[WorkerHandle, int]
-    ) -> Route:
-        """`usual` is the route to take if none is better. `uncached` has every route's workers."""
+    ) -> Route | None:
+        """`usual` is the route to take if none is better. `uncached` has every route's workers.
+
+        None if every route has a full worker: no estimate counts the wait for a slot or for blocks.
+        """
         workers, now_s = list(uncached), self._clock()
         if not all(self._of(worker).refresh(workers) for worker in workers):
             return usual
         of = self._estimates
         work = {worker: prefill_work(length, uncached[worker]) for worker in workers}
         first_token_s = {w: of[w].first_token_s(work[w], now_s) for w in workers}
+        least = prefill_work(length, min(uncached.values()))
+        for worker in workers:
+            if worker.sequences or worker.prefill_tokens:
+                again_s = of[worker].prefill_s(work[worker]) - of[worker].prefill_s(least)
+                first_token_s[worker] += RECOMPUTING_COST * again_s
         overflow = {worker: worker.overflow(length) for worker in workers}
 
         def ready_s(route: Route) -> float:
@@ -47,7 +58,8 @@ class AutoChooser:
         best = min([usual, *(route for route in routes if not route.keeps)], key=rank)
         best_overflow, best_s = rank(best)
         if best_overflow:
-            return min([best, *keeps], key=rank)
+            best = min([best, *keeps], key=rank)
+            return None if rank(best)[0] else best
         gap_s = of[best.decoder].gap_s(length, now_s) / (SCARCITY if best.link else 1.0)
         keeps = [
             route

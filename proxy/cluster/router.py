@@ -75,7 +75,8 @@ class Router:
                 route = Route(route.decoder, route.decoder, optional=True)
                 others = [r for r in others if r.keeps and self._config.keep_short_prompts]
             if others:
-                route = self._auto.choose(route, others, length, uncached)
+                chosen = self._auto.choose(route, others, length, uncached)
+                route = chosen or self._cheapest([route, *others], senders, length, uncached)
         route.prefill = prefill_work(length, uncached[route.prefiller])
         if self._auto is not None:
             self._auto.routed(route, self._workers.all())

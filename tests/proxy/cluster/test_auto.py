@@ -68,6 +68,26 @@ def test_a_cache_hit_on_the_decode_worker_counts():
     finish(sim)
 
 
+@pytest.mark.parametrize(("cached", "stays"), [(400, True), (20, False)])
+def test_a_long_cache_hit_is_worth_a_wait_that_spares_a_busy_worker(cached, stays):
+    sim = cluster("colocated", "colocated")
+    prefix = sim.text(cached)
+    warm = sim.submit([*prefix, *sim.text(1500)], 1).report.breakdown.workers
+    assert sim.submit(sim.text(700), 1).report.breakdown.workers != warm
+    again = sim.submit([*prefix, *sim.text(20)], 1)
+    assert (again.report.breakdown.workers == warm) == stays
+    finish(sim)
+
+
+def test_when_every_worker_is_full_a_request_goes_to_its_cache():
+    sim = cluster("colocated", "colocated", max_num_seqs=1)
+    prefixes = [sim.text(600), sim.text(600)]
+    warm = [sim.submit(prefix).report.breakdown.workers for prefix in prefixes]
+    again = [sim.submit(prefixes[1] + sim.text(20)).report.breakdown.workers for _ in range(2)]
+    assert warm[0] != warm[1] and again == [warm[1]] * 2
+    finish(sim)
+
+
 @pytest.mark.parametrize(("transfer_s", "expected"), [(0.01, SPLIT), (5.0, KEPT)])
 def test_a_slow_link_counts(transfer_s, expected):
     sim = cluster(streams=1)
