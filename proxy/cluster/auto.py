@@ -11,6 +11,7 @@ KEEPING_DELAY = 1.25  # the most that keeping a request may multiply its time to
 # On a busy worker, recomputing what another has cached also delays the requests there and behind
 # it. That counts as this many times its own time.
 RECOMPUTING_COST = 3.0
+PROMPTS_SHARE = 0.75  # of a pool. The rest is left for the answers, whose lengths are not known
 
 
 class AutoChooser:
@@ -36,7 +37,7 @@ class AutoChooser:
             if worker.sequences or worker.prefill_tokens:
                 again_s = of[worker].prefill_s(work[worker]) - of[worker].prefill_s(least)
                 first_token_s[worker] += RECOMPUTING_COST * again_s
-        overflow = {worker: worker.overflow(length) for worker in workers}
+        overflow = {worker: worker.overflow(length, PROMPTS_SHARE) for worker in workers}
 
         def ready_s(route: Route) -> float:
             """Until the first token is out and the decoder can go on from it."""

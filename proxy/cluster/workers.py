@@ -81,10 +81,11 @@ class WorkerHandle:
         self.prefill_tokens -= work.prompt_tokens
         self.prefill_pairs -= work.attention_pairs
 
-    def overflow(self, length: int) -> float:
+    def overflow(self, length: int, pool_share: float = 1.0) -> float:
         """By what fraction one more prompt would exceed its running slots or its pool, or 0."""
         slots = (self.sequences + 1) / self.stats.max_num_seqs
-        return max(0.0, slots - 1, (self.context_tokens + length) / self.pool_tokens - 1)
+        pool = (self.context_tokens + length) / (pool_share * self.pool_tokens)
+        return max(0.0, slots - 1, pool - 1)
 
     def cached_tokens(self, keys: list[bytes], include_pending: bool) -> int:
         """The length of a prompt's prefix in its cache, and optionally in `pending_keys`."""

@@ -123,6 +123,14 @@ def test_while_the_decode_worker_is_full_the_prefill_worker_serves():
     finish(sim)
 
 
+@pytest.mark.parametrize(("filled", "expected"), [(0.6, SPLIT), (0.8, KEPT)])
+def test_room_is_left_in_the_decode_workers_pool_for_its_answers(filled, expected):
+    sim = cluster(streams=1)
+    decoder = sim.nodes[1].handle
+    decoder.context_tokens = int(filled * decoder.pool_tokens)
+    assert roles_for(sim, sim.text(100)) == expected
+
+
 def test_a_decode_worker_that_never_prefilled_is_estimated_by_a_like_workers_model():
     sim = cluster(streams=1)
     prefiller, decoder = (node.handle for node in sim.nodes)
