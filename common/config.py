@@ -82,7 +82,6 @@ class Budget(Struct, frozen=True, kw_only=True):
 
     max_num_seqs: int
     max_num_batched_tokens: int
-    usual_step_tokens: int = 0  # a step has more only if it is still quick; 0: no such limit
     long_prefill_token_threshold: int = 0  # the most prompt tokens of one sequence; 0: no limit
     target_gap_s: float | None = None  # None: one that suits the measured decode step; 0: none
 

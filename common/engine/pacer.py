@@ -17,6 +17,7 @@ LEAST_DEFAULT_PREFILL_S = 0.05  # no reader sees this, and less would waste a fa
 # A neighbour's chunks do not shrink with the gap, so the default is tighter while cores are lent:
 # this many lone decode steps, or else the decodes and this much of their time.
 LENDING_GAP_STEPS, LENDING_SHARE = 3.25, 0.4
+LEAST_LENDING_GAP_S = 0.012  # more frequent steps would spend the cores on their fixed costs
 # Under a target that decoding alone misses, prefill still gets this much of the decodes' time.
 LEAST_PREFILL_SHARE = 0.25
 
@@ -25,8 +26,6 @@ MISS_RATE = 0.003
 DELIVERY_SHARE = 0.1  # of a target, left for the way from the worker to the client
 LEAST_MARGIN, FIRST_MARGIN, MOST_MARGIN = 1 / (1 - DELIVERY_SHARE), 1.3, 2.0
 MARGIN_RISE = 1.08  # at each miss
-
-QUICK_STEP_S = 0.1  # up to this, a larger step saves the host more than it delays an arrival
 
 # The step after a long one is planned late, so that it includes what has arrived meanwhile.
 LONG_STEP_S = 0.02
@@ -76,13 +75,6 @@ class Pacer:
             return -math.inf
         return self.began_s + (1 - PLANNING_SHARE) * expected_s
 
-    def step_tokens(self, budget: Budget) -> int:
-        """The most tokens that a step may have just now."""
-        most, usual = budget.max_num_batched_tokens, budget.usual_step_tokens
-        if not usual or self.step_times is None:
-            return usual or most
-        return max(usual, self.step_times.largest_chunk(StepWork(), 0, most, QUICK_STEP_S))
-
     def allowed_s(
         self, budget: Budget, decodes: StepWork, slowdown: float = 1.0, lending: bool = False
     ) -> float:
@@ -95,7 +87,8 @@ class Pacer:
         if budget.target_gap_s is not None:
             prefill_s = budget.target_gap_s / self._margin - decodes_s
         elif lending:
-            return max(slowdown * LENDING_GAP_STEPS * lone_s, (1 + LENDING_SHARE) * decodes_s)
+            lone_steps_s = slowdown * LENDING_GAP_STEPS * lone_s
+            return max(lone_steps_s, (1 + LENDING_SHARE) * decodes_s, LEAST_LENDING_GAP_S)
         else:
             prefill_s = max(slowdown * DEFAULT_PREFILL_STEPS * lone_s, LEAST_DEFAULT_PREFILL_S)
         return decodes_s + max(prefill_s, LEAST_PREFILL_SHARE * decodes_s)

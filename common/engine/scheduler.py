@@ -222,7 +222,7 @@ class Scheduler:
 
     def _plan_prefills(self, step: Step, prompts: list[Sequence], within_s: float) -> None:
         plan, times = step.plan, self.pacer.step_times
-        budget = self.pacer.step_tokens(self.budget) - len(step.sequences)
+        budget = self.budget.max_num_batched_tokens - len(step.sequences)
         oldest = oldest_begun(prompts)
         for place, sequence in enumerate(in_order(prompts), 1):
             first = not plan.work.prompt_tokens

@@ -128,7 +128,7 @@ class Worker:
         step_s = step_s if math.isfinite(step_s) else 0.0
         return replace(
             self.engine.stats,
-            max_num_batched_tokens=scheduler.pacer.step_tokens(budget),
+            max_num_batched_tokens=budget.max_num_batched_tokens,
             step_times=scheduler.pacer.step_times,
             target_gap_s=budget.target_gap_s or step_s,
             prefill_step_s=step_s,

@@ -48,6 +48,7 @@ class SharedWeights:
         self._start = self._map(None, file)
         held.callback(library.core_unmap_file, self._start, size_bytes)
         if not (self.sealed or self._back(_HUGE_PAGE_BYTES)):
+            held.close()  # now, since the error's traceback may keep this object alive
             raise OSError("this system does not put shared memory on huge pages")
 
     def append(self, weights: bindings.Weights, experts: int) -> None:

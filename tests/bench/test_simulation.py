@@ -218,3 +218,17 @@ def test_a_profile_takes_small_steps_from_the_decoder_and_large_ones_from_the_pr
     merged = merge_step_times(decoder, StepTimes(**curve, attention_pair_s=1e-7))
     raised_s = (0.01, 0.02, 0.02, 0.05, 0.1)  # it never falls, and no token is cheaper than at 64
     assert merged == replace(TIMES, tokens=(1, 4, 8, 32, 64), layers_s=raised_s)
+
+
+@pytest.mark.parametrize(
+    ("auto", "flag", "slots"), [(False, None, 64), (True, None, 256), (True, 9, 9)]
+)
+def test_under_auto_a_prefill_worker_has_a_decode_workers_slots(auto, flag, slots):
+    model = resolve_model("shape:tiny", dummy=True)
+    simulator = Simulator(model, "h100", EngineOptions(max_num_seqs=flag))
+    (load,) = build_loads(LoadOptions(num_prompts=1), RunOptions())
+    simulation = simulator.start(load, ClusterShape(1, 1, auto=auto), ParallelSizes())
+    while simulation.advance():
+        pass
+    by_role = {w.role: w.stats.max_num_seqs for w in simulation.cluster.proxy.workers.all()}
+    assert by_role["prefill"] == slots

@@ -187,6 +187,7 @@ def test_the_summary_shows_ranks_hosts_and_8_bit_types(capsys):
         "device": "cuda:2",
         "followers": [{"device": "cuda:3"}],
         "threads": 1,
+        "lends_cores": False,
         "kernels": "triton",
         "quantization": "int8",
         "arithmetic": "bfloat16",

@@ -90,6 +90,8 @@ def serve(
         where = (listen, cluster_secret, gpus, engine, worker_options)
         site = on_ray(stack, ray_address, *where) if launcher == "ray" else ThisHost(stack, *where)
         configs.check_engine(engine, worker_options, site.on_gpu)
+        if proxy_options.disaggregate == "auto":
+            worker_options = configs.for_auto(engine, worker_options, site.on_gpu)
         if proxy_options.kv_transport == "nccl" and not site.on_gpu:
             raise ConfigError("--kv-transport nccl needs GPUs, and these workers are on the CPU")
         size = configs.parallel_size(engine, worker_options, "colocated")

@@ -85,14 +85,19 @@ def budgets(engine: EngineOptions, worker: WorkerOptions, on_gpu: bool) -> dict[
             for value in (getattr(engine, name), getattr(worker, f"{role}_{name}", None)):
                 if value is not None:
                     defaults[role] = replace(defaults[role], **{name: value})
-                    if name == "max_num_batched_tokens":
-                        defaults[role] = replace(defaults[role], usual_step_tokens=0)
     if worker.target_gap_ms is not None:
         target_s = worker.target_gap_ms / 1000
         return {role: replace(budget, target_gap_s=target_s) for role, budget in defaults.items()}
     if engine.max_num_batched_tokens is not None:  # a chunk size that is given is the one used
         defaults["colocated"] = replace(defaults["colocated"], target_gap_s=0.0)
     return defaults
+
+
+def for_auto(engine: EngineOptions, worker: WorkerOptions, on_gpu: bool) -> WorkerOptions:
+    """Prefill workers that keep requests get a decode worker's slots, unless a flag says."""
+    if engine.max_num_seqs or worker.prefill_max_num_seqs:
+        return worker
+    return replace(worker, prefill_max_num_seqs=decode_budget(on_gpu).max_num_seqs)
 
 
 def worker_roles(counts: Mapping[Role, int | None]) -> list[Role]:

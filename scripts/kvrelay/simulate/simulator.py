@@ -110,6 +110,8 @@ class Simulator:
             engine = replace(engine, max_num_batched_tokens=shape.chunk_tokens)
         elif shape.chunk_tokens:
             worker = replace(worker, prefill_max_num_batched_tokens=shape.chunk_tokens)
+        if shape.auto:
+            worker = configs.for_auto(engine, worker, machine.on_gpu)
         budgets = configs.budgets(engine, worker, machine.on_gpu)
         devices = (f"cuda:{n}" if machine.on_gpu else "cpu" for n in itertools.count())
         specs = []

@@ -4,6 +4,7 @@ import math
 from itertools import pairwise
 
 import pytest
+from msgspec.structs import replace
 
 from kvrelay.common.engine.cores import Demand
 from kvrelay.common.engine.pacer import Pacer
@@ -105,13 +106,6 @@ def test_a_long_spell_of_short_prompts_does_not_loosen_the_target():
     assert 50 < max(timed.gaps_ms()) <= 60
 
 
-@pytest.mark.parametrize(("usual", "chunk"), [(16, 90), (128, 128)])
-def test_a_step_is_larger_than_usual_only_while_it_is_quick(usual, chunk):
-    timed = Timed(step_times=STEP_TIMES, usual_step_tokens=usual)
-    timed.prefill(300)
-    assert max(timed.chunks()) in (chunk - 1, chunk)
-
-
 def test_with_no_streams_the_target_does_not_apply():
     timed = Timed(step_times=STEP_TIMES, target_gap_s=0.02)
     timed.prefill(600)
@@ -200,8 +194,9 @@ def test_a_given_chunk_size_is_used_unless_a_target_is_given_too(chunk, flag, ex
     assert [b.target_gap_s for b in configs.budgets(*options, on_gpu=False).values()] == expected
 
 
-@pytest.mark.parametrize(("flag", "tokens"), [(None, 256), (1000, 1000)])
-def test_a_prefill_workers_given_chunk_size_is_used_however_slow(flag, tokens):
-    options = EngineOptions(), WorkerOptions(prefill_max_num_batched_tokens=flag)
-    budget = configs.budgets(*options, on_gpu=False)["prefill"]
-    assert Pacer(float, step_times=STEP_TIMES).step_tokens(budget) == tokens
+@pytest.mark.parametrize(("step_s", "gap_s"), [(0.001, 0.012), (0.01, 0.0325)])
+def test_the_default_gap_beside_a_prefill_worker_has_a_floor(step_s, gap_s):
+    times = replace(STEP_TIMES, tokens=(1, 2), layers_s=(step_s, step_s))
+    budget = configs.budgets(EngineOptions(), WorkerOptions(), on_gpu=False)["decode"]
+    allowed_s = Pacer(float, step_times=times).allowed_s(budget, StepWork(1, 1), lending=True)
+    assert allowed_s == pytest.approx(gap_s)
