@@ -1,11 +1,8 @@
 """The stage that sets the step-time model and the simulation beside a real worker."""
 
 import secrets
-import statistics
 import tempfile
-from collections.abc import Iterator
 from contextlib import aclosing
-from itertools import pairwise
 from pathlib import Path
 
 import torch
@@ -15,7 +12,7 @@ from gpu_check.rig import Rig
 from kvrelay.bench.client.driver import Driver
 from kvrelay.bench.client.requests import Client
 from kvrelay.bench.client.target import find_target
-from kvrelay.bench.figures import make_run
+from kvrelay.bench.figures import gaps_ms, make_run
 from kvrelay.bench.flags import LoadOptions, RunOptions
 from kvrelay.bench.loads.load import Load
 from kvrelay.bench.loads.workloads import build_loads
@@ -48,9 +45,9 @@ def measure_pacing(rig: Rig) -> None:
         real = rig.loop.run(_serve(rig, load, profile))
         rig.tell(Check("every request is answered", real.completed == load.requests))
 
-        within = [1e3 * gap_s <= _TARGET_GAP_MS for gap_s in _gaps_s(real)]
+        within = gaps_ms(real.requests) <= _TARGET_GAP_MS
         what = f"{sizes.model}, gaps within a target of {_TARGET_GAP_MS:g} ms"
-        rig.tell(Figure(what, 100 * statistics.fmean(within), "%", needed=99))
+        rig.tell(Figure(what, 100 * float(within.mean()), "%", needed=99))
 
         _compare(rig, load, real, str(profile), "its own profile")
     device = torch.cuda.get_device_name(rig.device) if rig.gpus else _REHEARSED_GPU
@@ -72,11 +69,6 @@ async def _serve(rig: Rig, load: Load, profile: Path) -> Run:
         run = make_run(driver.records, _LIMITS, load, "real")
         await capture.save(client, [run], profile)
     return run
-
-
-def _gaps_s(run: Run) -> Iterator[float]:
-    for record in run.requests:
-        yield from (later - earlier for earlier, later in pairwise(record.chunk_s))
 
 
 def _compare(rig: Rig, load: Load, real: Run, hardware: str, source: str) -> None:

@@ -223,12 +223,7 @@ def test_a_profile_takes_small_steps_from_the_decoder_and_large_ones_from_the_pr
 @pytest.mark.parametrize(
     ("auto", "flag", "slots"), [(False, None, 64), (True, None, 256), (True, 9, 9)]
 )
-def test_under_auto_a_prefill_worker_has_a_decode_workers_slots(auto, flag, slots):
-    model = resolve_model("shape:tiny", dummy=True)
-    simulator = Simulator(model, "h100", EngineOptions(max_num_seqs=flag))
-    (load,) = build_loads(LoadOptions(num_prompts=1), RunOptions())
-    simulation = simulator.start(load, ClusterShape(1, 1, auto=auto), ParallelSizes())
-    while simulation.advance():
-        pass
+def test_under_auto_a_prefill_worker_has_a_decode_workers_slots(simulate, auto, flag, slots):
+    _, simulation = simulate(ClusterShape(1, 1, auto=auto), {"max_num_seqs": flag}, num_prompts=1)
     by_role = {w.role: w.stats.max_num_seqs for w in simulation.cluster.proxy.workers.all()}
     assert by_role["prefill"] == slots

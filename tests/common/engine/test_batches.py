@@ -4,8 +4,9 @@ import pytest
 
 from kvrelay.common.protocol import messages as m
 from kvrelay.prefill_node.outbound import BACKLOG_STEPS
-from support.simulation import BLOCK as B
-from support.simulation import FakeLinks, Simulation, undisturbed
+from support.fake_device import BLOCK as B
+from support.fake_device import FakeLinks, undisturbed
+from support.simulation import Simulation
 
 seeds = pytest.mark.parametrize("seed", range(5))
 

@@ -3,8 +3,9 @@
 import pytest
 
 from kvrelay.proxy.cluster.attempt import Phase
-from support.simulation import BLOCK as B
-from support.simulation import Simulation, undisturbed
+from support.fake_device import BLOCK as B
+from support.fake_device import undisturbed
+from support.simulation import Simulation
 
 SHAPES = {"split": ("prefill", "decode"), "colocated": ("colocated",)}
 any_shape = pytest.mark.parametrize("roles", SHAPES.values(), ids=SHAPES)

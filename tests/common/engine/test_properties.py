@@ -4,7 +4,8 @@ import random
 
 import pytest
 
-from support.simulation import BLOCK, STEP_TIMES, FakeLinks, Simulation, undisturbed
+from support.fake_device import BLOCK, FakeLinks, undisturbed
+from support.simulation import STEP_TIMES, Simulation
 
 ROLES = ("prefill", "decode", "colocated")
 

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from kvrelay.common.engine.step import FED_FORWARD
-from support.simulation import BLOCK as B
+from support.fake_device import BLOCK as B
 from support.simulation import Simulation
 
 SHAPES = {"split": ("prefill", "decode"), "colocated": ("colocated",)}

@@ -8,7 +8,8 @@ from kvrelay.common.protocol.codec import Codec, Malformed
 from kvrelay.common.protocol.request import Token
 from kvrelay.proxy.backend import Overloaded, Unavailable
 from kvrelay.proxy.cluster.attempt import Phase
-from support.simulation import Simulation, undisturbed
+from support.fake_device import undisturbed
+from support.simulation import Simulation
 
 TWO_OF_EACH = ("prefill", "prefill", "decode", "decode")
 

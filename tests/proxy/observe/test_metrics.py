@@ -16,9 +16,10 @@ from kvrelay.common.models.shapes import SHAPES
 from kvrelay.common.protocol import messages as m
 from kvrelay.proxy.observe.histogram import Histogram, quantile_s
 from kvrelay.proxy.observe.work import Work
+from support.fake_device import BLOCK
 from support.models.specs import reshaped
 from support.scenes import MonitoredSimulation
-from support.simulation import BLOCK, STEP_TIMES, TICK_S
+from support.simulation import STEP_TIMES, TICK_S
 
 
 class Scrape:

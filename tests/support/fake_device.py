@@ -1,0 +1,148 @@
+"""A fake model, the runner that computes it, and links between such runners.
+
+The fake model's every token depends on all the KV before it, read through the block table at the
+moment when the step runs. So a block that is lost, stale, shared or freed too early changes the
+answer.
+"""
+
+from collections import deque
+from concurrent.futures import Future
+
+from kvrelay.common.engine.links import LinkClosed, LinkListening, LinkReady, TransferDone
+from kvrelay.common.engine.step import FED_FORWARD, StepResult
+from kvrelay.common.protocol.request import Logprobs
+
+VOCAB = 1000
+BLOCK = 4
+
+
+def _kv(previous, token):
+    return hash((previous, token))
+
+
+def _next_token(context, seed, choice):
+    return hash((*context, seed, choice)) % VOCAB
+
+
+def undisturbed(prompt, choice=0):
+    """The answer with no engine at all."""
+    context, output = [], []
+    for token in prompt.tokens:
+        context.append(_kv(context[-1] if context else 0, token))
+    while len(output) < prompt.sampling.max_tokens:
+        output.append(_next_token(context, prompt.sampling.seed, choice))
+        if output[-1] in prompt.sampling.stop_token_ids:
+            break
+        context.append(_kv(context[-1], output[-1]))
+    return output
+
+
+class Crash(Exception):
+    pass
+
+
+class FakeRunner:
+    """Steps run in order, but only when the simulation says so."""
+
+    def __init__(self, num_blocks, poison):
+        self.num_blocks = num_blocks
+        self.max_model_len = num_blocks * BLOCK
+        self.pool = [[-1] * BLOCK for _ in range(num_blocks)]
+        self.queue = deque()
+        self.plans = []
+        self._poison = poison
+        self._rows, self._tables, self._last = {}, {}, {}
+        self._unsampled = None
+
+    def forward(self, plan):
+        assert self._unsampled is None and len(self.queue) < 2
+        self._unsampled = plan
+        self.plans.append(plan)
+
+    def sample(self, plan, masks):
+        assert plan is self._unsampled
+        self._unsampled = None
+        self.queue.append((plan, Future()))
+        return self.queue[-1][1]
+
+    def run_one(self):
+        plan, future = self.queue.popleft()
+        for setup in plan.setups:
+            self._rows[setup.row], self._tables[setup.row] = setup, dict(enumerate(setup.blocks))
+            self._last.pop(setup.row, None)
+        for row, index, block in plan.table_writes:
+            self._tables[row][index] = block
+        for source, destination in plan.block_copies:
+            self.pool[destination] = list(self.pool[source])
+        tokens, result = iter(plan.tokens), StepResult([])
+        for entry, (row, start, count) in enumerate(
+            zip(plan.rows, plan.starts, plan.counts, strict=True)
+        ):
+            setup = self._rows[row]
+            if setup.sampling.seed == self._poison:
+                raise Crash
+            context = self._extend(row, start, [next(tokens) for _ in range(count)])
+            if entry < plan.num_decodes or entry in plan.sampled_chunks:
+                self._last[row] = _next_token(context, setup.sampling.seed, setup.choice)
+                result.tokens.append(self._last[row])
+        result.scores = [[Logprobs(-t, [], []) for t in s.targets] for s in plan.scorings]
+        future.set_result(result)
+
+    def _extend(self, row, start, tokens):
+        table = self._tables[row]
+        context = [self.pool[table[p // BLOCK]][p % BLOCK] for p in range(start)]
+        for position, token in enumerate(tokens, start):
+            token = self._last[row] if token == FED_FORWARD else token
+            context.append(_kv(context[-1] if context else 0, token))
+            self.pool[table[position // BLOCK]][position % BLOCK] = context[-1]
+        return context
+
+
+class FakeLinks:
+    """Matches by order alone, as NCCL does, and touches blocks as late as the contract allows."""
+
+    block_bytes = 100
+    max_blocks = 3
+
+    def __init__(self, wires, runner, events):
+        self.open = {}  # link: its queue of transfers
+        self._wires = wires  # link: data sent and not yet received
+        self._runner = runner
+        self._events = events
+
+    def listen(self, link, transport, peer_size):
+        self._wires[link] = deque()
+        self._events.append(LinkListening(link, "somewhere"))
+        self.connect(link, transport, "", peer_size)
+
+    def connect(self, link, transport, address, peer_size):
+        self.open[link] = deque()
+        self._events.append(LinkReady(link))
+
+    def send(self, link, number, blocks):
+        assert 0 < len(blocks) <= self.max_blocks
+        if link in self.open:
+            self.open[link].append((number, True, len(blocks), blocks))
+
+    def receive(self, link, number, count, blocks):
+        if link in self.open:
+            self.open[link].append((number, False, count, blocks))
+
+    def close(self, link, error=None):
+        if self.open.pop(link, None) is not None:
+            self._events.append(LinkClosed(link, error))
+
+    def movable(self):
+        return [link for link, q in self.open.items() if q and (q[0][1] or self._wires[link])]
+
+    def move(self, link):
+        number, sending, count, blocks = self.open[link].popleft()
+        if sending:
+            self._wires[link].append([list(self._runner.pool[block]) for block in blocks])
+        else:
+            data = self._wires[link].popleft()
+            assert len(data) == count
+            for block, content in zip(blocks or [], data, strict=blocks is not None):
+                if block >= 0:  # otherwise it is discarded
+                    self._runner.pool[block] = content
+        self._events.append(TransferDone(link, number, 0.001))
