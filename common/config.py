@@ -97,6 +97,7 @@ class ApiConfig(Struct, frozen=True, kw_only=True):
     model: ModelInfo
     served_model_names: tuple[str, ...]  # all are accepted; responses name the first
     api_key: str | None = None
+    more_api_keys: tuple[str, ...] = ()  # accepted as well as `api_key`
     chat_template: str | None = None  # Jinja source that replaces the checkpoint's
 
 
@@ -105,6 +106,7 @@ class ClusterConfig(Struct, frozen=True, kw_only=True):
 
     model: ModelInfo
     expected: dict[Role, int] = {}  # workers to wait for at start-up; at least one in any case
+    supervised: bool = False  # a launcher replaces the workers that are lost
     kv_transport: Transport | None = None  # None: NCCL between different GPUs, else gloo
     disaggregate: Disaggregate = DEFAULT_DISAGGREGATE
     # Under "auto", the most uncached prompt tokens that a decode worker prefills itself.

@@ -1,5 +1,6 @@
 """The interface between the HTTP routes and whatever generates the tokens."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -39,7 +40,7 @@ class Delta:
 
     index: int  # the prompt's number * n + the choice
     tokens: list[int]  # empty only when max_tokens is 0
-    logprobs: list[Logprobs] | None  # one for each token, if asked for
+    logprobs: Sequence[Logprobs] | None  # one for each token, if asked for
     finish: FinishReason | None
 
 
@@ -59,12 +60,25 @@ class Breakdown:
 
 
 @dataclass(slots=True)
+class PhaseTime:
+    """One phase of one attempt, on the clock of `time.monotonic`."""
+
+    name: str  # queue, reserve, prefill, transfer or decode
+    attempt: int  # from 1
+    worker: str | None
+    start_s: float
+    end_s: float
+    interrupted: bool = False  # the attempt ended here, and its choices were tried again
+
+
+@dataclass(slots=True)
 class PromptReport:
     """The first two fields are set before any of the prompt's deltas is read."""
 
     cached_tokens: int = 0
-    logprobs: list[Logprobs] | None = None  # for the prompt's tokens from the second on
+    logprobs: Sequence[Logprobs] | None = None  # for the prompt's tokens from the second on
     breakdown: Breakdown = field(default_factory=Breakdown)
+    phases: list[PhaseTime] = field(default_factory=list)  # the first few hundred that have ended
 
 
 class Generation(Protocol):
@@ -72,6 +86,10 @@ class Generation(Protocol):
 
     @property
     def reports(self) -> list[PromptReport]: ...
+
+    @property
+    def generated(self) -> int:
+        """The tokens of all choices so far, read or not."""
 
     async def read(self) -> list[Delta]:
         """Wait for new tokens, at most one delta a choice; [] once every choice has ended.

@@ -59,6 +59,16 @@ class WorkerLoop:
         self._last_heartbeat_s = 0.0
         self._open()
 
+    @property
+    def serving(self) -> bool:
+        """Whether it has joined a proxy, and is not draining."""
+        return self._welcomed and not self._drain_wanted
+
+    @property
+    def stuck(self) -> bool:
+        """Whether the loop has stopped turning, for longer than its proxy would wait."""
+        return 0 < self._last_heartbeat_s < time.monotonic() - self._silence_s
+
     def send(self, message: m.Message) -> None:
         """Messages leave together, before the loop next launches a step or sleeps."""
         self._unsent.append(self._codec.encode(message))

@@ -134,6 +134,7 @@ class Worker:
             prefill_step_s=step_s,
             running=len(scheduler.running),
             waiting=self.engine.waiting,
+            receiving=len(scheduler.receiving),
             max_num_seqs=budget.max_running,
             blocks_held=scheduler.pool.held,
             blocks_reserved=len({block for s in scheduler.receiving for block in s.blocks}),

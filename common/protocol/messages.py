@@ -68,6 +68,7 @@ class Hardware(Struct, frozen=True, kw_only=True):
 class Stats(Struct, kw_only=True):
     running: int = 0
     waiting: int = 0
+    receiving: int = 0  # of those waiting, the reservations whose prompts are with another worker
     max_num_seqs: Count = 1
     blocks_held: int = 0
     blocks_reserved: int = 0  # of those held, the ones that wait for another worker's KV

@@ -49,14 +49,14 @@ class LogprobWriter:
             text_offset=_rows(offsets),
         )
 
-    def for_chat(self, tokens: list[int], entries: list[Logprobs]) -> ChatLogprobs:
+    def for_chat(self, tokens: list[int], entries: Sequence[Logprobs]) -> ChatLogprobs:
         def row(token: int, entry: Logprobs) -> dict[str, Any]:
             top = list(map(self._described, entry.top_ids, entry.top_logprobs))
             return {**self._described(token, entry.logprob), "top_logprobs": top}
 
         return ChatLogprobs(_rows(map(row, tokens, entries)))
 
-    def for_prompt(self, tokens: list[int], entries: list[Logprobs], count: int) -> msgspec.Raw:
+    def for_prompt(self, tokens: list[int], entries: Sequence[Logprobs], count: int) -> msgspec.Raw:
         """vLLM's `prompt_logprobs`."""
 
         def rows() -> Iterator[dict[int, Any] | None]:

@@ -7,15 +7,19 @@ from msgspec.structs import replace
 
 from kvrelay.common.protocol import messages as m
 from kvrelay.common.protocol.request import Job
+from kvrelay.proxy.backend import PhaseTime
 from kvrelay.proxy.cluster.generation import Choice, PromptState
 from kvrelay.proxy.cluster.route import Route
+from kvrelay.proxy.logprob_rows import LogprobRows
+
+MAX_PHASES = 320  # recorded for one prompt
 
 
 class Phase(enum.Enum):
-    RESERVING = enum.auto()
-    PREFILLING = enum.auto()
-    TRANSFERRING = enum.auto()  # prefilled, with KV still on its way
-    DECODING = enum.auto()
+    RESERVING = "reserve"
+    PREFILLING = "prefill"
+    TRANSFERRING = "transfer"  # prefilled, with KV still on its way
+    DECODING = "decode"
 
 
 @dataclass(eq=False, slots=True)
@@ -60,6 +64,7 @@ class Attempt:
         self.delivered = False
         self._phase_began_s = now_s
         self._breakdown = task.prompt_state.report.breakdown
+        self._number = self._breakdown.attempts + 1
         self._sequences = len(task.choices)
         self._context_tokens = len(job.prompt) + len(job.output)
 
@@ -84,6 +89,7 @@ class Attempt:
         route.decoder.context_tokens += self._context_tokens
         breakdown.attempts += 1
         breakdown.queue_ms += 1000 * (self._phase_began_s - self.task.queued_s)
+        self._record("queue", None, self.task.queued_s, self._phase_began_s)
         message = m.Serve(self.job) if route.link is None else m.Reserve(self.job)
         self.delivered = route.decoder.send(message)
 
@@ -100,7 +106,8 @@ class Attempt:
         if not prompt_state.prefilled:
             prompt_state.prefilled = True
             prompt_state.report.cached_tokens = message.cached_tokens
-            prompt_state.report.logprobs = message.prompt_logprobs
+            if message.prompt_logprobs is not None:
+                prompt_state.report.logprobs = LogprobRows(message.prompt_logprobs)
         self._breakdown.queue_ms += 1000 * message.queue_s
         self._breakdown.prefill_ms += 1000 * message.prefill_s
         self.route.prefiller.remove_prefill(self.route.prefill, now_s)
@@ -122,7 +129,7 @@ class Attempt:
         if self.phase is Phase.DECODING and choice.finish is None:
             self.route.decoder.send(m.Cancel(self.job.id, choice.number))
 
-    def end(self, now_s: float) -> None:
+    def end(self, now_s: float, *, interrupted: bool = False) -> None:
         route, cancel = self.route, m.Cancel(self.job.id)
         if self.choices or self.phase is not Phase.DECODING:
             route.decoder.send(cancel)
@@ -136,7 +143,7 @@ class Attempt:
             worker.remove_job(self.job)
         for choice in self.task.choices:
             choice.job = None
-        self._enter(self.phase, now_s)
+        self._enter(self.phase, now_s, interrupted)
 
     def _start_decoding(self, now_s: float) -> None:
         self._enter(Phase.DECODING, now_s)
@@ -144,7 +151,9 @@ class Attempt:
             if choice.ended and choice.finish is None:
                 self.route.decoder.send(m.Cancel(self.job.id, choice.number))
 
-    def _enter(self, phase: Phase, now_s: float) -> None:
+    def _enter(self, phase: Phase, now_s: float, interrupted: bool = False) -> None:
+        worker = self.route.prefiller if self.phase is Phase.PREFILLING else self.route.decoder
+        self._record(self.phase.value, worker.id, self._phase_began_s, now_s, interrupted)
         spent_ms = 1000 * (now_s - self._phase_began_s)
         if self.phase is Phase.RESERVING:
             self._breakdown.decode_wait_ms += spent_ms
@@ -153,3 +162,9 @@ class Attempt:
         elif self.phase is Phase.DECODING:
             self._breakdown.decode_ms += spent_ms
         self.phase, self._phase_began_s = phase, now_s
+
+    def _record(
+        self, name: str, worker: str | None, start_s: float, end_s: float, interrupted: bool = False
+    ) -> None:
+        if len(phases := self.task.prompt_state.report.phases) < MAX_PHASES:
+            phases.append(PhaseTime(name, self._number, worker, start_s, end_s, interrupted))

@@ -167,7 +167,7 @@ class Dispatcher:
                 self._fail(task, no_worker(self._config))
 
     def _retry(self, attempt: Attempt, cause: Cause) -> None:
-        self._end(attempt)
+        self._end(attempt, interrupted=True)
         task = attempt.task
         tries, strikes = task.tries, task.strikes
         if attempt.progress >= CLEARING_TOKENS:
@@ -247,9 +247,9 @@ class Dispatcher:
         if not attempt.choices:
             self._end(attempt)
 
-    def _end(self, attempt: Attempt) -> None:
+    def _end(self, attempt: Attempt, *, interrupted: bool = False) -> None:
         del self.attempts[attempt.job.id]
-        attempt.end(self._clock())
+        attempt.end(self._clock(), interrupted=interrupted)
         if attempt in self._on_probation:
             self._leave_probation(attempt)
         self._dispatch_soon()

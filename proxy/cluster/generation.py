@@ -4,9 +4,10 @@ import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from kvrelay.common.protocol.request import NO_TOKEN, FinishReason, Logprobs, Token
+from kvrelay.common.protocol.request import NO_TOKEN, FinishReason, Token
 from kvrelay.proxy.backend import Delta, Prompt, PromptReport, Rejected
 from kvrelay.proxy.cluster.meter import Outcome
+from kvrelay.proxy.logprob_rows import LogprobRows
 
 
 @dataclass(eq=False, slots=True)
@@ -30,7 +31,7 @@ class Choice:
     index: int  # in the request
     number: int  # among the prompt's choices
     tokens: list[int] = field(default_factory=list)
-    unread_logprobs: list[Logprobs] = field(default_factory=list)
+    unread_logprobs: LogprobRows | None = None
     read: int = 0
     finish: FinishReason | None = None
     ended: bool = False  # finished, stopped or failed: no worker should continue it
@@ -52,6 +53,7 @@ class ClusterGeneration:
         numbered = [(state, n) for state in prompt_states for n in range(state.prompt.n)]
         self.choices = [Choice(self, state, i, n) for i, (state, n) in enumerate(numbered)]
         self.outcome: Outcome = "completed"  # final once it is closed
+        self.generated = 0
         self._on_stop = on_stop
         self._on_close = on_close
         self._unended = len(self.choices)
@@ -63,7 +65,9 @@ class ClusterGeneration:
     def add(self, choice: Choice, token: Token) -> None:
         if token.token != NO_TOKEN:
             choice.tokens.append(token.token)
+            self.generated += 1
         if token.logprobs is not None:
+            choice.unread_logprobs = choice.unread_logprobs or LogprobRows()
             choice.unread_logprobs.append(token.logprobs)
         if token.finish is not None:
             choice.finish, choice.ended = token.finish, True
@@ -86,7 +90,7 @@ class ClusterGeneration:
         for choice in self._unread:
             logprobs = None
             if choice.prompt_state.prompt.sampling.logprobs is not None:
-                logprobs, choice.unread_logprobs = choice.unread_logprobs, []
+                logprobs, choice.unread_logprobs = choice.unread_logprobs or (), None
             deltas.append(
                 Delta(choice.index, choice.tokens[choice.read :], logprobs, choice.finish)
             )

@@ -16,7 +16,10 @@ from kvrelay.common.protocol.step_times import StepWork
 MIN_SPARE_SLOTS = 4
 LOST_SHOWN = 16
 LOST_SHOWN_S = 60.0
-_GAUGES = ("running", "waiting", "blocks_held", "blocks_reserved", "blocks_cached", "transfers")
+_GAUGES = (
+    *("running", "waiting", "receiving"),
+    *("blocks_held", "blocks_reserved", "blocks_cached", "transfers"),
+)
 
 _ARITHMETIC_ADVICE = ". With --dtype float32 on every worker, any processors can work together"
 

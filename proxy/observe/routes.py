@@ -24,7 +24,7 @@ def add_observe_routes(
     cluster: Cluster,
     clock: Callable[[], float] = time.monotonic,
     usage: Callable[[], Usage] | None = None,
-) -> None:
+) -> Monitor:
     """The routes are coroutines so that they run on the cluster's loop, and not in a thread."""
     monitor = cluster.dispatcher.meter = Monitor(cluster, clock, usage or UsageReader())
     registry = build_registry(cluster, monitor)
@@ -44,3 +44,5 @@ def add_observe_routes(
     @app.get("/", include_in_schema=False)
     async def dashboard() -> Response:
         return HTMLResponse(page.html, headers=page.headers)
+
+    return monitor

@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from io import StringIO
 
 from kvrelay.common.protocol.request import Logprobs
 from kvrelay.common.protocol.vocabulary import Vocabulary
 from kvrelay.proxy.backend import Delta
+from kvrelay.proxy.logprob_rows import LogprobRows
 from kvrelay.proxy.text.detokenizer import Detokenizer, StopStrings
 from kvrelay.proxy.text.reasoning import ReasoningSplitter, Thinking
 from kvrelay.proxy.text.tool_calls import CallDelta, CallRules, ToolCallParser
@@ -35,7 +37,7 @@ class Piece:
     first: bool
     text: str
     tokens: list[int]
-    logprobs: list[Logprobs] | None
+    logprobs: Sequence[Logprobs] | None
     offsets: list[int]  # with logprobs: where each token starts in the choice's raw text
     finish: str | None = None
     stop_reason: str | int | None = None  # a string means that the backend must be told to stop
@@ -116,27 +118,27 @@ class Transcript:
 
     def __init__(self, index: int) -> None:
         self._whole = Piece(index, True, "", [], None, [])
-        self._texts: list[str] = []
-        self._thoughts: list[str] = []
-        self._calls: list[tuple[CallDelta, list[str]]] = []
+        self._logprobs = LogprobRows()
+        self._text, self._reasoning = StringIO(), StringIO()
+        self._calls: list[tuple[CallDelta, StringIO]] = []
 
     def add(self, piece: Piece) -> None:
         whole = self._whole
-        self._texts.append(piece.text)
+        self._text.write(piece.text)
         if piece.reasoning:
-            self._thoughts.append(piece.reasoning)
+            self._reasoning.write(piece.reasoning)
         whole.tokens += piece.tokens
         if piece.logprobs is not None:
-            whole.logprobs = whole.logprobs or []
-            whole.logprobs += piece.logprobs
+            self._logprobs.extend(piece.logprobs)
+            whole.logprobs = self._logprobs
             whole.offsets += piece.offsets
         for call in piece.calls:
             if call.id is not None:
-                self._calls.append((call, []))
-            self._calls[call.index][1].append(call.arguments)
+                self._calls.append((call, StringIO()))
+            self._calls[call.index][1].write(call.arguments)
         whole.finish, whole.stop_reason = piece.finish, piece.stop_reason
 
     def joined(self) -> Piece:
-        calls = [replace(call, arguments="".join(parts)) for call, parts in self._calls]
-        text, reasoning = "".join(self._texts), "".join(self._thoughts)
+        calls = [replace(call, arguments=written.getvalue()) for call, written in self._calls]
+        text, reasoning = self._text.getvalue(), self._reasoning.getvalue()
         return replace(self._whole, text=text, reasoning=reasoning, calls=calls)

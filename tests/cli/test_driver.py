@@ -101,7 +101,7 @@ def no_download(monkeypatch):
     monkeypatch.setattr("kvrelay.common.checkpoint.resolve.resolve_model", download)
     monkeypatch.setattr("kvrelay.llm.resolve_model", download)
     monkeypatch.setattr(signal, "signal", lambda *_: None)
-    monkeypatch.setattr(serve, "start_logging", lambda _: None)
+    monkeypatch.setattr(serve, "start_logging", lambda *_: None)
 
 
 def run(line):

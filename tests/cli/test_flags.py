@@ -26,7 +26,7 @@ def run(monkeypatch):
     """Runs a command on a host with 8 cores and these GPUs, and gives its workers and output."""
     specs = []
     monkeypatch.setattr(signal, "signal", lambda *_: None)
-    monkeypatch.setattr(serve, "start_logging", lambda _: None)
+    monkeypatch.setattr(serve, "start_logging", lambda *_: None)
     monkeypatch.setattr(placement, "count_cores", lambda: 8)
     monkeypatch.setattr(serve, "run_then_exit", lambda body, _: body())
     monkeypatch.setattr(serve, "run_worker", lambda spec, **_: specs.append(spec))

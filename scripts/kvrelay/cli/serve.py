@@ -21,10 +21,12 @@ from kvrelay.launch.one_gpu import ONE_GPU_NOTICE, colocates_by_default
 from kvrelay.launch.sites import ThisHost, on_ray
 from kvrelay.launch.summary import print_summary
 from kvrelay.process.imports import import_transformers_alone
-from kvrelay.process.lifecycle import print_error, run_then_exit, start_logging
+from kvrelay.process.lifecycle import print_error, run_then_exit
+from kvrelay.process.logs import start_logging, tell
 from kvrelay.process.proxy import ProxySpec, bind_http, http_url, run_proxy
 from kvrelay.proxy.cluster.cluster import Observer
 from kvrelay.settings import configs
+from kvrelay.settings.operation import HttpOptions, LogOptions, ProbeOptions, http_config
 from kvrelay.settings.options import (
     DEFAULT_CLUSTER_ADDRESS,
     DEFAULT_LOAD_FORMAT,
@@ -36,6 +38,7 @@ from kvrelay.settings.options import (
 )
 from kvrelay.settings.placement import count_all_gpus, place_workers
 from kvrelay.worker.leader import WorkerSpec, exit_on_sigterm, link_host, run_worker
+from kvrelay.worker.probes import serve_probes
 
 ModelName = Annotated[str, Argument(help="A name on the Hugging Face Hub, or a folder.")]
 WorkerCount = Annotated[
@@ -71,15 +74,18 @@ def serve(
     load_format: LoadFormat = DEFAULT_LOAD_FORMAT,
     cluster_secret: ClusterSecret = None,
     proxy_options: ProxyOptions,
+    http_options: HttpOptions,
+    log_options: LogOptions,
     engine: EngineOptions,
     worker_options: WorkerOptions,
 ) -> None:
     """Start a proxy and its workers: one prefill and one decode, or on one GPU one colocated."""
-    start_logging("launcher")
+    start_logging("launcher", log_options)
     _stop_on_signals()
     counts: dict[Role, int | None] = {"prefill": prefill, "decode": decode, "colocated": colocated}
     roles = configs.worker_roles(counts)
     configs.check_proxy(proxy_options)
+    http = http_config(http_options, proxy_options.api_key)
     if listen is None:
         configs.check_sized_roles(worker_options, roles)
     if ray_address is not None and launcher != "ray":
@@ -102,7 +108,7 @@ def serve(
         places = [] if gpus == "all" else site.place(sizes)
         memory_bytes = site.gpu_memory_bytes() if gpus == "all" else []
         if one_worker:
-            print(ONE_GPU_NOTICE, flush=True)
+            tell(ONE_GPU_NOTICE)
         info = _resolve(model, load_format, _size_check(engine, worker_options))
         if gpus == "all":
             from kvrelay.launch.gpu_plan import GpuPlanner
@@ -110,12 +116,14 @@ def serve(
             planner = GpuPlanner(info.spec, engine, worker_options, counts, memory_bytes)
             plan, places = site.place_on_all_gpus(planner)
             roles = plan.roles
+        cluster = configs.cluster_config(info, proxy_options, dict(Counter(roles)))
         spec = ProxySpec(
             api=configs.api_config(info, proxy_options),
-            cluster=configs.cluster_config(info, proxy_options, dict(Counter(roles))),
+            cluster=replace(cluster, supervised=True),
             listen=site.listen,
             secret=site.secret,
             http_fd=listener.fileno(),
+            http=http,
         )
         workers = [
             WorkerSpec(
@@ -128,13 +136,14 @@ def serve(
                 secret=site.secret,
                 peers=len(roles) - 1,
                 peer_sizes=tuple({len(other.devices) for other in places}),
+                log=log_options,
             )
             for role, place in zip(roles, places, strict=True)
         ]
         announce = partial(
             print_summary,
             api=spec.api,
-            url=http_url(listener),
+            url=http_url(listener, secure=http.tls is not None),
             join_address=site.listen if site.secret == cluster_secret else None,
         )
         Launcher(spec, workers, announce, site.start_worker).run()
@@ -152,13 +161,16 @@ def proxy(
     load_format: LoadFormat = DEFAULT_LOAD_FORMAT,
     cluster_secret: ClusterSecret = None,
     options: ProxyOptions,
+    http_options: HttpOptions,
+    log_options: LogOptions,
 ) -> None:
     """Start only the proxy. Workers may start before or after it."""
-    start_logging("proxy")
+    start_logging("proxy", log_options)
     configs.check_proxy(options)
+    http = http_config(http_options, options.api_key)
     endpoint = Endpoint.parse(listen, cluster_secret)
     listener = bind_http(options.host, options.port)
-    url = http_url(listener)
+    url = http_url(listener, secure=http.tls is not None)
     import_transformers_alone()
     info = _resolve(model, load_format)
     expected: dict[Role, int] = {"prefill": prefill, "decode": decode, "colocated": colocated}
@@ -168,13 +180,14 @@ def proxy(
         listen=endpoint.url,
         secret=cluster_secret,
         http_fd=listener.detach(),
+        http=http,
     )
 
     class Announcer(Observer):
         def started(self, description: dict[str, Any]) -> None:
             print_summary(description, spec.api, url, endpoint.url)
 
-    print(f"Proxy at {url}, waiting for workers at {endpoint.url}", flush=True)
+    tell(f"Proxy at {url}, waiting for workers at {endpoint.url}")
     _stop_on_signals()
     run_then_exit(lambda: run_proxy(spec, Announcer()), print_error)
 
@@ -195,10 +208,13 @@ def worker(
     cluster_secret: ClusterSecret = None,
     engine: EngineOptions,
     options: WorkerOptions,
+    log_options: LogOptions,
+    probe_options: ProbeOptions,
 ) -> None:
     """Start one worker and join a proxy. SIGTERM drains it."""
-    start_logging(f"{role} worker")
+    start_logging(f"{role} worker", log_options)
     exit_on_sigterm()
+    probes = serve_probes(probe_options)
     link_host(options, Endpoint.parse(join, cluster_secret), cluster_secret)
     import_transformers_alone()
     size, all_gpus = configs.parallel_size(engine, options, role), 1
@@ -221,7 +237,7 @@ def worker(
         join=join,
         secret=cluster_secret,
     )
-    run_then_exit(lambda: run_worker(spec, log_notices=True), print_error)
+    run_then_exit(lambda: run_worker(spec, log_notices=True, probes=probes), print_error)
 
 
 def _given_flags(context: Context) -> list[str]:

@@ -5,7 +5,6 @@ back. When the launcher's end closes, for whatever reason, the child exits.
 """
 
 import ctypes
-import logging
 import os
 import signal
 import socket
@@ -19,7 +18,8 @@ from msgspec import Struct
 from kvrelay.common.config import Role
 from kvrelay.launch.remote_worker import RemoteWorkerSpec, resolve_on_node
 from kvrelay.process.imports import import_transformers_alone
-from kvrelay.process.lifecycle import run_then_exit, start_logging
+from kvrelay.process.lifecycle import run_then_exit
+from kvrelay.process.logs import end_quiet, start_logging
 from kvrelay.process.proxy import ProxySpec, run_proxy
 from kvrelay.proxy.cluster.cluster import Observer
 from kvrelay.proxy.cluster.workers import WorkerHandle
@@ -62,7 +62,7 @@ class _EventSender(Observer):
         self._launcher.sendall(msgspec.json.encode(event) + b"\n")
 
     def started(self, description: dict[str, Any]) -> None:
-        logging.getLogger("kvrelay").setLevel(logging.INFO)  # the summary replaces the start-up log
+        end_quiet()  # the summary replaces the start-up log
         self.send(Started(description))
 
     def joined(self, worker: WorkerHandle) -> None:
@@ -86,12 +86,13 @@ def main() -> None:
     if sys.platform == "linux":  # this also reaches a child that is stopped or hung
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     name, descriptor = sys.argv[1:]
-    start_logging(name, logging.WARNING)
     launcher = socket.socket(fileno=int(descriptor))
     from_launcher = launcher.makefile("rb")
     spec = msgspec.json.decode(
         from_launcher.readline(), type=ProxySpec | WorkerSpec | RemoteWorkerSpec
     )
+    # On another host, the launcher's environment has not brought the log's settings.
+    start_logging(name, spec.worker.log if isinstance(spec, RemoteWorkerSpec) else None, quiet=True)
     threading.Thread(target=_exit_with_launcher, args=[from_launcher], daemon=True).start()
     sender = _EventSender(launcher)
 

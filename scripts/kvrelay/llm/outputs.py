@@ -1,5 +1,6 @@
 """What offline generation returns, under vLLM's names."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kvrelay.common.protocol.request import Logprobs
@@ -52,7 +53,7 @@ def request_output(
 ) -> RequestOutput:
     """`plan` has one prompt, and `choices` are its whole answers."""
 
-    def table(tokens: list[int], entries: list[Logprobs]) -> list[dict[int, Logprob]]:
+    def table(tokens: list[int], entries: Sequence[Logprobs]) -> list[dict[int, Logprob]]:
         return [
             {
                 top_id: Logprob(logprob, rank, vocabulary.label(top_id))

@@ -1,4 +1,4 @@
-"""How each of our long-running processes logs and ends."""
+"""How each of our long-running processes ends."""
 
 import logging
 import os
@@ -9,11 +9,6 @@ from typing import NoReturn
 from kvrelay.common.errors import ConfigError
 
 log = logging.getLogger(__name__)
-
-
-def start_logging(name: str, level: int = logging.INFO) -> None:
-    logging.basicConfig(format=f"%(asctime)s {name}: %(message)s", datefmt="%H:%M:%S")
-    logging.getLogger("kvrelay").setLevel(level)
 
 
 def print_error(message: str) -> None:

@@ -12,6 +12,7 @@ from msgspec import Struct
 from kvrelay.common.config import ApiConfig, ClusterConfig
 from kvrelay.common.errors import ConfigError
 from kvrelay.common.protocol.endpoint import Endpoint
+from kvrelay.proxy.http.config import HttpConfig
 
 if TYPE_CHECKING:
     from kvrelay.proxy.cluster.cluster import Observer
@@ -31,9 +32,10 @@ class ProxySpec(Struct, frozen=True, kw_only=True, tag=True):
     listen: str
     secret: str | None
     http_fd: int
+    http: HttpConfig = HttpConfig()
 
 
-def bind_http(host: str, port: int) -> socket.socket:
+def bind_http(host: str, port: int, flags: str = "--") -> socket.socket:
     """Take the port before anything slow starts, so that a busy one is reported at once."""
     try:
         family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
@@ -41,15 +43,16 @@ def bind_http(host: str, port: int) -> socket.socket:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)
     except (OSError, UnicodeError) as error:
-        raise _cannot_serve(host, port, error) from None
+        raise _cannot_serve(host, port, error, flags) from None
     return listener
 
 
-def http_url(listener: socket.socket) -> str:
+def http_url(listener: socket.socket, secure: bool = False) -> str:
     """Where a client on this host reaches the server."""
     host, port = listener.getsockname()[:2]
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    scheme = "https" if secure else "http"
+    return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
 
 
 def run_proxy(spec: ProxySpec, observer: "Observer") -> None:
@@ -106,8 +109,8 @@ async def _serve(spec: ProxySpec, observer: "Observer") -> None:
             control.cancel()
 
 
-def _cannot_serve(host: str, port: int, error: Exception) -> ConfigError:
+def _cannot_serve(host: str, port: int, error: Exception, flags: str = "--") -> ConfigError:
     reason = getattr(error, "strerror", None) or error
     return ConfigError(
-        f"cannot serve on {host} port {port}: {reason}. Try another --port or --host"
+        f"cannot serve on {host} port {port}: {reason}. Try another {flags}port or {flags}host"
     )

@@ -37,22 +37,22 @@ DEFAULT_LINKS = 4
 API_KEY_VARIABLE = "KVRELAY_API_KEY"
 
 
-def _flag(panel: str, text: str, *names: str, **limits: Any) -> OptionInfo:
+def flag(panel: str, text: str, *names: str, **limits: Any) -> OptionInfo:
     info: OptionInfo = Option(*names, help=text, rich_help_panel=panel, **limits)
     return info
 
 
 def _count(panel: str, text: str, least: int = 1) -> OptionInfo:
-    return _flag(panel, text, min=least, show_default=False)
+    return flag(panel, text, min=least, show_default=False)
 
 
 LoadFormat = Annotated[
     LoadFormatName,
-    _flag("Model", "dummy: seeded random weights, from a config alone."),
+    flag("Model", "dummy: seeded random weights, from a config alone."),
 ]
 ClusterSecret = Annotated[
     str | None,
-    _flag(
+    flag(
         "Cluster",
         "Authenticates and encrypts the control plane. Needed off loopback.",
         envvar="KVRELAY_CLUSTER_SECRET",
@@ -72,31 +72,29 @@ class EngineOptions(Struct, frozen=True, kw_only=True):
     """One worker's engine."""
 
     device: Annotated[
-        Literal["auto", "cuda", "cpu"], _flag("Device", "auto: a GPU if there is one.")
+        Literal["auto", "cuda", "cpu"], flag("Device", "auto: a GPU if there is one.")
     ] = "auto"
-    kernels: Annotated[Kernels, _flag("Device", "auto: triton on a GPU, cpu on a CPU.")] = "auto"
+    kernels: Annotated[Kernels, flag("Device", "auto: triton on a GPU, cpu on a CPU.")] = "auto"
     threads: Annotated[
         int | None,
         _count("Device", "Threads for each rank on a CPU. Default: workers share all the cores."),
     ] = None
-    enforce_eager: Annotated[bool, _flag("Device", "Use no CUDA graphs.", "--enforce-eager")] = (
-        False
-    )
+    enforce_eager: Annotated[bool, flag("Device", "Use no CUDA graphs.", "--enforce-eager")] = False
     deterministic: Annotated[
         bool,
-        _flag(
+        flag(
             "Device",
             "Make results on a GPU batch-invariant, as they always are on the CPU.",
             "--deterministic",
         ),
     ] = False
     compile: Annotated[
-        bool, _flag("Device", "Put the reference kernels through torch.compile.", "--compile")
+        bool, flag("Device", "Put the reference kernels through torch.compile.", "--compile")
     ] = False
 
     dtype: Annotated[
         Literal["auto", "bfloat16", "float16", "half", "float32", "float"],
-        _flag(
+        flag(
             "Model",
             "The type of weights, activations and KV. auto: the checkpoint's, but float32 on a CPU "
             "with no fast dot products for that.",
@@ -114,30 +112,30 @@ class EngineOptions(Struct, frozen=True, kw_only=True):
     ] = None
     quantization: Annotated[
         str | None,
-        _flag("Model", "int8: quantize the weights while they load. w8a8: the activations too."),
+        flag("Model", "int8: quantize the weights while they load. w8a8: the activations too."),
     ] = None
 
     block_size: Annotated[
-        int, _flag("KV pool", "Tokens in a KV block: a power of two up to 256.")
+        int, flag("KV pool", "Tokens in a KV block: a power of two up to 256.")
     ] = DEFAULT_BLOCK_SIZE
     num_blocks: Annotated[
         int | None, _count("KV pool", "KV blocks in each worker. Default: sized from memory.")
     ] = None
     gpu_memory_utilization: Annotated[
         float | None,
-        _flag(
+        flag(
             "KV pool",
             "The fraction of a GPU's memory that its workers take. "
             f"Default: {DEFAULT_GPU_MEMORY_UTILIZATION}.",
         ),
     ] = None
-    enable_prefix_caching: Annotated[bool, _flag("KV pool", "Reuse computed prefixes.")] = True
-    kv_cache_dtype: Annotated[str, _flag("KV pool", "The KV cache's data type: auto or fp8.")] = (
+    enable_prefix_caching: Annotated[bool, flag("KV pool", "Reuse computed prefixes.")] = True
+    kv_cache_dtype: Annotated[str, flag("KV pool", "The KV cache's data type: auto or fp8.")] = (
         "auto"
     )
 
     scheduling_policy: Annotated[
-        SchedulingPolicy, _flag("Budgets", "priority: by a request's priority, lower first.")
+        SchedulingPolicy, flag("Budgets", "priority: by a request's priority, lower first.")
     ] = "fcfs"
     max_num_seqs: Annotated[
         int | None, _count("Budgets", "The most sequences that run at once.")
@@ -155,7 +153,7 @@ class WorkerOptions(Struct, frozen=True, kw_only=True):
 
     target_gap_ms: Annotated[
         float | None,
-        _flag(
+        flag(
             "Budgets",
             "The longest gap between a stream's tokens that prefill may cause; 0: no target. "
             "Default: one that suits the measured decode step.",
@@ -173,7 +171,7 @@ class WorkerOptions(Struct, frozen=True, kw_only=True):
 
     link_host: Annotated[
         str | None,
-        _flag("Cluster", "The address that peers send KV to. Default: the one facing the proxy."),
+        flag("Cluster", "The address that peers send KV to. Default: the one facing the proxy."),
     ] = None
     max_links: Annotated[
         int | None,
@@ -184,34 +182,34 @@ class WorkerOptions(Struct, frozen=True, kw_only=True):
         ),
     ] = None
     step_timeout: Annotated[
-        float, _flag("Cluster", "Seconds after which a step counts as hung.", min=0.1)
+        float, flag("Cluster", "Seconds after which a step counts as hung.", min=0.1)
     ] = 300.0
 
 
 class ProxyOptions(Struct, frozen=True, kw_only=True):
-    host: Annotated[str, _flag("HTTP", "The address to serve on.")] = DEFAULT_HOST
+    host: Annotated[str, flag("HTTP", "The address to serve on.")] = DEFAULT_HOST
     port: Annotated[
-        int, _flag("HTTP", "The port to serve on. 0 picks a free one.", min=0, max=65535)
+        int, flag("HTTP", "The port to serve on. 0 picks a free one.", min=0, max=65535)
     ] = DEFAULT_PORT
     api_key: Annotated[
-        str | None, _flag("HTTP", "Require this bearer token.", envvar=API_KEY_VARIABLE)
+        str | None, flag("HTTP", "Require this bearer token.", envvar=API_KEY_VARIABLE)
     ] = None
     served_model_name: Annotated[
-        list[str] | None, _flag("HTTP", "The model's name in the API. May be repeated.")
+        list[str] | None, flag("HTTP", "The model's name in the API. May be repeated.")
     ] = None
     chat_template: Annotated[
-        str | None, _flag("HTTP", "A Jinja template, or the path of a file that holds one.")
+        str | None, flag("HTTP", "A Jinja template, or the path of a file that holds one.")
     ] = None
     max_requests: Annotated[
-        int, _flag("HTTP", "Open requests past which new ones get 429.", min=1)
+        int, flag("HTTP", "Open requests past which new ones get 429.", min=1)
     ] = DEFAULT_MAX_REQUESTS
 
     kv_transport: Annotated[
-        KvTransportName, _flag("Cluster", "auto: NCCL between GPUs, else gloo.")
+        KvTransportName, flag("Cluster", "auto: NCCL between GPUs, else gloo.")
     ] = DEFAULT_KV_TRANSPORT
     disaggregate: Annotated[
         Disaggregate,
-        _flag("Cluster", "auto: each prompt is prefilled where its first token will come soonest."),
+        flag("Cluster", "auto: each prompt is prefilled where its first token will come soonest."),
     ] = DEFAULT_DISAGGREGATE
     local_prefill_tokens: Annotated[
         int | None,
@@ -221,15 +219,15 @@ class ProxyOptions(Struct, frozen=True, kw_only=True):
             f"lacks at most this many tokens. Default: {DEFAULT_LOCAL_PREFILL_TOKENS}.",
         ),
     ] = None
-    routing: Annotated[RoutingPolicy, _flag("Cluster", "cache: by cached prefix and load.")] = (
+    routing: Annotated[RoutingPolicy, flag("Cluster", "cache: by cached prefix and load.")] = (
         DEFAULT_ROUTING
     )
     rebalance: Annotated[
-        bool, _flag("Cluster", "Change workers' roles to follow the load.", "--rebalance")
+        bool, flag("Cluster", "Change workers' roles to follow the load.", "--rebalance")
     ] = False
     rebalance_window: Annotated[
         float | None,
-        _flag(
+        flag(
             "Cluster",
             "With --rebalance, the seconds of load that each decision looks at. "
             f"Default: {DEFAULT_REBALANCE_WINDOW_S:g}.",
@@ -237,14 +235,14 @@ class ProxyOptions(Struct, frozen=True, kw_only=True):
         ),
     ] = None
     worker_timeout: Annotated[
-        float, _flag("Cluster", "Seconds of silence after which a worker counts as lost.", min=1)
+        float, flag("Cluster", "Seconds of silence after which a worker counts as lost.", min=1)
     ] = DEFAULT_WORKER_TIMEOUT_S
     no_worker_timeout: Annotated[
-        float, _flag("Cluster", "Seconds that a request waits when there is no worker.", min=0)
+        float, flag("Cluster", "Seconds that a request waits when there is no worker.", min=0)
     ] = DEFAULT_NO_WORKER_TIMEOUT_S
     max_tries: Annotated[
         int,
-        _flag(
+        flag(
             "Cluster", "A request fails once this many workers in a row have died under it.", min=1
         ),
     ] = DEFAULT_MAX_TRIES

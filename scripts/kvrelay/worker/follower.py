@@ -5,7 +5,6 @@ The socket FD brings its settings and its work. It ends when the leader does, an
 
 import ctypes
 import gc
-import logging
 import signal
 import socket
 import sys
@@ -14,7 +13,7 @@ from kvrelay.common.parallel.follower import Follower
 from kvrelay.common.parallel.followers import LEADERS_SIGNALS
 from kvrelay.common.parallel.messages import Ready
 from kvrelay.process.imports import import_torch
-from kvrelay.process.lifecycle import start_logging
+from kvrelay.process.logs import start_logging
 
 _PR_SET_PDEATHSIG = 1
 
@@ -37,7 +36,7 @@ def main() -> None:
     for number in LEADERS_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     name, descriptor = sys.argv[1:]
-    start_logging(name, logging.WARNING)
+    start_logging(name, quiet=True)
     follower = Follower(socket.socket(fileno=int(descriptor)))
     follower.listen()
     try:

@@ -24,9 +24,11 @@ from kvrelay.common.parallel.rendezvous import RankLost
 from kvrelay.common.protocol.endpoint import ClusterKeys, Endpoint
 from kvrelay.process.imports import import_torch
 from kvrelay.settings import configs
+from kvrelay.settings.operation import LogOptions
 from kvrelay.settings.options import EngineOptions, WorkerOptions
 from kvrelay.settings.placement import Place
 from kvrelay.worker.host_cores import share_cores
+from kvrelay.worker.probes import Probes
 
 if TYPE_CHECKING:
     from kvrelay.common.runner.runner import ModelRunner
@@ -48,6 +50,7 @@ class WorkerSpec(Struct, frozen=True, kw_only=True, tag=True):
     secret: str | None
     peers: int = 0  # the other workers at start-up
     peer_sizes: tuple[int, ...] = ()  # the peers' parallel sizes, where no flag names them
+    log: LogOptions = LogOptions()
 
 
 def link_host(options: WorkerOptions, endpoint: Endpoint, secret: str | None) -> str:
@@ -76,6 +79,7 @@ def run_worker(
     spec: WorkerSpec,
     log_notices: bool,
     build: Callable[[RunnerConfig], "ModelRunner"] | None = None,
+    probes: Probes | None = None,
 ) -> None:
     """Serve until drained. `build` stands in for the real runner of a worker with one rank."""
     exit_on_sigterm()
@@ -86,7 +90,7 @@ def run_worker(
         import_torch()
         try:
             with followers.explaining():
-                _lead(spec, followers, log_notices, build)
+                _lead(spec, followers, log_notices, build, probes or Probes())
         except RankLost as error:
             raise ConfigError(str(error)) from None
 
@@ -96,6 +100,7 @@ def _lead(
     followers: Followers,
     log_notices: bool,
     build: Callable[[RunnerConfig], "ModelRunner"] | None,
+    probes: Probes,
 ) -> None:
     from kvrelay.common.engine.grammars import Grammars
     from kvrelay.common.engine.loop import WorkerLoop
@@ -149,6 +154,7 @@ def _lead(
     gc.freeze()  # a full collection over torch's objects would stall every stream
     signal.signal(signal.SIGTERM, lambda *_: loop.drain())
     log.info("ready on %s; joining %s", ", ".join(spec.place.devices), endpoint.url)
+    probes.loop = loop
     loop.run(worker)
     own.shutdown()
 
