@@ -55,8 +55,9 @@ class Breakdown:
     transfer_exposed_ms: float = 0.0  # from the first token until the decode worker had all KV
     decode_ms: float = 0.0
     kv_bytes: int = 0
-    workers: list[str] = field(default_factory=list)
+    workers: list[str] = field(default_factory=list)  # each once, in the order of its last use
     attempts: int = 0
+    failovers: int = 0  # attempts that were cut short by a lost worker or link, and tried again
 
 
 @dataclass(slots=True)

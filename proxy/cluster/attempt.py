@@ -82,8 +82,7 @@ class Attempt:
             choice.job = self.job.id
         for worker in (route.prefiller, route.decoder):
             worker.add_job(self.job)
-            if worker.id not in breakdown.workers:
-                breakdown.workers.append(worker.id)
+            breakdown.workers = [*(w for w in breakdown.workers if w != worker.id), worker.id]
         route.prefiller.add_prefill(route.prefill, self._phase_began_s)
         route.decoder.sequences += self._sequences
         route.decoder.context_tokens += self._context_tokens

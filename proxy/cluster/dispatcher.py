@@ -180,6 +180,7 @@ class Dispatcher:
             self._fail(task, Unavailable(f"the request's workers failed {tries} times in a row"))
             return
         self._counters["reroutes" if cause is Cause.REROUTE else "failovers"] += 1
+        task.prompt_state.report.breakdown.failovers += cause is not Cause.REROUTE
         unfinished = list(attempt.choices.values())
         unstarted = [choice for choice in unfinished if not choice.tokens]
         for group in [*([choice] for choice in unfinished if choice.tokens), unstarted]:
