@@ -79,6 +79,14 @@ class BlockPool:
             self._key_of[block] = key
             self._changes[key] = True
 
+    def forget_prefixes(self) -> None:
+        """Empty the prefix cache. Held blocks stay held, and are free once they are released."""
+        self._changes |= dict.fromkeys(self._block_of, False)
+        self._free += self._cached
+        self._cached.clear()
+        self._block_of.clear()
+        self._key_of = [None] * self.total
+
     def take_changes(self) -> tuple[list[bytes], list[bytes]]:
         """The keys stored and removed since the last call."""
         changes, self._changes = self._changes, {}
