@@ -265,9 +265,9 @@ class Dispatcher:
 
     def _closed(self, generation: ClusterGeneration) -> None:
         self.admitted -= len(generation.prompt_states)
-        for prompt_state in generation.prompt_states:
-            total_s = self._clock() - prompt_state.arrived_s
-            self.meter.ended(generation.outcome, total_s, prompt_state.report.breakdown)
+        for state, choices in itertools.groupby(generation.choices, lambda c: c.prompt_state):
+            total_s = self._clock() - state.arrived_s
+            self.meter.ended(generation.outcome, total_s, state, list(choices))
 
 
 def no_worker(config: ClusterConfig) -> Unavailable:

@@ -1,10 +1,24 @@
 """The hooks through which metrics observe a request's life cycle."""
 
-from typing import Literal
+from collections.abc import Sequence
+from typing import Literal, Protocol
 
-from kvrelay.proxy.backend import Breakdown
+from kvrelay.common.protocol.request import FinishReason
+from kvrelay.proxy.backend import Prompt, PromptReport
 
 Outcome = Literal["completed", "cancelled", "rejected", "failed"]
+
+
+class EndedPrompt(Protocol):
+    prompt: Prompt
+    report: PromptReport
+    arrived_s: float
+
+
+class EndedChoice(Protocol):
+    tokens: list[int]
+    finish: FinishReason | None  # None if the proxy ended it, as it does at a stop string
+    last_token_s: float
 
 
 class Meter:
@@ -22,7 +36,9 @@ class Meter:
     def tokens(self, count: int, gaps_s: list[float]) -> None:
         """Called once for each step of a worker, so that a token costs no call of its own."""
 
-    def ended(self, outcome: Outcome, total_s: float, breakdown: Breakdown) -> None:
+    def ended(
+        self, outcome: Outcome, total_s: float, state: EndedPrompt, choices: Sequence[EndedChoice]
+    ) -> None:
         """Called once for a prompt."""
 
     def tick(self) -> None:

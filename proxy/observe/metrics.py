@@ -47,6 +47,7 @@ _WORKER_GAUGES = MappingProxyType(
     {
         "running": "Sequences being computed.",
         "waiting": "Sequences that wait for a running slot, for blocks or for KV.",
+        "receiving": "Of those that wait, the reservations that it has granted.",
         "max_num_seqs": "The most sequences that may run at once.",
         "max_num_batched_tokens": "The most tokens that a step may have.",
         "blocks_held": "KV blocks in use by a sequence or a transfer.",
@@ -73,7 +74,7 @@ _STATES = ("starting", "ready", "draining")
 _WORKER_LABELS = ("worker", "role")
 
 
-def build_registry(cluster: Cluster, tally: Monitor) -> CollectorRegistry:
+def build_registry(cluster: Cluster, tally: Monitor, model_name: str) -> CollectorRegistry:
     registry = CollectorRegistry()
     registry.register(_ClusterCollector(cluster, tally))
     ProcessCollector(registry=registry)

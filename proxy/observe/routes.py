@@ -24,10 +24,15 @@ def add_observe_routes(
     cluster: Cluster,
     clock: Callable[[], float] = time.monotonic,
     usage: Callable[[], Usage] | None = None,
+    *,
+    model_name: str | None = None,
 ) -> Monitor:
-    """The routes are coroutines so that they run on the cluster's loop, and not in a thread."""
+    """`model_name` is the first served name, and by default the checkpoint's.
+
+    The routes are coroutines so that they run on the cluster's loop, and not in a thread.
+    """
     monitor = cluster.dispatcher.meter = Monitor(cluster, clock, usage or UsageReader())
-    registry = build_registry(cluster, monitor)
+    registry = build_registry(cluster, monitor, model_name or cluster.config.model.name)
     page = build_page()
 
     @app.get("/metrics", response_class=PlainTextResponse)

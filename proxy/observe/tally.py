@@ -1,10 +1,10 @@
 """The counts and durations of requests since the proxy started."""
 
 from collections import Counter
+from collections.abc import Sequence
 from typing import get_args
 
-from kvrelay.proxy.backend import Breakdown
-from kvrelay.proxy.cluster.meter import Meter, Outcome
+from kvrelay.proxy.cluster.meter import EndedChoice, EndedPrompt, Meter, Outcome
 from kvrelay.proxy.observe.histogram import Histogram
 
 PARTS = ("queue", "decode_wait", "prefill", "transfer", "transfer_exposed", "decode")
@@ -38,11 +38,14 @@ class Tally(Meter):
         self.output_tokens += count
         self.itl.add(*gaps_s)
 
-    def ended(self, outcome: Outcome, total_s: float, breakdown: Breakdown) -> None:
+    def ended(
+        self, outcome: Outcome, total_s: float, state: EndedPrompt, choices: Sequence[EndedChoice]
+    ) -> None:
         self.outcomes[outcome] += 1
         if outcome != "completed":
             return  # its times say when it was cut off, not how fast the cluster is
         self.end_to_end.add(total_s)
+        breakdown = state.report.breakdown
         for part, histogram in self.parts.items():
             # Zeros from requests that stayed on one worker would make the links look fast.
             if part not in _HAND_OVER_PARTS or len(breakdown.workers) > 1:
