@@ -1,5 +1,6 @@
 """The cluster's load over a window: the evidence for the verdict and the suggestions."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 from statistics import fmean
 
@@ -18,6 +19,17 @@ def streams_dominate(streams: float, others: float) -> bool:
     return streams > 0 and streams >= others / 2
 
 
+@dataclass(frozen=True)
+class Absences:
+    """The workers that the cluster should have and that take no work now, by role."""
+
+    supervised: bool = False  # a launcher starts the workers
+    starting: bool = False  # the cluster has not had all its workers yet
+    lost: Counter[Role] = field(default_factory=Counter)  # and not replaced yet
+    coming: Counter[Role] = field(default_factory=Counter)  # awaited at start-up, or as successors
+    linking: Counter[Role] = field(default_factory=Counter)  # joined, and opening their links
+
+
 @dataclass(frozen=True, kw_only=True)
 class WorkerLoad:
     """Means over the window."""
@@ -26,6 +38,7 @@ class WorkerLoad:
     busy: float = 0.0  # the fraction of the time in steps; on a prefill worker, in prompts
     running: float = 0.0
     queued: float = 0.0  # prompts that wait for this worker to compute them
+    held_up: float = 0.0  # streams that wait for a running slot or for blocks
     slots_used: float = 0.0  # running sequences over `max_num_seqs`, without reservations
     pool_used: float = 0.0  # the fraction of KV blocks held, without reservations
     pool_reserved: float = 0.0
@@ -46,7 +59,9 @@ class WorkerLoad:
 class ClusterLoad:
     workers: list[WorkerLoad]  # those that take work
     linked: bool = True  # some link is up
-    served: bool = False  # a token was generated
+    served: bool = False  # a token was generated, or a request completed
+    open: int = 0  # prompts whose response has not ended, now
+    absences: Absences = field(default_factory=Absences)
     auto: bool = False  # `--disaggregate auto` is on
     phases: Phases = field(default_factory=Phases)
     proxy: ProxyReport = field(default_factory=ProxyReport)
@@ -62,7 +77,7 @@ class ClusterLoad:
 
     @property
     def queued(self) -> float:
-        return self.ungranted + sum(worker.queued for worker in self.workers)
+        return self.ungranted + sum(worker.queued + worker.held_up for worker in self.workers)
 
     @property
     def prefill_queue(self) -> float:

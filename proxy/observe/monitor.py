@@ -8,6 +8,7 @@ from kvrelay.common.config import Role
 from kvrelay.proxy.cluster.cluster import Cluster
 from kvrelay.proxy.cluster.service import TICK_S
 from kvrelay.proxy.observe.report import LONGEST_WINDOW_S, HistoryPoint, Latency, Report
+from kvrelay.proxy.observe.roster import Roster
 from kvrelay.proxy.observe.snapshot import Snapshot
 from kvrelay.proxy.observe.suggestions import suggest
 from kvrelay.proxy.observe.tally import Tally
@@ -30,6 +31,7 @@ class Monitor(Tally):
         self._cluster = cluster
         self._clock = clock
         self.usage = usage
+        self.roster = Roster(cluster)
         self._ticked_s: float | None = None
         self._point_began = self._snapshot()
         self._snapshots = deque([self._point_began])
@@ -55,7 +57,8 @@ class Monitor(Tally):
         cluster, now = self._cluster, self._snapshot()
         recent = [s for s in self._snapshots if now.at_s - s.at_s <= window_s + _SLACK_S]
         window = Window(cluster, [*recent, now])
-        first, load = window.first, window.load(self._best_steps_s)
+        absences = self.roster.absences(now.at_s)
+        first, load = window.first, window.load(self._best_steps_s, absences)
         workers = cluster.workers.all() + cluster.workers.recently_lost(now.at_s)
         workers.sort(key=lambda worker: get_args(Role).index(worker.role))
         prompt_tokens = now.prompt_tokens - first.prompt_tokens
@@ -64,6 +67,7 @@ class Monitor(Tally):
         return Report(
             model=cluster.config.model.name,
             healthy=cluster.healthy,
+            starting=absences.starting,
             window_s=window.length_s,
             verdict=verdict,
             suggestions=suggest(load, verdict.bottleneck, reports),
@@ -72,6 +76,8 @@ class Monitor(Tally):
             prefilled_on_decode=window.counted("prefilled_on_decode"),
             kept_on_prefill=window.counted("kept_on_prefill"),
             requests_open=cluster.dispatcher.admitted,
+            requests_running=now.occupancy.running,
+            requests_waiting=now.occupancy.waiting,
             phases=load.phases,
             requests_per_s=window.rate(now.completed - first.completed),
             output_tokens_per_s=window.rate(now.output_tokens - first.output_tokens),
@@ -81,6 +87,7 @@ class Monitor(Tally):
             itl=latency(first.itl, now.itl),
             second_gap=latency(first.second_gap, now.second_gap),
             workers=reports,
+            workers_coming=dict(absences.coming),
             links=[window.link(link) for link in cluster.links.by_id.values()],
             history=[
                 HistoryPoint(age_s=round(now.at_s - at_s, 2), ttft=ttft, itl=itl)
@@ -89,6 +96,7 @@ class Monitor(Tally):
         )
 
     def _snapshot(self) -> Snapshot:
+        self.roster.update()
         return Snapshot.take(self._cluster, self, self.usage(), self._clock())
 
     def _update_best_steps(self, before: Snapshot, after: Snapshot) -> None:

@@ -13,6 +13,7 @@ LONGEST_WINDOW_S = 60.0
 Bottleneck = Literal[
     "no workers", "idle", "neither", "prefill", "decode", "link", "colocated", "proxy", "host"
 ]
+Severity = Literal["good", "neutral", "warning", "fault"]
 
 
 class Verdict(Struct, frozen=True):
@@ -20,6 +21,7 @@ class Verdict(Struct, frozen=True):
     headline: str
     evidence: str
     advice: str
+    severity: Severity = "warning"
 
 
 class Latency(Struct, kw_only=True):
@@ -51,6 +53,7 @@ class WorkerReport(Struct, kw_only=True):
     # At its last heartbeat.
     running: int
     waiting: int
+    receiving: int = 0  # of those waiting, granted reservations, whose prompts are elsewhere
     max_num_seqs: int
     blocks_total: int
     blocks_held: int
@@ -101,9 +104,12 @@ class HistoryPoint(Struct, kw_only=True):
 class Report(Struct, kw_only=True):
     model: str
     healthy: bool
+    starting: bool = False
     window_s: float  # the time covered: less than was asked for if the proxy has just started
     verdict: Verdict
     requests_open: int
+    requests_running: int = 0  # now, as in `Occupancy`
+    requests_waiting: int = 0
     phases: Phases
     requests_per_s: float  # completed
     output_tokens_per_s: float
@@ -113,6 +119,7 @@ class Report(Struct, kw_only=True):
     itl: Latency
     second_gap: Latency
     workers: list[WorkerReport]
+    workers_coming: dict[Role, int] = {}  # not joined yet: awaited at start-up, or being replaced
     links: list[LinkReport]
     history: list[HistoryPoint]
     suggestions: list[str] = []

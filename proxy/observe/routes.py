@@ -7,12 +7,18 @@ from typing import Annotated
 import msgspec
 from fastapi import FastAPI, Query, Response
 from fastapi.responses import HTMLResponse, PlainTextResponse
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client import (
+    CONTENT_TYPE_LATEST,
+    CollectorRegistry,
+    ProcessCollector,
+    generate_latest,
+)
 
 from kvrelay.proxy.cluster.cluster import Cluster
-from kvrelay.proxy.observe.metrics import build_registry
 from kvrelay.proxy.observe.monitor import Monitor
 from kvrelay.proxy.observe.page import build_page
+from kvrelay.proxy.observe.prometheus.kvrelay_series import KvrelaySeries
+from kvrelay.proxy.observe.prometheus.vllm_series import VllmSeries
 from kvrelay.proxy.observe.report import DEFAULT_WINDOW_S, LONGEST_WINDOW_S, SHORTEST_WINDOW_S
 from kvrelay.proxy.observe.usage import Usage, UsageReader
 
@@ -32,7 +38,10 @@ def add_observe_routes(
     The routes are coroutines so that they run on the cluster's loop, and not in a thread.
     """
     monitor = cluster.dispatcher.meter = Monitor(cluster, clock, usage or UsageReader())
-    registry = build_registry(cluster, monitor, model_name or cluster.config.model.name)
+    registry = CollectorRegistry()
+    registry.register(KvrelaySeries(cluster, monitor))
+    registry.register(VllmSeries(cluster, monitor, model_name or cluster.config.model.name))
+    ProcessCollector(registry=registry)
     page = build_page()
 
     @app.get("/metrics", response_class=PlainTextResponse)

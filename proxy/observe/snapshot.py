@@ -11,6 +11,7 @@ from kvrelay.proxy.cluster.attempt import Attempt, Phase
 from kvrelay.proxy.cluster.cluster import Cluster
 from kvrelay.proxy.cluster.workers import WorkerHandle
 from kvrelay.proxy.observe.load import SATURATED, streams_dominate
+from kvrelay.proxy.observe.occupancy import Occupancy
 from kvrelay.proxy.observe.report import Phases
 from kvrelay.proxy.observe.tally import Tally
 from kvrelay.proxy.observe.usage import Usage
@@ -27,7 +28,8 @@ class _Jobs:
     streams: int = 0
     stream_tokens: int = 0
     reservations: int = 0
-    overdue: int = 0  # reservations that it has not granted in time
+    ungranted: int = 0  # reservations that it has been asked for
+    overdue: int = 0  # of those, the ones that it has not granted in time
     next_tokens: int = 0  # the prompt of the oldest of those
 
 
@@ -40,6 +42,7 @@ class WorkerSnapshot:
     at_s: float
     only_streams: bool  # it has streams, and no prompt to compute
     queued: int  # prompts that wait for it to compute them
+    held_up: int  # streams that were preempted or have no slot yet, unless `queued` has them
     full_of_streams: bool
 
     @classmethod
@@ -52,8 +55,12 @@ class WorkerSnapshot:
         else:  # prompts that share a step wait for one another too
             sharing = max(0, stats.running - jobs.streams - 1)
             queued = 0 if only_streams else stats.waiting + sharing
+        others = stats.receiving + jobs.ungranted + (queued if jobs.prompts else 0)
+        held_up = 0 if worker.role == "colocated" else min(jobs.streams, stats.waiting - others)
         full = _full_of_streams(worker, jobs)
-        return cls(worker.role, stats, worker.stats_at_s, only_streams, queued, full)
+        return cls(
+            worker.role, stats, worker.stats_at_s, only_streams, queued, max(0, held_up), full
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,6 +70,7 @@ class Snapshot:
     link_bytes: dict[int, int]
     phases: Phases
     ungranted: int  # requests that are unrouted, or overdue for a decode worker's reservation
+    occupancy: Occupancy
     behind_streams: float  # requests that wait for slots or blocks that streams hold
     usage: Usage
     counters: dict[str, int]
@@ -78,7 +86,7 @@ class Snapshot:
 
     @property
     def queued(self) -> int:
-        return self.ungranted + sum(worker.queued for worker in self.workers.values())
+        return self.ungranted + sum(w.queued + w.held_up for w in self.workers.values())
 
     @classmethod
     def take(cls, cluster: Cluster, tally: Tally, usage: Usage, now_s: float) -> Self:
@@ -98,6 +106,7 @@ class Snapshot:
                 decode=phases[Phase.DECODING],
             ),
             ungranted=unrouted + sum(given.overdue for given in jobs.values()),
+            occupancy=Occupancy.of(cluster),
             behind_streams=unrouted * fmean(full or [False])
             + sum(
                 jobs[name].overdue + worker.queued
@@ -114,7 +123,7 @@ class Snapshot:
             cached_tokens=tally.cached_tokens,
             output_tokens=tally.output_tokens,
             ticks=sum(tally.loop_lag.counts),
-            lag_s=tally.loop_lag.sum_s,
+            lag_s=tally.loop_lag.sum,
         )
 
 
@@ -129,9 +138,11 @@ def _jobs_by_worker(attempts: list[Attempt], now_s: float) -> defaultdict[str, _
         elif attempt.phase is not Phase.RESERVING:
             jobs[attempt.route.prefiller.id].prompts += attempt.phase is Phase.PREFILLING
             decoder.reservations += attempt.route.link is not None
-        elif attempt.phase_age_s(now_s) > GRANT_GRACE_S:
-            decoder.overdue += 1
-            decoder.next_tokens = decoder.next_tokens or prompt_tokens
+        else:
+            decoder.ungranted += 1
+            if attempt.phase_age_s(now_s) > GRANT_GRACE_S:
+                decoder.overdue += 1
+                decoder.next_tokens = decoder.next_tokens or prompt_tokens
     return jobs
 
 

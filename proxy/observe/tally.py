@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import get_args
 
 from kvrelay.proxy.cluster.meter import EndedChoice, EndedPrompt, Meter, Outcome
+from kvrelay.proxy.observe.finished import TTFT_BOUNDS_S, Finished
 from kvrelay.proxy.observe.histogram import Histogram
 
 PARTS = ("queue", "decode_wait", "prefill", "transfer", "transfer_exposed", "decode")
@@ -14,11 +15,13 @@ _HAND_OVER_PARTS = ("decode_wait", "transfer", "transfer_exposed")
 class Tally(Meter):
     def __init__(self) -> None:
         self.ttft = Histogram()
+        self.coarse_ttft = Histogram(TTFT_BOUNDS_S)
         self.itl = Histogram()
         self.second_gap = Histogram()
         self.end_to_end = Histogram()
         self.loop_lag = Histogram()
         self.parts = {part: Histogram() for part in PARTS}
+        self.finished = Finished()
         self.outcomes: Counter[Outcome] = Counter(dict.fromkeys(get_args(Outcome), 0))
         self.prompt_tokens = 0
         self.cached_tokens = 0
@@ -30,6 +33,7 @@ class Tally(Meter):
 
     def first_token(self, ttft_s: float) -> None:
         self.ttft.add(ttft_s)
+        self.coarse_ttft.add(ttft_s)
 
     def second_token(self, gap_s: float) -> None:
         self.second_gap.add(gap_s)
@@ -45,6 +49,7 @@ class Tally(Meter):
         if outcome != "completed":
             return  # its times say when it was cut off, not how fast the cluster is
         self.end_to_end.add(total_s)
+        self.finished.add(state, choices)
         breakdown = state.report.breakdown
         for part, histogram in self.parts.items():
             # Zeros from requests that stayed on one worker would make the links look fast.

@@ -10,6 +10,7 @@ from statistics import fmean
 from typing import get_args
 
 from kvrelay.common.config import Role
+from kvrelay.proxy.observe.availability import missing_part, with_losses
 from kvrelay.proxy.observe.load import (
     LAGGING_MS,
     QUEUE,
@@ -25,43 +26,22 @@ SLOW_TTFT_S = 2.0
 
 
 def judge(load: ClusterLoad) -> Verdict:
-    if not load.workers:
-        return Verdict(
-            "no workers",
-            "There are no workers",
-            "No worker is ready, so requests wait and then fail.",
-            "Start one with `kvrelay worker`, or see the server's log for why they left.",
-        )
+    """A missing part comes first, even on an idle cluster."""
+    return missing_part(load) or with_losses(load, _bottleneck(load))
+
+
+def _bottleneck(load: ClusterLoad) -> Verdict:
     if not (load.requests or load.served):
-        return Verdict("idle", "Idle", "No request was in progress.", "Nothing to add.")
+        evidence = "No request was in progress."
+        if load.open:
+            evidence = "The open requests have all their tokens, and wait for their clients."
+        return Verdict("idle", "Idle", evidence, "Nothing to add.", "neutral")
     # In this order, because each bottleneck also shows the symptoms of those after it.
     rules: tuple[Callable[[ClusterLoad], Verdict | None], ...] = (
-        _no_hand_over, _slow_link, _prefill_saturated, _decode_full, _colocated_saturated,
-        _proxy_saturated, _host_exhausted, _decode_slowed, _colocated_slowed,
+        _slow_link, _prefill_saturated, _decode_full, _colocated_saturated, _proxy_saturated,
+        _host_exhausted, _decode_slowed, _colocated_slowed,
     )  # fmt: skip
     return next(filter(None, (rule(load) for rule in rules)), None) or _neither(load)
-
-
-def _no_hand_over(load: ClusterLoad) -> Verdict | None:
-    prefillers, decoders = load.side("prefill"), load.side("decode")
-    if prefillers and decoders:
-        if load.linked:
-            return None
-        return Verdict(
-            "link",
-            "The link is down",
-            "No link from a prefill to a decode worker is up, so no KV is handed over.",
-            "See the server's log, run `kvrelay doctor`, and on GPUs try `--kv-transport gloo`.",
-        )
-    if load.side("colocated"):
-        return None
-    missing: Role = "decode" if prefillers else "prefill"
-    return Verdict(
-        missing,
-        f"There is no {missing} worker",
-        "The other workers both prefill and decode, so the two delay each other.",
-        f"Add a {missing} worker.",
-    )
 
 
 def _slow_link(load: ClusterLoad) -> Verdict | None:
@@ -121,13 +101,14 @@ def _decode_full(load: ClusterLoad) -> Verdict | None:
     preemptions = sum(
         w.preemptions for w in workers if streams_dominate(w.pool_used, w.pool_reserved)
     )
-    if load.behind_streams < QUEUE and not preemptions:
+    waiting = load.behind_streams + sum(worker.held_up for worker in workers)
+    if waiting < QUEUE and not preemptions:
         return None
     slots_used = fmean(worker.slots_used for worker in workers)
     pool = fmean(worker.pool_used for worker in workers)
     evidence = f"Decoding used {slots_used:.0%} of the running slots and {pool:.0%} of the KV pool"
-    if load.behind_streams >= QUEUE:
-        evidence += f"; {load.behind_streams:.1f} requests waited for room on average"
+    if waiting >= QUEUE:
+        evidence += f"; {waiting:.1f} requests waited for room on average"
     if preemptions:
         evidence += f"; preemptions: {preemptions}"
     remedy = (
@@ -203,19 +184,21 @@ def _neither(load: ClusterLoad) -> Verdict:
     if load.longest_queue:
         queue = f"The queue reached {load.longest_queue}, and was {load.queued:.1f} on average"
     evidence = f"{queue}; {', and '.join(signals)}."
-    headline, advice = "Neither side is the bottleneck", "Nothing to add at this load."
-    if load.slowest_ttft_s >= SLOW_TTFT_S:
+    if slow := load.slowest_ttft_s >= SLOW_TTFT_S:
         evidence += f" The slowest first tokens took {load.slowest_ttft_s:.1f} s."
-        advice = "Where a prompt did not queue, only a faster worker would answer it sooner."
-    if load.longest_queue >= BURST or load.queued >= QUEUE:
-        headline = "Requests queue at times"
+    if load.longest_queue >= BURST or load.queued >= QUEUE or (slow and load.longest_queue):
         advice = f"No side is saturated throughout. {_burst_advice(load)}"
-    return Verdict("neither", headline, evidence, advice)
+        return Verdict("neither", "Requests queue at times", evidence, advice)
+    if slow:
+        advice = "Where a prompt did not queue, only a faster worker would answer it sooner."
+        return Verdict("neither", "First tokens are slow", evidence, advice)
+    headline = "Neither side is the bottleneck"
+    return Verdict("neither", headline, evidence, "Nothing to add at this load.", "good")
 
 
 def _burst_advice(load: ClusterLoad) -> str:
     queues: dict[Role, float] = {
-        role: sum(worker.queued for worker in load.side(role)) for role in get_args(Role)
+        role: sum(w.queued + w.held_up for w in load.side(role)) for role in get_args(Role)
     }
     queues["decode"] = max(queues["decode"], load.behind_streams)
     role = max(queues, key=queues.__getitem__)

@@ -10,7 +10,7 @@ from kvrelay.proxy.cluster.cluster import Cluster
 from kvrelay.proxy.cluster.links import LinkHandle
 from kvrelay.proxy.cluster.workers import WorkerHandle
 from kvrelay.proxy.observe.histogram import quantile_s
-from kvrelay.proxy.observe.load import ClusterLoad, WorkerLoad
+from kvrelay.proxy.observe.load import Absences, ClusterLoad, WorkerLoad
 from kvrelay.proxy.observe.report import Latency, LinkReport, Phases, ProxyReport, WorkerReport
 from kvrelay.proxy.observe.snapshot import Snapshot, WorkerSnapshot
 from kvrelay.proxy.observe.work import Work
@@ -108,7 +108,7 @@ class Window:
             }
         )
 
-    def load(self, best_steps_s: Mapping[str, float]) -> ClusterLoad:
+    def load(self, best_steps_s: Mapping[str, float], absences: Absences) -> ClusterLoad:
         workers = [worker for worker in self._cluster.workers.working() if worker.ready]
         loads = [self._worker_load(worker, best_steps_s.get(worker.id)) for worker in workers]
         proxy = self.proxy()
@@ -118,7 +118,10 @@ class Window:
         return ClusterLoad(
             workers=loads,
             linked=any(link.up for link in self._cluster.links.by_id.values()),
-            served=self.last.output_tokens > self.first.output_tokens,
+            served=self.last.output_tokens > self.first.output_tokens
+            or self.last.completed > self.first.completed,
+            open=self._cluster.dispatcher.admitted,
+            absences=absences,
             auto=self._cluster.config.disaggregate == "auto",
             phases=self.phases(),
             proxy=proxy,
@@ -153,6 +156,7 @@ class Window:
             notices=hardware.notices,
             running=stats.running,
             waiting=stats.waiting,
+            receiving=stats.receiving,
             max_num_seqs=stats.max_num_seqs,
             blocks_total=hardware.blocks_total,
             blocks_held=stats.blocks_held,
@@ -205,6 +209,7 @@ class Window:
             busy=busy,
             running=running,
             queued=fmean([beat.queued for beat in beats]),
+            held_up=fmean([beat.held_up for beat in beats]),
             slots_used=running / last.max_num_seqs,
             pool_used=held - reserved,
             pool_reserved=reserved,

@@ -45,8 +45,12 @@ def test_the_table_has_every_worker_on_a_line_and_ends_with_the_verdict(serve, c
     for node in served.sim.nodes:
         (row,) = (line.split() for line in lines if line.startswith(node.worker.id))
         assert row[1] == node.worker.role and ("here" in row) == (columns == 140)
-        assert str(node.handle.stats.waiting) in row
-    assert lines[2].split()[-2:] == ["FLOP/s", "GB/s"] and not lines[3 + len(served.sim.nodes)]
+        stats = node.handle.stats
+        queues = [stats.running, stats.waiting - stats.receiving, stats.receiving]
+        assert row[2:4] == [*map(str, queues[:2])] or row[5:8] == [*map(str, queues)]
+    assert lines[2].split() == ["KV", "KV", "compute", "memory"]
+    assert lines[3].split()[-6:] == ["held", "cached", "busy", "tokens/s", "FLOP/s", "GB/s"]
+    assert not lines[4 + len(served.sim.nodes)]
     assert any("and 2 more" in line for line in lines)
     headline = lines.index("Prefill is the bottleneck")
     assert lines[headline + 2] == "Add a prefill worker." and "auto` would" in lines[headline + 3]
@@ -67,6 +71,22 @@ def test_steps_targets_the_proxy_and_autos_choices_are_shown(serve):
         "3 prefilled on decode, 2 kept on prefill",
         "`--target-gap-ms 5` cannot be met",
     ):
+        assert text in output
+
+
+def test_a_start_and_a_replacement_are_shown_under_a_path_prefix(serve):
+    served = serve(expected={"prefill": 1, "decode": 1}, supervised=True, prefix="/llm")
+    output = status(served.url)
+    assert "fake: starting." in output and "Not joined yet: 1 decode" in output
+    assert "kvrelay worker" not in output
+    sim = served.sim
+    sim.add("prefill")
+    decoder = sim.add("decode")
+    sim.play(2)
+    decoder.kill()
+    sim.play(2)
+    output = status(served.url)
+    for text in ("(lost)", "There is no decode worker", "A replacement is on its way"):
         assert text in output
 
 

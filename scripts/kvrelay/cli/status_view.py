@@ -1,5 +1,7 @@
 """Lays out a status report for the terminal."""
 
+from types import MappingProxyType
+
 from rich.console import Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
@@ -8,6 +10,12 @@ from kvrelay.proxy.observe.report import Latency, Report, WorkerReport
 
 _WIDE_COLUMNS = 110
 _LINKS_LISTED = 6
+_COLOURS = MappingProxyType(
+    {"good": "green", "neutral": "default", "warning": "yellow", "fault": "red"}
+)
+_HEADINGS = MappingProxyType(
+    {"held": "KV\nheld", "cached": "KV\ncached", "flops": "compute\nFLOP/s", "gb": "memory\nGB/s"}
+)
 
 
 def render(report: Report | str, width: int) -> RenderableType:
@@ -15,8 +23,7 @@ def render(report: Report | str, width: int) -> RenderableType:
     if isinstance(report, str):
         return _text(f"No report: {report}", "red")
     verdict = report.verdict
-    colour = {"idle": "default", "neither": "green", "no workers": "red"}.get(verdict.bottleneck)
-    serving = "serving" if report.healthy else "not serving"
+    serving = "serving" if report.healthy else "starting" if report.starting else "not serving"
     notices = dict.fromkeys(notice for worker in report.workers for notice in worker.notices)
     return Group(
         _text(
@@ -24,11 +31,12 @@ def render(report: Report | str, width: int) -> RenderableType:
         ),
         "",
         _workers(report.workers, width >= _WIDE_COLUMNS) if report.workers else "No workers.",
+        *(f"Not joined yet: {count} {role}" for role, count in report.workers_coming.items()),
         "",
         _summary(report),
         *(_text(f"Note: {notice}", "yellow") for notice in notices),
         "",
-        _text(verdict.headline, f"bold {colour or 'yellow'}"),
+        _text(verdict.headline, f"bold {_COLOURS[verdict.severity]}"),
         _text(verdict.evidence),
         _text(verdict.advice),
         *(_text(suggestion, "cyan") for suggestion in report.suggestions),
@@ -42,11 +50,11 @@ def _text(content: str, style: str = "") -> Text:
 
 def _workers(workers: list[WorkerReport], wide: bool) -> Table:
     names = ["worker", "role", *(["device"] if wide else [])]
-    figures = ["run", "wait", "pool", *(["cached"] if wide else [])]
-    figures += ["busy", "tokens/s", "FLOP/s", "GB/s"]
+    figures = ["run", "wait", *(["reserved"] if wide else [])]
+    figures += ["held", "cached", "busy", "tokens/s", "flops", "gb"]
     table = Table(
         *(Column(name, overflow="fold") for name in names),
-        *(Column(name, justify="right", overflow="fold") for name in figures),
+        *(Column(_HEADINGS.get(name, name), justify="right", overflow="fold") for name in figures),
         box=None,
         pad_edge=False,
     )
@@ -57,13 +65,14 @@ def _workers(workers: list[WorkerReport], wide: bool) -> Table:
             "role": worker.role if worker.state == "ready" else f"{worker.role} ({worker.state})",
             "device": f"{'+'.join(worker.devices or [worker.device])} on {worker.host}",
             "run": str(worker.running),
-            "wait": str(worker.waiting),
-            "pool": f"{worker.blocks_held / blocks:.0%}",
+            "wait": str(worker.waiting - worker.receiving),
+            "reserved": str(worker.receiving),
+            "held": f"{worker.blocks_held / blocks:.0%}",
             "cached": f"{worker.blocks_cached / blocks:.0%}",
             "busy": f"{worker.busy:.0%}",
             "tokens/s": f"{worker.prefill_tokens_per_s + worker.decode_tokens_per_s:,.0f}",
-            "FLOP/s": _scaled(worker.flops_per_s).strip(),
-            "GB/s": f"{worker.memory_bytes_per_s / 1e9:,.2f}",
+            "flops": _scaled(worker.flops_per_s).strip(),
+            "gb": f"{worker.memory_bytes_per_s / 1e9:,.2f}",
         }
         style = "red" if worker.state == "lost" else None
         table.add_row(*(_text(cells[name]) for name in names + figures), style=style)
@@ -74,10 +83,14 @@ def _summary(report: Report) -> Table:
     phases = report.phases
     cached = "" if report.cached_share is None else f" ({report.cached_share:.0%} cached)"
     rows = [
-        ("Requests", f"{report.requests_open} open, {report.requests_per_s:,.1f} completed/s"),
+        (
+            "Requests",
+            f"{report.requests_open} open, {report.requests_waiting} waiting, "
+            f"{report.requests_per_s:,.1f} completed/s",
+        ),
         (
             "Mean at stage",
-            f"{phases.unrouted + phases.decode_wait:.1f} waiting, {phases.prefill:.1f} prefill, "
+            f"{phases.unrouted + phases.decode_wait:.1f} admission, {phases.prefill:.1f} prefill, "
             f"{phases.transfer:.1f} transfer, {phases.decode:.1f} decode",
         ),
         (

@@ -3,10 +3,12 @@
 import json
 import re
 import shutil
+from dataclasses import asdict
 
 import pytest
 from msgspec.structs import replace
 
+from kvrelay.proxy.backend import Breakdown
 from support.simulation import STEP_TIMES
 
 playwright = pytest.importorskip("playwright.sync_api")
@@ -45,6 +47,20 @@ def events(*chunks):
     return "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks)
 
 
+def answer(text, reason, failovers):
+    end = {
+        "choices": [],
+        "usage": {"prompt_tokens": 3, "completion_tokens": 9},
+        "breakdown": [asdict(Breakdown(workers=["p", "d"], failovers=failovers))],
+    }
+    choice = {"delta": {"content": text}, "finish_reason": reason}
+    return events({"choices": [choice]}, end) + "data: [DONE]\n\n"
+
+
+def colour(page, selector):
+    return page.locator(selector).evaluate("part => getComputedStyle(part).color")
+
+
 def test_a_prompt_streams_through_a_real_cluster(page, tiny_cluster):
     asked = []
     page.on("request", lambda request: asked.append(request.url))
@@ -58,6 +74,7 @@ def test_a_prompt_streams_through_a_real_cluster(page, tiny_cluster):
     assert answer.value.request.post_data_json["stream"]
     route = " → ".join(tiny_cluster.workers(role)[0]["id"] for role in ("prefill", "decode"))
     expect(page.locator("#breakdown")).to_contain_text(route)
+    expect(page.locator("#progress")).to_contain_text(re.compile("Max tokens|ended its answer"))
     expect(page.locator("#content")).not_to_be_empty()
     expect(page.locator("#links .flowing")).to_have_count(1)
     expect(page.locator("#ttft .key.p50")).to_contain_text(re.compile(r"\d m?s"))
@@ -112,11 +129,11 @@ def test_steps_targets_the_proxy_and_autos_choices_are_shown(page, serve):
 def test_the_key_is_asked_for_and_an_outage_is_shown(page, serve):
     served = serve("colocated", key="sésame")
     page.goto(served.url)
-    for key in ("wrong", "sésame"):
+    for key, error in (("wrong", "The server refused that key."), ("sésame", "")):
         expect(page.locator("main")).to_be_hidden()
         page.get_by_label("API key").fill(key)
         page.get_by_role("button", name="Unlock").click()
-        expect(page.locator("#key-error")).to_contain_text("refused")
+        expect(page.locator("#key-error")).to_have_text(error)
     expect(page.locator("#connection")).to_have_text("Live")
     page.reload()
     expect(page.locator(".card")).to_have_count(1)
@@ -157,3 +174,105 @@ def test_strings_stay_text_and_a_broken_answer_says_so(page, serve):
     page.get_by_role("button", name="Stop").click()
     expect(page.get_by_role("button", name="Send")).to_be_enabled()
     expect(page.locator("#answer-error")).to_be_hidden()
+
+
+def test_a_start_a_loss_and_a_card_are_labelled(page, serve):
+    served = serve(expected={"prefill": 1, "decode": 1}, supervised=True)
+    page.goto(served.url)
+    for selector in ("#headline", "#connection"):
+        expect(page.locator(selector)).to_have_text("Starting")
+    expect(page.locator(".coming")).to_have_text(["A worker is starting"] * 2)
+    starting = colour(page, "#headline")
+
+    sim = served.sim
+    with served.lock:
+        sim.add("prefill", blocks=48)
+        sim.add("decode")
+        sim.run()
+        sim.submit_many(1, 128, 2)
+        sim.play(15)
+    for name, value in (("KV held", "0%"), ("KV cached", "67%"), ("Memory traffic", "B/s")):
+        expect(page.locator("#prefill .rates div", has_text=name)).to_contain_text(value)
+
+    with served.lock:
+        sim.nodes[1].kill()
+        sim.play(60)
+    expect(page.locator("#headline")).to_have_text("There is no decode worker")
+    expect(page.locator("#decode .coming")).to_have_text("A replacement is starting")
+    assert colour(page, "#headline") == colour(page, ".card[data-state=lost] .state") != starting
+
+
+def test_the_page_recovers_from_an_outage_or_a_bad_key_while_it_is_locked(page, serve):
+    served = serve("colocated", key="sesame")
+    page.clock.install()
+    page.goto(served.url)
+    for key, error in (("ses\x01ame", "control"), ("wrong", "refused"), (" ", "blank")):
+        page.get_by_label("API key").fill(key)
+        page.get_by_role("button", name="Unlock").click()
+        expect(page.locator("#key-error")).to_contain_text(error)
+
+    page.get_by_label("API key").fill("ses")
+    for reply, state in ((("", 502), "Offline"), (None, "Locked"), (("{}", 200), "Offline")):
+        served.reply = reply
+        page.clock.fast_forward(3000)
+        expect(page.locator("#connection")).to_have_text(state)
+    served.reply = None
+    expect(page.get_by_label("API key")).to_be_focused()
+    page.keyboard.type("ame\n")
+    expect(page.locator("#connection")).to_have_text("Live")
+
+
+@pytest.mark.parametrize("slash", ["", "/"])
+def test_the_page_works_under_a_path_prefix(page, serve, slash):
+    served = serve("colocated", prefix="/llm")
+    page.goto(served.url + slash)
+    page.get_by_label("Prompt").fill("Hello")
+    page.get_by_role("button", name="Send").click()
+    expect(page.locator("#answer-error")).to_contain_text("404")  # a scene has no such route
+    assert set(served.paths) == {f"/llm{slash}", "/llm/status", "/llm/v1/chat/completions"}
+
+
+@pytest.mark.parametrize(("width", "height"), [(1366, 760), (360, 640)])
+def test_an_answer_is_in_view_says_why_it_ended_and_survives_a_second_tap(
+    page, serve, width, height
+):
+    page.set_viewport_size({"width": width, "height": height})
+    asked = []
+    page.route("**/v1/chat/completions", lambda route: asked.append(route))
+    page.goto(serve("prefill", "decode").url)
+    page.get_by_label("Prompt").fill("Hello")
+    send, progress = page.get_by_role("button", name="Send"), page.locator("#progress")
+
+    def ask():
+        send.evaluate("button => button.scrollIntoView({block: 'end'})")
+        box, count = send.bounding_box(), len(asked)
+        with page.expect_request("**/completions"):
+            for taps in (1, 2):
+                page.mouse.move(box["x"] + 2, box["y"] + 2)
+                page.mouse.down(click_count=taps)
+                page.mouse.up(click_count=taps)
+        expect(progress).to_contain_text("Waiting")
+        assert len(asked) == count + 1
+        return asked[-1]
+
+    for reason, failovers, ending in (
+        ("length", 0, "The answer reached Max tokens."),
+        ("stop", 1, "The model ended its answer. It resumed after a worker or a link was lost."),
+    ):
+        ask().fulfill(body=answer("line\n" * 100, reason, failovers))
+        expect(progress).to_have_text(ending)
+        for selector in ("#answer", "#progress", "#breakdown"):
+            expect(page.locator(selector)).to_be_in_viewport(ratio=0.99)
+
+    ask().fulfill(status=503, json={"error": {"message": "No worker came."}})
+    expect(page.locator("#answer-error")).to_be_in_viewport(ratio=0.99)
+
+    ask()
+    page.get_by_role("button", name="Stop").click()
+    expect(progress).to_have_text("You stopped the answer.")
+
+    route = ask()  # a reader who scrolls away is left there
+    page.evaluate("scrollTo(0, 0); new Promise((done) => (onscroll = done))")
+    route.fulfill(body=answer("line\n" * 100, "stop", 0))
+    expect(progress).to_contain_text("ended")
+    assert page.evaluate("new Promise(requestAnimationFrame).then(() => scrollY)") == 0

@@ -8,7 +8,6 @@ import pytest
 import torch
 from fastapi.testclient import TestClient
 from msgspec.structs import replace
-from prometheus_client.parser import text_string_to_metric_families
 from torch.utils.flop_counter import FlopCounterMode
 
 from kvrelay.common.models.layers.mlp import Experts
@@ -18,24 +17,8 @@ from kvrelay.proxy.observe.histogram import Histogram, quantile_s
 from kvrelay.proxy.observe.work import Work
 from support.fake_device import BLOCK
 from support.models.specs import reshaped
-from support.scenes import MonitoredSimulation
+from support.scenes import MonitoredSimulation, Scrape
 from support.simulation import STEP_TIMES, TICK_S
-
-
-class Scrape:
-    def __init__(self, sim):
-        response = TestClient(sim.app).get("/metrics")
-        assert response.headers["content-type"].startswith("text/plain")
-        families = text_string_to_metric_families(response.text)
-        self.samples = [sample for family in families for sample in family.samples]
-
-    def __call__(self, name, **labels):
-        (value,) = (
-            sample.value
-            for sample in self.samples
-            if sample.name == f"kvrelay_{name}" and labels.items() <= sample.labels.items()
-        )
-        return value
 
 
 def test_latencies_are_those_of_the_clock():
@@ -125,6 +108,44 @@ def test_departed_workers_leave_no_series_and_clusters_share_none():
     assert (value("workers_lost_total"), Scrape(other)("workers_lost_total")) == (5, 0)
 
 
+@pytest.mark.parametrize("roles", [("prefill", "decode"), ("colocated",)])
+def test_each_open_request_is_either_waiting_or_running_once(roles):
+    sim = MonitoredSimulation(*roles, node={"blocks": 128})
+    sim.submit_many(22, 40, 30)
+    sim.play(2, steps=dict.fromkeys(roles, 0))
+    value = Scrape(sim)
+    started = sim.nodes[0].stats.running
+    assert (value("requests_running"), value("requests_waiting")) == (started, 22 - started)
+    if len(roles) == 2:  # the reservations are in the prefill worker's figures too
+        assert value("worker_receiving", role="decode") == 8
+    while sim.cluster.dispatcher.admitted:
+        sim.play(1)
+        report = sim.monitor.report(1)
+        assert report.requests_running + report.requests_waiting == report.requests_open
+
+
+def test_a_preempted_stream_waits():
+    sim = MonitoredSimulation("prefill", "decode", node={"blocks": 16})
+    sim.submit_many(2, 8, 50)
+    sim.play(30)
+    value = Scrape(sim)
+    assert value("worker_preemptions_total", role="decode") == 1
+    assert (value("requests_running"), value("requests_waiting")) == (1, 1)
+
+
+def test_a_reservation_that_is_taken_back_is_a_reroute_and_the_help_says_so():
+    sim = MonitoredSimulation("prefill", "decode", node={"blocks": 16})
+    sim.submit_many(1, 4, 50)
+    sim.play(4)
+    sim.submit_many(1, 40, 2)
+    sim.play(30, steps={"prefill": 0})
+    value = Scrape(sim)
+    assert (value("reroutes_total"), value("role_changes_total")) == (1, 0)
+    helps = {family.name: family.documentation for family in value.families}
+    assert "took a reservation back" in helps["kvrelay_reroutes"]
+    assert [name for name, text in helps.items() if not text.endswith(".")] == []
+
+
 def test_every_figure_of_a_worker_is_exported():
     value = Scrape(MonitoredSimulation("colocated"))
     names = {sample.name.removesuffix("_total") for sample in value.samples}
@@ -195,8 +216,8 @@ def test_quantiles_are_within_an_eighth():
         assert estimate == pytest.approx(exact[percent - 1], rel=0.125)
     histogram = Histogram()
     histogram.add(0.0, 0.002, 1e6)
-    buckets = dict(histogram.cumulative())
-    assert [buckets[s] for s in (0.001, 0.002, 1000, float("inf"))] == [1, 2, 2, 3]
+    buckets = dict(histogram.buckets())
+    assert [buckets[le] for le in ("0.001", "0.002", "1000.0", "+Inf")] == [1, 2, 2, 3]
     assert quantile_s(histogram.counts, 0.99) == 1000
 
 

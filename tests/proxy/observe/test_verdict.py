@@ -97,29 +97,6 @@ def test_a_stalled_link_is_blamed_though_it_fills_both_pools(requests):
     assert sim.verdict().headline == "The link is the bottleneck"
 
 
-def test_a_link_that_is_down_is_named():
-    sim = MonitoredSimulation("prefill", "decode")
-    sim.nodes[1].frozen = True  # so that the link cannot open again
-    sim.nodes[0].links.close(next(iter(sim.nodes[0].links.open)), "cut")
-    sim.run()
-    sim.submit_many(1, 8, 50)
-    sim.play(5)
-    assert sim.verdict().headline == "The link is down"
-
-
-@pytest.mark.parametrize(("lost", "missing"), [(0, "prefill"), (1, "decode")])
-def test_a_side_that_is_gone_is_named(lost, missing):
-    sim = MonitoredSimulation("prefill", "decode")
-    sim.nodes[lost].kill()
-    sim.play(2)
-    sim.submit_many(1, 8, 50)
-    sim.play(5)
-    assert (sim.verdict().bottleneck, sim.verdict().advice) == (missing, f"Add a {missing} worker.")
-    sim.nodes[0].kill()
-    sim.play(2)
-    assert sim.verdict().bottleneck == "no workers"
-
-
 @pytest.mark.parametrize(("requests", "bottleneck"), [(1, "neither"), (20, "colocated")])
 def test_colocated_workers_are_judged_by_their_queue(requests, bottleneck):
     sim = MonitoredSimulation("colocated", node={"blocks": 256})
@@ -260,6 +237,37 @@ def test_a_slow_first_token_is_admitted():
     sim.play(27)
     verdict = sim.verdict()
     assert "The slowest first tokens took" in verdict.evidence and "Nothing" not in verdict.advice
+
+
+def test_slow_first_tokens_and_queues_are_never_green():
+    workers = made_up().workers
+    for figures, headline in (
+        ({"slowest_ttft_s": 14}, "First tokens are slow"),
+        ({"slowest_ttft_s": 14, "longest_queue": 1}, "Requests queue at times"),
+        ({"longest_queue": 5}, "Requests queue at times"),
+    ):
+        verdict = judge(ClusterLoad(workers=workers, served=True, **figures))
+        assert (verdict.headline, verdict.severity) == (headline, "warning")
+        assert "Nothing to add" not in verdict.advice
+
+
+def test_choices_that_wait_on_a_decode_worker_are_a_queue():
+    sim = MonitoredSimulation("prefill", "decode", node={"blocks": 512})
+    sim.submit(sim.text(4), 100, n=12)
+    sim.play(20)
+    report = sim.monitor.report(2)
+    assert report.requests_waiting == report.workers[1].waiting == 4
+    assert "4.0 requests waited for room" in report.verdict.evidence
+    assert "--decode-max-num-seqs" in report.verdict.advice
+
+
+def test_an_idle_verdict_admits_to_a_response_that_is_not_read():
+    sim = MonitoredSimulation("colocated")
+    sim.submit_many(1, 4, 2)
+    sim.requests.clear()  # so that nobody reads it
+    sim.play(20)
+    report = sim.monitor.report(2)
+    assert report.requests_open == 1 and "wait for their clients" in report.verdict.evidence
 
 
 def keep_on(monkeypatch, node):

@@ -1,4 +1,4 @@
-"""The Prometheus series, read from the cluster at each scrape.
+"""The `kvrelay_` series, read from the cluster at each scrape.
 
 No state is kept for each label, so a worker's series disappear when it leaves.
 """
@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from types import MappingProxyType
 from typing import get_args
 
-from prometheus_client import CollectorRegistry, ProcessCollector
 from prometheus_client.core import (
     CounterMetricFamily,
     GaugeMetricFamily,
@@ -17,26 +16,28 @@ from prometheus_client.core import (
     Metric,
 )
 from prometheus_client.registry import Collector
-from prometheus_client.utils import floatToGoString
 
 from kvrelay.common.config import Role
 from kvrelay.common.protocol.messages import Stats
 from kvrelay.proxy.cluster.cluster import Cluster
-from kvrelay.proxy.observe.histogram import Histogram
 from kvrelay.proxy.observe.monitor import Monitor
+from kvrelay.proxy.observe.occupancy import Occupancy
 from kvrelay.proxy.observe.work import Work
 
 _CLUSTER_COUNTERS = MappingProxyType(
     {
         "requests": "Prompts admitted.",
-        "requests_failed": "Prompts, or choices of one, that no worker could serve.",
+        "requests_failed": "Prompts, or choices of one, that a worker rejected or none served.",
         "requests_shed": "Requests refused because the queue was full.",
         "failovers": "Attempts repeated because a worker or a link failed.",
-        "reroutes": "Attempts repeated with no failure: a role changed, or a reservation ended.",
+        "reroutes": (
+            "Attempts repeated with no failure: a decode worker took a reservation back to make "
+            "room, a role changed, or a link came up before a fallback was prefilled."
+        ),
         "fallbacks": "Attempts served by one worker because no link was up.",
         "prefilled_on_decode": "Attempts that `auto` had a decode worker prefill itself.",
         "kept_on_prefill": "Attempts that `auto` had a prefill worker decode itself.",
-        "workers_lost": "Workers that died or fell silent.",
+        "workers_lost": "Workers that died, fell silent or sent a malformed message.",
         "workers_refused": "Workers that were not allowed to join.",
         "links_failed": "Links that failed while both ends lived.",
         "role_changes": "Changes of a worker's role.",
@@ -45,10 +46,13 @@ _CLUSTER_COUNTERS = MappingProxyType(
 )
 _WORKER_GAUGES = MappingProxyType(
     {
-        "running": "Sequences being computed.",
-        "waiting": "Sequences that wait for a running slot, for blocks or for KV.",
-        "receiving": "Of those that wait, the reservations that it has granted.",
-        "max_num_seqs": "The most sequences that may run at once.",
+        "running": "Sequences in prefill or decode.",
+        "waiting": (
+            "Sequences that wait for a running slot, blocks, a grammar or KV. Includes "
+            "reservations, so sum kvrelay_requests_waiting instead to count requests."
+        ),
+        "receiving": "Of the waiting sequences, the reservations that it has granted.",
+        "max_num_seqs": "Running slots, which sequences and granted reservations take.",
         "max_num_batched_tokens": "The most tokens that a step may have.",
         "blocks_held": "KV blocks in use by a sequence or a transfer.",
         "blocks_reserved": "Of the blocks held, those that wait for another worker's KV.",
@@ -58,12 +62,12 @@ _WORKER_GAUGES = MappingProxyType(
 )
 _WORKER_COUNTERS = MappingProxyType(
     {
-        "tokens_prefilled": "Prompt tokens computed.",
+        "tokens_prefilled": "Tokens computed by prefill, with those recomputed to resume a stream.",
         "tokens_decoded": "Tokens computed by decode steps.",
         "tokens_sampled": "Tokens sampled.",
         "kv_bytes_sent": "KV sent to other workers.",
         "kv_bytes_received": "KV received from other workers.",
-        "preemptions": "Sequences preempted to free their KV blocks.",
+        "preemptions": "Sequences and reservations that gave up their slots or KV blocks.",
         "steps": "Steps launched.",
         "kv_tokens_read": "Tokens of context read by attention, once a step.",
         "attention_pairs": "Query-key pairs computed by attention.",
@@ -74,14 +78,7 @@ _STATES = ("starting", "ready", "draining")
 _WORKER_LABELS = ("worker", "role")
 
 
-def build_registry(cluster: Cluster, tally: Monitor, model_name: str) -> CollectorRegistry:
-    registry = CollectorRegistry()
-    registry.register(_ClusterCollector(cluster, tally))
-    ProcessCollector(registry=registry)
-    return registry
-
-
-class _ClusterCollector(Collector):
+class KvrelaySeries(Collector):
     """A scrape sends nothing to the workers: their figures come from their last heartbeats."""
 
     def __init__(self, cluster: Cluster, tally: Monitor) -> None:
@@ -100,18 +97,18 @@ class _ClusterCollector(Collector):
         for name, text, histogram in (
             ("time_to_first_token", "From admission to a prompt's first token.", tally.ttft),
             ("inter_token_latency", "Each gap between two tokens of a choice.", tally.itl),
-            ("second_token_gap", "The first gap, with the KV hand-over in it.", tally.second_gap),
+            ("second_token_gap", "The first gap, with any KV hand-over in it.", tally.second_gap),
             ("request_duration", "From admission to a completed prompt's end.", tally.end_to_end),
             ("proxy_loop_lag", "How late the proxy's event loop ran a timer.", tally.loop_lag),
         ):
             yield HistogramMetricFamily(
-                f"kvrelay_{name}_seconds", text, _buckets(histogram), histogram.sum_s
+                f"kvrelay_{name}_seconds", text, histogram.buckets(), histogram.sum
             )
         parts = HistogramMetricFamily(
             "kvrelay_request_part_seconds", "Where a completed prompt's time went.", labels=["part"]
         )
         for part, histogram in tally.parts.items():
-            parts.add_metric([part], _buckets(histogram), histogram.sum_s)
+            parts.add_metric([part], histogram.buckets(), histogram.sum)
         yield parts
 
     def _requests(self) -> Iterator[Metric]:
@@ -130,16 +127,18 @@ class _ClusterCollector(Collector):
             yield CounterMetricFamily(f"kvrelay_{name}_tokens", text, count)
         for name, count in self._cluster.counters.items():
             yield CounterMetricFamily(f"kvrelay_{name}", _CLUSTER_COUNTERS.get(name, name), count)
-        yield GaugeMetricFamily(
-            "kvrelay_requests_open", "Prompts in progress.", dispatcher.admitted
-        )
-        yield GaugeMetricFamily(
-            "kvrelay_requests_unrouted", "Prompts that have no worker yet.", dispatcher.queued
-        )
+        running, waiting = Occupancy.of(self._cluster)
+        for name, text, count in (
+            ("open", "Prompts whose response has not ended.", dispatcher.admitted),
+            ("unrouted", "Prompts, or choices to resume, with no worker yet.", dispatcher.queued),
+            ("waiting", "Requests queued at the proxy or on a worker, each once.", waiting),
+            ("running", "Requests in prefill, hand-over or decode, each once.", running),
+        ):
+            yield GaugeMetricFamily(f"kvrelay_requests_{name}", text, count)
 
     def _overview(self) -> Iterator[Metric]:
         cluster = self._cluster
-        yield GaugeMetricFamily("kvrelay_healthy", "1 while /health is 200.", cluster.healthy)
+        yield GaugeMetricFamily("kvrelay_healthy", "1 while it can serve.", cluster.healthy)
         yield InfoMetricFamily("kvrelay_model", "The model.", {"name": cluster.config.model.name})
         yield CounterMetricFamily(
             "kvrelay_proxy_loop_cpu_seconds",
@@ -196,7 +195,3 @@ class _ClusterCollector(Collector):
             moved.add_metric(labels, link.kv_bytes)
         yield up
         yield moved
-
-
-def _buckets(histogram: Histogram) -> list[tuple[str, float]]:
-    return [(floatToGoString(bound_s), count) for bound_s, count in histogram.cumulative()]  # type: ignore[no-untyped-call]

@@ -42,7 +42,7 @@ async function startAnswer(call, signal) {
 
 function showBreakdown({ usage, breakdown: [parts] }, firstMs, lastMs) {
   const tokens = usage.completion_tokens;
-  const rows = [
+  setFigures(byId("breakdown"), [
     ["First token", duration(firstMs)],
     ["Time per token", duration(tokens > 1 ? (lastMs - firstMs) / (tokens - 1) : null)],
     ["Tokens", `${usage.prompt_tokens} in, ${tokens} out`],
@@ -52,29 +52,57 @@ function showBreakdown({ usage, breakdown: [parts] }, firstMs, lastMs) {
     ["KV transfer", `${scaled(parts.kv_bytes, "B")} in ${duration(parts.transfer_ms)}`],
     ["Decode", duration(parts.decode_ms)],
     ["Workers", parts.workers.join(" → ")],
-  ];
-  const row = ([name, value]) => element("div", "", element("dt", "", name), element("dd", "", value));
-  byId("breakdown").replaceChildren(...rows.map(row));
+  ]);
 }
 
+function describeEnding(reason, failovers) {
+  const ending = reason === "length" ? "The answer reached Max tokens." : "The model ended its answer.";
+  const times = failovers > 1 ? ` ${failovers} times` : "";
+  return failovers ? `${ending} It resumed${times} after a worker or a link was lost.` : ending;
+}
+
+/** Returns the sentence that says how the answer ended. */
 async function streamAnswer(call, signal) {
   const beganMs = performance.now();
   const response = await startAnswer(call, signal);
   const answer = byId("answer");
-  answer.hidden = false;
-  let [firstMs, lastMs] = [null, null];
+  let [firstMs, lastMs, reason, failovers] = [null, null, null, 0];
   for await (const event of serverEvents(response)) {
     if (event.error) throw new Error(event.error.message);
     const following = answer.scrollHeight - answer.scrollTop - answer.clientHeight < 24;
     for (const choice of event.choices) {
       lastMs = performance.now() - beganMs;
       firstMs ??= lastMs;
+      reason = choice.finish_reason ?? reason;
       if (choice.delta?.reasoning_content) byId("reasoning").append(choice.delta.reasoning_content);
       byId("content").append(choice.text ?? choice.delta?.content ?? "");
+      answer.hidden = false;
+      setText(byId("progress"), "Answering…");
     }
     if (following) answer.scrollTop = answer.scrollHeight;
-    if (event.breakdown) showBreakdown(event, firstMs, lastMs);
+    if (event.breakdown) {
+      showBreakdown(event, firstMs, lastMs);
+      failovers = event.breakdown[0].failovers;
+    }
   }
+  return describeEnding(reason, failovers);
+}
+
+/** Returns a function that keeps a panel's end in view as the page grows, until the user scrolls up. */
+function followEnd(panel) {
+  let [following, lastY] = [false, 0];
+  const follow = () => {
+    if (following) panel.scrollIntoView({ block: "end" });
+    lastY = scrollY;
+  };
+  addEventListener("scroll", () => {
+    if (scrollY < lastY && panel.getBoundingClientRect().bottom > innerHeight) following = false;
+  });
+  new ResizeObserver(() => panel.getBoundingClientRect().bottom > innerHeight && follow()).observe(document.body);
+  return () => {
+    [following, lastY] = [true, scrollY];
+    if (panel.getBoundingClientRect().bottom > innerHeight) follow();
+  };
 }
 
 /** `call` is `fetch` with the API key. */
@@ -83,23 +111,29 @@ function setUpPrompt(call) {
   const setRunning = (controller) => {
     running = controller;
     byId("send").disabled = running !== null;
-    byId("stop").hidden = running === null;
+    byId("stop").disabled = running === null;
   };
+  const showEnd = followEnd(byId("try"));
   byId("stop").addEventListener("click", () => running?.abort());
   byId("prompt").addEventListener("keydown", (event) => {
     if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) byId("try").requestSubmit();
   });
+  // A quick answer may have ended before the second tap comes.
+  byId("send").addEventListener("click", (event) => event.detail > 1 && event.preventDefault());
   byId("try").addEventListener("submit", async (event) => {
     event.preventDefault();
     if (running) return;
     for (const id of ["reasoning", "content", "answer-error", "breakdown"]) byId(id).replaceChildren();
     byId("answer").hidden = true;
+    setText(byId("progress"), "Waiting for the first token…");
     setRunning(new AbortController());
+    showEnd();
     try {
-      await streamAnswer(call, running.signal);
+      setText(byId("progress"), await streamAnswer(call, running.signal));
     } catch (error) {
       const reason = error instanceof TypeError ? "The connection failed." : error.message;
-      if (!running.signal.aborted) setText(byId("answer-error"), reason);
+      setText(byId("progress"), running.signal.aborted ? "You stopped the answer." : "");
+      setText(byId("answer-error"), running.signal.aborted ? "" : reason);
     } finally {
       setRunning(null);
     }

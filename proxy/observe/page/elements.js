@@ -1,4 +1,4 @@
-// Makes elements and formats figures. page.py joins the scripts into one module, this one first.
+// Makes elements and formats figures. The scripts are joined into one module, this one first.
 
 const byId = (id) => document.getElementById(id);
 
@@ -17,6 +17,12 @@ function shape(tag, attributes, ...children) {
   return made;
 }
 
+/** Fills a description list from pairs of a name and a value. */
+function setFigures(list, pairs) {
+  const pair = ([name, value]) => element("div", "", element("dt", "", name), element("dd", "", value));
+  list.replaceChildren(...pairs.map(pair));
+}
+
 /** Leaves equal text alone, so that a selection survives and a screen reader keeps quiet. */
 function setText(target, text) {
   if (target.textContent !== text) target.textContent = text;
@@ -27,7 +33,7 @@ function syncChildren(parent, items, keyOf, make, update) {
   const old = new Map([...parent.children].map((child) => [child.dataset.key, child]));
   items.forEach((item, index) => {
     const key = keyOf(item);
-    const child = old.get(key) ?? make();
+    const child = old.get(key) ?? make(item);
     old.delete(key);
     child.dataset.key = key;
     if (parent.children[index] !== child) parent.insertBefore(child, parent.children[index] ?? null);

@@ -7,7 +7,7 @@ function makeCard() {
   const bars = ["in-use", "reserved", "cached"].map((name) => element("div", name));
   return element(
     "article", "card",
-    element("div", "top", ...spans), element("div", "pool", ...bars), element("div", "rates"),
+    element("div", "top", ...spans), element("div", "pool", ...bars), element("dl", "rates"),
     element("div", "steps"),
   );
 }
@@ -23,7 +23,8 @@ function updateCard(card, worker) {
   setText(part("state"), worker.state);
   const strong = (value) => element("b", "", figure(value));
   part("queue").replaceChildren(
-    strong(worker.running), " running, ", strong(worker.waiting), " waiting",
+    strong(worker.running), " running, ", strong(worker.waiting - worker.receiving), " waiting",
+    ...(worker.receiving ? [", ", strong(worker.receiving), " reserved"] : []),
   );
 
   const blocks = {
@@ -39,14 +40,15 @@ function updateCard(card, worker) {
     `of ${worker.blocks_total}`;
 
   const rates = [
-    `pool ${percent(worker.blocks_held / worker.blocks_total)}`,
-    `busy ${percent(worker.busy)}`,
-    `${figure(worker.prefill_tokens_per_s + worker.decode_tokens_per_s)} tokens/s`,
-    scaled(worker.flops_per_s, "FLOP/s"),
-    scaled(worker.memory_bytes_per_s, "B/s"),
+    ["KV held", percent(worker.blocks_held / worker.blocks_total)],
+    ["KV cached", percent(worker.blocks_cached / worker.blocks_total)],
+    ["Busy", percent(worker.busy)],
+    ["Tokens/s", figure(worker.prefill_tokens_per_s + worker.decode_tokens_per_s)],
+    ["Compute", scaled(worker.flops_per_s, "FLOP/s")],
+    ["Memory traffic", scaled(worker.memory_bytes_per_s, "B/s")],
   ];
-  if (worker.preemptions) rates.push(`${worker.preemptions} preempted`);
-  part("rates").replaceChildren(...rates.map((text) => element("span", "", text)));
+  if (worker.preemptions) rates.push(["Preempted", figure(worker.preemptions)]);
+  setFigures(part("rates"), rates);
   setText(part("steps"), describeSteps(worker));
   part("steps").classList.toggle("error", worker.misses_target);
 }
@@ -104,14 +106,27 @@ function drawLinks(links) {
   setText(byId("flow"), transports.size ? flow : "No link is up");
 }
 
-function drawWorkers({ workers, links }) {
-  const inRole = (role) => workers.filter((worker) => worker.role === role);
-  for (const role of ROLES) {
-    syncChildren(byId(role), inRole(role), (worker) => worker.id, makeCard, updateCard);
+/** A role's workers, and then a placeholder for those that have not joined yet. */
+function drawRole(role, { workers, workers_coming: coming, starting }) {
+  const items = workers.filter((worker) => worker.role === role);
+  if (coming[role]) {
+    const noun = starting ? "worker" : "replacement";
+    items.push({ note: coming[role] > 1 ? `${coming[role]} ${noun}s are starting` : `A ${noun} is starting` });
   }
-  byId("no-workers").hidden = workers.length > 0;
-  byId("relay").hidden = workers.length === inRole("colocated").length;
-  byId("alone").hidden = !inRole("colocated").length;
+  syncChildren(
+    byId(role), items, (item) => (item.note ? "" : item.id),
+    (item) => (item.note ? element("p", "coming") : makeCard()),
+    (child, item) => (item.note ? setText(child, item.note) : updateCard(child, item)),
+  );
+  return items.length > 0;
+}
+
+function drawWorkers(report) {
+  const { workers, links } = report;
+  const [prefill, decode, colocated] = ROLES.map((role) => drawRole(role, report));
+  byId("no-workers").hidden = prefill || decode || colocated;
+  byId("relay").hidden = !prefill && !decode;
+  byId("alone").hidden = !colocated;
   const notices = [...new Set(workers.flatMap((worker) => worker.notices))];
   syncChildren(byId("notices"), notices, (text) => text, () => element("li", ""), setText);
   drawLinks(links);

@@ -1,9 +1,13 @@
 // Polls /status, asks for the API key when that is refused, and shows when the server is down.
 
 const POLL_MS = 1000;
+const LOCKED_POLL_MS = 3000; // each such poll is a refusal in the server's log
 const TIMEOUT_MS = 4000;
 const KEY_ITEM = "kvrelay-api-key";
-const CONNECTIONS = { live: "Live", unready: "Not serving", down: "Offline", locked: "Locked" };
+const CONNECTIONS = { live: "Live", starting: "Starting", unready: "Not serving", down: "Offline", locked: "Locked" };
+const BAD_HEADER = [400, 431]; // how a server refuses a key that it cannot even read
+// Under a path prefix, the page may have been opened without its last slash.
+const ROOT = location.origin + location.pathname.replace(/\/?$/, "/");
 
 /** A browser may be set to refuse storage. The key then lasts until the page is left. */
 function withStorage(use) {
@@ -23,11 +27,13 @@ function setProse(target, prose) {
 
 function showVerdict({ verdict, ...report }) {
   byId("verdict").dataset.bottleneck = verdict.bottleneck;
+  byId("verdict").dataset.severity = verdict.severity;
   setText(byId("headline"), verdict.headline);
   setText(byId("evidence"), verdict.evidence);
   setProse(byId("advice"), verdict.advice);
   syncChildren(byId("suggestions"), report.suggestions, (text) => text, () => element("p", ""), setProse);
   setText(byId("open"), figure(report.requests_open));
+  setText(byId("waiting"), figure(report.requests_waiting));
   setText(byId("request-rate"), figure(report.requests_per_s));
   setText(byId("output-rate"), figure(report.output_tokens_per_s));
   setText(byId("cached"), percent(report.cached_share));
@@ -36,7 +42,9 @@ function showVerdict({ verdict, ...report }) {
 function showConnection(state) {
   document.body.dataset.connection = state;
   setText(byId("connection"), CONNECTIONS[state]);
+  const newlyLocked = state === "locked" && byId("unlock").hidden;
   byId("unlock").hidden = state !== "locked";
+  if (newlyLocked) byId("key").focus();
   byId("outage").hidden = state !== "down";
 }
 
@@ -44,12 +52,13 @@ class Dashboard {
   key = withStorage((storage) => storage.getItem(KEY_ITEM));
   report = null;
   updatedAt = null;
+  wake = () => {};
 
   call(path, options) {
     const headers = { ...options.headers };
     // A header holds bytes, and the server compares those of the key's UTF-8.
     if (this.key) headers.Authorization = `Bearer ${String.fromCharCode(...new TextEncoder().encode(this.key))}`;
-    return fetch(path, { ...options, headers });
+    return fetch(ROOT + path, { ...options, headers });
   }
 
   draw() {
@@ -64,47 +73,54 @@ class Dashboard {
     drawProxy(this.report);
   }
 
-  /** One request at a time, and none while the tab is hidden or the key is wanted. */
+  /** One request at a time, and none while the tab is hidden. */
   async poll() {
-    const locked = !document.hidden && (await this.refresh()) === "locked";
-    if (!locked) setTimeout(() => this.poll(), POLL_MS);
+    for (;;) {
+      const key = this.key;
+      if (!document.hidden) await this.refresh(key).catch((error) => this.showOutage(error));
+      if (this.key && this.key !== key) continue; // it was entered during that request
+      await new Promise((resolve) => {
+        this.wake = resolve;
+        setTimeout(resolve, byId("unlock").hidden ? POLL_MS : LOCKED_POLL_MS);
+      });
+    }
   }
 
-  async refresh() {
-    try {
-      const response = await this.call("status?history=true", { signal: AbortSignal.timeout(TIMEOUT_MS) });
-      if (response.status === 401) return this.lock();
-      if (!response.ok) throw new Error(`It answered ${response.status}.`);
-      this.report = await response.json();
-    } catch (error) {
-      const cause = error.name === "Error" ? `${error.message} ` : "";
-      const stale = this.report ? `The figures below are from ${this.updatedAt.toLocaleTimeString()}. ` : "";
-      setText(byId("outage-detail"), `${cause}${stale}This page keeps trying.`);
-      showConnection("down");
-      return "down";
-    }
-    this.updatedAt = new Date();
-    showConnection(this.report.healthy ? "live" : "unready");
+  async refresh(key) {
+    const response = await this.call("status?history=true", { signal: AbortSignal.timeout(TIMEOUT_MS) });
+    if (key !== this.key) return;
+    if (response.status === 401 || (key && BAD_HEADER.includes(response.status))) return this.lock();
+    if (!response.ok) throw new Error(`It answered ${response.status}.`);
+    const report = await response.json();
+    if (!report?.verdict) throw new Error("It answered with no report.");
+    if (key) withStorage((storage) => storage.setItem(KEY_ITEM, key));
+    [this.report, this.updatedAt] = [report, new Date()];
+    showConnection(report.healthy ? "live" : report.starting ? "starting" : "unready");
     this.draw();
-    return "live";
+  }
+
+  showOutage(error) {
+    const cause = error.name === "Error" ? `${error.message} ` : "";
+    const stale = this.report ? `The figures below are from ${this.updatedAt.toLocaleTimeString()}. ` : "";
+    setText(byId("outage-detail"), `${cause}${stale}This page keeps trying.`);
+    showConnection("down");
   }
 
   lock() {
-    setText(byId("key-error"), this.key ? "The server refused that key." : "");
+    if (this.key) setText(byId("key-error"), "The server refused that key.");
     withStorage((storage) => storage.removeItem(KEY_ITEM));
     this.key = this.report = null;
     this.draw();
     showConnection("locked");
-    byId("key").focus();
-    return "locked";
   }
 
   unlock(key) {
-    this.key = key;
-    withStorage((storage) => storage.setItem(KEY_ITEM, key));
+    const sendable = /^\P{Cc}+$/u.test(key);
+    setText(byId("key-error"), sendable ? "" : "A key cannot be blank, or hold a control character.");
     byId("key").value = "";
-    byId("unlock").hidden = true;
-    this.poll();
+    if (!sendable) return;
+    this.key = key;
+    this.wake();
   }
 }
 

@@ -1,0 +1,1 @@
+"""The series of `/metrics`, under kvrelay's names and under vLLM's."""
