@@ -6,19 +6,19 @@ and the proxy can size a model.
 
 from typing import Literal
 
+from kvrelay.common.checkpoint.formats.at_load import W8A8, Int8, RowFp8
 from kvrelay.common.checkpoint.formats.fp8 import Fp8
-from kvrelay.common.checkpoint.formats.int8 import W8A8, Int8
 from kvrelay.common.checkpoint.formats.plain import Plain
 from kvrelay.common.errors import ConfigError
 
 StoredFormat = Plain | Fp8  # those that a checkpoint can be in
-Quantization = Literal["int8", "w8a8"]  # names those that are made at load
+Quantization = Literal["int8", "w8a8", "fp8"]  # names those that are made at load
 
-_MADE_AT_LOAD = {"int8": Int8(), "w8a8": W8A8()}
+_MADE_AT_LOAD = {"int8": Int8(), "w8a8": W8A8(), "fp8": RowFp8()}
 
 
 def format_in_memory(stored: StoredFormat, quantization: Quantization | None) -> Plain:
-    if quantization is None:
+    if quantization is None or (quantization == "fp8" and isinstance(stored, Fp8)):
         return stored
     if stored.label:
         raise ConfigError(

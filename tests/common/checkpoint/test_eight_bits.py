@@ -1,4 +1,4 @@
-"""int8 at load, and the published FP8 formats."""
+"""int8 and FP8 at load, and the published FP8 formats."""
 
 import pytest
 import torch
@@ -52,6 +52,20 @@ def test_int8_rounds_each_row_to_its_own_scale(checkpoint, family, table):
         assert narrow[name].values.dtype == torch.int8
         half_step = plain[name].abs().amax(-1, keepdim=True) / 254
         assert ((wide - plain[name]).abs() <= 1.001 * half_step).all()
+
+
+def test_fp8_at_load_scales_each_row_and_leaves_an_fp8_checkpoint_alone(checkpoint):
+    folder = checkpoint("mixtral")
+    edit_tensors(folder, lambda tensors: tensors[K][3].zero_())
+    plain, narrow = load(folder), load(folder, quantization="fp8")
+    assert in_8_bits(narrow) == matrices("qkv", "out", "gate_up", "down")
+    for name, wide in widened({name: narrow[name] for name in in_8_bits(narrow)}).items():
+        assert narrow[name].values.dtype == torch.float8_e4m3fn
+        # Three bits of mantissa, and steps of 2^-9 near zero.
+        half_step = plain[name].abs() / 16 + plain[name].abs().amax(-1, keepdim=True) / 448 / 1024
+        assert ((wide - plain[name]).abs() <= 1.001 * half_step).all()
+    published, twin = fp8_checkpoint("llama")
+    assert_same(widened(load(published, quantization="fp8")), load(twin))
 
 
 @pytest.mark.parametrize(

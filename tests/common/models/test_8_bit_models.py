@@ -14,13 +14,16 @@ from support.models.ranks import on_ranks
 
 
 @torch.no_grad()
-def widened_logits(folder, int8=False):
+def widened_logits(folder, int8=False, fp8=False):
     model = AutoModelForCausalLM.from_pretrained(folder)
     for name, weight in model.named_parameters():
         whole = "embed_tokens" in name and not model.config.tie_word_embeddings
         if int8 and weight.dim() > 1 and not whole and not name.endswith("gate.weight"):
             scale = weight.abs().amax(-1, keepdim=True) * (1 / 127)
             weight.copy_((weight / scale).round() * scale)
+        if fp8 and weight.dim() > 1 and ".layers." in name and not name.endswith("gate.weight"):
+            scale = weight.abs().amax(-1, keepdim=True) * (1 / 448)
+            weight.copy_((weight / scale).to(torch.float8_e4m3fn).float() * scale)
     return model(TEXTS[:1, :9]).logits[0]
 
 
@@ -35,13 +38,18 @@ def test_int8_with_a_tied_embedding(kernels):
     check(load(kernels, "qwen3", quantization="int8"), expected)
 
 
-def test_int8_experts_and_a_dense_layer_on_four_ranks():
-    expected = widened_logits(tiny_checkpoint("qwen3_moe"), int8=True)
+@pytest.mark.parametrize("kernels", [*FORMS, "cpu"])
+def test_fp8_made_at_load(kernels):
+    expected = widened_logits(tiny_checkpoint("qwen3"), fp8=True)
+    check(load(kernels, "qwen3", quantization="fp8"), expected)
+
+
+@pytest.mark.parametrize("form", ["int8", "fp8"])
+def test_8_bit_experts_and_a_dense_layer_on_four_ranks(form):
+    expected = widened_logits(tiny_checkpoint("qwen3_moe"), **{form: True})
 
     def work(shard, ranks):
-        check(
-            load("reference", "qwen3_moe", None, ranks, shard=shard, quantization="int8"), expected
-        )
+        check(load("reference", "qwen3_moe", None, ranks, shard=shard, quantization=form), expected)
 
     on_ranks(4, work)
 
