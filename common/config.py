@@ -1,6 +1,6 @@
 """Settings, as plain data that one process can hand to another."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -16,6 +16,20 @@ Kernels = Literal["auto", "triton", "cpu", "reference"]
 Transport = Literal["nccl", "gloo"]
 SchedulingPolicy = Literal["fcfs", "priority"]
 KvCacheDType = Literal["auto", "fp8"]
+
+# The values of --generation-config that are not folders. Both take the checkpoint's EOS ids.
+OWN_GENERATION_CONFIG = ("auto", "vllm")
+
+
+class ModelSource(Struct, frozen=True, kw_only=True):
+    """What decides, beside a model's name, which files are read and how."""
+
+    revision: str | None = None
+    download_dir: str | None = None  # None: the hub's usual cache
+    tokenizer: str | None = None  # a hub name or a folder; None: the model's
+    tokenizer_revision: str | None = None
+    hf_overrides: dict[str, Any] = {}
+    generation_config: str = "auto"  # "vllm": no sampling defaults. Anything else is a folder
 
 
 class ModelInfo(Struct, frozen=True, kw_only=True):
@@ -34,6 +48,11 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
     sampling_defaults: dict[str, float]
     fingerprint: str  # equal for one checkpoint wherever it is stored and whatever it is called
     weights_digest: str = ""  # the part of the fingerprint that the files in weights_dir give
+    source: ModelSource = ModelSource()  # with `name`, finds the model again on another host
+    # What the operator sets for every request. Only the proxy reads these.
+    max_output_tokens: int | None = None  # a request that asks for more gets this many
+    template_defaults: dict[str, Any] = {}  # a request's chat_template_kwargs win over them
+    seed: int | None = None  # of the seeds of requests that give none; None: the system's entropy
 
 
 Disaggregate = Literal["always", "auto"]

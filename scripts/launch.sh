@@ -4,7 +4,7 @@ set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 # Where the command may need no GPU here, hiding them keeps an old driver from stopping the install.
 case " $* " in
-  *\ --device[\ =]cpu\ * | *\ --launcher[\ =]ray\ * | *\ --help\ *) CUDA_VISIBLE_DEVICES='' "$root/scripts/setup.sh" ;;
+  *\ --device[\ =]cpu\ * | *\ --launcher[\ =]ray\ * | *\ --help[\ =]* | *\ -h\ *) CUDA_VISIBLE_DEVICES='' "$root/scripts/setup.sh" ;;
   *) "$root/scripts/setup.sh" ;;
 esac
 exec "$root/.venv/bin/kvrelay" serve "$@"

@@ -1,11 +1,13 @@
 """What a checkpoint says about generating: its EOS ids and its sampling defaults."""
 
 import math
+from pathlib import Path
 from typing import Any
 
 from kvrelay.common.checkpoint import files
 from kvrelay.common.checkpoint.sources import CONFIG_FILE, Source
 from kvrelay.common.checkpoint.tokenizer import TokenizerIds
+from kvrelay.common.config import OWN_GENERATION_CONFIG
 from kvrelay.common.errors import ConfigError
 from kvrelay.common.models.spec import ModelSpec
 
@@ -13,8 +15,15 @@ GENERATION_FILE = "generation_config.json"
 _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "max_new_tokens")
 
 
-def read_generation_config(source: Source) -> dict[str, Any]:
-    """Empty if the checkpoint has no such file."""
+def read_generation_config(source: Source, choice: str) -> dict[str, Any]:
+    """Empty if the checkpoint has no such file. choice: the value of --generation-config."""
+    if choice not in OWN_GENERATION_CONFIG:
+        path = Path(choice).expanduser() / GENERATION_FILE
+        if not path.is_file():
+            raise ConfigError(
+                f"--generation-config takes auto, vllm or a folder, and there is no {path}."
+            )
+        return files.read_json(path)
     if GENERATION_FILE not in source.files:
         return {}
     source.fetch([GENERATION_FILE])

@@ -1,6 +1,10 @@
 """Finds and checks a checkpoint. This needs transformers, so workers skip it."""
 
+import json
+import tempfile
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import transformers
@@ -24,31 +28,44 @@ from kvrelay.common.checkpoint.tokenizer import (
     inspect_tokenizer,
     stand_in_dir,
 )
-from kvrelay.common.config import ModelInfo
+from kvrelay.common.config import OWN_GENERATION_CONFIG, ModelInfo, ModelSource
 from kvrelay.common.errors import ConfigError
+from kvrelay.common.models.hf_config.overrides import OTHER_SPELLINGS, with_overrides
 from kvrelay.common.models.hf_config.rope import refuse_repeated_rope
 from kvrelay.common.models.hf_config.spec import build_spec, find_family, refuse_unimplemented
 from kvrelay.common.models.shapes import SHAPE_PREFIX, SHAPES
 from kvrelay.common.models.spec import ModelSpec
 
 _MODELOPT_FILE = "hf_quant_config.json"
+_AS_PUBLISHED = ModelSource()
 
 
-def resolve_model(name: str, *, dummy: bool = False) -> ModelInfo:
+def resolve_model(
+    name: str, *, dummy: bool = False, options: ModelSource = _AS_PUBLISHED
+) -> ModelInfo:
     """Check a hub model or a folder, downloading what is needed. `dummy` needs only a config."""
     try:
         if name.startswith(SHAPE_PREFIX):
-            return _resolve_shape(name, dummy)
-        return _resolve_checkpoint(name, dummy)
+            return _resolve_shape(name, dummy, options)
+        return _resolve_checkpoint(name, dummy, options)
     except ConfigError as error:
-        raise ConfigError(f"Cannot load {name or 'a model with no name'}: {error}") from error
+        what = name or "a model with no name"
+        what += f" at revision {options.revision}" if options.revision else ""
+        what += " with --hf-overrides" if options.hf_overrides else ""
+        raise ConfigError(f"Cannot load {what}: {error}") from error
 
 
-def _resolve_shape(name: str, dummy: bool) -> ModelInfo:
+def _resolve_shape(name: str, dummy: bool, options: ModelSource) -> ModelInfo:
     if name not in SHAPES:
         raise ConfigError(f"there is no such built-in shape. There are: {', '.join(SHAPES)}.")
     if not dummy:
         raise ConfigError("a built-in shape has no weights. Add `--load-format dummy`.")
+    chosen = (options.revision, options.tokenizer, options.tokenizer_revision, options.hf_overrides)
+    if any(chosen) or options.generation_config not in OWN_GENERATION_CONFIG:
+        raise ConfigError(
+            "a built-in shape has no files for --revision, --tokenizer, --hf-overrides or "
+            "--generation-config to replace. Use a folder with a config.json."
+        )
     spec = SHAPES[name]
     tokenizer_dir = stand_in_dir(spec)
     return ModelInfo(
@@ -64,24 +81,22 @@ def _resolve_shape(name: str, dummy: bool) -> ModelInfo:
     )
 
 
-def _resolve_checkpoint(name: str, dummy: bool) -> ModelInfo:
+def _resolve_checkpoint(name: str, dummy: bool, options: ModelSource) -> ModelInfo:
     # Everything small is checked first, so that no refusal follows a long download.
-    source = find_source(name)
-    config = files.read_json(source.folder / CONFIG_FILE, refuse_repeated_rope)
-    family = find_family(config)
-    refuse_unimplemented(config)
+    source = find_source(name, options.revision, options.download_dir)
+    written = files.read_json(source.folder / CONFIG_FILE, refuse_repeated_rope)
+    config = with_overrides(written, options.hf_overrides)
+    spec, filled = _read_config(config)
+    _refuse_unread_overrides(written, options.hf_overrides, spec, filled)
     if _MODELOPT_FILE in source.files:
         raise ConfigError(
             f"ModelOpt's quantization ({_MODELOPT_FILE}) is not implemented. {ADVICE}"
         )
-    with blame(f"transformers cannot read {CONFIG_FILE}"):
-        filled = transformers.AutoConfig.from_pretrained(source.folder, trust_remote_code=False)
-    spec = build_spec(family, {**config, **filled.to_dict()})
 
-    generation = read_generation_config(source)
-    defaults = sampling_defaults(generation)
+    generation = read_generation_config(source, options.generation_config)
+    defaults = {} if options.generation_config == "vllm" else sampling_defaults(generation)
 
-    tokenizer_dir = find_tokenizer(source)
+    tokenizer_dir = find_tokenizer(name, source, options)
     if tokenizer_dir is not None:
         tokenizer = inspect_tokenizer(tokenizer_dir, spec)
         eos_token_ids = eos_ids(generation, config, tokenizer, spec)
@@ -109,7 +124,31 @@ def _resolve_checkpoint(name: str, dummy: bool) -> ModelInfo:
         sampling_defaults=defaults,
         fingerprint=_fingerprint(spec, digest),
         weights_digest=digest,
+        source=options,
     )
+
+
+def _read_config(config: dict[str, Any]) -> tuple[ModelSpec, Any]:
+    """The spec, and transformers' config. transformers sees no other file, and so no code."""
+    family = find_family(config)
+    refuse_unimplemented(config)
+    with blame(f"transformers cannot read {CONFIG_FILE}"), tempfile.TemporaryDirectory() as folder:
+        Path(folder, CONFIG_FILE).write_text(json.dumps(config))
+        filled = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    return build_spec(family, {**config, **filled.to_dict()}), filled
+
+
+def _refuse_unread_overrides(
+    written: dict[str, Any], overrides: dict[str, Any], spec: ModelSpec, filled: Any
+) -> None:
+    """A key is a mistake if it does nothing, and neither the file nor its family has it."""
+    for key in sorted(overrides.keys() - written.keys() - OTHER_SPELLINGS):
+        others = {name: value for name, value in overrides.items() if name != key}
+        unread = False
+        with suppress(ConfigError):  # the config is unusable without the key
+            unread = _read_config(with_overrides(written, others))[0] == spec
+        if unread and key not in type(filled)().to_dict():
+            raise ConfigError(f"{key} is not a setting of a {spec.family} model.")
 
 
 def _fetch_weights(source: Source) -> None:

@@ -14,8 +14,9 @@ from tokenizers import AddedToken
 from kvrelay.common.checkpoint import files
 from kvrelay.common.checkpoint.blame import blame
 from kvrelay.common.checkpoint.files import TOKENIZER_FILE
-from kvrelay.common.checkpoint.sources import CONFIG_FILE, Source
+from kvrelay.common.checkpoint.sources import CONFIG_FILE, Source, find_source
 from kvrelay.common.checkpoint.stand_in_tokenizer import write_stand_in
+from kvrelay.common.config import ModelSource
 from kvrelay.common.errors import ConfigError
 from kvrelay.common.models.spec import ModelSpec
 from kvrelay.kernels.cache_dir import cache_dir
@@ -39,8 +40,21 @@ class TokenizerIds:
     special: tuple[int, ...] = ()
 
 
-def find_tokenizer(source: Source) -> Path | None:
+def find_tokenizer(name: str, model: Source, options: ModelSource) -> Path | None:
     """A folder with a tokenizer.json, or None if the checkpoint has no tokenizer in any form."""
+    other = name if options.tokenizer is None else options.tokenizer
+    if other == name and options.tokenizer_revision is None:
+        return _tokenizer_in(model)
+    vocabularies = (TOKENIZER_FILE, *_OLD_VOCABULARY_FILES[:2])
+    try:
+        return _tokenizer_in(
+            find_source(other, options.tokenizer_revision, options.download_dir, vocabularies)
+        )
+    except ConfigError as error:
+        raise ConfigError(f"the tokenizer {other}: {error}") from error
+
+
+def _tokenizer_in(source: Source) -> Path | None:
     modern = TOKENIZER_FILE in source.files
     vocabulary = (TOKENIZER_FILE,) if modern else _OLD_VOCABULARY_FILES
     if source.files.isdisjoint(vocabulary):
@@ -55,9 +69,10 @@ def find_tokenizer(source: Source) -> Path | None:
             files.read_json(source.folder / name)
     if modern:
         return source.folder
+    source.fetch([CONFIG_FILE])  # it may name the tokenizer's class
     digest = hashlib.sha256(transformers.__version__.encode())
     with blame("cannot read its tokenizer"):
-        for name in (CONFIG_FILE, *names):
+        for name in (*source.files & {CONFIG_FILE}, *names):
             digest.update(hashlib.sha256((source.folder / name).read_bytes()).digest())
     return _cached_tokenizer(
         f"converted-{digest.hexdigest()[:32]}",

@@ -57,7 +57,7 @@ def _variables(request: ChatRequest, template: ChatTemplate) -> Json:
                 "this model's chat template has no such setting", "reasoning_effort"
             )
         variables = {"enable_thinking": effort != "none", "reasoning_effort": effort, **variables}
-    return variables
+    return template.defaults | variables
 
 
 def _plain(message: Message, param: str) -> Json:

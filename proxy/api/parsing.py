@@ -4,6 +4,7 @@ import re
 from typing import Any, Generic, TypeVar
 
 import msgspec
+from msgspec.structs import asdict
 
 from kvrelay.proxy.api import limits
 from kvrelay.proxy.api.unsupported import UNSUPPORTED
@@ -20,14 +21,14 @@ class BodyParser(Generic[Body]):
 
     def __init__(self, kind: type[Body]) -> None:
         self._decoder = msgspec.json.Decoder(kind)
-        self._neutral = UNSUPPORTED.get(kind, {})
-        fields = [(name, Any, None) for name in self._neutral]
+        self._kind = kind
+        fields = [(name, Any, None) for name in UNSUPPORTED.get(kind, {})]
         self._unsupported = msgspec.json.Decoder(msgspec.defstruct("Unsupported", fields))
 
     def parse(self, data: bytes) -> Body:
         try:
             # First, so that a field that stands in for a required one is the one named.
-            self._refuse_unsupported(self._unsupported.decode(data))
+            refuse_unsupported(asdict(self._unsupported.decode(data)), self._kind)
             return self._decoder.decode(data)
         except msgspec.ValidationError as error:
             raise _located(error) from None
@@ -36,26 +37,38 @@ class BodyParser(Generic[Body]):
         except RecursionError:
             raise InvalidRequest("The body is nested too deeply.") from None
 
-    def _refuse_unsupported(self, found: object) -> None:
-        for name, neutral in self._neutral.items():
-            value = getattr(found, name)
-            if value is not None and not any(_same_json(value, other) for other in neutral):
-                allowed = " or ".join(msgspec.json.encode(v).decode() for v in (*neutral, None))
-                raise InvalidRequest(
-                    f"not supported; it may only be {allowed}", name, "unsupported_parameter"
-                )
+
+def refuse_unsupported(fields: dict[str, Any], kind: type) -> None:
+    for name, neutral in UNSUPPORTED.get(kind, {}).items():
+        value = fields.get(name)
+        if value is not None and not any(_same_json(value, other) for other in neutral):
+            allowed = " or ".join(msgspec.json.encode(v).decode() for v in (*neutral, None))
+            raise InvalidRequest(
+                f"not supported; it may only be {allowed}", name, "unsupported_parameter"
+            )
 
 
 def convert(values: dict[str, Any], kind: type[Body]) -> Body:
     """Validate Python values as their JSON would be."""
     try:
-        request = msgspec.convert(msgspec.to_builtins(values), kind)
+        request = msgspec.convert(to_builtins(values), kind)
         msgspec.json.encode(request)  # finds lone surrogates
     except msgspec.ValidationError as error:
         raise _located(error) from None
     except (TypeError, UnicodeEncodeError, RecursionError) as error:
         raise InvalidRequest(f"The request cannot be written as JSON: {error}") from None
     return request
+
+
+def to_builtins(value: Any) -> Any:
+    """NumPy's numbers and arrays, and torch's tensors, become Python's. Raises TypeError."""
+
+    def unwrap(other: Any) -> Any:
+        if not hasattr(other, "tolist"):
+            raise TypeError(f"values of type {type(other).__name__} are not supported")
+        return other.tolist()
+
+    return msgspec.to_builtins(value, enc_hook=unwrap)
 
 
 def count_marks(data: bytes) -> int:

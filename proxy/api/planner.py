@@ -1,5 +1,6 @@
 """Turns a parsed request into prompts for a backend and rules for reading their tokens."""
 
+import random
 from dataclasses import dataclass, replace
 from typing import cast
 
@@ -22,7 +23,7 @@ from kvrelay.proxy.text.grammar_check import BadGrammar, GrammarChecker
 from kvrelay.proxy.text.grammars import CallGrammar, compose
 from kvrelay.proxy.text.invalid import InvalidRequest
 from kvrelay.proxy.text.reasoning import THINK_CLOSE, THINK_OPEN, Thinking
-from kvrelay.proxy.text.template import ChatTemplate
+from kvrelay.proxy.text.template import ChatTemplate, find_template
 from kvrelay.proxy.text.tokenizer import TextTokenizer
 from kvrelay.proxy.text.tool_calls import CALL_CLOSE, CALL_OPEN, CallRules
 
@@ -52,9 +53,11 @@ class Planner:
         self._model = model
         self.tokenizer = TextTokenizer(model)
         self.vocabulary = self.tokenizer.vocabulary
-        self._template = None
-        if chat_template is not None or self.tokenizer.pretrained.chat_template:
-            self._template = ChatTemplate(self.tokenizer, chat_template)
+        self._template = find_template(self.tokenizer, chat_template, model.template_defaults)
+        # As text, because Random takes an integer's magnitude, and -1 would equal 1.
+        self._seeds = (
+            random.SystemRandom() if model.seed is None else random.Random(f"{model.seed}")
+        )
         self._checker = GrammarChecker(model)
 
     def close(self) -> None:
@@ -220,6 +223,8 @@ class Planner:
                 context=capacity.context,
                 default_max_tokens=default,
                 shorten=capacity.shortens,
+                most_tokens=self._model.max_output_tokens,
+                seeds=self._seeds,
             )
             n, priority = request.n or 1, request.priority or 0
             prompts.append(Prompt(tokens, sampling, n, priority, request.cache_salt))

@@ -1,6 +1,6 @@
 """Fills in and checks the sampling settings that go to workers."""
 
-import secrets
+import random
 from collections.abc import Iterable
 
 from msgspec.structs import replace
@@ -47,8 +47,8 @@ def shared_sampling(
         top_p=1.0 if greedy else float(top_p),
         min_p=0.0 if greedy else float(setting("min_p", 0)),
         repetition_penalty=float(setting("repetition_penalty", 1)),
-        presence_penalty=request.presence_penalty or 0.0,
-        frequency_penalty=request.frequency_penalty or 0.0,
+        presence_penalty=float(setting("presence_penalty", 0)),
+        frequency_penalty=float(setting("frequency_penalty", 0)),
         logit_bias=request.logit_bias or {},
         stop_token_ids=_stop_token_ids(request, model),
         min_tokens=request.min_tokens or 0,
@@ -66,11 +66,15 @@ def sampling_for_prompt(
     context: int,
     default_max_tokens: int,
     shorten: bool,
+    most_tokens: int | None,
+    seeds: random.Random,
 ) -> Sampling:
     """A default limit shrinks to fit the context; one that was asked for, only with `shorten`."""
     param = "max_tokens" if request.max_completion_tokens is None else "max_completion_tokens"
     max_tokens: int | None = getattr(request, param)
     room = context - prompt_tokens
+    if max_tokens is not None and most_tokens is not None:
+        max_tokens = min(max_tokens, most_tokens)
     if max_tokens is None:
         max_tokens = max(default_max_tokens, shared.min_tokens)
     elif max_tokens > room and not shorten:
@@ -80,10 +84,10 @@ def sampling_for_prompt(
             param,
             "context_length_exceeded",
         )
-    max_tokens = min(max_tokens, room)
+    max_tokens = min(max_tokens, room, most_tokens or room)
     if shared.min_tokens > max_tokens:
         raise InvalidRequest(f"is more than the {max_tokens} tokens allowed", "min_tokens")
-    seed = secrets.randbits(63) if request.seed is None else request.seed
+    seed = seeds.getrandbits(63) if request.seed is None else request.seed
     return replace(shared, max_tokens=max_tokens, seed=seed)
 
 

@@ -19,10 +19,18 @@ _PROBE = "kvrelay_probe"
 class ChatTemplate:
     """What a template can do is found by rendering with it, once."""
 
-    def __init__(self, tokenizer: TextTokenizer, source: str | None) -> None:
+    def __init__(self, tokenizer: TextTokenizer, source: str | None, defaults: Json) -> None:
         """`source` replaces the checkpoint's template. One of the two must exist."""
         self._pretrained = tokenizer.pretrained
         self._override = source
+        self.defaults = defaults
+        # These would steer transformers itself, or even replace the template.
+        arguments = inspect.signature(self._pretrained.apply_chat_template).parameters
+        self.reserved = frozenset({*arguments, "self", "messages", "conversations"})
+        if reserved := sorted(self.reserved & defaults.keys()):
+            raise ConfigError(
+                f"--default-chat-template-kwargs: {reserved[0]!r} is not a template's to set"
+            )
         messages = [{"role": "user", "content": _PROBE}]
         try:
             self._source: str = self._pretrained.get_chat_template(source)
@@ -35,12 +43,9 @@ class ChatTemplate:
         self._takes_tools = _PROBE in described
         untagged = self._takes_tools and CALL_OPEN not in described + self._source
         self.call_format: CallFormat = "llama" if untagged else "hermes"
-        self._thinks = THINK_CLOSE in tokenizer.vocabulary.added or any(
+        self.thinks = THINK_CLOSE in tokenizer.vocabulary.added or any(
             sign in self._source for sign in (THINK_OPEN, THINK_CLOSE, "enable_thinking")
         )
-        # These would steer transformers itself, or even replace the template.
-        arguments = inspect.signature(self._pretrained.apply_chat_template).parameters
-        self.reserved = frozenset({*arguments, "self", "messages", "conversations"})
 
     def reads(self, variable: str) -> bool:
         return re.search(rf"\b{variable}\b", self._source) is not None
@@ -60,7 +65,7 @@ class ChatTemplate:
 
     def thinking(self, prompt: str, continued: str | None) -> Thinking:
         """The state in which a prompt leaves the reply. `continued` is the reply so far."""
-        if not self._thinks:
+        if not self.thinks:
             return "off"
         if continued:
             unclosed = continued.lstrip().startswith(THINK_OPEN) and THINK_CLOSE not in continued
@@ -72,7 +77,7 @@ class ChatTemplate:
 
     def _apply(self, messages: list[Json], **options: Any) -> str:
         text: str = self._pretrained.apply_chat_template(
-            messages, chat_template=self._override, tokenize=False, **options
+            messages, chat_template=self._override, tokenize=False, **self.defaults | options
         )
         return text
 
@@ -84,6 +89,15 @@ class ChatTemplate:
             return self._apply([{"role": "user", "content": "Hello"}], tools=tools)
         except Exception:  # a template that fails on tools has no place for them
             return ""
+
+
+def find_template(
+    tokenizer: TextTokenizer, source: str | None, defaults: Json
+) -> ChatTemplate | None:
+    """`source`, or else the checkpoint's template if it has one."""
+    if source is None and not tokenizer.pretrained.chat_template:
+        return None
+    return ChatTemplate(tokenizer, source, defaults)
 
 
 def _describe(tools: list[Json]) -> str:

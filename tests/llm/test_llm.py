@@ -1,7 +1,10 @@
 """`LLM`, on the real engine in this process."""
 
+import json
 import re
+import shutil
 
+import numpy as np
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
@@ -102,10 +105,93 @@ def test_bad_input_is_a_value_error(llm, prompts, params, message):
         llm.generate(prompts, params)
 
 
-@pytest.mark.parametrize("options", [{"blocks": 1}, {"dtype": "int4"}, {"max_num_seqs": 0}])
+@pytest.mark.parametrize(
+    "options",
+    [
+        *({"blocks": 1}, {"dtype": "int4"}, {"max_num_seqs": np.int8(0)}, {"seed": 2**63}),
+        *({"enable_lora": True}, {"pipeline_parallel_size": 2}, {"swap_space": 4}, {"port": 1}),
+        *({"hf_overrides": len}, {"max_model_len": "long"}, {"quantization": "awq"}),
+    ],
+)
 def test_a_bad_option_is_a_config_error(options):
     with pytest.raises(ConfigError, match=next(iter(options))):
         LLM(tiny_checkpoint("llama"), **options)
+
+
+def test_numpy_values_mean_what_pythons_do(llm):
+    plain = SamplingParams(max_tokens=4, seed=3, temperature=0.5, logit_bias={7: 2}, logprobs=1)
+    (expected,) = llm.generate([5, 6, 7], plain)
+    params = SamplingParams(
+        max_tokens=np.int64(4),
+        seed=np.uint8(3),
+        temperature=np.float64(0.5),
+        logit_bias={np.int32(7): np.float32(2)},
+        logprobs=np.int64(1),
+        stop_token_ids=np.array([], int),
+    )
+    ids = np.array([5, 6, 7])
+    for prompts in (ids, list(ids), ids[None], [ids], {"prompt_token_ids": ids}, torch.tensor(ids)):
+        assert llm.generate(prompts, params)[0].outputs == expected.outputs
+    assert len(llm.generate(np.array(["a", "b"]), params, priority=np.zeros(2, int))) == 2
+    with pytest.raises(ValueError, match="prompt"):
+        llm.generate(ids / 2)
+
+
+def test_reset_prefix_cache_forgets_every_prefix_and_loses_no_block(llm):
+    prompt = [9] * 100
+    first, hit = (llm.generate(prompt, GREEDY)[0] for _ in range(2))
+    assert llm.reset_prefix_cache() is True
+    miss, hit_again = (llm.generate(prompt, GREEDY)[0] for _ in range(2))
+    assert [one.num_cached_tokens for one in (hit, miss, hit_again)] == [96, 0, 96]
+    assert miss.outputs == first.outputs
+    llm.reset_prefix_cache()
+    assert (llm._engine.stats.blocks_held, llm._engine.stats.blocks_cached) == (0, 0)
+
+
+def test_vllms_other_arguments_are_honoured_or_refused_by_name(llm):
+    neutral = SamplingParams(detokenize=False, bad_words=[], best_of=1, ignore_eos=True)
+    (output,) = llm.generate("a", neutral, lora_request=None)[0].outputs
+    assert (output.text, len(output.token_ids)) == ("", 16)
+    for call, cause in [
+        (lambda: llm.generate("a", lora_request=object()), "lora_request.*no LoRA"),
+        (lambda: llm.generate("a", SamplingParams(bad_words=["x"])), "bad_words: not supported"),
+        (lambda: llm.chat(HELLO, chat_template="{{ 1 }}"), "chat_template.*give it to LLM"),
+        (lambda: llm.chat(HELLO, colour=1), "unexpected keyword argument 'colour'"),
+        (lambda: llm.beam_search(["a"]), "no beam search"),
+    ]:
+        with pytest.raises((ValueError, TypeError, AttributeError), match=cause):
+            call()
+
+
+def test_a_call_written_for_vllm_works_and_runs_no_remote_code(llm, tmp_path):
+    folder = shutil.copytree(tiny_checkpoint("llama"), tmp_path / "model")
+    (folder / "remote.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    classes = {"AutoConfig": "remote.Config", "AutoTokenizer": ["remote.Slow", "remote.Fast"]}
+    for path in (folder / "config.json", folder / "tokenizer_config.json"):
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"auto_map": classes}))
+    options = {
+        "model": folder,
+        "tokenizer": folder,
+        "trust_remote_code": True,
+        "dtype": torch.float32,
+        "seed": np.int64(1),
+        "max_model_len": "0.2k",
+        "num_gpu_blocks_override": np.int32(20),
+        "swap_space": 0,
+        "enable_lora": False,
+        "enforce_eager": None,
+        "disable_log_stats": True,
+        "override_generation_config": {"max_new_tokens": 5, "top_k": np.int64(40)},
+    }
+    answers = []
+    for _ in range(2):
+        with LLM(device="cpu", threads=1, **options) as other:
+            results = other.generate(["a", "a"], SamplingParams(max_tokens=999, ignore_eos=True))
+            answers.append([result.outputs[0].token_ids for result in results])
+    assert answers[0] == answers[1] and answers[0][0] != answers[0][1]
+    assert (len(answers[0][0]), other.max_model_len) == (5, 200)
+    assert other.get_default_sampling_params().top_k == 40
+    assert not (tmp_path / "ran").exists()
 
 
 def test_a_literal_may_spell_a_special_token(llm):

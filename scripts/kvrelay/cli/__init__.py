@@ -4,19 +4,23 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable
-from typing import Any, get_type_hints
+from importlib.metadata import version
+from typing import Annotated, Any, get_type_hints
 
 import msgspec
 import typer
 
 from kvrelay.cli import bench, chat, compare, doctor, serve, status
+from kvrelay.cli.arguments import ServerCommand
 from kvrelay.common.errors import ConfigError
 from kvrelay.process.lifecycle import print_error
 
+_SERVER_COMMANDS = (serve.serve, serve.proxy, serve.worker)
+_SERVER_EPILOG = (
+    "--config FILE reads flags from a YAML file, and the command line wins over it. vLLM's "
+    "spellings work too, such as --model, -tp 2, --max_model_len 32k and --hf-overrides.KEY VALUE."
+)
 _COMMANDS = (
-    serve.serve,
-    serve.proxy,
-    serve.worker,
     chat.chat,
     status.status,
     bench.bench,
@@ -55,6 +59,20 @@ def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
     return flat
 
 
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"kvrelay {version('kvrelay')}")
+        raise typer.Exit
+
+
+def _own_flags(
+    _: Annotated[
+        bool, typer.Option("--version", "-v", help="Print the version.", callback=_print_version)
+    ] = False,
+) -> None:
+    """The flags that come before a command."""
+
+
 def build_app() -> typer.Typer:
     app = typer.Typer(
         help="An LLM server with prefill and decode on separate workers.",
@@ -62,6 +80,9 @@ def build_app() -> typer.Typer:
         no_args_is_help=True,
         pretty_exceptions_enable=False,
     )
+    app.callback()(_own_flags)
+    for server in _SERVER_COMMANDS:
+        app.command(cls=ServerCommand, epilog=_SERVER_EPILOG)(with_flag_groups(server))
     for command in _COMMANDS:
         app.command()(with_flag_groups(command))
     return app

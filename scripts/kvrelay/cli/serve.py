@@ -1,20 +1,18 @@
 """`kvrelay serve`, and its two parts on their own: `kvrelay proxy` and `kvrelay worker`."""
 
 import contextlib
+import logging
 import os
 import signal
 from collections import Counter
-from collections.abc import Callable
 from functools import partial
 from typing import Annotated, Any, Literal
 
 from msgspec.structs import replace
 from typer import Argument, Context, Option
 
-from kvrelay.common.config import DEFAULT_MODEL, ModelInfo, Role
+from kvrelay.common.config import DEFAULT_MODEL, Role
 from kvrelay.common.errors import ConfigError
-from kvrelay.common.models.partition import check_parallel_size
-from kvrelay.common.models.spec import ModelSpec
 from kvrelay.common.protocol.endpoint import Endpoint
 from kvrelay.launch.launcher import Launcher
 from kvrelay.launch.one_gpu import ONE_GPU_NOTICE, colocates_by_default
@@ -25,9 +23,12 @@ from kvrelay.process.lifecycle import print_error, run_then_exit
 from kvrelay.process.logs import start_logging, tell
 from kvrelay.process.proxy import ProxySpec, bind_http, http_url, run_proxy
 from kvrelay.proxy.cluster.cluster import Observer
+from kvrelay.proxy.http.config import HttpConfig
 from kvrelay.settings import configs
+from kvrelay.settings.model import ModelOptions, RequestOptions, find_model
 from kvrelay.settings.operation import HttpOptions, LogOptions, ProbeOptions, http_config
 from kvrelay.settings.options import (
+    API_KEY_VARIABLE,
     DEFAULT_CLUSTER_ADDRESS,
     DEFAULT_LOAD_FORMAT,
     ClusterSecret,
@@ -39,6 +40,8 @@ from kvrelay.settings.options import (
 from kvrelay.settings.placement import count_all_gpus, place_workers
 from kvrelay.worker.leader import WorkerSpec, exit_on_sigterm, link_host, run_worker
 from kvrelay.worker.probes import serve_probes
+
+log = logging.getLogger(__name__)
 
 ModelName = Annotated[str, Argument(help="A name on the Hugging Face Hub, or a folder.")]
 WorkerCount = Annotated[
@@ -73,6 +76,8 @@ def serve(
     ] = None,
     load_format: LoadFormat = DEFAULT_LOAD_FORMAT,
     cluster_secret: ClusterSecret = None,
+    model_options: ModelOptions,
+    request_options: RequestOptions,
     proxy_options: ProxyOptions,
     http_options: HttpOptions,
     log_options: LogOptions,
@@ -85,7 +90,7 @@ def serve(
     counts: dict[Role, int | None] = {"prefill": prefill, "decode": decode, "colocated": colocated}
     roles = configs.worker_roles(counts)
     configs.check_proxy(proxy_options)
-    http = http_config(http_options, proxy_options.api_key)
+    http = _http_config(http_options, proxy_options)
     if listen is None:
         configs.check_sized_roles(worker_options, roles)
     if ray_address is not None and launcher != "ray":
@@ -109,7 +114,9 @@ def serve(
         memory_bytes = site.gpu_memory_bytes() if gpus == "all" else []
         if one_worker:
             tell(ONE_GPU_NOTICE)
-        info = _resolve(model, load_format, _size_check(engine, worker_options))
+        template = configs.read_template(proxy_options.chat_template)
+        check = configs.spec_check(engine, worker_options)
+        info = find_model(model, load_format, model_options, request_options, template, check)
         if gpus == "all":
             from kvrelay.launch.gpu_plan import GpuPlanner
 
@@ -160,6 +167,8 @@ def proxy(
     colocated: AwaitedCount = 0,
     load_format: LoadFormat = DEFAULT_LOAD_FORMAT,
     cluster_secret: ClusterSecret = None,
+    model_options: ModelOptions,
+    request_options: RequestOptions,
     options: ProxyOptions,
     http_options: HttpOptions,
     log_options: LogOptions,
@@ -167,12 +176,13 @@ def proxy(
     """Start only the proxy. Workers may start before or after it."""
     start_logging("proxy", log_options)
     configs.check_proxy(options)
-    http = http_config(http_options, options.api_key)
+    http = _http_config(http_options, options)
     endpoint = Endpoint.parse(listen, cluster_secret)
     listener = bind_http(options.host, options.port)
     url = http_url(listener, secure=http.tls is not None)
     import_transformers_alone()
-    info = _resolve(model, load_format)
+    template = configs.read_template(options.chat_template)
+    info = find_model(model, load_format, model_options, request_options, template)
     expected: dict[Role, int] = {"prefill": prefill, "decode": decode, "colocated": colocated}
     spec = ProxySpec(
         api=configs.api_config(info, options),
@@ -206,6 +216,7 @@ def worker(
     ] = 1,
     load_format: LoadFormat = DEFAULT_LOAD_FORMAT,
     cluster_secret: ClusterSecret = None,
+    model_options: ModelOptions,
     engine: EngineOptions,
     options: WorkerOptions,
     log_options: LogOptions,
@@ -225,7 +236,8 @@ def worker(
     (place,) = place_workers(1, engine.device, gpus, [size])
     threads = max(1, place.threads // workers_on_device)
     configs.check_engine(engine, options, place.on_gpu)
-    info = _resolve(model, load_format, _size_check(engine, options, all_gpus))
+    check = configs.spec_check(engine, options, all_gpus)
+    info = find_model(model, load_format, model_options, check=check)
     spec = WorkerSpec(
         model=info,
         role=role,
@@ -246,32 +258,15 @@ def _given_flags(context: Context) -> list[str]:
     return [name for name, source in sources.items() if source and source.name == "COMMANDLINE"]
 
 
-def _size_check(
-    engine: EngineOptions, options: WorkerOptions, all_gpus: int = 1
-) -> Callable[[ModelSpec], None] | None:
-    """Checks every role's parallel size, since a worker reserves memory for its peers' ranks."""
-
-    def check(spec: ModelSpec) -> None:
-        check_parallel_size(spec, all_gpus, "--gpus all: a parallel size of")
-        configs.check_parallel_sizes(spec, engine, options, configs.ROLES)
-
-    given = (configs.parallel_size(engine, options, role) for role in configs.ROLES)
-    return check if max(all_gpus, *given) > 1 else None
-
-
-def _resolve(
-    model: str, load_format: str, check: Callable[[ModelSpec], None] | None = None
-) -> ModelInfo:
-    """`check` may refuse the model's shape, and does so before any weights are downloaded."""
-    from kvrelay.common.checkpoint.resolve import resolve_model
-
-    dummy = load_format == "dummy"
-    if check and not dummy and not os.path.isdir(model):
-        check(resolve_model(model, dummy=True).spec)
-    info = resolve_model(model, dummy=dummy)
-    if check:
-        check(info.spec)
-    return info
+def _http_config(options: HttpOptions, proxy_options: ProxyOptions) -> HttpConfig:
+    keys = configs.api_keys(proxy_options)
+    if options.admin_api_key in keys:
+        raise ConfigError("--admin-api-key must differ from --api-key")
+    if not keys and os.environ.get("VLLM_API_KEY"):
+        log.warning(
+            "VLLM_API_KEY is not read, so this server asks for no key. Set %s.", API_KEY_VARIABLE
+        )
+    return http_config(options, proxy_options.api_key)
 
 
 def _stop_on_signals() -> None:

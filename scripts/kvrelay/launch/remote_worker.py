@@ -8,6 +8,7 @@ from typing import Self
 from msgspec import Struct
 from msgspec.structs import replace
 
+from kvrelay.common.config import OWN_GENERATION_CONFIG, ModelSource
 from kvrelay.common.errors import ConfigError
 from kvrelay.common.protocol.endpoint import Endpoint
 from kvrelay.settings.placement import wants_gpus
@@ -19,11 +20,25 @@ REACH_TIMEOUT_S = 60.0  # the proxy is starting too
 class RemoteWorkerSpec(Struct, frozen=True, tag=True):
     worker: WorkerSpec  # the paths in its model are those of the launcher's host
     model: str  # a hub name, or an absolute path
+    source: ModelSource  # its paths are absolute too
 
     @classmethod
     def of(cls, worker: WorkerSpec) -> Self:
-        folder = os.path.expanduser(worker.model.name)
-        return cls(worker, os.path.abspath(folder) if os.path.isdir(folder) else worker.model.name)
+        source = worker.model.source
+        if source.generation_config not in OWN_GENERATION_CONFIG:
+            source = replace(source, generation_config=_located(source.generation_config))
+        source = replace(
+            source,
+            tokenizer=source.tokenizer and _located(source.tokenizer),
+            download_dir=source.download_dir and _located(source.download_dir),
+        )
+        return cls(worker, _located(worker.model.name), source)
+
+
+def _located(name: str) -> str:
+    """A folder's absolute path, or else the name as it is."""
+    folder = os.path.expanduser(name)
+    return os.path.abspath(folder) if os.path.isdir(folder) else name
 
 
 def resolve_on_node(spec: RemoteWorkerSpec) -> WorkerSpec:
@@ -38,7 +53,7 @@ def resolve_on_node(spec: RemoteWorkerSpec) -> WorkerSpec:
             "or name one on the hub"
         )
     _wait_for_proxy(Endpoint.parse(worker.join, worker.secret))
-    model = resolve_model(spec.model, dummy=worker.model.weights_dir is None)
+    model = resolve_model(spec.model, dummy=worker.model.weights_dir is None, options=spec.source)
     if model.fingerprint != worker.model.fingerprint:
         raise ConfigError(f"its copy of {spec.model} differs from the one that the proxy has")
     return replace(worker, model=model)

@@ -5,24 +5,32 @@ import itertools
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Self, TypeVar, get_args, get_type_hints
+from numbers import Integral
+from typing import TYPE_CHECKING, Any, Self, TypeVar, get_args
 
 import msgspec
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TextColumn
 
-from kvrelay.common.checkpoint.resolve import resolve_model
 from kvrelay.common.config import DEFAULT_MODEL
 from kvrelay.common.errors import ConfigError
 from kvrelay.llm.in_process import InProcessEngine
+from kvrelay.llm.options import LACKING_METHODS, accepted, check_method_options, pick
 from kvrelay.llm.outputs import CompletionOutput, Logprob, RequestOutput, ToolCall, request_output
-from kvrelay.proxy.api.parsing import convert
+from kvrelay.proxy.api.parsing import convert, refuse_unsupported
 from kvrelay.proxy.api.planner import COMPLETION_MAX_TOKENS, Capacity, Plan, Planner
 from kvrelay.proxy.api.requests import ChatRequest, CompletionRequest, SamplingFields
 from kvrelay.proxy.api.requests import StructuredOutputs as StructuredOutputsParams
 from kvrelay.proxy.text.choices import ChoiceReader, Transcript
 from kvrelay.proxy.text.invalid import InvalidRequest
-from kvrelay.settings.options import DEFAULT_LOAD_FORMAT, EngineOptions, LoadFormatName
+from kvrelay.settings import configs
+from kvrelay.settings.model import ModelOptions, RequestOptions, find_model
+from kvrelay.settings.options import (
+    DEFAULT_LOAD_FORMAT,
+    EngineOptions,
+    LoadFormatName,
+    WorkerOptions,
+)
 from kvrelay.settings.placement import wants_gpus
 
 __all__ = [
@@ -45,6 +53,14 @@ class SamplingParams(SamplingFields, kw_only=True):
 
     max_tokens: int | None = COMPLETION_MAX_TOKENS
     logprobs: int | None = None
+    detokenize: bool = True  # if not, the outputs' text is empty
+    # vLLM's, which are refused unless they ask for nothing.
+    best_of: int | None = None
+    allowed_token_ids: list[int] | None = None
+    bad_words: list[str] | None = None
+    logits_processors: list[Any] | None = None
+    spaces_between_special_tokens: bool | None = None
+    truncate_prompt_tokens: int | None = None
 
 
 class LLM:
@@ -61,12 +77,23 @@ class LLM:
         load_format: LoadFormatName = DEFAULT_LOAD_FORMAT,
         **engine_options: Any,
     ) -> None:
-        """`engine_options` are the engine's flags in snake case. Raises ConfigError."""
-        options = _engine_options(engine_options)
+        """`engine_options` are flags of `kvrelay serve` in snake case. Raises ConfigError."""
+        given = accepted(engine_options)
+        options = _engine_options(given)
         if load_format not in get_args(LoadFormatName):
             raise ConfigError(f"load_format must be auto, safetensors or dummy, not {load_format}.")
-        wants_gpus(options.device, None)  # unusable GPUs are refused before the download
-        info = resolve_model(os.fspath(model), dummy=load_format == "dummy")
+        # What is wrong for any model is refused before the download.
+        configs.check_engine(options, WorkerOptions(), wants_gpus(options.device, None))
+        chat_template = configs.read_template(chat_template)
+        info = find_model(
+            os.fspath(model),
+            load_format,
+            pick(ModelOptions, given),
+            pick(RequestOptions, given),
+            chat_template,
+            configs.spec_check(options, WorkerOptions()),
+        )
+        self._sampling_defaults = info.sampling_defaults
         self._planner = Planner(info, chat_template)
         self._engine: InProcessEngine | None = InProcessEngine(info, options)
         self.max_model_len = self._engine.max_model_len
@@ -82,15 +109,17 @@ class LLM:
         *,
         use_tqdm: bool = True,
         priority: Sequence[int] | None = None,
+        **vllm_options: Any,
     ) -> list[RequestOutput]:
         """One output for each prompt, in order.
 
         A prompt is text, token ids, or a dict with `prompt` or `prompt_token_ids` and perhaps
         `cache_salt`. Nothing runs unless every prompt is valid.
         """
-        batch = _as_batch(prompts, item_of_one=int)
+        check_method_options(vllm_options)
+        batch = _as_batch(prompts, item_of_one=Integral)
         params = _one_each(sampling_params or SamplingParams(), len(batch), "sampling_params")
-        priorities = _one_each(priority or 0, len(batch), "priority")
+        priorities = _one_each(_listed(priority) or 0, len(batch), "priority")
         plans = []
         for prompt, one, own_priority in zip(batch, params, priorities, strict=True):
             fields = {**self._fields(one), **_prompt_fields(prompt), "priority": own_priority}
@@ -99,7 +128,7 @@ class LLM:
             )
             if len(plans[-1].prompts) > 1:
                 raise InvalidRequest("each must be one text or one list of token ids", "prompts")
-        return self._run(plans, use_tqdm)
+        return self._run(plans, params, use_tqdm)
 
     def chat(
         self,
@@ -112,8 +141,10 @@ class LLM:
         add_generation_prompt: bool | None = None,
         continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        **vllm_options: Any,
     ) -> list[RequestOutput]:
         """One output for each conversation, in order."""
+        check_method_options(vllm_options)
         batch = _as_batch(messages, item_of_one=Mapping)
         params = _one_each(sampling_params or SamplingParams(), len(batch), "sampling_params")
         shared = {
@@ -128,11 +159,27 @@ class LLM:
             fields = {**self._fields(one), **shared, "messages": conversation}
             fields |= {"logprobs": one.logprobs is not None, "top_logprobs": one.logprobs}
             plans.append(self._planner.chat(convert(fields, ChatRequest), self._capacity))
-        return self._run(plans, use_tqdm)
+        return self._run(plans, params, use_tqdm)
 
     def get_tokenizer(self) -> Any:
         """The checkpoint's tokenizer, from transformers."""
         return self._planner.tokenizer.pretrained
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """What a field that is left out comes to, where the model or an option sets it."""
+        defaults: dict[str, Any] = dict(self._sampling_defaults)
+        return SamplingParams(
+            max_tokens=int(defaults.pop("max_new_tokens", 0)) or COMPLETION_MAX_TOKENS,
+            top_k=int(defaults.pop("top_k", 0)) or None,
+            **defaults,
+        )
+
+    def reset_prefix_cache(
+        self, reset_running_requests: bool = False, reset_connector: bool = False
+    ) -> bool:
+        """Forget every cached prefix. No request runs between calls, so this always succeeds."""
+        self._open_engine().reset_prefix_cache()
+        return True
 
     def close(self) -> None:
         """Free the weights and the KV pool. Safe to repeat."""
@@ -147,22 +194,35 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    if not TYPE_CHECKING:  # or a type checker would accept any name
+
+        def __getattr__(self, name: str) -> Any:
+            reason = f": {LACKING_METHODS[name]}" if name in LACKING_METHODS else ""
+            raise AttributeError(f"LLM has no attribute {name!r}{reason}")
+
+    def _open_engine(self) -> InProcessEngine:
+        if self._engine is None:
+            raise RuntimeError("This LLM is closed.")
+        return self._engine
+
     def _fields(self, params: SamplingParams) -> dict[str, Any]:
         fields = msgspec.structs.asdict(params)
+        refuse_unsupported({name: _listed(v) for name, v in fields.items()}, CompletionRequest)
         if params.max_tokens is None:
             fields["max_tokens"] = self.max_model_len
         return fields
 
-    def _run(self, plans: list[Plan], show_progress: bool) -> list[RequestOutput]:
-        if self._engine is None:
-            raise RuntimeError("This LLM is closed.")
+    def _run(
+        self, plans: list[Plan], params: Sequence[SamplingParams], show_progress: bool
+    ) -> list[RequestOutput]:
+        engine = self._open_engine()
         if not plans:
             return []
         vocabulary = self._planner.vocabulary
         rules = [plan.rules for plan in plans for _ in range(plan.prompts[0].n)]
         readers = [ChoiceReader(vocabulary, one) for one in rules]
         transcripts = [Transcript(index) for index in range(len(rules))]
-        run = self._engine.run([plan.prompts[0] for plan in plans])
+        run = engine.run([plan.prompts[0] for plan in plans])
         with contextlib.closing(run), _progress(len(rules), show_progress) as advance:
             while deltas := run.read():
                 pieces = [readers[delta.index].read(delta) for delta in deltas]
@@ -173,10 +233,12 @@ class LLM:
                 advance(sum(bool(p.finish) for p in pieces), sum(len(p.tokens) for p in pieces))
         answers = (transcript.joined() for transcript in transcripts)
         outputs = []
-        for plan, report in zip(plans, run.reports, strict=True):
+        for plan, one, report in zip(plans, params, run.reports, strict=True):
             choices = list(itertools.islice(answers, plan.prompts[0].n))
             request_id = str(next(self._request_ids))
             outputs.append(request_output(request_id, plan, report, choices, vocabulary))
+            for output in () if one.detokenize else outputs[-1].outputs:
+                output.text = ""
         return outputs
 
 
@@ -199,27 +261,19 @@ def _progress(choices: int, shown: bool) -> Iterator[Callable[[int, int], None]]
 
 
 def _engine_options(given: dict[str, Any]) -> EngineOptions:
-    known = EngineOptions.__struct_fields__
-    if unknown := sorted(given.keys() - known):
-        raise ConfigError(f"{unknown[0]} is not an engine option. These are: {', '.join(known)}.")
-    try:
-        options = msgspec.convert(given, EngineOptions)
-    except msgspec.ValidationError as error:
-        raise ConfigError(f"An engine option is wrong: {error}") from None
-    # The lower bounds are in the flags' descriptions, which only the command line applies.
-    hints = get_type_hints(EngineOptions, include_extras=True)
-    for name, value in given.items():
-        least = getattr(get_args(hints[name])[-1], "min", None)
-        if value is not None and least is not None and value < least:
-            raise ConfigError(f"{name} must be at least {least}, not {value}.")
-    return options
+    return pick(EngineOptions, given)
+
+
+def _listed(given: Any) -> Any:
+    """An array becomes a list, and a NumPy number one of Python's."""
+    return given.tolist() if hasattr(given, "tolist") else given
 
 
 def _as_batch(given: Any, *, item_of_one: type) -> list[Any]:
     """A sequence of `item_of_one` is a single prompt or conversation, not a batch."""
     if isinstance(given, str | Mapping):
         return [given]
-    items = list(given)
+    items = list(_listed(given))
     return [items] if items and isinstance(items[0], item_of_one) else items
 
 

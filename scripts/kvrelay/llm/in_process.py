@@ -89,6 +89,10 @@ class InProcessEngine:
     def run(self, prompts: list[Prompt]) -> InProcessRun:
         return InProcessRun(self._cluster.dispatcher.submit(prompts), self._work)
 
+    def reset_prefix_cache(self) -> None:
+        self._deliver()  # a sequence whose cancel still waited could publish blocks afterwards
+        self._worker.engine.scheduler.pool.forget_prefixes()
+
     def close(self) -> None:
         self._grammars.close()
         self._runner.close()

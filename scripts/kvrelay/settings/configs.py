@@ -2,12 +2,13 @@
 
 import math
 import os
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from kvrelay.common.checkpoint.formats import Quantization
+from kvrelay.common.checkpoint.formats import Quantization, format_in_memory
+from kvrelay.common.checkpoint.formats.fp8 import Fp8
 from kvrelay.common.config import (
     DEFAULT_GPU_MEMORY_UTILIZATION,
     DEFAULT_LOCAL_PREFILL_TOKENS,
@@ -45,7 +46,14 @@ _DTYPES: dict[str, DType | None] = {
     "float32": "float32",
     "float": "float32",
 }
-_QUANTIZATIONS: dict[str | None, Quantization | None] = {None: None, "int8": "int8", "w8a8": "w8a8"}
+_FP8_METHODS = ("compressed-tensors", "fbgemm_fp8")  # with these, vLLM names a checkpoint's format
+_QUANTIZATIONS: dict[str | None, Quantization | None] = {
+    None: None,
+    "int8": "int8",
+    "w8a8": "w8a8",
+    "fp8": "fp8",
+    **dict.fromkeys(_FP8_METHODS, "fp8"),
+}
 _KV_CACHE_DTYPES: dict[str, KvCacheDType] = {"auto": "auto", "fp8": "fp8", "fp8_e4m3": "fp8"}
 
 
@@ -53,8 +61,8 @@ def check_engine(engine: EngineOptions, worker: WorkerOptions, on_gpu: bool) -> 
     """Refuses the engine flags that are wrong for any model, before one is downloaded."""
     if engine.quantization not in _QUANTIZATIONS:
         raise ConfigError(
-            f"--quantization {engine.quantization} is not supported: use int8 or w8a8. "
-            "An FP8 checkpoint needs no flag"
+            f"--quantization {engine.quantization} is not supported: use int8, w8a8 or fp8 with "
+            "a 16-bit checkpoint. An FP8 checkpoint needs no flag"
         )
     if engine.kv_cache_dtype not in _KV_CACHE_DTYPES:
         raise ConfigError(
@@ -152,8 +160,34 @@ def check_parallel_sizes(
         check_parallel_size(spec, size, f"--{prefix}tensor-parallel-size")
 
 
+def spec_check(
+    engine: EngineOptions, worker: WorkerOptions, all_gpus: int = 1
+) -> Callable[[ModelSpec], None] | None:
+    """Refuses a model that these flags do not fit. None: they fit any.
+
+    It checks every role's parallel size, since a worker reserves memory for its peers' ranks.
+    """
+
+    def check(spec: ModelSpec) -> None:
+        check_parallel_size(spec, all_gpus, "--gpus all: a parallel size of")
+        check_parallel_sizes(spec, engine, worker, ROLES)
+        check_quantization(spec, engine)
+
+    sizes = (parallel_size(engine, worker, role) for role in ROLES)
+    return check if engine.quantization or max(all_gpus, *sizes) > 1 else None
+
+
 def quantization(engine: EngineOptions) -> Quantization | None:
     return _QUANTIZATIONS[engine.quantization]
+
+
+def check_quantization(spec: ModelSpec, engine: EngineOptions) -> None:
+    format_in_memory(spec.weight_format, quantization(engine))
+    if engine.quantization in _FP8_METHODS and not isinstance(spec.weight_format, Fp8):
+        raise ConfigError(
+            f"--quantization {engine.quantization} names a checkpoint's format, and this one is "
+            "not quantized. --quantization fp8 quantizes it while it loads"
+        )
 
 
 def element_types(spec: ModelSpec, engine: EngineOptions) -> tuple[DType, KvCacheDType]:
@@ -164,6 +198,7 @@ def runner_config(
     model: ModelInfo, engine: EngineOptions, place: Place, roles: list[Budget], reserved_bytes: int
 ) -> RunnerConfig:
     """Rank 0's config. It has room for every role's budget, so a role change rebuilds nothing."""
+    check_quantization(model.spec, engine)
     return RunnerConfig(
         model=model,
         device=place.device,
@@ -182,7 +217,8 @@ def runner_config(
         deterministic=engine.deterministic,
         compile=engine.compile,
         shard=Shard(0, len(place.devices)),
-        quantization=quantization(engine),
+        # An FP8 checkpoint's workers are alike, whether or not they were given the flag.
+        quantization=None if model.spec.weight_format.label else quantization(engine),
         kv_cache_dtype=_KV_CACHE_DTYPES[engine.kv_cache_dtype],
     )
 
@@ -192,14 +228,20 @@ def check_proxy(proxy: ProxyOptions) -> None:
         raise ConfigError("--local-prefill-tokens needs --disaggregate auto")
     if proxy.rebalance_window is not None and not proxy.rebalance:
         raise ConfigError("--rebalance-window needs --rebalance")
-    if proxy.api_key is not None and not proxy.api_key.strip():
+    if proxy.more_api_keys and proxy.api_key is None:
+        raise ConfigError("give every key after --api-key")
+    if not all(key.strip() for key in api_keys(proxy)):
         raise ConfigError("--api-key is empty")
     _check_finite(
         rebalance_window=proxy.rebalance_window or 0.0,
         worker_timeout=proxy.worker_timeout,
         no_worker_timeout=proxy.no_worker_timeout,
     )
-    _read_template(proxy.chat_template)
+    read_template(proxy.chat_template)
+
+
+def api_keys(proxy: ProxyOptions) -> list[str]:
+    return [] if proxy.api_key is None else [proxy.api_key, *(proxy.more_api_keys or ())]
 
 
 def cluster_config(
@@ -227,11 +269,12 @@ def api_config(model: ModelInfo, proxy: ProxyOptions) -> ApiConfig:
         model=model,
         served_model_names=tuple(proxy.served_model_name or [model.name]),
         api_key=proxy.api_key,
-        chat_template=_read_template(proxy.chat_template),
+        more_api_keys=tuple(proxy.more_api_keys or ()),
+        chat_template=read_template(proxy.chat_template),
     )
 
 
-def _read_template(given: str | None) -> str | None:
+def read_template(given: str | None) -> str | None:
     if given is None or (not os.path.exists(given) and ("{{" in given or "{%" in given)):
         return given
     try:

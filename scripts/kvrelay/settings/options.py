@@ -112,7 +112,10 @@ class EngineOptions(Struct, frozen=True, kw_only=True):
     ] = None
     quantization: Annotated[
         str | None,
-        flag("Model", "int8: quantize the weights while they load. w8a8: the activations too."),
+        flag(
+            "Model",
+            "int8 or fp8: quantize the weights while they load. w8a8: int8 activations too.",
+        ),
     ] = None
 
     block_size: Annotated[
@@ -192,10 +195,13 @@ class ProxyOptions(Struct, frozen=True, kw_only=True):
         int, flag("HTTP", "The port to serve on. 0 picks a free one.", min=0, max=65535)
     ] = DEFAULT_PORT
     api_key: Annotated[
-        str | None, flag("HTTP", "Require this bearer token.", envvar=API_KEY_VARIABLE)
+        str | None,
+        flag("HTTP", "Require this bearer token, or one of several.", envvar=API_KEY_VARIABLE),
     ] = None
+    # The keys that follow the first one after --api-key.
+    more_api_keys: Annotated[list[str] | None, Option(hidden=True)] = None
     served_model_name: Annotated[
-        list[str] | None, flag("HTTP", "The model's name in the API. May be repeated.")
+        list[str] | None, flag("HTTP", "The model's name in the API, or several.")
     ] = None
     chat_template: Annotated[
         str | None, flag("HTTP", "A Jinja template, or the path of a file that holds one.")

@@ -10,18 +10,26 @@ import pytest
 from huggingface_hub import constants
 
 from kvrelay.common.checkpoint.resolve import resolve_model
+from kvrelay.common.config import ModelSource
 from kvrelay.common.errors import ConfigError
+from kvrelay.settings.model import ModelOptions, RequestOptions, find_model
 
 NAME = "owner/model"
 COMMIT = "c" * 40
+TAG, TAGGED_COMMIT = "v1.10", "d" * 40
 
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, self.path.partition("?")[0]
-        if path == f"/api/models/{NAME}":
-            files = [{"rfilename": file.name} for file in hub.folder.iterdir()]
-            self.reply(200, json.dumps({"id": NAME, "sha": COMMIT, "siblings": files}).encode())
+        tagged = TAG in path or TAGGED_COMMIT in path
+        folder, self.commit = (hub.tagged, TAGGED_COMMIT) if tagged else (hub.folder, COMMIT)
+        if path in (f"/api/models/{NAME}", f"/api/models/{NAME}/revision/{TAG}"):
+            files = [{"rfilename": file.name} for file in folder.iterdir()]
+            listing = {"id": NAME, "sha": self.commit, "siblings": files}
+            self.reply(200, json.dumps(listing).encode())
+        elif path.startswith(f"/api/models/{NAME}/revision/"):
+            self.reply(404, error="RevisionNotFound")
         elif not path.startswith(f"/{NAME}/resolve/"):
             self.reply(404, error="RepoNotFound")
         elif hub.gated:
@@ -30,7 +38,7 @@ class Handler(BaseHTTPRequestHandler):
             name = path.rpartition("/")[2]
             if self.command == "GET":
                 hub.downloads.append(name)
-            self.reply(200, (hub.folder / name).read_bytes())
+            self.reply(200, (folder / name).read_bytes())
 
     def do_HEAD(self):
         self.do_GET()
@@ -39,7 +47,7 @@ class Handler(BaseHTTPRequestHandler):
         self.send_response(status)
         self.send_header("Content-Length", str(len(body)))
         self.send_header("ETag", f'"{hashlib.sha256(body).hexdigest()}"')
-        self.send_header("X-Repo-Commit", COMMIT)
+        self.send_header("X-Repo-Commit", self.commit)
         if error:
             self.send_header("X-Error-Code", error)
         self.end_headers()
@@ -77,6 +85,37 @@ def test_only_the_needed_files_are_downloaded_and_only_once(hub):
     assert resolve_model(NAME) == model
     assert sorted(hub.downloads) == needed
     assert model.fingerprint == resolve_model(str(hub.folder)).fingerprint
+
+
+def test_a_revision_goes_into_the_download_dir_and_is_found_there_offline(
+    hub, checkpoint, tmp_path, monkeypatch
+):
+    hub.tagged = checkpoint("qwen3")
+    options = ModelSource(revision=TAG, download_dir=str(tmp_path / "mine"))
+    model = resolve_model(NAME, options=options)
+    assert model.fingerprint == resolve_model(str(hub.tagged)).fingerprint
+    assert Path(model.weights_dir).is_relative_to(tmp_path / "mine")
+    assert not list(tmp_path.glob("hub/models*"))
+    with pytest.raises(ConfigError, match=r"at revision v2: .*no such revision"):
+        resolve_model(NAME, options=ModelSource(revision="v2"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert resolve_model(NAME, options=options) == model
+
+
+def test_a_tokenizer_has_its_own_revision_and_needs_no_config(hub, checkpoint):
+    hub.tagged = checkpoint("llama3")
+    (hub.tagged / "config.json").unlink()
+    model = resolve_model(NAME, options=ModelSource(tokenizer_revision=TAG))
+    names = Path(model.weights_dir).name, Path(model.tokenizer_dir).name
+    assert names == (COMMIT, TAGGED_COMMIT)
+
+
+def test_a_parser_that_does_not_fit_is_refused_before_the_weights(hub):
+    with pytest.raises(ConfigError, match="does not fit"):
+        find_model(NAME, "auto", ModelOptions(), RequestOptions(reasoning_parser="qwen3"))
+    assert not any("safetensors" in name for name in hub.downloads)
+    model = find_model(NAME, "auto", ModelOptions(), RequestOptions(tool_call_parser="hermes"))
+    assert model == resolve_model(NAME)
 
 
 def test_dummy_downloads_no_weights(hub):
