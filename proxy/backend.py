@@ -116,8 +116,11 @@ class Backend(Protocol):
     def honours_priority(self) -> bool:
         """False under first come, first served, where a priority other than 0 is refused."""
 
-    async def wait_available(self) -> None:
-        """Return once requests can be served and `max_model_len` is known, or raise Unavailable."""
+    async def wait_available(self, *, queues: bool) -> None:
+        """Return once requests can be served and `max_model_len` is known, or raise Unavailable.
+
+        If the caller `queues` a prompt next, this can raise Overloaded too.
+        """
 
     def submit(self, prompts: list[Prompt]) -> Generation:
         """Start prompts that share one `n`, or raise Overloaded."""

@@ -116,7 +116,8 @@ def test_no_modules_of_scripts_import_each_other_in_a_cycle():
 def test_the_package_imports_only_the_libraries_that_it_requires():
     names = {name for folder in [*MAY_IMPORT, "scripts/kvrelay"] for name in imports(folder)}
     project = PROJECT["project"]
-    requirements = [*project["dependencies"], *project["optional-dependencies"]["ray"]]
+    extras = project["optional-dependencies"]
+    requirements = [*project["dependencies"], *extras["ray"], *extras["otel"]]
     assert undeclared({name.partition(".")[0] for name in names}, requirements) == {"kvrelay"}
 
 
@@ -126,7 +127,8 @@ def test_an_editor_finds_every_import():
     assert set(included) >= {*MAY_IMPORT, "scripts", "tests"}
     names = {name for folder in included for name in imports(folder)}
     project = PROJECT["project"]
-    requirements = [*project["dependencies"], *project["optional-dependencies"]["dev"]]
+    extras = project["optional-dependencies"]
+    requirements = [*project["dependencies"], *extras["dev"], *extras["otel"]]
     ours = undeclared({name.partition(".")[0] for name in names}, requirements)
     missing = set()
     for name in names:

@@ -6,22 +6,49 @@ from importlib.metadata import version
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp
 
 from kvrelay.common.config import ApiConfig
 from kvrelay.proxy.api import requests, responses
-from kvrelay.proxy.api.auth import RequireApiKey
 from kvrelay.proxy.api.errors import EXPECTED_ERRORS, ApiError, as_api_error
 from kvrelay.proxy.api.openapi import Schemas
 from kvrelay.proxy.api.routes import Routes
 from kvrelay.proxy.backend import Backend
+from kvrelay.proxy.http.access import Access
+from kvrelay.proxy.http.config import HttpConfig
+from kvrelay.proxy.http.open_request import open_request
+from kvrelay.proxy.http.supervisor import Supervisor
 
 
-def create_app(config: ApiConfig, backend: Backend) -> FastAPI:
+class _App(FastAPI):
+    supervisor: Supervisor
+
+    def build_middleware_stack(self) -> ASGIApp:
+        """Outside Starlette's own layers, so that a 500 too gets its headers and its log line."""
+        app = self.supervisor.wrap(super().build_middleware_stack())
+        if (cors := self.supervisor.config.cors) is None:
+            return app
+        return CORSMiddleware(
+            app,
+            allow_origins=cors.origins,
+            allow_methods=cors.methods,
+            allow_headers=cors.headers,
+            allow_credentials=cors.credentials,
+            expose_headers=("X-Request-Id", "Retry-After"),
+        )
+
+
+def create_app(
+    config: ApiConfig, backend: Backend, supervisor: Supervisor | None = None
+) -> FastAPI:
     """Loads the tokenizer, and raises ConfigError if it or the chat template cannot work.
 
     Routes added afterwards get the same API key check and the same shape of errors.
     """
-    routes = Routes(config, backend)
+    supervisor = supervisor or Supervisor(HttpConfig())
+    routes = Routes(config, backend, supervisor)
+    access = Access([config.api_key, *config.more_api_keys], supervisor.config)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
@@ -31,20 +58,20 @@ def create_app(config: ApiConfig, backend: Backend) -> FastAPI:
             routes.close()
 
     # FastAPI's documentation pages load their scripts from a CDN, so they are off.
-    app = FastAPI(
+    app = _App(
         title="kvrelay",
         version=version("kvrelay"),
         docs_url=None,
         redoc_url=None,
         lifespan=lifespan,
     )
-    schemas = Schemas(app, config)
+    app.supervisor = supervisor
+    schemas = Schemas(app, config, access)
     _add_routes(app, routes, schemas)
     app.openapi = schemas.document  # type: ignore[method-assign]
     for kind in (*EXPECTED_ERRORS, RequestValidationError, Exception):
         app.add_exception_handler(kind, _error_response)
-    if config.api_key:
-        app.add_middleware(RequireApiKey, key=config.api_key)
+    app.add_middleware(access.wrap)
     return app
 
 
@@ -60,13 +87,19 @@ def _add_routes(app: FastAPI, routes: Routes, schemas: Schemas) -> None:
     app.post("/detokenize", **detokenize)(routes.detokenize)
     app.get("/v1/models", **describe(None, responses.ModelList))(routes.models)
     app.get("/v1/models/{name:path}", **describe(None, responses.ModelCard))(routes.model)
-    app.get("/health", **describe(None, None))(routes.health)
+    probes = {"/health": routes.ready, "/health/ready": routes.ready, "/health/live": routes.live}
+    for path, probe in probes.items():
+        app.get(path, **describe(None, None))(probe)
+        app.head(path, include_in_schema=False)(probe)
+    app.get("/version", **describe(None, None))(routes.version)
     app.get("/cluster", **describe(None, None))(routes.cluster)
 
 
-async def _error_response(_: Request, error: Exception) -> Response:
+async def _error_response(http: Request, error: Exception) -> Response:
     if isinstance(error, RequestValidationError):
         first = error.errors()[0]
         param = ".".join(map(str, first["loc"][1:])) or None
         error = ApiError(400, f"{param}: {first['msg']}" if param else first["msg"], param=param)
-    return as_api_error(error).response()
+    answer = as_api_error(error)
+    open_request(http.scope).failed(answer)
+    return answer.response()

@@ -11,7 +11,6 @@ from kvrelay.proxy.backend import Overloaded, Rejected, Unavailable
 from kvrelay.proxy.text.invalid import InvalidRequest
 
 _MAX_MESSAGE_CHARS = 1000  # a message may quote the request
-_RETRY_SOON = (("Retry-After", "1"),)
 
 
 class ApiError(Exception):
@@ -30,17 +29,29 @@ class ApiError(Exception):
         self.code = code
         self.headers = headers
 
+    @property
+    def kind(self) -> str:
+        kind = "server_error" if self.status >= 500 else "invalid_request_error"
+        return {401: "authentication_error", 429: "rate_limit_error"}.get(self.status, kind)
+
     def body(self) -> bytes:
         message = str(self)
         if len(message) > _MAX_MESSAGE_CHARS:
             message = message[:_MAX_MESSAGE_CHARS] + "..."
         message = message.encode(errors="replace").decode()
-        kind = "server_error" if self.status >= 500 else "invalid_request_error"
-        kind = {401: "authentication_error", 429: "rate_limit_error"}.get(self.status, kind)
-        return msgspec.json.encode(ErrorBody(ErrorDetail(message, kind, self.param, self.code)))
+        detail = ErrorDetail(message, self.kind, self.param, self.code)
+        return msgspec.json.encode(ErrorBody(detail))
+
+    def event(self) -> bytes:
+        """The end of a stream that has failed."""
+        return b"data: %b\n\n" % self.body()
 
     def response(self) -> Response:
         return Response(self.body(), self.status, self.headers, "application/json")
+
+
+def retry_soon(status: int, message: str, code: str) -> ApiError:
+    return ApiError(status, message, code=code, headers={"Retry-After": "1"})
 
 
 EXPECTED_ERRORS = (ApiError, InvalidRequest, Rejected, Overloaded, Unavailable, HTTPException)
@@ -56,11 +67,11 @@ def as_api_error(error: Exception) -> ApiError:
         case Rejected():
             return ApiError(400, str(error) or "A worker refused the request.")
         case Overloaded():
-            message = str(error) or "The queue is full."
-            return ApiError(429, message, code="overloaded", headers=dict(_RETRY_SOON))
+            return retry_soon(429, str(error) or "The queue is full.", "overloaded")
         case Unavailable():
-            message = str(error) or "No worker is available."
-            return ApiError(503, message, code="unavailable", headers=dict(_RETRY_SOON))
+            return retry_soon(503, str(error) or "No worker is available.", "unavailable")
+        case HTTPException() if isinstance(error.__cause__, ApiError):
+            return error.__cause__  # FastAPI wraps what is raised while it reads a body
         case HTTPException():
             return ApiError(error.status_code, error.detail, headers=error.headers)
     return ApiError(500, "The server failed. Its log has the cause.")

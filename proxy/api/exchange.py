@@ -2,24 +2,34 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from concurrent.futures import Executor
+from typing import TypeVar
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from kvrelay.common.protocol.vocabulary import Vocabulary
+from kvrelay.proxy.api import footprint
 from kvrelay.proxy.api.errors import EXPECTED_ERRORS, as_api_error
 from kvrelay.proxy.api.planner import Plan
 from kvrelay.proxy.api.render import Renderer
 from kvrelay.proxy.backend import Delta, Generation
+from kvrelay.proxy.http.open_request import EVENT_STREAM, OpenRequest
 from kvrelay.proxy.text.choices import ChoiceReader, Piece, Transcript
 
 logger = logging.getLogger(__name__)
 
+Given = TypeVar("Given")
+Result = TypeVar("Result")
+
 # Tokens and alternatives that the event loop handles at once; more go to a thread.
 _INLINE_WORK = 512
+# That thread serves all requests in turn, with at most this much work or output for each.
+_TURN_WORK = 4096
+_TURN_BYTES = 128 << 10
 _STREAM_HEADERS = (
-    (b"content-type", b"text/event-stream; charset=utf-8"),
+    EVENT_STREAM,
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx holds the events back
 )
@@ -42,7 +52,10 @@ class WhileConnected(Response):
             if responding.cancel():
                 await asyncio.wait((responding,))
         if not responding.cancelled():
-            responding.result()
+            try:
+                responding.result()
+            finally:
+                del responding  # or its error's traceback holds the request until a collection
 
 
 async def _hang_up(receive: Receive) -> None:
@@ -54,53 +67,102 @@ class Exchange:
     """Reads a generation through the text pipeline. The caller closes the generation."""
 
     def __init__(
-        self, plan: Plan, generation: Generation, renderer: Renderer, vocabulary: Vocabulary
+        self,
+        plan: Plan,
+        generation: Generation,
+        renderer: Renderer,
+        vocabulary: Vocabulary,
+        thread: Executor,
+        request: OpenRequest,
     ) -> None:
         self._generation = generation
         self._renderer = renderer
         self._vocabulary = vocabulary
+        self._thread = thread
+        self._request = request
         self._rules = plan.rules
         self._readers: dict[int, ChoiceReader] = {}
+        self._stopped: set[int] = set()
         self._choices = len(plan.prompts) * plan.prompts[0].n
         self._token_work = 1 + (plan.prompts[0].sampling.logprobs or 0)
         self._prompt_work = renderer.prompt_work
+        self._unsent_token_bytes = footprint.unsent_token_bytes(plan)
+        self._sent_tokens = 0
+
+    def held_bytes(self) -> int:
+        generated = self._generation.generated
+        unsent = generated - self._sent_tokens
+        return generated * footprint.TOKEN_BYTES + unsent * self._unsent_token_bytes
 
     async def stream(self, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        json = self._renderer.json
         try:
             while deltas := await self._generation.read():
-                if self._is_light(deltas):
-                    events = self._events(self._end_stopped(self._read(deltas)))
-                else:
-                    pieces = self._end_stopped(await asyncio.to_thread(self._read, deltas))
-                    events = await asyncio.to_thread(self._events, pieces)
-                if events:
-                    await send({"type": "http.response.body", "body": events, "more_body": True})
-            events = self._renderer.last_events()
+                generated = self._generation.generated
+                if not self._is_light(deltas):
+                    async for pieces in self._read_in_turns(deltas):
+                        events = map(self._renderer.event, pieces)
+                        await self._send_in_turns(send, (p for e in events for p in json.parts(e)))
+                elif body := b"".join(
+                    map(self._renderer.event, self._end_stopped(self._read(deltas)))
+                ):
+                    body = json.whole(body)
+                    await send({"type": "http.response.body", "body": body, "more_body": True})
+                self._sent_tokens = generated
+            body = self._renderer.last_events()
         except Exception as error:
             if not isinstance(error, EXPECTED_ERRORS):
                 logger.exception("A stream failed")
-            events = b"data: %b\n\n" % as_api_error(error).body()
+            self._request.failed(answer := as_api_error(error))
+            body = answer.event()
         self._generation.close()  # a client that has stopped reading can block the last send
-        await send({"type": "http.response.body", "body": events})
+        await send({"type": "http.response.body", "body": body})
 
     async def whole(self, send: Send) -> None:
         transcripts = [Transcript(index) for index in range(self._choices)]
-        work = self._choices * self._prompt_work
+
+        def add(pieces: list[Piece]) -> None:
+            for piece in pieces:
+                transcripts[piece.index].add(piece)
+
         while deltas := await self._generation.read():
             if self._is_light(deltas):
-                pieces = self._read(deltas)
+                add(self._end_stopped(self._read(deltas)))
             else:
-                pieces = await asyncio.to_thread(self._read, deltas)
-            for piece in self._end_stopped(pieces):
-                transcripts[piece.index].add(piece)
-                work += len(piece.tokens) * self._token_work
+                async for pieces in self._read_in_turns(deltas):
+                    add(pieces)
         self._generation.close()
 
-        def render() -> bytes:
-            return self._renderer.whole([transcript.joined() for transcript in transcripts])
+        def parts() -> Iterator[bytes]:
+            body = self._renderer.whole([transcript.joined() for transcript in transcripts])
+            yield from self._renderer.json.parts(body)
 
-        await send_json(send, render() if work <= _INLINE_WORK else await asyncio.to_thread(render))
+        work = self._choices * self._prompt_work + self._generation.generated * self._token_work
+        rest = parts()
+        body = b"".join(rest) if work <= _INLINE_WORK else await self._in_thread(_some, rest)
+        more = work > _INLINE_WORK and len(body) >= _TURN_BYTES
+        headers = [(b"content-type", b"application/json")]
+        headers += [] if more else [(b"content-length", b"%d" % len(body))]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        await send({"type": "http.response.body", "body": body, "more_body": more})
+        if more:
+            await self._send_in_turns(send, rest)
+            await send({"type": "http.response.body", "body": b""})
+
+    async def _read_in_turns(self, deltas: list[Delta]) -> AsyncIterator[list[Piece]]:
+        for some in _in_turns(deltas, max(1, _TURN_WORK // self._token_work)):
+            unstopped = [delta for delta in some if delta.index not in self._stopped]
+            yield self._end_stopped(await self._in_thread(self._read, unstopped))
+
+    async def _send_in_turns(self, send: Send, parts: Iterator[bytes]) -> None:
+        more = True
+        while more and (body := await self._in_thread(_some, parts)):
+            await send({"type": "http.response.body", "body": body, "more_body": True})
+            more = len(body) >= _TURN_BYTES
+
+    def _in_thread(self, work: Callable[[Given], Result], given: Given) -> Awaitable[Result]:
+        return asyncio.get_running_loop().run_in_executor(self._thread, work, given)
 
     def _is_light(self, deltas: list[Delta]) -> bool:
         work = 0
@@ -124,13 +186,32 @@ class Exchange:
         for piece in pieces:
             if isinstance(piece.stop_reason, str):
                 self._generation.stop(piece.index)
+                self._stopped.add(piece.index)
         return pieces
 
-    def _events(self, pieces: list[Piece]) -> bytes:
-        return b"".join(map(self._renderer.event, pieces))
+
+def _in_turns(deltas: list[Delta], most_tokens: int) -> Iterator[list[Delta]]:
+    """The same tokens, in groups of at most so many. A choice is in a group at most once."""
+    group: list[Delta] = []
+    room = most_tokens
+    for delta in deltas:
+        start = 0
+        while len(delta.tokens) - start > room:
+            part = slice(start, start := start + room)
+            if room:
+                logprobs = delta.logprobs and delta.logprobs[part]
+                group.append(Delta(delta.index, delta.tokens[part], logprobs, None))
+            yield group
+            group, room = [], most_tokens
+        logprobs = delta.logprobs and delta.logprobs[start:]
+        group.append(Delta(delta.index, delta.tokens[start:], logprobs, delta.finish))
+        room -= len(delta.tokens) - start
+    yield group
 
 
-async def send_json(send: Send, body: bytes) -> None:
-    headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
-    await send({"type": "http.response.start", "status": 200, "headers": headers})
-    await send({"type": "http.response.body", "body": body})
+def _some(parts: Iterator[bytes]) -> bytes:
+    """Fewer than `_TURN_BYTES` only at the end."""
+    taken = bytearray()
+    while len(taken) < _TURN_BYTES and (part := next(parts, None)) is not None:
+        taken += part
+    return bytes(taken)

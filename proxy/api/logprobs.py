@@ -1,17 +1,16 @@
 """Writes log-probabilities in the three shapes that responses use."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
+from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 import msgspec
 
 from kvrelay.common.protocol.request import Logprobs
 from kvrelay.common.protocol.vocabulary import Vocabulary
+from kvrelay.proxy.api.long_json import LongJson
 from kvrelay.proxy.api.responses import ChatLogprobs, CompletionLogprobs
 from kvrelay.proxy.text.detokenizer import Detokenizer
-
-_ROWS_PER_CALL = 64
 
 
 def ranked(token: int, entry: Logprobs, count: int) -> Iterator[tuple[int, float, int | None]]:
@@ -34,19 +33,26 @@ def prompt_offsets(vocabulary: Vocabulary, tokens: list[int], text: str) -> list
 
 
 class LogprobWriter:
-    def __init__(self, vocabulary: Vocabulary, *, as_token_ids: bool) -> None:
+    def __init__(self, vocabulary: Vocabulary, json: LongJson, *, as_token_ids: bool) -> None:
+        self._array = json.array
         self._token_bytes = vocabulary.token_bytes
         self._label = "token_id:{}".format if as_token_ids else vocabulary.label
 
     def for_completion(
-        self, tokens: list[int], entries: Sequence[Logprobs | None], offsets: list[int], count: int
+        self,
+        tokens: list[int],
+        entries: list[Sequence[Logprobs | None]],
+        offsets: list[int],
+        count: int,
     ) -> CompletionLogprobs:
-        pairs = zip(tokens, entries, strict=True)
+        """`entries`, chained, has one for each token."""
+        pairs, length = zip(tokens, chain(*entries), strict=True), len(tokens)
+        tops = (entry and self._by_label(token, entry, count) for token, entry in pairs)
         return CompletionLogprobs(
-            tokens=_rows(map(self._label, tokens)),
-            token_logprobs=_rows(entry and entry.logprob for entry in entries),
-            top_logprobs=_rows(entry and self._by_label(t, entry, count) for t, entry in pairs),
-            text_offset=_rows(offsets),
+            tokens=self._array(map(self._label, tokens), length),
+            token_logprobs=self._array((e and e.logprob for e in chain(*entries)), length),
+            top_logprobs=self._array(tops, length),
+            text_offset=self._array(offsets, length),
         )
 
     def for_chat(self, tokens: list[int], entries: Sequence[Logprobs]) -> ChatLogprobs:
@@ -54,7 +60,7 @@ class LogprobWriter:
             top = list(map(self._described, entry.top_ids, entry.top_logprobs))
             return {**self._described(token, entry.logprob), "top_logprobs": top}
 
-        return ChatLogprobs(_rows(map(row, tokens, entries)))
+        return ChatLogprobs(self._array(map(row, tokens, entries), len(tokens)))
 
     def for_prompt(self, tokens: list[int], entries: Sequence[Logprobs], count: int) -> msgspec.Raw:
         """vLLM's `prompt_logprobs`."""
@@ -67,7 +73,7 @@ class LogprobWriter:
                     for top_id, logprob, rank in ranked(token, entry, count)
                 }
 
-        return _rows(rows())
+        return self._array(rows(), len(tokens))
 
     def _by_label(self, token: int, entry: Logprobs, count: int) -> dict[str, float]:
         top: dict[str, float] = {}
@@ -81,11 +87,3 @@ class LogprobWriter:
             "logprob": logprob,
             "bytes": [*self._token_bytes[token]],
         }
-
-
-def _rows(rows: Iterable[object]) -> msgspec.Raw:
-    """Encode an array in slices: one long call would hold the GIL, even in a thread."""
-    rows, slices = iter(rows), []
-    while some := list(islice(rows, _ROWS_PER_CALL)):
-        slices.append(msgspec.json.encode(some)[1:-1])
-    return msgspec.Raw(b"[%b]" % b",".join(slices))

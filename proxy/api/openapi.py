@@ -6,9 +6,9 @@ import msgspec
 from fastapi import FastAPI
 
 from kvrelay.common.config import ApiConfig
-from kvrelay.proxy.api.auth import OPEN_PATHS
 from kvrelay.proxy.api.responses import ErrorBody
 from kvrelay.proxy.api.unsupported import UNSUPPORTED
+from kvrelay.proxy.http.access import Access
 
 _REFERENCE = "#/components/schemas/{name}"
 
@@ -16,7 +16,8 @@ _REFERENCE = "#/components/schemas/{name}"
 class Schemas:
     """Collects the types that routes name, and adds them when the document is first asked for."""
 
-    def __init__(self, app: FastAPI, config: ApiConfig) -> None:
+    def __init__(self, app: FastAPI, config: ApiConfig, access: Access) -> None:
+        self._access = access
         self._generate = app.openapi
         self._config = config
         self._types: list[type] = []
@@ -51,14 +52,14 @@ class Schemas:
         ]
         components = document.setdefault("components", {})
         components.setdefault("schemas", {}).update(schemas)
-        if self._config.api_key:
+        if any(map(self._access.guards, document["paths"])):
             components["securitySchemes"] = {"apiKey": {"type": "http", "scheme": "bearer"}}
         for path, operations in document["paths"].items():
             for operation in operations.values():
                 # Routes added later too answer a bad value with a 400, whatever FastAPI assumes.
                 operation["responses"].pop("422", None)
                 operation["responses"] |= {"4XX": self._error, "503": self._error}
-                if self._config.api_key and path not in OPEN_PATHS:
+                if self._access.guards(path):
                     operation["security"] = [{"apiKey": []}]
         return document
 

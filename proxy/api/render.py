@@ -1,8 +1,9 @@
 """Writes pieces as the chunks of a stream or as a whole response."""
 
-import secrets
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import msgspec
 from msgspec import UNSET
@@ -10,6 +11,7 @@ from msgspec import UNSET
 from kvrelay.common.protocol.request import Logprobs
 from kvrelay.common.protocol.vocabulary import Vocabulary
 from kvrelay.proxy.api.logprobs import LogprobWriter, prompt_offsets
+from kvrelay.proxy.api.long_json import LongJson
 from kvrelay.proxy.api.planner import Plan
 from kvrelay.proxy.api.requests import (
     ChatRequest,
@@ -36,7 +38,10 @@ from kvrelay.proxy.text.tool_calls import CallDelta
 
 
 class Renderer(ABC):
-    """What the two routes share: usage, events and the end of a response."""
+    """What the two routes share: usage, events and the end of a response.
+
+    What it returns must go through `json`, which fills in the long arrays.
+    """
 
     def __init__(
         self, request: GenerationRequest, plan: Plan, generation: Generation, vocabulary: Vocabulary
@@ -47,8 +52,9 @@ class Renderer(ABC):
         self._vocabulary = vocabulary
         self._options = request.stream_options or StreamOptions()
         as_token_ids = bool(request.return_tokens_as_token_ids)
-        self._logprobs = LogprobWriter(vocabulary, as_token_ids=as_token_ids)
-        self._id = request.request_id or secrets.token_hex(16)
+        self.json = LongJson()
+        self._logprobs = LogprobWriter(vocabulary, self.json, as_token_ids=as_token_ids)
+        self._id = request.request_id
         self._model = request.model or ""
         self._created = int(time.time())
         self._prompt_tokens = sum(len(prompt.tokens) for prompt in plan.prompts)
@@ -91,6 +97,11 @@ class Renderer(ABC):
     @abstractmethod
     def _envelope(self, pieces: list[Piece]) -> Envelope: ...
 
+    def _choices(self, render: Callable[[Piece], object], pieces: list[Piece]) -> Any:
+        if len(pieces) == 1:
+            return [render(pieces[0])]
+        return self.json.array(map(render, pieces), len(pieces), step=1)
+
     def _closing(self, pieces: list[Piece], *, with_usage: bool) -> bytes:
         body = self._envelope(pieces)
         if with_usage:
@@ -116,7 +127,7 @@ class CompletionRenderer(Renderer):
     _request: CompletionRequest
 
     def _envelope(self, pieces: list[Piece]) -> Envelope:
-        choices = [self._choice(piece) for piece in pieces]
+        choices = self._choices(self._choice, pieces)
         return Completion(
             f"cmpl-{self._id}", "text_completion", self._created, self._model, choices
         )
@@ -148,13 +159,13 @@ class CompletionRenderer(Renderer):
 
     def _choice_logprobs(self, piece: Piece, number: int, count: int) -> CompletionLogprobs:
         tokens, offsets = piece.tokens, piece.offsets
-        entries: list[Logprobs | None] = [*(piece.logprobs or ())]
+        entries: list[Sequence[Logprobs | None]] = [piece.logprobs or ()]
         if self._request.echo:
             echo, prompt = self._echo(number), self._plan.prompts[number].tokens
             offsets = [len(echo) + offset for offset in offsets]
             if piece.first:
                 tokens = prompt + tokens
-                entries = [None, *(self._generation.reports[number].logprobs or ()), *entries]
+                entries = [[None], self._generation.reports[number].logprobs or (), *entries]
                 offsets = prompt_offsets(self._vocabulary, prompt, echo) + offsets
         return self._logprobs.for_completion(tokens, entries, offsets, count)
 
@@ -165,7 +176,7 @@ class ChatRenderer(Renderer):
 
     def _envelope(self, pieces: list[Piece]) -> Envelope:
         kind = "chat.completion.chunk" if self._request.stream else "chat.completion"
-        choices = [self._choice(piece) for piece in pieces]
+        choices = self._choices(self._choice, pieces)
         body = ChatCompletion(f"chatcmpl-{self._id}", kind, self._created, self._model, choices)
         if not self._prompt_sent:
             self._prompt_sent = True

@@ -6,7 +6,7 @@ from msgspec import UNSET, Meta, Struct, UnsetType
 
 from kvrelay.proxy.backend import Breakdown
 
-# An array that may be long is encoded beforehand, a row at a time, and held as msgspec.Raw.
+# An array that may be long is held as the msgspec.Raw that LongJson.array gives.
 Rows = Annotated[Any, Meta(extra_json_schema={"type": "array"})]
 
 

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import version
 from typing import TypeVar
 
 import msgspec
@@ -12,7 +13,7 @@ from starlette.responses import Response
 from starlette.types import Send
 
 from kvrelay.common.config import ApiConfig
-from kvrelay.proxy.api import limits
+from kvrelay.proxy.api import footprint, limits
 from kvrelay.proxy.api.constraints import may_need_grammar
 from kvrelay.proxy.api.errors import ApiError
 from kvrelay.proxy.api.exchange import Exchange, WhileConnected
@@ -28,6 +29,8 @@ from kvrelay.proxy.api.requests import (
 )
 from kvrelay.proxy.api.responses import Detokenized, ModelCard, ModelList, Tokenized
 from kvrelay.proxy.backend import Backend, Unavailable
+from kvrelay.proxy.http.open_request import OpenRequest, open_request
+from kvrelay.proxy.http.supervisor import Supervisor, shutting_down
 from kvrelay.proxy.text.invalid import InvalidRequest
 
 Body = TypeVar("Body", bound=GenerationRequest)
@@ -37,7 +40,9 @@ _LARGE_BODY_BYTES = 256 << 10
 
 
 class Routes:
-    def __init__(self, config: ApiConfig, backend: Backend) -> None:
+    def __init__(self, config: ApiConfig, backend: Backend, supervisor: Supervisor) -> None:
+        self._supervisor = supervisor
+        self._version = version("kvrelay")
         self._config = config
         self._backend = backend
         self._planner = Planner(config.model, config.chat_template)
@@ -50,28 +55,26 @@ class Routes:
         self._plain_pool = ThreadPoolExecutor(4, "plan")
         self._grammar_pool = ThreadPoolExecutor(4, "plan-grammar")
         self._large_pool = ThreadPoolExecutor(2, "plan-large")
+        self._render_pool = ThreadPoolExecutor(1, "render")  # more would only take the GIL
 
     def close(self) -> None:
-        for pool in (self._plain_pool, self._grammar_pool, self._large_pool):
+        for pool in (self._plain_pool, self._grammar_pool, self._large_pool, self._render_pool):
             pool.shutdown(wait=False, cancel_futures=True)
         self._planner.close()
 
     async def completions(self, http: Request) -> Response:
         """Continue a text, a list of token ids, or a batch of either."""
-        data = await read_body(http)
-        request = self._completion_parser.parse(data)
-        return self._generate(request, len(data), self._planner.completion, CompletionRenderer)
+        request, size = await self._read(http, self._completion_parser)
+        return self._generate(http, request, size, self._planner.completion, CompletionRenderer)
 
     async def chat_completions(self, http: Request) -> Response:
         """Reply to a conversation."""
-        data = await read_body(http)
-        request = self._chat_parser.parse(data)
-        return self._generate(request, len(data), self._planner.chat, ChatRenderer)
+        request, size = await self._read(http, self._chat_parser)
+        return self._generate(http, request, size, self._planner.chat, ChatRenderer)
 
     async def tokenize(self, http: Request) -> Response:
         """The tokens of a text, or of a conversation in the chat template."""
-        data = await read_body(http)
-        request = self._tokenize_parser.parse(data)
+        request, size = await self._read(http, self._tokenize_parser)
         self._check_model(request.model)
         context = await self._context()
 
@@ -82,16 +85,15 @@ class Routes:
             )
             return _json(Tokenized(len(tokens), context, tokens, names))
 
-        return await self._off_loop(answer, len(data))
+        return await self._off_loop(answer, size)
 
     async def detokenize(self, http: Request) -> Response:
         """The text of a list of token ids."""
-        data = await read_body(http)
-        request = self._detokenize_parser.parse(data)
+        request, size = await self._read(http, self._detokenize_parser)
         self._check_model(request.model)
         context = await self._context()
         return await self._off_loop(
-            lambda: _json(Detokenized(self._planner.detokenize(request, context))), len(data)
+            lambda: _json(Detokenized(self._planner.detokenize(request, context))), size
         )
 
     async def models(self) -> Response:
@@ -104,8 +106,18 @@ class Routes:
         self._check_model(name)
         return _json(self._card(name or self._config.served_model_names[0], await self._context()))
 
-    async def health(self) -> Response:
-        """200 while requests can be served."""
+    async def live(self) -> Response:
+        """200 for as long as the proxy runs."""
+        return _json({"status": "ok"})
+
+    async def version(self) -> Response:
+        """The release of kvrelay."""
+        return _json({"version": self._version})
+
+    async def ready(self) -> Response:
+        """200 while requests can be served, and the server is not stopping."""
+        if self._supervisor.state != "serving":
+            raise shutting_down()
         if not self._backend.healthy:
             raise Unavailable("The cluster cannot serve requests now.")
         return _json({"status": "ok"})
@@ -114,8 +126,19 @@ class Routes:
         """The workers, with their queues, pools and counters."""
         return _json(await self._backend.describe())
 
+    async def _read(self, http: Request, parser: BodyParser[Result]) -> tuple[Result, int]:
+        """The request, and the size of its body."""
+        data, marks = await read_body(http)
+        opened = open_request(http.scope)
+        if len(data) <= _LARGE_BODY_BYTES:
+            opened.hold(footprint.parsed_bytes(data, marks))
+            return parser.parse(data), len(data)
+        opened.hold(await self._off_loop(lambda: footprint.parsed_bytes(data, marks), len(data)))
+        return await self._off_loop(lambda: parser.parse(data), len(data)), len(data)
+
     def _generate(
         self,
+        http: Request,
         request: Body,
         body_bytes: int,
         make_plan: Callable[[Body, Capacity], Plan],
@@ -124,17 +147,25 @@ class Routes:
         self._check_model(request.model)
         request.model = self._config.served_model_names[0]
         _check_stream_options(request)
+        opened = open_request(http.scope)
+        _share_id(request, opened)
 
         async def respond(send: Send) -> None:
-            capacity = Capacity(await self._context(), self._backend.honours_priority)
+            capacity = Capacity(await self._context(queues=True), self._backend.honours_priority)
             plan = await self._off_loop(
                 lambda: make_plan(request, capacity), body_bytes, grammar=may_need_grammar(request)
             )
-            generation = self._backend.submit(plan.prompts)
+            footprint.fit_answer(plan, request, opened.limit_bytes)
+            opened.hold(footprint.planned_bytes(plan, body_bytes))
+            opened.prompt_tokens = sum(len(prompt.tokens) for prompt in plan.prompts)
+            generation = opened.generation = self._backend.submit(plan.prompts)
             try:
                 vocabulary = self._planner.vocabulary
                 renderer = renderer_type(request, plan, generation, vocabulary)
-                exchange = Exchange(plan, generation, renderer, vocabulary)
+                exchange = Exchange(
+                    plan, generation, renderer, vocabulary, self._render_pool, opened
+                )
+                opened.growth = exchange.held_bytes
                 await (exchange.stream(send) if request.stream else exchange.whole(send))
             finally:
                 generation.close()
@@ -149,8 +180,8 @@ class Routes:
             pool = self._large_pool
         return await asyncio.get_running_loop().run_in_executor(pool, work)
 
-    async def _context(self) -> int:
-        await self._backend.wait_available()
+    async def _context(self, *, queues: bool = False) -> int:
+        await self._backend.wait_available(queues=queues)
         return self._backend.max_model_len
 
     def _card(self, name: str, context: int) -> ModelCard:
@@ -164,25 +195,27 @@ class Routes:
             raise ApiError(404, message, param="model", code="model_not_found")
 
 
-async def read_body(http: Request) -> bytes:
-    """The request's body, or a 413 as soon as it is known to be too large."""
-    too_large = f"The body is larger than {limits.MAX_BODY_BYTES} bytes."
-    if float(http.headers.get("content-length", 0)) > limits.MAX_BODY_BYTES:
-        raise ApiError(413, too_large, code="body_too_large")
-    parts, size, marks = [], 0, 0
+async def read_body(http: Request) -> tuple[bytes, int]:
+    """The body and its count of marks, or a 413 as soon as it is known to be too large."""
+    parts, marks = [], 0
     try:
         async for part in http.stream():
             parts.append(part)
-            size += len(part)
             marks += count_marks(part)
-            if size > limits.MAX_BODY_BYTES:
-                raise ApiError(413, too_large, code="body_too_large")
             if marks > limits.MAX_BODY_MARKS:
                 message = f"The body has more than {limits.MAX_BODY_MARKS} brackets and quotes."
                 raise ApiError(413, message, code="body_too_large")
     except ClientDisconnect:
         raise ApiError(400, "The body ended early.") from None
-    return b"".join(parts)
+    return b"".join(parts), marks
+
+
+def _share_id(request: GenerationRequest, opened: OpenRequest) -> None:
+    """The body's `request_id` and the `X-Request-Id` header each stand in for the other."""
+    given = request.request_id
+    if given and not opened.given_id and given.isascii() and given.isprintable():
+        opened.id = given.strip() or opened.id
+    request.request_id = given or opened.id
 
 
 def _check_stream_options(request: GenerationRequest) -> None:

@@ -75,14 +75,15 @@ class ClusterService:
         identity = self.cluster.workers.identity
         return identity is not None and identity.scheduling_policy == "priority"
 
-    async def wait_available(self) -> None:
+    async def wait_available(self, *, queues: bool) -> None:
         config, dispatcher = self.cluster.config, self.cluster.dispatcher
-        dispatcher.check_capacity(1)
+        if queues:
+            dispatcher.check_capacity(1)
         if self.healthy:
             return
-        if dispatcher.admitted + self._waiting_for_workers >= config.max_requests:
+        if queues and dispatcher.admitted + self._waiting_for_workers >= config.max_requests:
             raise Overloaded(f"the queue is full ({config.max_requests} requests)")
-        self._waiting_for_workers += 1
+        self._waiting_for_workers += queues
         try:
             async with asyncio.timeout(config.no_worker_timeout_s):
                 while not self.healthy:  # noqa: ASYNC110 - it is rare, and one tick is soon enough
@@ -90,7 +91,7 @@ class ClusterService:
         except TimeoutError:
             raise no_worker(config) from None
         finally:
-            self._waiting_for_workers -= 1
+            self._waiting_for_workers -= queues
 
     def submit(self, prompts: list[Prompt]) -> ClusterGeneration:
         return self.cluster.dispatcher.submit(prompts)

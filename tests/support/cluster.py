@@ -169,7 +169,8 @@ class Cluster(Client):
     def __enter__(self):
         def up():
             assert self.command.process.poll() is None, self.command.output
-            return "curl " in self.command.output and self.health() == 200
+            announced = any(word in self.command.output for word in ("curl ", '"serving"'))
+            return announced and self.health() == 200
 
         try:
             until(up, "the cluster to start", 240)

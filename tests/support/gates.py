@@ -1,6 +1,7 @@
 """Holds real workers in a phase, so that a fault lands where a test wants it."""
 
 import contextlib
+import os
 from pathlib import Path
 
 POISON_SEED = 666  # a request with this seed kills each worker that runs it
@@ -10,7 +11,8 @@ class Gates:
     def __init__(self, folder):
         self._folder = folder
         hooks = Path(__file__).parent / "hooks"
-        self.env = {"KVRELAY_TEST_GATES": str(folder), "PYTHONPATH": str(hooks)}
+        path = os.pathsep.join(filter(None, [str(hooks), os.environ.get("PYTHONPATH")]))
+        self.env = {"KVRELAY_TEST_GATES": str(folder), "PYTHONPATH": path}
 
     def holding(self, what, workers):
         """While this lasts, the workers' next "step" or "transfer" does not end."""

@@ -7,7 +7,9 @@ import pytest
 import uvicorn
 from fastapi import Request, Response
 
-from kvrelay.proxy.api.auth import RequireApiKey
+from kvrelay.proxy.http.access import Access
+from kvrelay.proxy.http.config import HttpConfig
+from kvrelay.proxy.http.supervisor import Supervisor
 from support.scenes import MonitoredSimulation
 
 
@@ -17,8 +19,8 @@ class Served:
     def __init__(self, sim, key, prefix):
         self.sim, self.lock, self.paths = sim, threading.Lock(), []
         self.reply = None  # set, it answers every request in the routes' place
-        self._app = RequireApiKey(sim.app, key) if key else sim.app
         self._prefix = prefix  # taken off each path, as a gateway would
+        self._app = Supervisor(HttpConfig()).wrap(Access([key], HttpConfig()).wrap(sim.app))
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}{prefix}"
         config = uvicorn.Config(self._handle, interface="asgi3", lifespan="off", log_config=None)

@@ -28,7 +28,7 @@ _PR_SET_PDEATHSIG = 1
 @contextlib.asynccontextmanager
 async def serving(arguments: list[str], start_timeout_s: float) -> AsyncIterator[Address]:
     """Ready on entry. A failure to start is a ConfigError in the server's own words."""
-    port = _free_port()
+    port = free_port()
     # Its own key keeps other clients, and so their load, off the server.
     address = Address(f"http://127.0.0.1:{port}", api_key=secrets.token_hex(16))
     with tempfile.TemporaryFile() as log:
@@ -40,7 +40,7 @@ async def serving(arguments: list[str], start_timeout_s: float) -> AsyncIterator
             _stop(process)
 
 
-def _free_port() -> int:
+def free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port: int = probe.getsockname()[1]

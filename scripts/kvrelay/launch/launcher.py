@@ -2,6 +2,7 @@
 
 import logging
 import selectors
+import signal
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from msgspec.structs import replace
 from kvrelay.common.errors import ConfigError
 from kvrelay.launch.child import ChildEvent, Fatal, Frozen, Joined, LinkFailed, Started
 from kvrelay.launch.supervised import Child, LocalChild, read_events
-from kvrelay.process.proxy import ProxySpec
+from kvrelay.process.proxy import DRAIN_SIGNAL, STOP_SIGNAL, ProxySpec, stopping_signals
 from kvrelay.worker.leader import WorkerSpec
 
 log = logging.getLogger(__name__)
@@ -21,6 +22,7 @@ log = logging.getLogger(__name__)
 FIRST_BACKOFF_S = 0.25
 LONGEST_BACKOFF_S = 30.0
 STEADY_S = 2.0  # a process that served this long is restarted without its predecessors' back-off
+EXIT_S = 8.0  # for the proxy's last errors, log lines and spans, before it is killed
 
 
 def next_backoff_s(last_s: float, served_s: float) -> float:
@@ -53,12 +55,16 @@ class Launcher:
         self._announce = announce
         self._start_worker = start_worker
         self._selector = selectors.DefaultSelector()
-        self._started = False
+        self._started = self._stopping = self._stopped = False
+        self._drain_s = proxy.http.shutdown_delay_s + proxy.http.shutdown_timeout_s
 
     def run(self) -> None:
-        """Until interrupted. Before the cluster is up, any failure is a ConfigError."""
+        """Until a signal has stopped the proxy. Before the cluster is up, any failure is fatal."""
+        signals = [*stopping_signals(), signal.SIGALRM]
         try:
-            while True:
+            for number in signals:
+                signal.signal(number, lambda number, _: self._signalled(number))
+            while not self._stopped:
                 for process in self._processes:
                     if process.start_at_s is not None and process.start_at_s <= time.monotonic():
                         self._start(process)
@@ -66,7 +72,19 @@ class Launcher:
                 for key, _ in self._selector.select(min(due) - time.monotonic() if due else None):
                     self._read(key.data)
         finally:
+            for number in signals:
+                signal.signal(number, signal.SIG_IGN)
             self._stop_all()
+
+    def _signalled(self, number: int) -> None:
+        """The first SIGTERM drains the proxy, and lost workers are still replaced meanwhile."""
+        proxy = self._processes[-1].child
+        if number == signal.SIGALRM or not isinstance(proxy, LocalChild):
+            raise KeyboardInterrupt
+        drains = number == signal.SIGTERM and self._started and not self._stopping
+        self._stopping = True
+        proxy.send_signal(DRAIN_SIGNAL if drains else STOP_SIGNAL)
+        signal.setitimer(signal.ITIMER_REAL, EXIT_S + self._drain_s * drains)
 
     def _start(self, process: _Supervised) -> None:
         if isinstance(process.spec, ProxySpec):
@@ -116,6 +134,11 @@ class Launcher:
     def _exited(self, process: _Supervised) -> None:
         assert process.child is not None
         (clean, how), process.child = process.child.wait(), None
+        if self._stopping and (isinstance(process.spec, ProxySpec) or not self._started):
+            self._stopped = True
+            if not clean and process.serving_since_s is not None:
+                raise ConfigError(f"{process.name} {how} while the server was stopping")
+            return
         if not self._started:
             raise ConfigError(f"{process.name} {how} while the cluster was starting")
         if isinstance(process.spec, ProxySpec):

@@ -11,6 +11,7 @@ from kvrelay.common.errors import ConfigError
 from kvrelay.common.protocol.endpoint import Endpoint
 from kvrelay.launch.ray.connection import connected
 from kvrelay.launch.supervised import Child, LocalChild
+from kvrelay.process.logs import tell
 from kvrelay.settings import placement
 from kvrelay.settings.options import EngineOptions, WorkerOptions
 from kvrelay.settings.placement import Place
@@ -63,7 +64,7 @@ class ThisHost:
 
     def place_on_all_gpus(self, planner: "GpuPlanner") -> tuple["GpuPlan", list[Place]]:
         plan = planner.choose()
-        print(planner.explain(plan), flush=True)
+        tell(planner.explain(plan))
         gpus = ",".join(map(str, plan.gpus))
         return plan, placement.place_workers(len(plan.sizes), self._device, gpus, plan.sizes)
 

@@ -1,6 +1,7 @@
 """What a cluster prints when it is ready."""
 
 import json
+import logging
 import shlex
 import socket
 from pathlib import Path
@@ -11,6 +12,9 @@ from rich.table import Table
 
 from kvrelay.common.config import ApiConfig
 from kvrelay.common.models.spec import ModelSpec
+from kvrelay.process.logs import logs_json
+
+log = logging.getLogger(__name__)
 
 
 def print_summary(
@@ -21,6 +25,16 @@ def print_summary(
 ) -> None:
     """`join_address` is None if the cluster's secret was generated, so that nobody can join."""
     workers = [worker for worker in cluster["workers"] if worker["state"] != "lost"]
+    notices = dict.fromkeys(notice for worker in workers for notice in worker["notices"])
+    if logs_json():
+        fields = {"model": api.served_model_names[0], "url": url, "join_address": join_address}
+        shown = ("id", "role", "host", "pid", "device", "kernels", "arithmetic", "blocks_total")
+        listed = [{name: worker[name] for name in shown} for worker in workers]
+        more = {"max_model_len": cluster["max_model_len"], "workers": listed}
+        log.info("serving", extra={"fields": fields | more})
+        for notice in notices:
+            log.warning("%s", notice)
+        return
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, width=200)
     transports = sorted({link["transport"] for link in cluster["links"]})
     console.print(f"\nServing {api.served_model_names[0]} at {url}\n", style="bold")
@@ -36,7 +50,7 @@ def print_summary(
         console.print("To let more workers join by address, start with KVRELAY_CLUSTER_SECRET set.")
     else:
         console.print(f"More workers join with: --join {shlex.quote(join_address)}")
-    for notice in dict.fromkeys(n for worker in workers for n in worker["notices"]):
+    for notice in notices:
         console.print(f"Note: {notice}", style="yellow")
     if api.api_key is not None:
         console.print("The example reads the API key from $KVRELAY_API_KEY.")

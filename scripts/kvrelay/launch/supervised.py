@@ -60,6 +60,9 @@ class LocalChild:
         with contextlib.suppress(OSError):
             os.killpg(self._process.pid, signal.SIGKILL)  # with its followers, or a compiler
 
+    def send_signal(self, number: int) -> None:
+        self._process.send_signal(number)
+
     def wait(self) -> ExitStatus:
         status = self._process.wait()
         self.kill()  # a frozen follower would keep its GPU from the successor

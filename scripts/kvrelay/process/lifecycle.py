@@ -7,12 +7,16 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from kvrelay.common.errors import ConfigError
+from kvrelay.process.logs import logs_json
 
 log = logging.getLogger(__name__)
 
 
 def print_error(message: str) -> None:
-    print(f"kvrelay: error: {message}", file=sys.stderr)
+    if logs_json():
+        log.error("%s", message)
+    else:
+        print(f"kvrelay: error: {message}", file=sys.stderr)
 
 
 def run_then_exit(body: Callable[[], None], report: Callable[[str], None]) -> NoReturn:

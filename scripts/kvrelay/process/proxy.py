@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import gc
 import resource
+import signal
 import socket
 from typing import TYPE_CHECKING
 
@@ -12,17 +13,16 @@ from msgspec import Struct
 from kvrelay.common.config import ApiConfig, ClusterConfig
 from kvrelay.common.errors import ConfigError
 from kvrelay.common.protocol.endpoint import Endpoint
+from kvrelay.process.logs import never_block
 from kvrelay.proxy.http.config import HttpConfig
 
 if TYPE_CHECKING:
     from kvrelay.proxy.cluster.cluster import Observer
+    from kvrelay.proxy.http.server import HttpServer
 
-BACKLOG = 4096
-# libuv accepts one connection from a descriptor in each turn of the event loop, and a busy turn is
-# long. With one descriptor, requests would wait unseen in the backlog while the workers idle.
-ACCEPTS_PER_TURN = 16
-KEEP_ALIVE_S = 75  # above clients' own limits, so that they close an idle connection first
-SHUTDOWN_GRACE_S = 5
+# A launcher sends these. A service manager may send SIGTERM to all of its processes, and the
+# launcher's word must not then count as a second signal.
+DRAIN_SIGNAL, STOP_SIGNAL = signal.SIGUSR1, signal.SIGUSR2
 GC_THRESHOLD = 20_000  # at Python's 700, one step's futures and deltas set off a collection
 
 
@@ -61,52 +61,74 @@ def run_proxy(spec: ProxySpec, observer: "Observer") -> None:
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):  # the usual 1,024 is fewer than our streams
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    uvloop.run(_serve(spec, observer))
+    with never_block():
+        uvloop.run(_serve(spec, observer))
 
 
 async def _serve(spec: ProxySpec, observer: "Observer") -> None:
-    import uvicorn
-
     from kvrelay.proxy.admin import add_admin_routes
     from kvrelay.proxy.api.app import create_app
     from kvrelay.proxy.cluster.service import ClusterService
+    from kvrelay.proxy.http.request_log import log_request
+    from kvrelay.proxy.http.server import BACKLOG, HttpServer
+    from kvrelay.proxy.http.stats_log import log_statistics
+    from kvrelay.proxy.http.supervisor import Supervisor
     from kvrelay.proxy.observe.routes import add_observe_routes
 
-    endpoint = Endpoint.parse(spec.listen, spec.secret)
-    with contextlib.closing(
-        ClusterService(spec.cluster, endpoint, spec.secret, observer)
-    ) as service:
-        app = create_app(spec.api, service)
+    endpoint, model_name = Endpoint.parse(spec.listen, spec.secret), spec.api.served_model_names[0]
+    with contextlib.ExitStack() as stack:
+        service = ClusterService(spec.cluster, endpoint, spec.secret, observer)
+        stack.callback(service.close)
+        supervisor = Supervisor(spec.http)
+        if spec.http.otlp_traces_endpoint is not None:
+            from kvrelay.proxy.http.tracing import Tracing
+
+            tracing = Tracing(spec.http.otlp_traces_endpoint, model_name)
+            stack.callback(tracing.close)
+            supervisor.on_ended.append(tracing.export)
+        if spec.http.log_requests:
+            supervisor.on_ended.append(log_request)
+        app = create_app(spec.api, service, supervisor)
         add_admin_routes(app, service.cluster)
-        add_observe_routes(app, service.cluster)
+        monitor = add_observe_routes(app, service.cluster, model_name=model_name)
         listener = socket.socket(fileno=spec.http_fd)
         try:
             listener.listen(BACKLOG)
         except OSError as error:
             host, port = listener.getsockname()[:2]
             raise _cannot_serve(host, port, error) from None
-        server = uvicorn.Server(
-            uvicorn.Config(
-                app,
-                http="httptools",
-                ws="none",
-                backlog=BACKLOG,
-                log_config=None,
-                log_level="warning",
-                access_log=False,
-                proxy_headers=False,
-                server_header=False,
-                timeout_keep_alive=KEEP_ALIVE_S,
-                timeout_graceful_shutdown=SHUTDOWN_GRACE_S,
-            )
-        )
+        server = HttpServer(app, supervisor)
+        _stop_on_signals(server)
         gc.freeze()  # a full collection over the libraries' objects would stall every stream
         gc.set_threshold(GC_THRESHOLD)
         service.bind()
         async with asyncio.TaskGroup() as tasks:
-            control = tasks.create_task(service.run())
-            await server.serve([listener, *(listener.dup() for _ in range(ACCEPTS_PER_TURN - 1))])
-            control.cancel()
+            beside = [tasks.create_task(service.run())]
+            if spec.http.log_stats:
+                beside.append(tasks.create_task(log_statistics(monitor, supervisor.budget)))
+            await server.serve(listener)
+            for task in beside:
+                task.cancel()
+
+
+def stopping_signals() -> list[signal.Signals]:
+    hang_up = signal.getsignal(signal.SIGHUP) != signal.SIG_IGN  # it is ignored under nohup
+    return [signal.SIGINT, signal.SIGTERM, *[signal.SIGHUP] * hang_up]
+
+
+def _stop_on_signals(server: "HttpServer") -> None:
+    """The first SIGTERM drains. Any other signal stops at once."""
+    loop = asyncio.get_running_loop()
+    actions = dict.fromkeys([*stopping_signals(), STOP_SIGNAL], server.stop)
+    actions[DRAIN_SIGNAL] = actions[signal.SIGTERM] = server.drain
+
+    def handle(number: int) -> None:
+        actions[signal.Signals(number)]()
+        if number == signal.SIGTERM:
+            actions[signal.SIGTERM] = server.stop
+
+    for number in actions:
+        loop.add_signal_handler(number, handle, number)
 
 
 def _cannot_serve(host: str, port: int, error: Exception, flags: str = "--") -> ConfigError:

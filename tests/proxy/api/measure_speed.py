@@ -30,6 +30,7 @@ class Ticking:
 
     def __init__(self, prompts):
         self.reports = [PromptReport()]
+        self.generated = 0
         self._left = prompts[0].sampling.max_tokens
         self._pause_s = prompts[0].priority / 1000
 
@@ -49,7 +50,7 @@ class Idle:
 
     max_model_len, healthy, honours_priority, submit = 8192, True, True, Ticking
 
-    async def wait_available(self):
+    async def wait_available(self, *, queues):
         pass
 
 

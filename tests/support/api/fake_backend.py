@@ -9,10 +9,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 import msgspec
-import uvicorn
+import uvloop
 
 from kvrelay.common.protocol.request import Logprobs, Sampling
 from kvrelay.proxy.backend import Breakdown, Delta, Prompt, PromptReport
+from kvrelay.proxy.http.server import HttpServer
 
 
 @dataclass
@@ -39,6 +40,7 @@ class FakeGeneration:
         self.reports = [self._report(prompt, script) for prompt in prompts]
         self.stopped: list[int] = []
         self.closed = False
+        self.generated = 0
         self._script = script
         self._position = 0
         self._open = dict(enumerate(p.sampling for p in prompts for _ in range(p.n)))
@@ -51,6 +53,7 @@ class FakeGeneration:
             await asyncio.Future()
         deltas = [self._delta(index, sampling) for index, sampling in list(self._open.items())]
         self._position += self._script.per_read
+        self.generated += sum(len(delta.tokens) for delta in deltas)
         return deltas
 
     def stop(self, index: int) -> None:
@@ -103,7 +106,7 @@ class FakeBackend:
         """The first prompt of the latest request."""
         return self.generations[-1].prompts[0]
 
-    async def wait_available(self) -> None:
+    async def wait_available(self, *, queues) -> None:
         if self.unavailable:
             raise self.unavailable
 
@@ -128,16 +131,21 @@ def wait_until(condition: Callable[[], object], timeout_s: float = 30) -> None:
 
 @contextlib.contextmanager
 def serving(app) -> Iterator[str]:
-    """Run an app under uvicorn on loopback, and give its URL."""
-    config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=1)
-    server = uvicorn.Server(config)
+    """Run an app on loopback, and give its URL. `app.server` and `app.loop` are then set."""
+
+    async def serve():
+        app.server, app.loop = HttpServer(app, app.supervisor), asyncio.get_running_loop()
+        await app.server.serve(listener)
+
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+        scheme = "https" if app.supervisor.config.tls else "http"
+        url = f"{scheme}://127.0.0.1:{listener.getsockname()[1]}"
+        thread = threading.Thread(target=uvloop.run, args=[serve()], daemon=True)
         thread.start()
+        wait_until(lambda: hasattr(app, "loop"))
         try:
-            wait_until(lambda: server.started)
             yield url
         finally:
-            server.should_exit = True
+            with contextlib.suppress(RuntimeError):  # it has stopped already
+                app.loop.call_soon_threadsafe(app.server.stop)
             thread.join()

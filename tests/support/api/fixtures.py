@@ -6,6 +6,8 @@ import pytest
 
 from kvrelay.common.config import ApiConfig
 from kvrelay.proxy.api.app import create_app
+from kvrelay.proxy.http.config import HttpConfig
+from kvrelay.proxy.http.supervisor import Supervisor
 from support.api.fake_backend import FakeBackend, serving
 from support.api.models import bare_model, plain_model, tagged_model
 from support.api.served import FakeApi
@@ -16,12 +18,13 @@ def serve_fake():
     """Starts a server for a model and ApiConfig's options, which lasts for the session."""
     with contextlib.ExitStack() as stack:
 
-        def start(model, add_routes=lambda app: None, **options) -> FakeApi:
+        def start(model, add_routes=lambda app: None, http=None, **options) -> FakeApi:
             backend = FakeBackend()
             config = ApiConfig(model=model, served_model_names=("tiny", "alias"), **options)
-            app = create_app(config, backend)
+            app = create_app(config, backend, Supervisor(http or HttpConfig()))
             add_routes(app)
             api = FakeApi(stack.enter_context(serving(app)), backend, model)
+            api.app = app
             stack.callback(api.http.close)
             return api
 

@@ -23,6 +23,7 @@ from kvrelay.launch.ray.remote import (
 )
 from kvrelay.launch.remote_worker import RemoteWorkerSpec
 from kvrelay.launch.supervised import Child
+from kvrelay.process.logs import tell
 from kvrelay.settings.options import EngineOptions
 from kvrelay.settings.placement import Place
 from kvrelay.worker.leader import WorkerSpec
@@ -85,7 +86,7 @@ class RayCluster:
 
     def place_on_all_gpus(self, planner: "GpuPlanner") -> tuple["GpuPlan", list[Place]]:
         plan = planner.choose(lambda plan: spread(plan.sizes, self._free_gpus) is not None)
-        print(planner.explain(plan, name_gpus=False), flush=True)
+        tell(planner.explain(plan, name_gpus=False))
         return plan, self._place(plan.sizes, self._free_gpus)
 
     def place(self, sizes: Sequence[int]) -> list[Place]:

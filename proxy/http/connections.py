@@ -1,0 +1,181 @@
+"""Bounds what a connection can cost outside any request: its time, its head and its descriptor."""
+
+import asyncio
+import time
+from collections import deque
+from http import HTTPStatus
+from typing import Any
+
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
+
+from kvrelay.proxy.api.errors import ApiError
+from kvrelay.proxy.http.budget import STALLED_S, STALLED_WEIGHT, MemoryBudget
+
+KEEP_ALIVE_S = 75  # above clients' own limits, so that they close an idle connection first
+MAX_HEAD_BYTES = 64 << 10
+MAX_HEADERS = 256
+MAX_PIPELINED = 64
+_HEADER_BYTES = 160  # the objects of one parsed header, without its text
+
+
+class Connections:
+    """The open connections. Call `sweep` several times a second."""
+
+    def __init__(self, limit: int, timeout_s: float, budget: MemoryBudget) -> None:
+        self.timeout_s = timeout_s
+        self.budget = budget
+        self.open: dict[Connection, None] = {}
+        self.idle: dict[Connection, None] = {}  # those with no request, the longest idle first
+        self._limit = limit
+
+    def add(self, connection: "Connection") -> None:
+        if len(self.open) >= self._limit:
+            now_s = time.monotonic()
+            stalled = (other for other in self.open if other.stalled(now_s))
+            if (victim := next(iter(self.idle), None) or next(stalled, None)) is None:
+                message = f"All {self._limit} connections are in use (--max-connections)."
+                connection.refuse(ApiError(503, message, code="overloaded"))
+                return
+            victim.evict()
+        self.open[connection] = self.idle[connection] = None
+
+    def remove(self, connection: "Connection") -> None:
+        self.open.pop(connection, None)
+        self.idle.pop(connection, None)
+        self.budget.release(connection)
+
+    def sweep(self, now_s: float) -> None:
+        for connection in list(self.open):
+            connection.check(now_s)
+
+
+class Connection(HttpToolsProtocol):
+    """uvicorn's protocol, which by itself limits neither the head of a request nor any wait."""
+
+    def __init__(self, connections: Connections, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self._all = connections
+        self._cycles: deque[RequestResponseCycle] = deque()  # not yet answered, oldest first
+        self._heard_s = self._flowed_s = time.monotonic()
+        self._idle_until_s = self._heard_s + connections.timeout_s
+        self._in_head = self._in_body = False
+        self._head_bytes = self._parsed_bytes = self._unsent_bytes = 0
+        self._refusal: ApiError | None = None
+
+    def stalled(self, now_s: float) -> bool:
+        """Whether its client has stopped reading, or stopped in the middle of a request."""
+        if self._unsent_bytes and now_s - self._flowed_s > STALLED_S:
+            return True
+        return (self._in_head or self._in_body) and now_s - self._heard_s > STALLED_S
+
+    def weight(self, held_bytes: int, now_s: float) -> float:
+        return held_bytes * (STALLED_WEIGHT if self.stalled(now_s) else 1)
+
+    def evict(self) -> None:
+        self._all.remove(self)
+        self.transport.abort()
+
+    def refuse(self, error: ApiError) -> None:
+        """Answer and close. Behind a response that is under way, only close."""
+        if self._cycles or self.transport.is_closing():
+            self.evict()
+            return
+        body, status = error.body(), HTTPStatus(error.status)
+        head = f"HTTP/1.1 {status.value} {status.phrase}\r\ncontent-type: application/json\r\n"
+        head += f"content-length: {len(body)}\r\nconnection: close\r\n\r\n"
+        self.transport.write(head.encode() + body)
+        self.transport.close()
+
+    def check(self, now_s: float) -> None:
+        if self not in self._all.open:
+            return  # evicted earlier in this sweep
+        unsent = self.transport.get_write_buffer_size()
+        if not unsent or unsent < self._unsent_bytes:
+            self._flowed_s = now_s
+        if unsent != self._unsent_bytes:
+            self._unsent_bytes = unsent
+            self._charge(now_s)
+        if now_s - self._flowed_s > self._all.timeout_s:
+            self.evict()
+        elif not self._cycles and not unsent and now_s > self._idle_until_s:
+            if self._in_head:
+                self.refuse(ApiError(408, "The request's headers did not arrive in time."))
+            else:
+                self.evict()
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._all.add(self)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._all.remove(self)
+        for cycle in self._cycles:  # uvicorn tells only the last of a pipeline
+            cycle.disconnected = True
+            cycle.message_event.set()
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        self._heard_s = now_s = time.monotonic()
+        all_head = self._in_head or not (self._in_body or self._cycles)
+        self._head_bytes += len(data) * all_head
+        super().data_received(data)
+        if self._in_head and self._head_bytes > MAX_HEAD_BYTES:
+            self.refuse(_head_too_large())
+        elif self._in_head or self.pipeline:
+            self._charge(now_s)
+
+    def on_message_begin(self) -> None:
+        super().on_message_begin()
+        self.scope["state"]["connection"] = self
+        self._in_head, self._parsed_bytes = True, 0
+        self._idle_until_s = self._heard_s + self._all.timeout_s
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self._parsed_bytes += len(name) + len(value)
+        if len(self.headers) >= MAX_HEADERS or self._parsed_bytes + len(self.url) > MAX_HEAD_BYTES:
+            self._refusal = _head_too_large()
+            raise self._refusal  # the parser stops, and uvicorn calls `send_400_response`
+        super().on_header(name, value)
+
+    def on_headers_complete(self) -> None:
+        if len(self._cycles) > MAX_PIPELINED:
+            raise ApiError(400, "Too many requests are pipelined.")
+        super().on_headers_complete()
+        self._in_head, self._in_body, self._head_bytes = False, True, 0
+        self._cycles.append(self.cycle)
+        self._all.idle.pop(self, None)
+        self._all.budget.release(self)
+
+    def on_message_complete(self) -> None:
+        super().on_message_complete()
+        self._in_body = False
+        self._idle_until_s = self._heard_s + KEEP_ALIVE_S
+
+    def on_response_complete(self) -> None:
+        self._cycles.popleft()
+        if not self._cycles and self in self._all.open:
+            sending = self._in_head or self._in_body
+            wait_s = self._all.timeout_s if sending else KEEP_ALIVE_S
+            self._idle_until_s = time.monotonic() + wait_s
+            self._all.idle[self] = None
+            self._all.budget.release(self)
+        super().on_response_complete()
+
+    def resume_writing(self) -> None:
+        self._flowed_s = time.monotonic()
+        super().resume_writing()
+
+    def send_400_response(self, msg: str) -> None:
+        self.refuse(self._refusal or ApiError(400, "The request is not valid HTTP."))
+
+    def _charge(self, now_s: float) -> None:
+        if self in self._all.open:
+            held = self._unsent_bytes + self._head_bytes
+            held += self._in_head and _HEADER_BYTES * len(self.headers)
+            held += sum(MAX_HEAD_BYTES + len(cycle.body) for cycle, _ in self.pipeline)
+            self._all.budget.charge(self, held, now_s)
+
+
+def _head_too_large() -> ApiError:
+    message = f"A request's head may have {MAX_HEAD_BYTES} bytes and {MAX_HEADERS} headers."
+    return ApiError(431, message)
