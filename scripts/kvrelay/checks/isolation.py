@@ -4,14 +4,15 @@ Run it as `python -m kvrelay.checks.isolation`. It starts its own cluster, on lo
 """
 
 import asyncio
+import multiprocessing
 import resource
 import tempfile
-import threading
 import time
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
 from itertools import pairwise
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Annotated
 
@@ -39,10 +40,10 @@ class Seen:
     failures: Counter[str] = field(default_factory=Counter)
 
 
-def _stream_until(port: int, priority: int, over: threading.Event) -> Seen:
+def _stream_until(port: int, priority: int, over: Connection) -> Seen:
     seen = Seen()
     body = {"prompt": "Once upon a time", "max_tokens": 200, "priority": priority}
-    while not over.is_set():
+    while not over.poll():
         try:
             sent_s, *times_s = event_times_s(port, body | {"ignore_eos": True, "logprobs": 0})
         except Failure as failure:
@@ -53,9 +54,10 @@ def _stream_until(port: int, priority: int, over: threading.Event) -> Seen:
     return seen
 
 
-def _peak_bytes(process: psutil.Process, over: threading.Event) -> int:
+def _peak_bytes(pid: int, over: Connection) -> int:
+    process = psutil.Process(pid)
     peak = process.memory_info().rss
-    while not over.wait(0.02):
+    while not over.poll(0.02):
         peak = max(peak, process.memory_info().rss)
     return peak
 
@@ -63,14 +65,20 @@ def _peak_bytes(process: psutil.Process, over: threading.Event) -> int:
 async def _abuse(server: Server, abuse: Abuse, data: list[bytes], seconds: float) -> Counter[str]:
     read_after_s = 0.0 if abuse.reads else 0.9 * seconds
     decoder = server.workers()["decode"]
-    clients = [asyncio.create_task(commit(server.port, one, read_after_s)) for one in data]
+    descriptors = asyncio.Semaphore(resource.getrlimit(resource.RLIMIT_NOFILE)[0] - 100)
+
+    async def client(sent: bytes) -> str:
+        async with descriptors:
+            return await commit(server.port, sent, read_after_s)
+
+    clients = [asyncio.create_task(client(one)) for one in data]
     if abuse.kills_decoder:
         await asyncio.to_thread(server.wait, lambda: _most_running(server) > 64, "fork")
         decoder.kill()
     ended, still_open = await asyncio.wait(clients, timeout=seconds)
-    for client in still_open:
-        client.cancel()
-    return Counter([*(client.result() for client in ended), *["still open"] * len(still_open)])
+    for task in still_open:
+        task.cancel()
+    return Counter([*(task.result() for task in ended), *["still open"] * len(still_open)])
 
 
 def _most_running(server: Server) -> int:
@@ -80,15 +88,15 @@ def _most_running(server: Server) -> int:
 def _row(server: Server, abuse: Abuse, size: int, seconds: float, idle_bytes: int) -> list[str]:
     data = [abuse.data(number) for number in range(size * abuse.clients)]
     lost = -server.get("/cluster")["counters"]["workers_lost"] - abuse.kills_decoder
-    over = threading.Event()
-    with ThreadPoolExecutor(2) as threads:
-        ordinary = threads.submit(_stream_until, server.port, -100 * (abuse.policy != "fcfs"), over)
-        peak = threads.submit(_peak_bytes, server.proxy(), over)
+    over, end = multiprocessing.Pipe()
+    with ProcessPoolExecutor(2) as apart:  # so that the abusers' own work delays neither
+        ordinary = apart.submit(_stream_until, server.port, -100 * (abuse.policy != "fcfs"), over)
+        peak = apart.submit(_peak_bytes, server.proxy().pid, over)
         try:
             endings = asyncio.run(_abuse(server, abuse, data, seconds))
             time.sleep(1)  # their hang-ups are work too
         finally:
-            over.set()
+            end.send_bytes(b"")
     server.wait(lambda: len(server.workers()) == 2 and not _most_running(server), "settle")
     lost += server.get("/cluster")["counters"]["workers_lost"]
     seen, grown_bytes = ordinary.result(), peak.result() - idle_bytes
