@@ -70,15 +70,27 @@ def _open_core(library: Path) -> ctypes.CDLL:
 
 def _load_cached(compiler: Sequence[str], target: Sequence[str], library: Path) -> ctypes.CDLL:
     with suppress(OSError):
-        return _open_core(library)
+        return _open_intact(library)
     library.parent.mkdir(parents=True, exist_ok=True)
     with (library.parent / "core.lock").open("w") as lock:
         # Workers start together: one compiles while the others wait for its result.
         fcntl.flock(lock, fcntl.LOCK_EX)
         with suppress(OSError):
-            return _open_core(library)
+            return _open_intact(library)
         compile_core(compiler, target, library)
+        library.with_suffix(".sha256").write_bytes(_checksum(library))
         return _open_core(library)
+
+
+def _open_intact(library: Path) -> ctypes.CDLL:
+    """The loader checks only a library's header, and damage past it crashes the process."""
+    if library.with_suffix(".sha256").read_bytes() != _checksum(library):
+        raise OSError(f"{library} is damaged")
+    return _open_core(library)
+
+
+def _checksum(library: Path) -> bytes:
+    return hashlib.sha256(library.read_bytes()).hexdigest().encode()
 
 
 def _find_compiler() -> tuple[str, ...]:

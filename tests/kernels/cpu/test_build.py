@@ -54,6 +54,7 @@ def test_workers_that_start_together_compile_once(links, tmp_path):
     assert links() == 1
     assert sorted(path.suffix for path in (tmp_path / "cache/kvrelay").iterdir()) == [
         ".lock",
+        ".sha256",
         ".so",
     ]
 
@@ -70,13 +71,23 @@ def test_new_sources_or_features_make_a_new_build(links, tmp_path, monkeypatch):
     assert links() == 3
 
 
-def test_a_damaged_build_is_replaced(links, tmp_path, monkeypatch):
-    damaged = tmp_path / "other/kvrelay" / Path(load_core()._name).name
-    damaged.parent.mkdir(parents=True)
-    damaged.write_text("not a library")
+@pytest.mark.parametrize(
+    ("suffix", "damage"),
+    [
+        (".so", lambda data: b"not a library"),
+        (".so", lambda data: data[: len(data) // 2]),
+        (".so", lambda data: data[:4096] + bytes(len(data) - 4096)),
+        (".sha256", lambda data: b""),
+    ],
+    ids=["replaced", "cut in half", "zeroed", "no checksum"],
+)
+def test_a_damaged_build_is_replaced(suffix, damage, links, tmp_path, monkeypatch):
+    name = Path(load_core()._name).with_suffix(suffix).name
+    damaged = shutil.copytree(tmp_path / "cache", tmp_path / "other") / "kvrelay" / name
+    damaged.write_bytes(damage(damaged.read_bytes()))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "other"))
-    assert load_core().answer() == 42
-    assert damaged.stat().st_size > 1000
+    assert load_core().answer() == load_core().answer() == 42
+    assert links() == 2
 
 
 def test_builds_where_the_cache_cannot_be_written(links, tmp_path):
