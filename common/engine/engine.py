@@ -10,7 +10,7 @@ from kvrelay.common.engine.grammars import Grammars
 from kvrelay.common.engine.scheduler import Scheduler, Step
 from kvrelay.common.engine.sequence import Sequence, SequenceHooks, State
 from kvrelay.common.engine.step import Runner, StepResult
-from kvrelay.common.protocol.messages import Failed, Message, Prefilled, Stats, Tokens
+from kvrelay.common.protocol.messages import Failed, Message, Numbered, Prefilled, Stats, Tokens
 from kvrelay.common.protocol.request import NO_TOKEN, FinishReason, Job, Token
 
 STEPS_IN_FLIGHT = 2
@@ -29,7 +29,8 @@ class Engine:
         wake: Callable[[], None],
     ) -> None:
         self.scheduler = scheduler
-        self.send = send
+        self._send = send
+        self._serials = itertools.count(1)
         self.stats = Stats()
         self.jobs: dict[int, dict[int, Sequence]] = {}  # by job, then by choice
         self._runner = runner
@@ -57,6 +58,11 @@ class Engine:
     def due_s(self) -> float:
         """When to call `advance` again, even if nothing has happened."""
         return self.scheduler.due_s
+
+    def send(self, message: Numbered) -> None:
+        """All of the worker's messages to the proxy pass through here."""
+        message.serial = next(self._serials)
+        self._send(message)
 
     def add(
         self, job: Job, hooks: SequenceHooks, *, remote: bool = False, prefill_only: bool = False

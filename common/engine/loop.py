@@ -190,7 +190,7 @@ class WorkerLoop:
         if self._drain_wanted and not self._drain_sent:
             self._drain_sent = True
             log.info("draining")
-            self.send(m.Draining())
+            worker.engine.send(m.Draining())
         now_s = time.monotonic()
         if now_s - self._last_heartbeat_s < HEARTBEAT_S:
             return True
@@ -198,7 +198,7 @@ class WorkerLoop:
         if worker.engine.step_age_s > self._step_timeout_s:
             raise StepHung(f"a step has run for over {self._step_timeout_s:g} s (--step-timeout)")
         if self._welcomed:
-            self.send(m.Heartbeat(worker.stats()))
+            worker.engine.send(m.Heartbeat(worker.stats()))
         # Heartbeats are counted, not seconds, so a pause here is not taken for the proxy's silence.
         self._unanswered_heartbeats += 1
         return self._unanswered_heartbeats * HEARTBEAT_S < self._silence_s

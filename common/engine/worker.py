@@ -48,6 +48,7 @@ class Worker:
         self.role = role
         self.id = ""
         self.dismissed = False
+        self._last_serial = 0  # of the proxy's messages
         self._links = links
         self._open_links: set[int] = set()
         self._handlers = handlers
@@ -68,10 +69,16 @@ class Worker:
             self._links.close(link)
         self._open_links.clear()
         self.id = secrets.token_hex(4)
+        self._last_serial = 0
         self.engine.scheduler.pool.report_all_keys()
         self.engine.send(m.Hello(self.id, self.role, self._identity, self._hardware, self.stats()))
 
     def handle(self, message: m.ToWorker) -> None:
+        if isinstance(message, m.Numbered):
+            if not message.follows(self._last_serial):
+                self.engine.send(m.Missed())
+                return
+            self._last_serial = message.serial or self._last_serial
         match message:
             case m.Ping(number):
                 if number:

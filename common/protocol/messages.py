@@ -11,6 +11,15 @@ class Message(Struct, tag=True):
     pass
 
 
+class Numbered(Message, kw_only=True):
+    """Each end of a connection numbers what it sends, so that the other notices a lost message."""
+
+    serial: int = 0  # one more than that of the sender's previous message; 0: not numbered
+
+    def follows(self, serial: int) -> bool:
+        return self.serial in (0, serial + 1)
+
+
 class Identity(Struct, frozen=True, kw_only=True):
     """What all workers of a cluster must agree on. A refusal names the first field that differs."""
 
@@ -96,7 +105,7 @@ class Stats(Struct, kw_only=True):
 # Membership
 
 
-class Hello(Message):
+class Hello(Numbered):
     id: str
     role: Role
     identity: Identity
@@ -118,28 +127,32 @@ class Rejoin(Message):
     """The proxy does not know this connection. The worker drops its work and joins anew."""
 
 
-class Ping(Message):
+class Missed(Numbered):
+    """A message from the proxy was lost. The worker acts on no later one, and awaits `Rejoin`."""
+
+
+class Ping(Numbered):
     number: int = 0  # other than 0, it asks for a heartbeat at once
 
 
-class Heartbeat(Message):
+class Heartbeat(Numbered):
     stats: Stats
     ping: int = 0
 
 
-class Draining(Message):
+class Draining(Numbered):
     pass
 
 
-class Dismiss(Message):
+class Dismiss(Numbered):
     """Nothing needs the draining worker any more."""
 
 
-class SetRole(Message):
+class SetRole(Numbered):
     role: Role
 
 
-class CacheChanges(Message):
+class CacheChanges(Numbered):
     stored: list[bytes]
     removed: list[bytes]
 
@@ -147,70 +160,70 @@ class CacheChanges(Message):
 # Links
 
 
-class Listen(Message):
+class Listen(Numbered):
     link: int
     transport: Transport
     peer_size: Count = 1  # the other worker's tensor-parallel size
 
 
-class Listening(Message):
+class Listening(Numbered):
     link: int
     address: str
 
 
-class Connect(Message):
+class Connect(Numbered):
     link: int
     transport: Transport
     address: str
     peer_size: Count = 1
 
 
-class LinkUp(Message):
+class LinkUp(Numbered):
     link: int
 
 
-class LinkDown(Message):
+class LinkDown(Numbered):
     link: int
     error: str
 
 
-class CloseLink(Message):
+class CloseLink(Numbered):
     link: int
 
 
 # Jobs
 
 
-class Serve(Message):
+class Serve(Numbered):
     """Prefill and decode on this worker."""
 
     job: Job
 
 
-class Reserve(Message):
+class Reserve(Numbered):
     """Set aside a running slot and blocks for a job whose KV will arrive over a link."""
 
     job: Job
 
 
-class Granted(Message):
+class Granted(Numbered):
     job: int
     have: Index  # leading blocks that need not be sent
 
 
-class Revoked(Message):
+class Revoked(Numbered):
     """A reservation has given way to a running stream. The job must start again."""
 
     job: int
 
 
-class Prefill(Message):
+class Prefill(Numbered):
     job: Job
     link: int
     have: Index
 
 
-class Prefilled(Message):
+class Prefilled(Numbered):
     """Comes before the job's first token."""
 
     job: int
@@ -228,7 +241,7 @@ class BlockRun(Struct, array_like=True, gc=False):
     count: Count
 
 
-class Announce(Message):
+class Announce(Numbered):
     """A transfer is on its way. Its blocks are always received, even if their job is gone."""
 
     link: int
@@ -236,7 +249,7 @@ class Announce(Message):
     runs: list[BlockRun]  # in the order of the transfer's blocks
 
 
-class Handover(Message):
+class Handover(Numbered):
     """The prompt is prefilled, though some of its blocks may not be announced yet.
 
     `token` completes the resume record that `Reserve` brought.
@@ -248,7 +261,7 @@ class Handover(Message):
     finished: bool  # the token ended this choice, and only its forks go on
 
 
-class Arrived(Message):
+class Arrived(Numbered):
     """The decode worker has all it needs, and the job no longer depends on the link."""
 
     job: int
@@ -256,18 +269,18 @@ class Arrived(Message):
     transfer_s: float  # of a transfer that carried other jobs too, its part by blocks
 
 
-class Tokens(Message):
+class Tokens(Numbered):
     tokens: list[Token]
 
 
-class Failed(Message):
+class Failed(Numbered):
     """The job itself is at fault, so another try would fail too."""
 
     job: int
     reason: str
 
 
-class Cancel(Message):
+class Cancel(Numbered):
     job: int
     choice: int | None = None  # None: all of them
 
@@ -277,6 +290,6 @@ ToWorker = (
     | Serve | Reserve | Prefill | Announce | Handover | Cancel
 )  # fmt: skip
 ToProxy = (
-    Hello | Heartbeat | Draining | CacheChanges | Listening | LinkUp | LinkDown
+    Hello | Heartbeat | Missed | Draining | CacheChanges | Listening | LinkUp | LinkDown
     | Granted | Revoked | Prefilled | Announce | Handover | Arrived | Tokens | Failed
 )  # fmt: skip

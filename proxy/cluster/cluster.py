@@ -81,6 +81,12 @@ class Cluster:
             self._register(peer, message)
             return
         worker.silent_s = 0.0
+        if isinstance(message, m.Missed) or not message.follows(worker.received_serial):
+            # Any of its jobs, transfers or cached blocks may have depended on the lost message.
+            worker.send(m.Rejoin())
+            self._remove(worker, "a control message went missing")
+            return
+        worker.received_serial = message.serial or worker.received_serial
         match message:
             case m.Tokens(tokens):
                 self.dispatcher.on_tokens(tokens)
@@ -171,7 +177,9 @@ class Cluster:
         if not isinstance(message, m.Hello):
             self._post(peer, m.Rejoin())
             return
-        refusal_reason = self.workers.refusal_reason(message.identity)
+        refusal_reason = self.workers.refusal_reason(
+            message.identity, self.dispatcher.answers_begun
+        )
         if self.config.kv_transport == "nccl" and message.hardware.device_id == "cpu":
             refusal_reason = "device differs: --kv-transport nccl needs a GPU"
         if refusal_reason is not None:
@@ -185,7 +193,7 @@ class Cluster:
             )  # fmt: skip
         worker = WorkerHandle(
             peer, message.id, message.role, message.identity, message.hardware, message.stats,
-            self._post, stats_at_s=self._clock(),
+            self._post, stats_at_s=self._clock(), received_serial=message.serial,
         )  # fmt: skip
         self.workers.add(worker)
         worker.send(m.Welcome(self.config.worker_timeout_s))

@@ -48,7 +48,7 @@ class Dispatcher:
         defer: Callable[[Callable[[], None]], object],
     ) -> None:
         self.attempts: dict[int, Attempt] = {}
-        self.admitted = 0  # prompts whose generation is not closed
+        self.admitted = 0  # prompts that have a choice still to generate
         self.meter = Meter()
         self._config = config
         self._router = router
@@ -56,6 +56,8 @@ class Dispatcher:
         self._counters = counters
         self._clock = clock
         self._defer = defer
+        self._unfinished: Counter[ClusterGeneration] = Counter()  # those prompts, by request
+        self._lone_prompts = 0  # those that are a whole request
         self._arrivals = itertools.count()
         self._backlog = Backlog()
         self._on_probation: set[Attempt] = set()
@@ -66,19 +68,33 @@ class Dispatcher:
     def queued(self) -> int:
         return len(self._backlog)
 
+    @property
+    def answers_begun(self) -> bool:
+        """Whether an unfinished request has tokens or scores, which bind it to one arithmetic."""
+        return any(s.prefilled for request in self._unfinished for s in request.prompt_states)
+
     def check_capacity(self, prompts: int) -> None:
+        """Only other lone prompts count against a lone prompt, so batches cannot shut it out."""
+        ahead = self._lone_prompts if prompts == 1 else self.admitted
         # An idle server takes a batch of any size, which could otherwise never be served.
-        if self.admitted and self.admitted + prompts > self._config.max_requests:
+        if ahead and ahead + prompts > self._config.max_requests:
             self._counters["requests_shed"] += 1
             raise Overloaded(f"the queue is full ({self._config.max_requests} requests)")
 
     def submit(self, prompts: list[Prompt]) -> ClusterGeneration:
         self.check_capacity(len(prompts))
-        self.admitted += len(prompts)
         self._counters["requests"] += len(prompts)
         now_s = self._clock()
-        prompt_states = [PromptState(prompt, next(self._arrivals), now_s) for prompt in prompts]
-        generation = ClusterGeneration(prompt_states, self._stop, self._closed)
+        arrivals = list(itertools.islice(self._arrivals, len(prompts)))
+        prompt_states = [
+            PromptState(prompt, arrivals[0], arrival, now_s)
+            for prompt, arrival in zip(prompts, arrivals, strict=True)
+        ]
+        generation = ClusterGeneration(prompt_states, self._stop, self._prompt_ended, self._closed)
+        self.admitted += len(prompts)
+        self._lone_prompts += len(prompts) == 1
+        if prompts:
+            self._unfinished[generation] = len(prompts)
         for state, choices in itertools.groupby(generation.choices, lambda c: c.prompt_state):
             self._backlog.add(Task(state, list(choices), now_s))
         self._dispatch()
@@ -263,8 +279,14 @@ class Dispatcher:
         self._counters["requests_failed"] += 1
         task.choices[0].generation.fail(error)
 
+    def _prompt_ended(self, generation: ClusterGeneration) -> None:
+        self.admitted -= 1
+        self._lone_prompts -= len(generation.prompt_states) == 1
+        self._unfinished[generation] -= 1
+        if not self._unfinished[generation]:
+            del self._unfinished[generation]
+
     def _closed(self, generation: ClusterGeneration) -> None:
-        self.admitted -= len(generation.prompt_states)
         for state, choices in itertools.groupby(generation.choices, lambda c: c.prompt_state):
             total_s = self._clock() - state.arrived_s
             self.meter.ended(generation.outcome, total_s, state, list(choices))

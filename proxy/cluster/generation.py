@@ -15,11 +15,13 @@ class PromptState:
     """One prompt of a request."""
 
     prompt: Prompt
+    request: int  # the `arrival` of its request's first prompt
     arrival: int
     arrived_s: float
     report: PromptReport = field(default_factory=PromptReport)
     prefilled: bool = False
     has_first_token: bool = False  # one of its choices has a token
+    ended_choices: int = 0
 
 
 @dataclass(eq=False, slots=True)
@@ -46,6 +48,7 @@ class ClusterGeneration:
         self,
         prompt_states: list[PromptState],
         on_stop: Callable[[list[Choice]], None],
+        on_prompt_end: Callable[["ClusterGeneration"], None],
         on_close: Callable[["ClusterGeneration"], None],
     ) -> None:
         self.prompt_states = prompt_states
@@ -55,6 +58,7 @@ class ClusterGeneration:
         self.outcome: Outcome = "completed"  # final once it is closed
         self.generated = 0
         self._on_stop = on_stop
+        self._on_prompt_end = on_prompt_end
         self._on_close = on_close
         self._unended = len(self.choices)
         self._unread: dict[Choice, None] = {}
@@ -70,8 +74,8 @@ class ClusterGeneration:
             choice.unread_logprobs = choice.unread_logprobs or LogprobRows()
             choice.unread_logprobs.append(token.logprobs)
         if token.finish is not None:
-            choice.finish, choice.ended = token.finish, True
-            self._unended -= 1
+            choice.finish = token.finish
+            self._mark_ended(choice)
         self._unread[choice] = None
         self._wake()
 
@@ -123,10 +127,16 @@ class ClusterGeneration:
     def _end(self, choices: list[Choice]) -> None:
         unfinished = [choice for choice in choices if not choice.ended]
         for choice in unfinished:
-            choice.ended = True
-        self._unended -= len(unfinished)
+            self._mark_ended(choice)
         self._on_stop(unfinished)
         self._wake()
+
+    def _mark_ended(self, choice: Choice) -> None:
+        choice.ended = True
+        self._unended -= 1
+        choice.prompt_state.ended_choices += 1
+        if choice.prompt_state.ended_choices == choice.prompt_state.prompt.n:
+            self._on_prompt_end(self)
 
     def _wake(self) -> None:
         if self._reader is not None and not self._reader.done():

@@ -42,6 +42,8 @@ class WorkerHandle:
     silent_s: float = 0.0
     stats_at_s: float = 0.0  # when `stats` came
     last_ping: int = 0  # the number of the last ping that it answered
+    sent_serial: int = 0
+    received_serial: int = 0
 
     cache: set[bytes] = field(default_factory=set)
     # The block keys of its jobs, which it will soon have cached, with a count of jobs for each.
@@ -56,6 +58,9 @@ class WorkerHandle:
     last_picked: int = 0
 
     def send(self, message: m.Message) -> bool:
+        if isinstance(message, m.Numbered):
+            self.sent_serial += 1
+            message = replace(message, serial=self.sent_serial)
         if not self.unreachable and not self.post(self.peer, message):
             self.unreachable = True
         return not self.unreachable
@@ -145,7 +150,7 @@ class WorkerRegistry:
     def __init__(self, model: ModelInfo) -> None:
         self.by_peer: dict[bytes, WorkerHandle] = {}
         self.max_model_len = model.spec.max_positions
-        self.identity: m.Identity | None = None  # kept with no workers, as requests may be waiting
+        self.identity: m.Identity | None = None  # that of the last worker to join
         self._model = model
         self._lost: deque[WorkerHandle] = deque(maxlen=LOST_SHOWN)
 
@@ -155,17 +160,25 @@ class WorkerRegistry:
     def working(self, role: Role | None = None) -> list[WorkerHandle]:
         return [w for w in self.by_peer.values() if w.takes_work and role in (None, w.role)]
 
-    def refusal_reason(self, identity: m.Identity) -> str | None:
-        """Why a worker may not join. Fields that the checkpoint leaves open follow the first."""
+    def refusal_reason(self, identity: m.Identity, answers_begun: bool) -> str | None:
+        """Why a worker may not join.
+
+        Fields that the checkpoint leaves open must be those of the workers that are still at
+        work, and of those that wrote the first part of an unfinished answer.
+        """
         if identity.model != self._model.fingerprint:
             return f"model differs: the cluster serves {self._model.name}"
-        ours, theirs = asdict(self.identity or identity), asdict(identity)
+        at_work = any(not worker.dismissed for worker in self.by_peer.values())
+        binding = self.identity if at_work or answers_begun else None
+        ours, theirs = asdict(binding or identity), asdict(identity)
         ours["tokenizer"] = self._model.tokenizer_digest
         ours["token_limit"] = self._model.token_limit
         ours["eos_token_ids"] = tuple(sorted(self._model.eos_token_ids))
         for name in ours:
             if ours[name] != theirs[name]:
                 reason = f"{name} differs: the worker has {theirs[name]}, the cluster {ours[name]}"
+                if binding is not None and not at_work:
+                    reason += ", whose unfinished answers wait for a worker"
                 return reason + (_ARITHMETIC_ADVICE if name == "arithmetic" else "")
         return None
 

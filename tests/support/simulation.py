@@ -94,7 +94,7 @@ class Node:
         self.worker.join()
 
     def drain(self):
-        self.outbox.append(m.Draining())
+        self.worker.engine.send(m.Draining())
 
     def kill(self):
         self._sim.nodes.remove(self)
@@ -115,10 +115,14 @@ class Node:
 
     def _to_proxy(self):
         codec = self._sim.codec
-        self._sim.cluster.receive(self.peer, codec.for_proxy(codec.encode(self.outbox.popleft())))
+        message = codec.for_proxy(codec.encode(self.outbox.popleft()))
+        if not self._sim.loses(message):
+            self._sim.cluster.receive(self.peer, message)
 
     def _from_proxy(self):
         message = self._sim.codec.for_worker(self.inbox.popleft())
+        if self._sim.loses(message):
+            return
         if isinstance(message, m.Rejoin):
             self.join()
         elif isinstance(message, m.Refused):
@@ -141,12 +145,12 @@ class Node:
 class Request:
     """A client that reads whenever it is asked for its answer."""
 
-    def __init__(self, generation, prompt):
+    def __init__(self, generation, prompts):
         self.generation = generation
-        self.prompt = prompt
+        self.prompts, self.prompt = prompts, prompts[0]
         self.report = generation.reports[0]
-        self.outputs = [[] for _ in range(prompt.n)]
-        self.finishes = [None] * prompt.n
+        self.outputs = [[] for _ in range(len(prompts) * self.prompt.n)]
+        self.finishes = [None] * len(self.outputs)
         self.error = None
         self.done = False
 
@@ -169,13 +173,14 @@ class Request:
 
     def assert_same(self):
         assert self.read().done and self.error is None
-        assert self.outputs == [undisturbed(self.prompt, n) for n in range(self.prompt.n)]
+        assert self.outputs == [undisturbed(p, n) for p in self.prompts for n in range(p.n)]
 
 
 class Simulation:
     def __init__(self, *roles, seed=0, poison=None, node=None, **config):
         self.random = random.Random(seed)
         self.poison = poison  # the sampling seed that crashes a worker
+        self.loses = lambda message: False  # whether the network drops it
         self.codec = Codec()
         self.now_s = 0.0
         self.wires, self.nodes, self.requests = {}, [], []
@@ -202,9 +207,13 @@ class Simulation:
     def text(self, length):
         return [self.random.randrange(VOCAB) for _ in range(length)]
 
-    def submit(self, tokens, max_tokens=6, n=1, priority=0, salt=None, **sampling):
-        prompt = Prompt(tokens, Sampling(max_tokens=max_tokens, **sampling), n, priority, salt)
-        self.requests.append(Request(self.cluster.dispatcher.submit([prompt]), prompt))
+    def submit(self, tokens, *arguments, **options):
+        return self.submit_batch([tokens], *arguments, **options)
+
+    def submit_batch(self, texts, max_tokens=6, n=1, priority=0, salt=None, **options):
+        sampling = Sampling(max_tokens=max_tokens, **options)
+        prompts = [Prompt(tokens, sampling, n, priority, salt) for tokens in texts]
+        self.requests.append(Request(self.cluster.dispatcher.submit(prompts), prompts))
         return self.requests[-1]
 
     def ask(self, tokens, *arguments, **options):
@@ -248,7 +257,7 @@ class Simulation:
         self.now_s += TICK_S
         for node in self.nodes:
             if not node.frozen:
-                node.outbox.append(m.Heartbeat(node.stats))
+                node.worker.engine.send(m.Heartbeat(node.stats))
         self.cluster.tick(TICK_S)
 
     def wait(self, seconds):

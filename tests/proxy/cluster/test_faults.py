@@ -1,5 +1,7 @@
 """Workers that die, freeze, join, leave and change role, against fakes."""
 
+import itertools
+
 import pytest
 from msgspec.structs import replace
 
@@ -244,14 +246,31 @@ def test_a_role_change_keeps_the_cache():
     assert sim.ask(prompt).report.cached_tokens == 40
 
 
-def test_the_queue_is_bounded_until_clients_have_read():
+def test_the_queue_is_bounded_by_what_is_still_to_generate():
     sim = Simulation("prefill", "decode", max_requests=3)
-    requests = [sim.submit(sim.text(9)) for _ in range(3)]
-    sim.run()
+    unread = [sim.submit(sim.text(9), n=2) for _ in range(3)]
     with pytest.raises(Overloaded):
         sim.submit(sim.text(9))
-    requests[0].assert_same()
+    sim.run()
+    assert sim.cluster.dispatcher.admitted == 0
     sim.ask(sim.text(9))
+    for request in unread:
+        request.assert_same()
+    sim.assert_clean()
+
+
+def test_batches_that_fill_the_queue_shut_out_only_batches():
+    sim = Simulation("prefill", "decode", max_requests=4)
+    for _ in range(2):
+        sim.submit_batch([sim.text(9), sim.text(9)])
+    with pytest.raises(Overloaded):
+        sim.submit_batch([sim.text(9), sim.text(9)])
+    for _ in range(4):
+        sim.submit(sim.text(9))
+    with pytest.raises(Overloaded):
+        sim.submit(sim.text(9))
+    assert sim.cluster.dispatcher.admitted == 2 * 4
+    sim.assert_clean()
 
 
 def test_a_failed_over_request_keeps_its_place_in_the_queue():
@@ -311,13 +330,86 @@ def test_two_deaths_in_a_row_do_not_serialise_the_queue():
     assert max(plan.num_decodes for plan in last.runner.plans) == 8
 
 
-def test_an_empty_cluster_still_refuses_another_dtype():
-    sim = Simulation("colocated")
-    sim.nodes[0].kill()
-    sim.wait(0.4)
-    stranger = sim.add("colocated", identity={"dtype": "float16"})
+FP8 = {"kv_cache_dtype": "fp8", "kv_dtype": "fp8"}
+
+
+@pytest.mark.parametrize("leave", ["drain", "kill"])
+def test_an_emptied_cluster_takes_another_arithmetic(leave):
+    sim = Simulation("prefill", "decode")
+    unread = sim.submit(sim.text(9))
     sim.run()
-    assert stranger.refusal.startswith("dtype differs")
+    for node in list(sim.nodes):
+        getattr(node, leave)()
+    sim.wait(0.4)
+    waiting = sim.submit(sim.text(9))
+    newcomer = sim.add("prefill", identity=FP8)
+    sim.run()
+    old_kind = sim.add("decode")
+    sim.run()
+    assert newcomer.refusal is None and old_kind.refusal.startswith("kv_cache_dtype differs")
+    unread.assert_same()
+    waiting.assert_same()
+
+
+def test_an_unfinished_answer_keeps_another_arithmetic_out():
+    sim = Simulation("colocated")
+    request = sim.submit(sim.text(9), 100)
+    reach(sim, Phase.DECODING)["decode"].kill()
+    sim.wait(0.4)
+    early = sim.add("colocated", identity=FP8)
+    sim.run()
+    assert early.refusal.startswith("kv_cache_dtype differs") and "unfinished" in early.refusal
+    request.hang_up()
+    late = sim.add("colocated", identity=FP8)
+    sim.run()
+    assert late.refusal is None
+
+
+def test_the_breakdown_ends_on_the_worker_that_finished():
+    sim = Simulation("prefill", "decode")
+    p, d = sim.nodes
+    request = sim.submit(sim.text(9), 100)
+    reach(sim, Phase.DECODING)["decode"].kill()
+    sim.wait(0.4)
+    request.assert_same()
+    breakdown = request.report.breakdown
+    assert breakdown.workers == [d.worker.id, p.worker.id]
+    assert (breakdown.attempts, breakdown.failovers) == (2, 1)
+
+
+@pytest.mark.parametrize("roles", [("prefill", "decode"), ("colocated",)], ids=len)
+def test_any_one_message_may_be_lost(roles):
+    lost = []
+    for place in itertools.count():
+        sim, places = Simulation(*roles, seed=place), itertools.count()
+
+        def loses(message, place=place, places=places):
+            if hit := not isinstance(message, m.Ping | m.Heartbeat) and next(places) == place:
+                lost.append(type(message))
+            return hit
+
+        sim.loses = loses
+        requests = [sim.submit(sim.text(30), 4, n=2), sim.submit(sim.text(9), 3, prompt_logprobs=0)]
+        sim.run()
+        sim.wait(1)
+        for request in requests:
+            request.assert_same()
+        assert len(requests[1].report.logprobs) == 8
+        sim.assert_clean()
+        if len(lost) == place:
+            break
+    split = {m.Reserve, m.Granted, m.Prefill, m.Announce, m.Handover, m.Arrived}
+    assert {m.Tokens, m.Prefilled, *(split if len(roles) == 2 else {m.Serve})} <= set(lost)
+
+
+def test_a_lost_cancel_leaves_nothing_running():
+    sim = Simulation("colocated")
+    request = sim.submit(sim.text(9), 200)
+    reach(sim, Phase.DECODING)["decode"].device_paused = True
+    sim.loses = lambda message: isinstance(message, m.Cancel)
+    request.hang_up()
+    sim.wait(0.4)
+    assert sim.nodes[0].stats.running == 0
 
 
 @pytest.mark.parametrize(
