@@ -79,7 +79,7 @@ class Inbound(SequenceHooks):
             return  # readmitted after a preemption, so it recomputes its own KV
         size = self._engine.scheduler.block_size
         cached_blocks = sequence.computed // size
-        missing_blocks = -(-len(sequence.tokens) // size) - cached_blocks
+        missing_blocks = -(-sequence.length // size) - cached_blocks
         self._reservations[sequence.job.id] = _Reservation(sequence, missing_blocks)
         self._engine.send(m.Granted(sequence.job.id, cached_blocks))
 

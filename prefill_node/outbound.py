@@ -119,13 +119,13 @@ class _KvSender(SequenceHooks):
         self._send_blocks(sequence, sequence.computed // self._engine.scheduler.block_size)
 
     def chunk_done(self, sequence: Sequence) -> None:
-        if len(sequence.tokens) < sequence.stop_at:
+        if sequence.length < sequence.stop_at:
             self._send_blocks(sequence, sequence.computed // self._engine.scheduler.block_size)
         elif not sequence.finished or sequence.job.forks:
             self._send_blocks(sequence, len(sequence.blocks))
             self._handed_over = True
             self._engine.send(
-                m.Handover(self._end.link, sequence.job.id, sequence.tokens[-1], sequence.finished)
+                m.Handover(self._end.link, sequence.job.id, sequence.output[-1], sequence.finished)
             )
 
     def ended(self, sequence: Sequence) -> None:

@@ -1,17 +1,20 @@
 """The engine: schedule, run, apply. Each step is launched before the previous one is read."""
 
 import itertools
+import math
 from collections.abc import Callable
 from concurrent.futures import Future
 
-from llguidance import LLMatcher
+from msgspec.structs import replace
 
+from kvrelay.common.engine.admission import Step
 from kvrelay.common.engine.grammars import Grammars
-from kvrelay.common.engine.scheduler import Scheduler, Step
-from kvrelay.common.engine.sequence import Sequence, SequenceHooks, State
+from kvrelay.common.engine.masks import Masks
+from kvrelay.common.engine.scheduler import Scheduler
+from kvrelay.common.engine.sequence import Family, Sequence, SequenceHooks, State
 from kvrelay.common.engine.step import Runner, StepResult
 from kvrelay.common.protocol.messages import Failed, Message, Numbered, Prefilled, Stats, Tokens
-from kvrelay.common.protocol.request import NO_TOKEN, FinishReason, Job, Token
+from kvrelay.common.protocol.request import NO_TOKEN, Job, Token
 
 STEPS_IN_FLIGHT = 2
 
@@ -32,12 +35,13 @@ class Engine:
         self._send = send
         self._serials = itertools.count(1)
         self.stats = Stats()
-        self.jobs: dict[int, dict[int, Sequence]] = {}  # by job, then by choice
+        self.jobs: dict[int, Family] = {}
         self._runner = runner
-        self._grammars = grammars
+        self._masks = Masks(grammars, scheduler.pacer.clock)
+        grammars.wake = wake
         self._by_priority = by_priority
         self._wake = wake
-        self._compiling: dict[Sequence, Future[LLMatcher]] = {}
+        self._sampling_due_s = math.inf  # when a step stops waiting for masks
         self._pacer = scheduler.pacer
         self._clock = scheduler.pacer.clock
 
@@ -47,7 +51,8 @@ class Engine:
 
     @property
     def waiting(self) -> int:
-        return len(self._compiling) + len(self.scheduler.waiting) + len(self.scheduler.receiving)
+        scheduler = self.scheduler
+        return len(self._masks.compiling) + len(scheduler.waiting) + len(scheduler.receiving)
 
     @property
     def step_age_s(self) -> float:
@@ -57,7 +62,7 @@ class Engine:
     @property
     def due_s(self) -> float:
         """When to call `advance` again, even if nothing has happened."""
-        return self.scheduler.due_s
+        return min(self.scheduler.due_s, self._sampling_due_s, self._masks.due_s)
 
     def send(self, message: Numbered) -> None:
         """All of the worker's messages to the proxy pass through here."""
@@ -68,27 +73,30 @@ class Engine:
         self, job: Job, hooks: SequenceHooks, *, remote: bool = False, prefill_only: bool = False
     ) -> None:
         priority = job.priority if self._by_priority else 0
-        sequence = Sequence(job, job.choice, priority, hooks, self._clock())
+        if (grammar := job.sampling.grammar) is not None:
+            # The cache keeps the text, so that a batch's jobs and rows need no copy each.
+            job = replace(job, sampling=replace(job.sampling, grammar=""))
+        family = Family(job, job.keys[: len(job.prompt) // self.scheduler.block_size])
+        sequence = Sequence(family, job.choice, job.output, priority, hooks, self._clock())
         if job.id in self.jobs or not job.prompt or sequence.max_len > self._runner.max_model_len:
             self.send(Failed(job.id, "the job is empty, a duplicate, or too long for this worker"))
             return
         sequence.remote = sequence.prefill_reported = remote
         if prefill_only:
-            sequence.stop_at = min(sequence.max_len, len(sequence.tokens) + 1)
+            sequence.stop_at = min(sequence.max_len, sequence.length + 1)
         else:
             sequence.forks = job.forks
         if job.sampling.prompt_logprobs is not None and not remote and not job.output:
             sequence.prompt_logprobs = []
-        self.jobs[job.id] = {job.choice: sequence}
-        if job.sampling.grammar is None:
-            self.scheduler.enqueue(sequence)
-            return
-        sequence.state = State.COMPILING
-        self._compiling[sequence] = self._grammars.compile(job.sampling.grammar, job.output)
-        self._compiling[sequence].add_done_callback(lambda _: self._wake())
+        self.jobs[job.id] = family
+        family.choices[job.choice] = sequence
+        if grammar is None:
+            self.scheduler.add(sequence)
+        else:
+            self._masks.compile(sequence, grammar)
 
     def cancel(self, job: int, choice: int | None = None) -> None:
-        for sequence in list(self.jobs.get(job, {}).values()):
+        for sequence in list(self.jobs[job].choices.values()) if job in self.jobs else ():
             if choice in (None, sequence.choice):
                 self._end(sequence)
 
@@ -96,21 +104,22 @@ class Engine:
         """Start decoding a sequence whose KV has arrived, from the token its prefill sampled."""
         self.scheduler.start_received(sequence)
         self._fork(sequence)
-        sequence.tokens.append(token)
+        sequence.append(token)
         if finished:
             self._end(sequence)
         elif sequence.matcher is not None:
-            sequence.matcher.consume_token(token)
+            self._masks.request(sequence, self._pacer.expected_s())
 
     def apply_ended(self) -> None:
+        """Apply the steps and the masks that are ready."""
         while (future := self._oldest_if_ended()) is not None:
             self._apply(future.result())
+        self._apply_masks()
+        self._masks.flush()
 
     def advance(self) -> None:
-        """Apply the steps that have ended, and launch what can be launched."""
+        """Apply what is ready, and launch what can be launched."""
         self.apply_ended()
-        if self._compiling:
-            self._collect_grammars()
         self._launch_steps()
         self._pacer.post_demand(self.scheduler.paused)
 
@@ -135,16 +144,27 @@ class Engine:
                 return
         self.scheduler.admit_without_prefill()
 
-    def _collect_grammars(self) -> None:
-        for sequence in [s for s, future in self._compiling.items() if future.done()]:
-            matcher = self._compiling.pop(sequence).result()
-            if matcher.is_error():
-                self._fail(sequence, matcher)
-                continue
-            sequence.matcher = matcher
-            if sequence.forks:
-                sequence.fork_matcher = matcher.deep_copy()
-            self.scheduler.enqueue(sequence)
+    def _apply_masks(self) -> None:
+        ready = []
+        for sequence, error in self._masks.take_ready():
+            if error:
+                self.send(Failed(sequence.job.id, f"the grammar cannot be followed: {error}"))
+                self.cancel(sequence.job.id)
+            elif sequence.state is State.COMPILING:
+                self.scheduler.add(sequence)
+            elif sequence.unsent is not None:
+                ready.append(sequence)
+        ready = [sequence for sequence in ready if sequence.state is not State.ENDED]
+        out = []
+        for sequence in ready:
+            token, sequence.unsent = sequence.unsent, None
+            assert token is not None and sequence.matcher is not None
+            if sequence.matcher.stopped:
+                token.finish = "stop"
+            sequence.finished = token.finish is not None
+            out.append(token)
+        last = [s for s in ready if s.finished or s.length == s.stop_at]
+        self._deliver(out, [s for s in last if s.state is State.RUNNING], last)
 
     def _launch(self, step: Step) -> None:
         plan, work, stats = step.plan, step.plan.work, self.stats
@@ -159,19 +179,22 @@ class Engine:
             stats.kv_tokens_read += sum(plan.starts[work.decodes :]) + work.prompt_tokens
 
     def _sample(self, step: Step) -> bool:
-        """Start sampling, unless a grammar needs a token that is still in flight."""
-        constrained = [
-            (sample, sequence, sequence.matcher)
+        """Start sampling, unless a grammar needs a token in flight or a mask that is not late."""
+        constrained = {
+            sample: sequence
             for sample, sequence in enumerate(step.sampled())
             if sequence.matcher is not None and sequence.state is State.RUNNING
-        ]
-        if any(sequence.samples_in_flight > 1 for _, sequence, _ in constrained):
+        }
+        self._sampling_due_s = math.inf
+        if any(sequence.samples_in_flight > 1 for sequence in constrained.values()):
             return False
-        masks = {}
-        for sample, sequence, matcher in constrained:
-            masks[sample] = matcher.compute_bitmask()
-            if matcher.is_error():
-                self._fail(sequence, matcher)
+        unmasked = [sequence for sequence in constrained.values() if sequence.mask is None]
+        if (due_s := max(map(self._masks.late_at_s, unmasked), default=-math.inf)) > self._clock():
+            self._sampling_due_s = due_s
+            return False
+        for sequence in unmasked:
+            self.scheduler.void_sample(step, sequence)
+        masks = {sample: s.mask for sample, s in constrained.items() if s.mask is not None}
         step.result = self._runner.sample(step.plan, masks)
         step.result.add_done_callback(lambda _: self._wake())
         return True
@@ -185,6 +208,9 @@ class Engine:
         chunks = self._apply_chunks(step, result, out)
         done = [sequence for sequence in chunks if sequence.finished]
         done += self._apply_samples(step, result, out)
+        self._deliver(out, [sequence for sequence in chunks if sequence.unsent is None], done)
+
+    def _deliver(self, out: list[Token], chunks: list[Sequence], done: list[Sequence]) -> None:
         if out:
             self.send(Tokens(out))
         for sequence in chunks:
@@ -206,7 +232,8 @@ class Engine:
             chunks.append(sequence)
             sequence.computed = plan.starts[entry] + plan.counts[entry]
             self.scheduler.publish(sequence)
-            if sequence.computed < len(sequence.tokens):
+            self.scheduler.share_prompt(sequence)
+            if sequence.computed < sequence.length:
                 continue
             self._report_prefill(sequence)
             if sequence.max_len > sequence.computed:
@@ -214,7 +241,8 @@ class Engine:
                 continue
             sequence.finished = True
             job = sequence.job
-            out += [Token(job.id, c, 0, NO_TOKEN, "length") for c in (job.choice, *job.forks)]
+            choices = (job.choice, *(fork.choice for fork in job.forks))
+            out += [Token(job.id, choice, 0, NO_TOKEN, "length") for choice in choices]
         return chunks
 
     def _apply_samples(self, step: Step, result: StepResult, out: list[Token]) -> list[Sequence]:
@@ -222,36 +250,28 @@ class Engine:
         size, running, done = self.scheduler.block_size, State.RUNNING, []
         logprobs = map(result.logprobs.get, itertools.count())
         for sequence, token, logprob in zip(step.sampled(), result.tokens, logprobs, strict=False):
-            if sequence.state is not running:
+            if sequence.state is not running or sequence in step.unmasked:
                 continue
-            tokens = sequence.tokens
-            sequence.computed = computed = len(tokens)
+            sequence.computed = computed = sequence.length
             if not computed % size:
                 self.scheduler.publish(sequence)
-            tokens.append(token)
+            sequence.append(token)
             sequence.samples_in_flight -= 1
-            finish = None
-            last_here = computed + 1 == sequence.stop_at
-            if last_here or token in sequence.stop_ids or sequence.matcher is not None:
-                finish = self._finish_reason(sequence, token)
-                if sequence.state is not running:
-                    continue
-                sequence.finished = finish is not None
-                if last_here or sequence.finished:
-                    done.append(sequence)
             position = computed - sequence.prompt_len
-            out.append(Token(sequence.job.id, sequence.choice, position, token, finish, logprob))
+            new = Token(sequence.job.id, sequence.choice, position, token, None, logprob)
+            if token in sequence.stop_ids:
+                new.finish = "stop"
+            elif computed + 1 == sequence.max_len:
+                new.finish = "length"
+            if sequence.matcher is not None and new.finish != "stop":
+                sequence.unsent = new
+                self._masks.request(sequence, self._pacer.expected_s())
+                continue
+            if new.finish is not None or computed + 1 == sequence.stop_at:
+                sequence.finished = new.finish is not None
+                done.append(sequence)
+            out.append(new)
         return done
-
-    def _finish_reason(self, sequence: Sequence, token: int) -> FinishReason | None:
-        if token in sequence.stop_ids:
-            return "stop"
-        if (matcher := sequence.matcher) is not None:
-            if not matcher.consume_token(token):
-                self._fail(sequence, matcher)
-            elif matcher.is_stopped():
-                return "stop"
-        return "length" if len(sequence.tokens) == sequence.max_len else None
 
     def _report_prefill(self, sequence: Sequence) -> None:
         if sequence.prefill_reported:
@@ -271,29 +291,25 @@ class Engine:
         sequence.prefill_reported, sequence.prompt_logprobs = True, None
 
     def _fork(self, source: Sequence) -> None:
-        for choice in source.forks:
-            fork = Sequence(source.job, choice, source.sort_key[0], SequenceHooks(), self._clock())
+        family, priority, now_s = source.family, source.sort_key.priority, self._clock()
+        forks = [
+            Sequence(family, fork.choice, fork.output, priority, SequenceHooks(), now_s)
+            for fork in source.forks
+        ]
+        source.forks = []
+        family.choices.update((fork.choice, fork) for fork in forks)
+        self.scheduler.share_prompt(source)
+        for fork in forks:
             fork.prefill_reported = True
-            if source.fork_matcher is not None:
-                fork.matcher = source.fork_matcher.deep_copy()
-            self.jobs[source.job.id][choice] = fork
-            self.scheduler.share_prompt(source, fork)
-            self.scheduler.enqueue(fork)
-        source.forks, source.fork_matcher = [], None
-
-    def _fail(self, sequence: Sequence, matcher: LLMatcher) -> None:
-        reason = matcher.get_error().partition("\n")[0]
-        self.send(Failed(sequence.job.id, f"the grammar cannot be followed: {reason}"))
-        self.cancel(sequence.job.id)
+            if source.matcher is not None:
+                self._masks.start(fork, source.matcher.account)
+            self.scheduler.add(fork)
 
     def _end(self, sequence: Sequence) -> None:
         if sequence.state is State.ENDED:
             return
-        if (compiling := self._compiling.pop(sequence, None)) is not None:
-            compiling.cancel()
+        self._masks.forget(sequence)
         self.scheduler.remove(sequence)
-        choices = self.jobs[sequence.job.id]
-        del choices[sequence.choice]
-        if not choices:
+        if not sequence.family.choices:
             del self.jobs[sequence.job.id]
         sequence.hooks.ended(sequence)

@@ -25,6 +25,7 @@ HEARTBEAT_S = 0.25
 FIRST_SILENCE_S = 10.0  # until a proxy has named its own limit
 HANDSHAKE_TRIES = 3
 MESSAGES_PER_TURN = 256  # so that a flood of new jobs cannot hold up a step
+BYTES_PER_TURN = 4 << 20  # nor can a few with long prompts or grammars
 _HANDSHAKE_FAILED = (
     zmq.Event.HANDSHAKE_FAILED_NO_DETAIL
     | zmq.Event.HANDSHAKE_FAILED_PROTOCOL
@@ -133,13 +134,14 @@ class WorkerLoop:
                 self._socket.send(batch, zmq.NOBLOCK)
 
     def _arrivals(self) -> Iterator[m.ToWorker]:
-        count = 0
-        while count < MESSAGES_PER_TURN:
+        count = size_bytes = 0
+        while count < MESSAGES_PER_TURN and size_bytes < BYTES_PER_TURN:
             try:
                 frames = self._codec.split(self._socket.recv(zmq.NOBLOCK))
             except zmq.Again:
                 return
             count += len(frames)
+            size_bytes += sum(map(len, frames))
             yield from map(self._codec.for_worker, frames)
 
     def _receive(self, worker: Worker) -> bool:

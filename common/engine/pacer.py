@@ -75,6 +75,10 @@ class Pacer:
             return -math.inf
         return self.began_s + (1 - PLANNING_SHARE) * expected_s
 
+    def expected_s(self) -> float:
+        """How long the oldest step in flight should take, or 0."""
+        return self._in_flight[0].expected_s if self._in_flight else 0.0
+
     def allowed_s(
         self, budget: Budget, decodes: StepWork, slowdown: float = 1.0, lending: bool = False
     ) -> float:

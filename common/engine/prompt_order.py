@@ -8,7 +8,7 @@ half of the worker.
 
 from operator import attrgetter
 
-from kvrelay.common.engine.sequence import Sequence, State
+from kvrelay.common.engine.sequence import Sequence, SortKey, State
 
 # A prompt that has begun is passed only by one that is this many times shorter. Prompts of about
 # one length often share a prefix, which the second gets from the cache if it waits.
@@ -20,14 +20,14 @@ _SORT_KEY = attrgetter("sort_key")
 def in_order(prompts: list[Sequence]) -> list[Sequence]:
     oldest = oldest_begun(prompts)
 
-    def key(sequence: Sequence) -> tuple[int, float, tuple[int, ...]]:
+    def key(sequence: Sequence) -> tuple[tuple[int, bool], float, SortKey]:
         if sequence.interrupted or (sequence is oldest and sequence.patience <= 0):
             tokens = 0.0
         elif sequence.state is State.RUNNING:
-            tokens = (len(sequence.tokens) - sequence.scheduled) / PASSING_FACTOR
+            tokens = (sequence.length - sequence.scheduled) / PASSING_FACTOR
         else:
             tokens = sequence.uncached
-        return sequence.sort_key[0], tokens, sequence.sort_key
+        return sequence.standing, tokens, sequence.sort_key
 
     return sorted(prompts, key=key)
 
@@ -39,7 +39,7 @@ def oldest_begun(prompts: list[Sequence]) -> Sequence | None:
 def may_pass(sequence: Sequence, head: Sequence) -> bool:
     """Whether a sequence may be admitted before the head of the queue."""
     return (
-        sequence.sort_key[0] == head.sort_key[0]
-        and not (head.interrupted or head.decoding)
+        sequence.standing == head.standing
+        and not (head.interrupted or head.family.blocks is not None)
         and sequence.uncached <= head.patience
     )

@@ -1,42 +1,25 @@
-"""Decides which sequences run, wait or are preempted in each step."""
+"""Plans each step: which admitted sequences decode, and which prompts get a chunk."""
 
 import math
-from bisect import bisect_left, insort
-from collections import deque
-from concurrent.futures import Future
-from dataclasses import dataclass, field
 from itertools import islice
 from operator import attrgetter
 
 from kvrelay.common.config import Budget
+from kvrelay.common.engine.admission import LOOKAHEAD, Admission, Step
 from kvrelay.common.engine.pacer import Pace, Pacer
 from kvrelay.common.engine.pool import BlockPool
-from kvrelay.common.engine.prompt_order import in_order, may_pass, oldest_begun
+from kvrelay.common.engine.prompt_order import in_order, oldest_begun
 from kvrelay.common.engine.sequence import Sequence, State
-from kvrelay.common.engine.step import FED_FORWARD, PromptScoring, RowSetup, StepPlan, StepResult
-from kvrelay.common.protocol.keys import extend_keys
+from kvrelay.common.engine.step import FED_FORWARD, PromptScoring, RowSetup, StepPlan
 from kvrelay.common.protocol.step_times import StepWork
 
-LOOKAHEAD = 64  # how far down the queue a sequence can be and still pass its head
+SHARED_STEP_S = 0.25  # by the step-time model
+SHARED_POOLS = 16  # in case that model is wrong
 
-_SORT_KEY = attrgetter("sort_key")
-
-
-@dataclass(slots=True)
-class Step:
-    """A plan, and what the host must remember until its result is applied."""
-
-    plan: StepPlan
-    sequences: list[Sequence]  # one for each entry
-    deferred_frees: list[list[int]] = field(default_factory=list)  # released when the step ends
-    result: Future[StepResult] | None = None  # None until it is sampled
-
-    def sampled(self) -> list[Sequence]:
-        chunks = [self.sequences[entry] for entry in self.plan.sampled_chunks]
-        return self.sequences[: self.plan.num_decodes] + chunks
+_LAST_STEP = attrgetter("last_step")
 
 
-class Scheduler:
+class Scheduler(Admission):
     def __init__(
         self,
         pool: BlockPool,
@@ -46,104 +29,23 @@ class Scheduler:
         caching: bool,
         pacer: Pacer,
     ) -> None:
-        self.pool = pool
-        self.block_size = block_size
-        self.budget = budget
+        super().__init__(pool, block_size, budget, max_rows, caching, pacer.clock)
         self.pacer = pacer
         self.due_s = math.inf  # when `schedule` will have a step that it is holding back now
         self.paused = False  # that step is one of streams, whose cores are lent meanwhile
-        self.waiting: list[Sequence] = []  # ordered by `sort_key`
-        self.running: dict[Sequence, None] = {}
-        self.receiving: set[Sequence] = set()
-        self.in_flight: deque[Step] = deque()
-        self.preemptions = 0
-        self._caching = caching
-        self._blocked: dict[Sequence, int] = {}  # those that did not fit, and the headroom then
-        self._tried_headroom = -math.inf  # when the queue, as it is now, was last tried
         self._hurry = False  # a sequence has been handed over, and waits for its second token
-        self._free_rows = list(reversed(range(max_rows)))
-
-    def enqueue(self, sequence: Sequence) -> None:
-        sequence.state = State.WAITING
-        cached = sequence.computed or len(self._cached_prefix(sequence)) * self.block_size
-        # At least a block, so that no flow of cached prompts can pass another for ever.
-        sequence.uncached = sequence.patience = max(len(sequence.tokens) - cached, self.block_size)
-        insort(self.waiting, sequence, key=_SORT_KEY)
-        self._tried_headroom = -math.inf
-
-    def share_prompt(self, source: Sequence, fork: Sequence) -> None:
-        """Give a fork all of the prompt's KV but the last token's, which it decodes itself."""
-        fork.computed = fork.scheduled = source.prompt_len - 1
-        full, partial = divmod(fork.computed, self.block_size)
-        self.pool.hold(source.blocks[: full + bool(partial)])
-        fork.blocks = source.blocks[:full]
-        fork.copy_from = source.blocks[full] if partial else None
-        fork.published = full
-        fork.decoding = True
+        self._steps = 0
 
     def start_received(self, sequence: Sequence) -> None:
-        self.receiving.remove(sequence)
-        sequence.remote = False
-        sequence.decoding = True
-        sequence.computed = sequence.scheduled = len(sequence.tokens)
-        self.publish(sequence)
-        self._run(sequence)
+        super().start_received(sequence)
         self._hurry = True
 
-    def publish(self, sequence: Sequence) -> None:
-        """Put the sequence's newly filled blocks in the prefix cache."""
-        if not self._caching:
-            return
-        full = sequence.computed // self.block_size
-        self._hash(sequence, full)
-        if sequence.published < sequence.prompt_len // self.block_size:
-            self._blocked.clear()  # a blocked sequence may now hit this prompt's blocks
-            self._tried_headroom = -math.inf
-        for index in range(sequence.published, full):
-            self.pool.publish(sequence.blocks[index], sequence.keys[index])
-        sequence.published = full
-
-    def remove(self, sequence: Sequence) -> None:
-        """Free a sequence's row and blocks. The only release path: any state, safe to repeat."""
-        if sequence.state is State.WAITING:
-            self._dequeue(sequence)
-        self.running.pop(sequence, None)
-        self.receiving.discard(sequence)
-        sequence.state = State.ENDED
-        if sequence.row >= 0:
-            self._free_rows.append(sequence.row)
-            sequence.row = -1
-        blocks, sequence.blocks = sequence.blocks, []
-        if sequence.copy_from is not None:
-            blocks = [*blocks, sequence.copy_from]
-            sequence.copy_from = None
-        if self.in_flight:
-            self.in_flight[-1].deferred_frees.append(blocks)  # it may still write them
-        else:
-            self.pool.release(blocks)
-
-    def retire(self) -> Step:
-        """Remove the oldest step in flight, and release the blocks that waited for it."""
-        step = self.in_flight.popleft()
-        for blocks in step.deferred_frees:
-            self.pool.release(blocks)
-        return step
-
-    def admit_without_prefill(self) -> None:
-        """Admit reservations and forks, which use no token budget and need not wait for a step."""
-        while self.waiting:
-            num_admitted = len(self.running) + len(self.receiving)
-            headroom = self.pool.available - num_admitted
-            if num_admitted and headroom <= self._tried_headroom:
-                return  # none of them fitted, and there is no more room now
-            for sequence in self.waiting[:LOOKAHEAD]:
-                if len(self.running) + len(self.receiving) >= self.budget.max_running:
-                    return
-                if (sequence.remote or sequence.decoding) and sequence.state is State.WAITING:
-                    self._admit_in_turn(sequence)
-            if len(self.running) + len(self.receiving) == num_admitted:
-                self._tried_headroom = self.pool.available - num_admitted
-                return
+    def void_sample(self, step: Step, sequence: Sequence) -> None:
+        """Take back a decode of the newest step. A later step writes the same KV again."""
+        step.unmasked.add(sequence)
+        sequence.mask_late = True
+        sequence.scheduled -= 1
+        sequence.samples_in_flight -= 1
 
     def schedule(self) -> Step | None:
         """Plan the next step and put it in flight: running decodes first, then prefill."""
@@ -152,8 +54,7 @@ class Scheduler:
         if (planning_s := pacer.planning_time_s()) > now_s:
             self.due_s = planning_s
             return None
-        decodes = self._schedulable_decodes()
-        if decodes is None:
+        if not self._make_room() or (decodes := self._schedulable_decodes()) is None:
             return None
         prompts = self._prompts() if self.waiting or len(decodes) < len(self.running) else []
         work = StepWork(len(decodes), sum([s.scheduled for s in decodes]) + len(decodes))
@@ -170,6 +71,7 @@ class Scheduler:
         if not step.sequences:
             return None
         self._hurry = False
+        self._steps += 1
         self.in_flight.append(step)
         pacer.launched(pace, step.plan.work)
         return step
@@ -180,6 +82,9 @@ class Scheduler:
         while True:
             # A decode runs the token at `scheduled`, and samples the one after it.
             decodes = [s for s in self.running if s.decoding and s.scheduled + 1 < s.stop_at]
+            decodes = [s for s in decodes if not s.mask_late or s.has_next_mask]
+            if sum([s.scheduled for s in decodes]) > self.pool.total * size:
+                decodes = self._within_context(decodes)
             del decodes[self.budget.max_num_batched_tokens :]
             if len(decodes) <= self.pool.available:
                 return decodes
@@ -188,8 +93,26 @@ class Scheduler:
             if self.in_flight:
                 # Those steps may free blocks, and a preempted sequence must have none in flight.
                 return None
-            if not self._preempt_waiting_forks():
-                self._preempt(max([*self.running, *self.receiving], key=_SORT_KEY))
+            self._free_blocks()
+
+    def _within_context(self, decodes: list[Sequence]) -> list[Sequence]:
+        """Sequences that share blocks could make a step of any length, so surplus ones take turns.
+
+        They may read as much KV in a step as the pool holds, and more while the step stays short.
+        """
+        chosen = [s for s in decodes if not s.sort_key.surplus]
+        times, pool_tokens = self.pacer.step_times, self.pool.total * self.block_size
+        others, context = sum(s.scheduled for s in chosen), 0
+        for sequence in sorted((s for s in decodes if s.sort_key.surplus), key=_LAST_STEP):
+            context += sequence.scheduled
+            if context > pool_tokens and (
+                times is None
+                or context > SHARED_POOLS * pool_tokens
+                or times.seconds(StepWork(len(chosen) + 1, others + context)) > SHARED_STEP_S
+            ):
+                break
+            chosen.append(sequence)
+        return chosen
 
     def _plan_decodes(self, step: Step) -> None:
         plan, size = step.plan, self.block_size
@@ -199,7 +122,7 @@ class Scheduler:
         plan.tokens = [FED_FORWARD] * plan.num_decodes
         for sequence in step.sequences:
             if not sequence.samples_in_flight:
-                plan.tokens[len(rows)] = sequence.tokens[-1]
+                plan.tokens[len(rows)] = (sequence.output or sequence.job.prompt)[-1]
                 if sequence.row < 0:
                     self._assign_row(step, sequence)
             position = sequence.scheduled
@@ -209,15 +132,16 @@ class Scheduler:
             rows.append(sequence.row)
             starts.append(position)
             sequence.scheduled = position + 1
+            sequence.last_step = self._steps
             sequence.samples_in_flight += 1
 
     def _prompts(self) -> list[Sequence]:
         """The sequences that this step could prefill, as far as their hooks allow."""
-        begun = [s for s in self.running if not s.decoding and s.scheduled < len(s.tokens)]
-        prompts = [s for s in begun if not s.hooks.held_back(s)]
-        if len(self.running) + len(self.receiving) < self.budget.max_running:
-            queued = (s for s in self.waiting if not (s.remote or s.decoding))
-            prompts += islice((s for s in queued if not s.hooks.held_back(s)), LOOKAHEAD)
+        begun = [s for s in self.running if not s.decoding and s.scheduled < s.length]
+        prompts = [s for s in begun if s.mask is not None and not s.hooks.held_back(s)]
+        if self.num_admitted < self.budget.max_running:
+            queued = (s for s in self.waiting if s.mask is not None and not s.needs_no_prefill)
+            prompts += islice((s for s in queued if not s.held_back), LOOKAHEAD)
         return prompts
 
     def _plan_prefills(self, step: Step, prompts: list[Sequence], within_s: float) -> None:
@@ -230,7 +154,7 @@ class Scheduler:
                 return
             if sequence.state is State.WAITING and not self._admit_in_turn(sequence):
                 continue
-            left = len(sequence.tokens) - sequence.scheduled
+            left = sequence.length - sequence.scheduled
             count = min(left, budget, self.budget.long_prefill_token_threshold or budget)
             if times and within_s < math.inf:
                 fits = times.largest_chunk(plan.work, sequence.scheduled, count, within_s)
@@ -256,12 +180,12 @@ class Scheduler:
         plan.rows.append(sequence.row)
         plan.starts.append(start)
         plan.counts.append(count)
-        plan.tokens += sequence.tokens[start:end]
+        plan.tokens += sequence.tokens(start, end)
         sequence.scheduled = end
-        sampled = end == len(sequence.tokens) < sequence.stop_at
+        sampled = end == sequence.length < sequence.stop_at
         plan.work = plan.work.with_chunk(start, count, sampled)
         if sequence.prompt_logprobs is not None and (
-            targets := sequence.tokens[start + 1 : end + 1]
+            targets := sequence.tokens(start + 1, end + 1)
         ):
             alternatives = sequence.job.sampling.prompt_logprobs or 0
             plan.scorings.append(PromptScoring(entry, targets, alternatives))
@@ -278,7 +202,7 @@ class Scheduler:
                 sequence.job.sampling,
                 sequence.choice,
                 sequence.prompt_len,
-                list(sequence.tokens),
+                sequence.tokens(0, sequence.length if sequence.job.sampling.penalised else 0),
                 list(sequence.blocks),
             )
         )
@@ -287,93 +211,3 @@ class Scheduler:
             step.plan.block_copies.append((sequence.copy_from, copy))
             step.deferred_frees.append([sequence.copy_from])
             sequence.copy_from = None
-
-    def _admit_in_turn(self, sequence: Sequence) -> bool:
-        """Admit a sequence, and first those ahead of it that it may not pass."""
-        while True:
-            head = next(s for s in self.waiting if s is sequence or not s.hooks.held_back(s))
-            if head is sequence:
-                return self._admit(sequence)
-            if may_pass(sequence, head):
-                if admitted := self._admit(sequence):
-                    head.patience -= sequence.uncached
-                return admitted
-            if not self._admit(head):
-                return False
-
-    def _admit(self, sequence: Sequence) -> bool:
-        """Give a sequence a running slot and all its blocks, if there is room."""
-        num_admitted = len(self.running) + len(self.receiving)
-        if num_admitted >= self.budget.max_running:
-            return False
-        # One spare block for each admitted sequence keeps a new one from being preempted at once.
-        headroom = self.pool.available - num_admitted
-        if num_admitted and headroom <= self._blocked.get(sequence, -math.inf):
-            return False  # matching a long prompt again at every step would slow decoding
-        hits = self._cached_prefix(sequence)
-        length = len(sequence.tokens)
-        decodes_here = length + 1 < sequence.stop_at
-        wanted = -(-(length + decodes_here) // self.block_size)
-        new_blocks = wanted - len(hits) - len(sequence.blocks)
-        if new_blocks + self.pool.count_unheld(hits) > headroom:
-            self._blocked[sequence] = headroom
-            if not num_admitted and not self.in_flight and self._preempt_waiting_forks():
-                return self._admit(sequence)
-            return False
-        self._dequeue(sequence)
-        if not sequence.decoding:
-            self.pool.hold(hits)
-            sequence.blocks = hits
-            sequence.published = len(hits)
-            sequence.computed = sequence.scheduled = len(hits) * self.block_size
-        sequence.blocks += [self.pool.allocate() for _ in range(new_blocks)]
-        if sequence.admitted_s is None:
-            sequence.admitted_s = self.pacer.clock()
-            sequence.cached_tokens = min(sequence.computed, sequence.prompt_len)
-        if sequence.remote:
-            sequence.state = State.RECEIVING
-            self.receiving.add(sequence)
-        else:
-            self._run(sequence)
-        sequence.hooks.admitted(sequence)
-        return True
-
-    def _dequeue(self, sequence: Sequence) -> None:
-        del self.waiting[bisect_left(self.waiting, sequence.sort_key, key=_SORT_KEY)]
-        self._blocked.pop(sequence, None)
-        self._tried_headroom = -math.inf
-
-    def _cached_prefix(self, sequence: Sequence) -> list[int]:
-        if not self._caching or sequence.decoding or sequence.prompt_logprobs is not None:
-            return []
-        # The worker that prefills must compute at least the last token, to have its logits.
-        usable = (len(sequence.tokens) - (not sequence.remote)) // self.block_size
-        self._hash(sequence, usable)
-        return self.pool.match(sequence.keys[:usable])
-
-    def _hash(self, sequence: Sequence, count: int) -> None:
-        extend_keys(sequence.keys, sequence.tokens, self.block_size, sequence.job.cache_salt, count)
-
-    def _run(self, sequence: Sequence) -> None:
-        sequence.state = State.RUNNING
-        self.running[sequence] = None
-
-    def _preempt_waiting_forks(self) -> bool:
-        """Free the blocks of forks that are not admitted yet, so that the queue cannot deadlock."""
-        forks = [s for s in self.waiting if s.blocks or s.copy_from is not None]
-        for fork in forks:
-            self._preempt(fork)
-        return bool(forks)
-
-    def _preempt(self, sequence: Sequence) -> None:
-        assert not self.in_flight
-        self.preemptions += 1
-        if sequence.state is State.RECEIVING:
-            sequence.hooks.revoke(sequence)
-            return
-        self.remove(sequence)
-        sequence.computed = sequence.scheduled = sequence.published = 0
-        sequence.decoding = False
-        if sequence.prompt_logprobs is not None:
-            sequence.prompt_logprobs = []
-        self.enqueue(sequence)

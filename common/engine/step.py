@@ -18,7 +18,7 @@ class RowSetup:
     sampling: Sampling
     choice: int
     prompt_len: int
-    tokens: list[int]  # prompt and output so far, from which penalties are rebuilt
+    tokens: list[int]  # prompt and output so far, to rebuild penalties from; else it may be empty
     blocks: list[int]  # the start of the row's block table
 
 

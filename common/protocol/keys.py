@@ -4,24 +4,21 @@ import struct
 from hashlib import sha256
 
 
-def extend_keys(
-    keys: list[bytes], tokens: list[int], block_size: int, salt: str | None, count: int
-) -> None:
-    """Append to `keys` until it covers the first `count` blocks, which must be full."""
-    if len(keys) >= count:
-        return
-    key = keys[-1] if keys else _root(salt)
+def chained_keys(
+    previous: bytes | None, tokens: list[int], block_size: int, salt: str | None
+) -> list[bytes]:
+    """The keys of the full blocks of `tokens`, which follow the block with key `previous`."""
+    key, keys = previous or _root(salt), []
     pack = struct.Struct(f"<{block_size}I").pack
-    for start in range(len(keys) * block_size, count * block_size, block_size):
-        key = sha256(key + pack(*tokens[start : start + block_size])).digest()
+    for stop in range(block_size, len(tokens) + 1, block_size):
+        key = sha256(key + pack(*tokens[stop - block_size : stop])).digest()
         keys.append(key)
+    return keys
 
 
 def block_keys(tokens: list[int], block_size: int, salt: str | None) -> list[bytes]:
     """The keys of all full blocks."""
-    keys: list[bytes] = []
-    extend_keys(keys, tokens, block_size, salt, len(tokens) // block_size)
-    return keys
+    return chained_keys(None, tokens, block_size, salt)
 
 
 def _root(salt: str | None) -> bytes:

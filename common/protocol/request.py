@@ -30,6 +30,10 @@ class Sampling(Struct, frozen=True, kw_only=True):
     prompt_logprobs: int | None = None  # the same for the prompt's tokens
     grammar: str | None = None  # in llguidance's form
 
+    @property
+    def penalised(self) -> bool:
+        return (self.repetition_penalty, self.frequency_penalty, self.presence_penalty) != (1, 0, 0)
+
 
 class Logprobs(Struct, array_like=True, gc=False):
     """Finite log-probabilities at one position, before penalties, masks and temperature."""
@@ -37,6 +41,13 @@ class Logprobs(Struct, array_like=True, gc=False):
     logprob: float  # of the token that is there
     top_ids: list[int]  # likeliest first
     top_logprobs: list[float]
+
+
+class Fork(Struct, array_like=True):
+    """A further choice, which starts from the prompt's KV and computes its own output again."""
+
+    choice: int
+    output: list[Index] = []
 
 
 class Job(Struct, kw_only=True):
@@ -47,9 +58,10 @@ class Job(Struct, kw_only=True):
     sampling: Sampling
     choice: int = 0
     output: list[Index] = []
-    forks: list[int] = []  # further choices that share this prefill; only with no output yet
+    forks: list[Fork] = []
     priority: int = 0
-    arrival: int = 0  # the request's queue position, which it keeps from one attempt to the next
+    request: int = 0  # the same for all prompts of one request, which have one fair share
+    arrival: int = 0  # the prompt's queue position, which it keeps from one attempt to the next
     cache_salt: str | None = None
     keys: list[bytes] = []  # of leading full blocks, if the sender has hashed them already
 

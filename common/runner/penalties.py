@@ -46,7 +46,7 @@ class Penalties:
         row, sampling = setup.row, setup.sampling
         repetition = max(sampling.repetition_penalty, 1 / PARAMETER_LIMIT)
         strengths = (repetition, sampling.frequency_penalty, sampling.presence_penalty)
-        self.active[row] = strengths != (1, 0, 0)
+        self.active[row] = sampling.penalised
         if not self.active[row]:
             return []
         self._strengths[:, row] = np.clip(strengths, -PARAMETER_LIMIT, PARAMETER_LIMIT)

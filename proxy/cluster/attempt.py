@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from kvrelay.common.protocol import messages as m
-from kvrelay.common.protocol.request import Job
+from kvrelay.common.protocol.request import Fork, Job
 from kvrelay.proxy.backend import PhaseTime
 from kvrelay.proxy.cluster.generation import Choice, PromptState
 from kvrelay.proxy.cluster.route import Route
@@ -24,7 +24,7 @@ class Phase(enum.Enum):
 
 @dataclass(eq=False, slots=True)
 class Task:
-    """Choices that can share a prefill: all those with no output yet, or a single one."""
+    """A prompt's unfinished choices, which share a prefill. The first has the least output."""
 
     prompt_state: PromptState
     choices: list[Choice]
@@ -44,8 +44,9 @@ class Task:
             sampling=sampling,
             choice=lead.number,
             output=list(lead.tokens),
-            forks=[fork.number for fork in forks],
+            forks=[Fork(fork.number, list(fork.tokens)) for fork in forks],
             priority=prompt.priority,
+            request=self.prompt_state.request,
             arrival=self.prompt_state.arrival,
             cache_salt=prompt.cache_salt,
             keys=keys,
@@ -65,13 +66,12 @@ class Attempt:
         self._phase_began_s = now_s
         self._breakdown = task.prompt_state.report.breakdown
         self._number = self._breakdown.attempts + 1
-        self._sequences = len(task.choices)
-        self._context_tokens = len(job.prompt) + len(job.output)
+        self._began_with = {choice: len(choice.tokens) for choice in task.choices}
 
     @property
     def progress(self) -> int:
         """The most tokens that one of its choices has gained."""
-        return max(len(choice.tokens) for choice in self.task.choices) - len(self.job.output)
+        return max(len(choice.tokens) - count for choice, count in self._began_with.items())
 
     def phase_age_s(self, now_s: float) -> float:
         return now_s - self._phase_began_s
@@ -84,8 +84,7 @@ class Attempt:
             worker.add_job(self.job)
             breakdown.workers = [*(w for w in breakdown.workers if w != worker.id), worker.id]
         route.prefiller.add_prefill(route.prefill, self._phase_began_s)
-        route.decoder.sequences += self._sequences
-        route.decoder.context_tokens += self._context_tokens
+        route.decoder.count_decoding(self.job, 1)
         breakdown.attempts += 1
         breakdown.queue_ms += 1000 * (self._phase_began_s - self.task.queued_s)
         self._record("queue", None, self.task.queued_s, self._phase_began_s)
@@ -136,8 +135,7 @@ class Attempt:
             route.prefiller.send(cancel)
         if self.phase in (Phase.RESERVING, Phase.PREFILLING):
             route.prefiller.remove_prefill(route.prefill, now_s)
-        route.decoder.sequences -= self._sequences
-        route.decoder.context_tokens -= self._context_tokens
+        route.decoder.count_decoding(self.job, -1)
         for worker in (route.prefiller, route.decoder):
             worker.remove_job(self.job)
         for choice in self.task.choices:

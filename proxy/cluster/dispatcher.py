@@ -25,6 +25,8 @@ log = logging.getLogger(__name__)
 TRIES_PER_STRIKE = 4  # times `max_tries`: the limit on failures that the request did not cause
 TOKENS_PER_TURN = 32768  # hashed and sent before yielding to the event loop
 TASK_TOKENS = 256  # the fixed cost of dispatching a task, counted in tokens
+GRAMMAR_CHARS_PER_TOKEN = 128  # sending this much of a grammar costs about as much as a token
+_NEW_REQUEST = -1
 
 JobMessage = m.Granted | m.Prefilled | m.Arrived | m.Revoked | m.Failed
 
@@ -197,10 +199,8 @@ class Dispatcher:
             return
         self._counters["reroutes" if cause is Cause.REROUTE else "failovers"] += 1
         task.prompt_state.report.breakdown.failovers += cause is not Cause.REROUTE
-        unfinished = list(attempt.choices.values())
-        unstarted = [choice for choice in unfinished if not choice.tokens]
-        for group in [*([choice] for choice in unfinished if choice.tokens), unstarted]:
-            self._backlog.add(Task(task.prompt_state, group, self._clock(), 0.0, tries, strikes))
+        unfinished = sorted(attempt.choices.values(), key=lambda choice: len(choice.tokens))
+        self._backlog.add(Task(task.prompt_state, unfinished, self._clock(), 0.0, tries, strikes))
 
     def _dispatch_soon(self) -> None:
         if len(self._backlog) > len(self._backlog.parked) and not self._deferred:
@@ -212,8 +212,8 @@ class Dispatcher:
         self._dispatch()
 
     def _dispatch(self) -> None:
-        budget = TOKENS_PER_TURN
-        while task := self._backlog.first():
+        budget, passed = TOKENS_PER_TURN, None
+        while task := self._backlog.first(after=passed):
             if budget <= 0:
                 self._dispatch_soon()
                 return
@@ -223,13 +223,19 @@ class Dispatcher:
             prompt = task.prompt_state.prompt
             decodes = prompt.sampling.max_tokens - len(task.choices[0].tokens) > 1
             routes = self._router.candidates(workers, decodes)
-            if available := [route for route in routes if route.decoder.has_capacity]:
-                self._start(self._backlog.pop(), available, workers)
+            if available := _with_capacity(routes, prompt.priority, task.prompt_state.request):
+                self._backlog.remove(task)
+                self._start(task, available, workers)
                 budget -= TASK_TOKENS + len(prompt.tokens)
-            elif routes:
-                return  # until an attempt ends
+                budget -= sum(len(choice.tokens) for choice in task.choices)
+                budget -= len(prompt.sampling.grammar or "") // GRAMMAR_CHARS_PER_TOKEN
+            elif not routes:
+                self._backlog.remove(task)
+                self._backlog.parked.append(task)
+            elif _with_capacity(routes, prompt.priority, _NEW_REQUEST):
+                passed = task  # its request has its fair share, and a later one may lack its own
             else:
-                self._backlog.parked.append(self._backlog.pop())
+                return  # until an attempt ends
 
     def _start(self, task: Task, routes: list[Route], workers: list[WorkerHandle]) -> None:
         prompt = task.prompt_state.prompt
@@ -294,6 +300,13 @@ class Dispatcher:
 
 def no_worker(config: ClusterConfig) -> Unavailable:
     return Unavailable(f"no worker became available within {config.no_worker_timeout_s:g} s")
+
+
+def _with_capacity(routes: list[Route], priority: int, request: int) -> list[Route]:
+    """The routes with room to spare, or else those where the request can preempt."""
+    return [route for route in routes if route.decoder.has_capacity] or [
+        route for route in routes if route.decoder.has_capacity_for(priority, request)
+    ]
 
 
 def _context(task: Task) -> int:

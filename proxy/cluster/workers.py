@@ -10,6 +10,7 @@ from msgspec.structs import asdict, replace
 
 from kvrelay.common.config import ModelInfo, Role
 from kvrelay.common.protocol import messages as m
+from kvrelay.common.protocol.fair_share import fair_slots, fair_tokens
 from kvrelay.common.protocol.request import Job
 from kvrelay.common.protocol.step_times import StepWork
 
@@ -22,6 +23,15 @@ _GAUGES = (
 )
 
 _ARITHMETIC_ADVICE = ". With --dtype float32 on every worker, any processors can work together"
+
+
+@dataclass(slots=True)
+class _Load:
+    """What one request has sent a worker to decode."""
+
+    jobs: int = 0
+    sequences: int = 0
+    tokens: int = 0
 
 
 @dataclass(eq=False, slots=True)
@@ -54,8 +64,10 @@ class WorkerHandle:
     prefill_began_s: float = 0.0  # when it began on the first of them, as far as the proxy knows
     sequences: int = 0  # how many it decodes or will decode
     context_tokens: int = 0  # in those sequences' prompts
+    loads: dict[tuple[int, int], _Load] = field(default_factory=dict)  # by priority and request
     recent_tokens: float = 0.0  # uncached tokens routed to it, decaying with the cluster's traffic
     last_picked: int = 0
+    _ahead: dict[tuple[int, bool, int], tuple[int, int]] = field(default_factory=dict)  # a memo
 
     def send(self, message: m.Message) -> bool:
         if isinstance(message, m.Numbered):
@@ -77,6 +89,20 @@ class WorkerHandle:
             for key in job.keys:
                 if (others := self.pending_keys.pop(key) - 1) > 0:
                     self.pending_keys[key] = others
+
+    def count_decoding(self, job: Job, sign: int) -> None:
+        """Add a job that it is to decode to its load, or with a sign of -1 take it off."""
+        sequences = sign * (1 + len(job.forks))
+        tokens = sign * (len(job.prompt) + len(job.output) + sum(len(f.output) for f in job.forks))
+        self.sequences += sequences
+        self.context_tokens += tokens
+        self._ahead.clear()
+        load = self.loads.setdefault((job.priority, job.request), _Load())
+        load.jobs += sign
+        load.sequences += sequences
+        load.tokens += tokens
+        if not load.jobs:
+            del self.loads[job.priority, job.request]
 
     def add_prefill(self, work: StepWork, now_s: float) -> None:
         if not self.prefill_tokens:
@@ -108,12 +134,34 @@ class WorkerHandle:
     @property
     def has_capacity(self) -> bool:
         """It queues just enough to refill a running slot at once. The proxy keeps the rest."""
+        return self._can_queue(self.sequences, self.context_tokens)
+
+    def has_capacity_for(self, priority: int, request: int) -> bool:
+        """The same, leaving out the load that this request's next prompt would preempt."""
+        slots, context = fair_slots(self.stats.max_num_seqs), fair_tokens(self.pool_tokens)
+        own = self.loads.get((priority, request))
+        surplus = own is not None and (own.sequences >= slots or own.tokens >= context)
+        if (key := (priority, surplus, slots)) not in self._ahead:
+            self._ahead[key] = self._load_ahead(priority, surplus, slots, context)
+        return self._can_queue(*self._ahead[key])
+
+    def _load_ahead(
+        self, priority: int, surplus: bool, slots: int, context: int
+    ) -> tuple[int, int]:
+        sequences = tokens = 0
+        for (theirs, _), load in self.loads.items():
+            if theirs < priority or (theirs == priority and surplus):
+                sequences += load.sequences
+                tokens += load.tokens
+            elif theirs == priority:
+                sequences += min(load.sequences, slots)
+                tokens += min(load.tokens, max(context, load.tokens // load.jobs))
+        return sequences, tokens
+
+    def _can_queue(self, sequences: int, tokens: int) -> bool:
         max_running = self.stats.max_num_seqs
         spare_slots = max(MIN_SPARE_SLOTS, max_running // 4)
-        return (
-            self.sequences < max_running + spare_slots
-            and self.context_tokens < 2 * self.pool_tokens
-        )
+        return sequences < max_running + spare_slots and tokens < 2 * self.pool_tokens
 
     @property
     def pool_tokens(self) -> int:

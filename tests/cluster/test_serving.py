@@ -142,8 +142,12 @@ def test_past_the_bound_a_request_gets_429_and_the_admitted_ones_finish(tight, g
         with gates.holding("step", tight.workers("prefill")):
             admitted = threads.submit(tight.complete, [text(5) for _ in range(40)])
             until(lambda: tight.describe()["requests_open"] == 40, "a full queue")
-            response = tight.http.post("/v1/completions", json=tight.body(text(5), 2, stream=True))
+            batch = tight.body([text(5), text(5)], 2, stream=True)
+            response = tight.http.post("/v1/completions", json=batch)
             assert (response.status_code, response.headers["Retry-After"]) == (429, "1")
+            lone = threads.submit(tight.tokens, text(5))
+            until(lambda: tight.describe()["requests_open"] == 41, "a lone prompt to be admitted")
+        assert len(lone.result()) == 8
         assert len(admitted.result()["choices"]) == 40
 
 
@@ -154,7 +158,29 @@ def test_a_client_that_never_reads_holds_no_blocks_and_blocks_nobody(tiny_cluste
         until(lambda: tiny_cluster.total("tokens_decoded") - decoded >= 15_999, "the whole answer")
         until(lambda: not tiny_cluster.total("blocks_held"), "its blocks to be freed")
         assert len(tiny_cluster.tokens(text(5))) == 8
-        assert tiny_cluster.describe()["requests_open"] == 1
+        assert tiny_cluster.describe()["requests_open"] == 0
+    tiny_cluster.wait_clean()
+
+
+def test_an_ambiguous_grammar_fails_alone_and_loses_no_worker(tiny_cluster, text):
+    ids = [worker["id"] for worker in tiny_cluster.workers()]
+    sampled = {"temperature": 1, "seed": 1, "ignore_eos": False}
+    ordinary = sampled | {"guided_json": {"type": "array", "items": {"type": "integer"}}}
+    prompt, grammar = text(5), 'start: e "!"\ne: e e | /[a-z ]/'
+    alone = tiny_cluster.tokens(prompt, 30, **ordinary)
+    no_end = {
+        str(token): -100
+        for token in tiny_cluster.tokens([5], 1, guided_regex="!", ignore_eos=False)
+    }
+    body = tiny_cluster.body(
+        text(5), 1500, n=2, guided_grammar=grammar, logit_bias=no_end, **sampled
+    )
+    with ThreadPoolExecutor() as threads:
+        costly = threads.submit(tiny_cluster.http.post, "/v1/completions", json=body)
+        while wait([costly], timeout=0.5).not_done:
+            assert tiny_cluster.tokens(prompt, 30, **ordinary) == alone
+    assert costly.result().status_code == 400 and "takes too long" in costly.result().text
+    assert [worker["id"] for worker in tiny_cluster.workers()] == ids
     tiny_cluster.wait_clean()
 
 

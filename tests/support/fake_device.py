@@ -24,14 +24,28 @@ def _next_token(context, seed, choice):
     return hash((*context, seed, choice)) % VOCAB
 
 
+def fake_mask(grammar, output):
+    """The fake grammar allows every seventh token, from one that depends on all the output."""
+    return bytes([hash((len(grammar), *output)) % 7])
+
+
+def fake_grammar_ends(output):
+    return bool(output) and output[-1] % 50 == 0
+
+
+def _masked(token, mask):
+    return token if mask is None else token % 994 // 7 * 7 + mask[0]
+
+
 def undisturbed(prompt, choice=0):
     """The answer with no engine at all."""
-    context, output = [], []
+    context, output, grammar = [], [], prompt.sampling.grammar
     for token in prompt.tokens:
         context.append(_kv(context[-1] if context else 0, token))
     while len(output) < prompt.sampling.max_tokens:
-        output.append(_next_token(context, prompt.sampling.seed, choice))
-        if output[-1] in prompt.sampling.stop_token_ids:
+        mask = fake_mask(grammar, output) if grammar else None
+        output.append(_masked(_next_token(context, prompt.sampling.seed, choice), mask))
+        if output[-1] in prompt.sampling.stop_token_ids or (grammar and fake_grammar_ends(output)):
             break
         context.append(_kv(context[-1], output[-1]))
     return output
@@ -62,11 +76,11 @@ class FakeRunner:
     def sample(self, plan, masks):
         assert plan is self._unsampled
         self._unsampled = None
-        self.queue.append((plan, Future()))
+        self.queue.append((plan, Future(), masks))
         return self.queue[-1][1]
 
     def run_one(self):
-        plan, future = self.queue.popleft()
+        plan, future, masks = self.queue.popleft()
         for setup in plan.setups:
             self._rows[setup.row], self._tables[setup.row] = setup, dict(enumerate(setup.blocks))
             self._last.pop(setup.row, None)
@@ -83,7 +97,8 @@ class FakeRunner:
                 raise Crash
             context = self._extend(row, start, [next(tokens) for _ in range(count)])
             if entry < plan.num_decodes or entry in plan.sampled_chunks:
-                self._last[row] = _next_token(context, setup.sampling.seed, setup.choice)
+                token = _next_token(context, setup.sampling.seed, setup.choice)
+                self._last[row] = _masked(token, masks.get(len(result.tokens)))
                 result.tokens.append(self._last[row])
         result.scores = [[Logprobs(-t, [], []) for t in s.targets] for s in plan.scorings]
         future.set_result(result)

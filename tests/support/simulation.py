@@ -19,6 +19,7 @@ from kvrelay.prefill_node.outbound import Outbound
 from kvrelay.proxy.backend import Prompt, Rejected, Unavailable
 from kvrelay.proxy.cluster.cluster import Cluster, Observer
 from support.fake_device import BLOCK, VOCAB, Crash, FakeLinks, FakeRunner, undisturbed
+from support.fake_grammars import FakeGrammars
 from support.models.specs import reshaped
 
 TICK_S = 0.2
@@ -51,10 +52,11 @@ class Node:
         self.scheduler = Scheduler(
             BlockPool(blocks), BLOCK, budget, budget.max_running, caching, pacer
         )
+        self.grammars = FakeGrammars(lambda: sim.now_s)
         engine = Engine(
             self.scheduler,
             self.runner,
-            None,
+            self.grammars,
             policy == "priority",
             self.outbox.append,
             lambda: None,
@@ -110,6 +112,9 @@ class Node:
             yield partial(self._then_advance, lambda: self.worker.link_event(self.events.popleft()))
         if self.runner.queue and not self.device_paused:
             yield partial(self._then_advance, self.runner.run_one)
+        for threads in (self.grammars.compilers, self.grammars.maskers):
+            if threads.calls and not threads.paused:
+                yield partial(self._then_advance, threads.run_one)
         for link in [] if self.links_paused else self.links.movable():
             yield partial(self.links.move, link)
 
@@ -275,7 +280,7 @@ class Simulation:
             assert node.worker.idle
             assert (stats.running, stats.waiting, stats.blocks_held) == (0, 0, 0)
             assert len(handle.cache) == stats.blocks_cached
-            assert not handle.jobs and not handle.pending_keys
+            assert not (handle.jobs or handle.pending_keys or handle.loads)
             assert (handle.prefill_tokens, handle.sequences, handle.context_tokens) == (0, 0, 0)
             assert set(node.links.open) == {link.id for link in self.cluster.links.of(handle)}
 

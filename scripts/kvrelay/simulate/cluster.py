@@ -84,7 +84,9 @@ class VirtualCluster:
             self.events.after(HEARTBEAT_S, self._beat, node)
 
     def _post(self, peer: bytes, message: m.Message) -> bool:
-        if not (isinstance(message, m.Ping) and not message.number):  # it only shows life
+        if isinstance(message, m.Ping) and not message.number:  # it only shows life
+            self.proxy.workers.by_peer[peer].sent_serial -= 1  # so that it is not missed
+        else:
             self._inboxes[peer].send(message)
         return True
 
@@ -95,5 +97,6 @@ class VirtualCluster:
         elif isinstance(message, m.LinkUp) and not self.proxy.started:
             links, worker = self.proxy.links, self.proxy.workers.by_peer[peer]
             links.mark_up(links.by_id[message.link], worker)
+            worker.received_serial = message.serial
         else:
             self.proxy.receive(peer, message)

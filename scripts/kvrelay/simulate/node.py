@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import cast
 
 from kvrelay.common.config import Budget, ModelInfo, Role
 from kvrelay.common.engine.engine import Engine
@@ -65,8 +64,7 @@ class Node:
             Pacer(events.clock, cores, model.step_times),
         )
         by_priority = options.scheduling_policy == "priority"
-        no_grammars = cast(Grammars, None)  # no load has one
-        self._engine = Engine(scheduler, runner, no_grammars, by_priority, send, lambda: None)
+        self._engine = Engine(scheduler, runner, Grammars(info), by_priority, send, lambda: None)
         block_bytes = model.token_bytes * options.block_size
         links = VirtualLinks(events, wires, model.link or _UNUSED, block_bytes, self._link_event)
         handlers: list[Handler] = [Outbound(self._engine, links), Inbound(self._engine, links)]

@@ -38,8 +38,8 @@ def random_cluster(seed):
 def submit_random(sim, stems):
     rng, room = sim.random, sim.cluster.workers.max_model_len
     prompt = rng.choice(stems)[: rng.randrange(30)] + sim.text(rng.randint(1, 15))
-    return sim.submit(
-        prompt,
+    return sim.submit_batch(
+        [prompt, *(sim.text(len(prompt)) for _ in range(rng.choice([0, 0, 0, 0, 0, 3])))],
         min(rng.choice([0, 1, 2, 9, 40]), room - len(prompt)),
         n=rng.choice([1, 1, 1, 2, 5]),
         priority=rng.randrange(3),
@@ -47,6 +47,7 @@ def submit_random(sim, stems):
         seed=rng.randrange(3),
         stop_token_ids=tuple(range(rng.choice([0, 150]))),
         prompt_logprobs=rng.choice([None, None, None, 0]),
+        grammar=rng.choice([None, None, None, "a", "bb"]),
     )
 
 
@@ -76,11 +77,13 @@ def drive(sim, requests, fault_rate):
         request = rng.choice(sim.requests[-4:]).read()
         if rng.random() < 0.2:
             request.hang_up()
-            cut.update((request, n) for n in range(request.prompt.n))
+            cut.update((request, n) for n in range(len(request.outputs)))
         elif rng.random() < 0.2:
             choice = rng.randrange(request.prompt.n)
             request.generation.stop(choice)
             cut.add((request, choice))
+        if rng.random() < 0.3:  # masks that are due by now are late
+            sim.now_s += 1
         if rng.random() < fault_rate:
             disturb(sim)
         if fault_rate:
@@ -92,9 +95,10 @@ def assert_answers(sim, cut):
     for request in sim.requests:
         assert request.error is None
         for choice, output in enumerate(request.outputs):
-            whole = undisturbed(request.prompt, choice)
+            place, number = divmod(choice, request.prompt.n)
+            whole = undisturbed(request.prompts[place], number)
             assert output == (whole[: len(output)] if (request, choice) in cut else whole)
-            if output and request.prompt.sampling.prompt_logprobs is not None:
+            if output and not place and request.prompt.sampling.prompt_logprobs is not None:
                 assert [-s.logprob for s in request.report.logprobs] == request.prompt.tokens[1:]
 
 

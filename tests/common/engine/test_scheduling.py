@@ -1,8 +1,5 @@
 """Budgets, order and preemption, against fakes."""
 
-from concurrent.futures import Future
-from types import SimpleNamespace
-
 import pytest
 
 from kvrelay.common.engine.step import FED_FORWARD
@@ -97,7 +94,7 @@ def test_prompts_of_about_one_length_compute_their_shared_prefix_once():
 
 
 @any_shape
-@pytest.mark.parametrize(("policy", "order"), [("fcfs", [0, 1, 2, 3]), ("priority", [0, 2, 3, 1])])
+@pytest.mark.parametrize(("policy", "order"), [("fcfs", [0, 1, 2, 3]), ("priority", [2, 3, 1, 0])])
 def test_queue_order(roles, policy, order):
     sim = Simulation(*roles, node={"policy": policy, "max_num_seqs": 1})
     sim.nodes[-1].device_paused = True
@@ -195,13 +192,11 @@ def test_a_prompt_that_fits_only_by_sharing_starts_once_its_prefix_is_there():
 
 
 @any_shape
-def test_a_disconnect_while_the_grammar_compiles_stalls_nobody(roles, monkeypatch):
-    sim, compiling = Simulation(*roles), Future()
-    grammars = SimpleNamespace(compile=lambda grammar, output: compiling)
-    monkeypatch.setattr(sim.nodes[-1].worker.engine, "_grammars", grammars)
+def test_a_disconnect_while_the_grammar_compiles_stalls_nobody(roles):
+    sim = Simulation(*roles)
+    sim.nodes[-1].grammars.compilers.paused = True
     request = sim.submit(sim.text(9), grammar="a slow one")
     sim.ask(sim.text(9))
     assert sim.nodes[-1].stats.waiting == 1
     request.hang_up()
     sim.assert_clean()
-    assert compiling.cancelled()
