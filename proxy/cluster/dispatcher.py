@@ -50,7 +50,8 @@ class Dispatcher:
         defer: Callable[[Callable[[], None]], object],
     ) -> None:
         self.attempts: dict[int, Attempt] = {}
-        self.admitted = 0  # prompts that have a choice still to generate
+        self.admitted = 0  # prompts whose generation is not closed
+        self.unfinished = 0  # of those, the ones with a choice still to generate: the queue
         self.meter = Meter()
         self._config = config
         self._router = router
@@ -58,7 +59,7 @@ class Dispatcher:
         self._counters = counters
         self._clock = clock
         self._defer = defer
-        self._unfinished: Counter[ClusterGeneration] = Counter()  # those prompts, by request
+        self._by_request: Counter[ClusterGeneration] = Counter()  # the same, by request
         self._lone_prompts = 0  # those that are a whole request
         self._arrivals = itertools.count()
         self._backlog = Backlog()
@@ -73,11 +74,11 @@ class Dispatcher:
     @property
     def answers_begun(self) -> bool:
         """Whether an unfinished request has tokens or scores, which bind it to one arithmetic."""
-        return any(s.prefilled for request in self._unfinished for s in request.prompt_states)
+        return any(s.prefilled for request in self._by_request for s in request.prompt_states)
 
     def check_capacity(self, prompts: int) -> None:
         """Only other lone prompts count against a lone prompt, so batches cannot shut it out."""
-        ahead = self._lone_prompts if prompts == 1 else self.admitted
+        ahead = self._lone_prompts if prompts == 1 else self.unfinished
         # An idle server takes a batch of any size, which could otherwise never be served.
         if ahead and ahead + prompts > self._config.max_requests:
             self._counters["requests_shed"] += 1
@@ -94,9 +95,10 @@ class Dispatcher:
         ]
         generation = ClusterGeneration(prompt_states, self._stop, self._prompt_ended, self._closed)
         self.admitted += len(prompts)
+        self.unfinished += len(prompts)
         self._lone_prompts += len(prompts) == 1
         if prompts:
-            self._unfinished[generation] = len(prompts)
+            self._by_request[generation] = len(prompts)
         for state, choices in itertools.groupby(generation.choices, lambda c: c.prompt_state):
             self._backlog.add(Task(state, list(choices), now_s))
         self._dispatch()
@@ -286,13 +288,14 @@ class Dispatcher:
         task.choices[0].generation.fail(error)
 
     def _prompt_ended(self, generation: ClusterGeneration) -> None:
-        self.admitted -= 1
+        self.unfinished -= 1
         self._lone_prompts -= len(generation.prompt_states) == 1
-        self._unfinished[generation] -= 1
-        if not self._unfinished[generation]:
-            del self._unfinished[generation]
+        self._by_request[generation] -= 1
+        if not self._by_request[generation]:
+            del self._by_request[generation]
 
     def _closed(self, generation: ClusterGeneration) -> None:
+        self.admitted -= len(generation.prompt_states)
         for state, choices in itertools.groupby(generation.choices, lambda c: c.prompt_state):
             total_s = self._clock() - state.arrived_s
             self.meter.ended(generation.outcome, total_s, state, list(choices))

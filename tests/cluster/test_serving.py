@@ -146,7 +146,7 @@ def test_past_the_bound_a_request_gets_429_and_the_admitted_ones_finish(tight, g
             response = tight.http.post("/v1/completions", json=batch)
             assert (response.status_code, response.headers["Retry-After"]) == (429, "1")
             lone = threads.submit(tight.tokens, text(5))
-            until(lambda: tight.describe()["requests_open"] == 41, "a lone prompt to be admitted")
+            until(lambda: tight.describe()["requests_open"] == 41, "a lone prompt")
         assert len(lone.result()) == 8
         assert len(admitted.result()["choices"]) == 40
 
@@ -158,7 +158,7 @@ def test_a_client_that_never_reads_holds_no_blocks_and_blocks_nobody(tiny_cluste
         until(lambda: tiny_cluster.total("tokens_decoded") - decoded >= 15_999, "the whole answer")
         until(lambda: not tiny_cluster.total("blocks_held"), "its blocks to be freed")
         assert len(tiny_cluster.tokens(text(5))) == 8
-        assert tiny_cluster.describe()["requests_open"] == 0
+        assert tiny_cluster.describe()["requests_open"] == 1
     tiny_cluster.wait_clean()
 
 

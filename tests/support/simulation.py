@@ -275,6 +275,7 @@ class Simulation:
         assert all(request.read().done for request in self.requests)
         dispatcher = self.cluster.dispatcher
         assert (dispatcher.attempts, dispatcher.admitted, dispatcher.queued) == ({}, 0, 0)
+        assert not dispatcher.unfinished and not dispatcher.answers_begun
         for node in self.nodes:
             stats, handle = node.stats, node.handle
             assert node.worker.idle

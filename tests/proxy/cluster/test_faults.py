@@ -252,7 +252,7 @@ def test_the_queue_is_bounded_by_what_is_still_to_generate():
     with pytest.raises(Overloaded):
         sim.submit(sim.text(9))
     sim.run()
-    assert sim.cluster.dispatcher.admitted == 0
+    assert sim.cluster.dispatcher.unfinished == 0
     sim.ask(sim.text(9))
     for request in unread:
         request.assert_same()
@@ -269,7 +269,7 @@ def test_batches_that_fill_the_queue_shut_out_only_batches():
         sim.submit(sim.text(9))
     with pytest.raises(Overloaded):
         sim.submit(sim.text(9))
-    assert sim.cluster.dispatcher.admitted == 2 * 4
+    assert sim.cluster.dispatcher.unfinished == 2 * 4
     sim.assert_clean()
 
 
