@@ -189,7 +189,6 @@ def test_the_command_line_wins_over_the_file(config):
     assert (found["port"], found["api_key"], found["served_model_name"]) == (1, "k", ["c", "d"])
     assert json.loads(found["hf_overrides"]) == {"rope_scaling": {"rope_type": "yarn", "factor": 2}}
     assert (found["model"], parse(f"m {config(FILE)}")["model"]) == ("from/file", "m")
-    assert parse(config("# nothing yet\n")) == {}
 
 
 @pytest.mark.parametrize(
@@ -199,6 +198,8 @@ def test_the_command_line_wins_over_the_file(config):
         ("max-num-seqs: 1\nmax_num_seqs: 2", "line 2: max_num_seqs is given twice"),
         ("port: 1\n\tapi-key: secret", "line 2: this is not valid YAML"),
         ("--port 1", "a line such as"),
+        ("# nothing", "a line such as"),
+        ("port: 1\napi-key:", "line 2: api-key is empty"),
         ("config: other.yaml", "belongs on the command line"),
         ("hf-overrides: {a: !!python/name:os.system }", "not valid YAML"),
     ],

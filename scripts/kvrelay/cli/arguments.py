@@ -138,6 +138,8 @@ class _Rewriter:
             flag = self._find(vllm_flags.SHORT_FORMS.get(name, name))
             if flag.name in ("config", "help"):
                 raise ConfigError(f"{place}: {key} belongs on the command line")
+            if value is None and flag.name.endswith("api_key"):  # or the server would be open
+                raise ConfigError(f"{place}: {key} is empty. For no key, remove the line")
             if isinstance(value, list) and flag.name not in _TAKE_SEVERAL:
                 value = ",".join(value) if flag.name == "gpus" else json.dumps(value)
             file.append(Given(flag, keys, [value] if isinstance(value, str) else value, place))

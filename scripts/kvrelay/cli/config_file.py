@@ -35,8 +35,6 @@ def read_config_file(path: str) -> list[Entry]:
 
 def _entries(loader: yaml.SafeLoader, path: str) -> Iterator[Entry]:
     root = loader.get_single_node()
-    if root is None or _is_null(root):
-        return
     if not isinstance(root, yaml.MappingNode):
         raise ConfigError(f"{path} must have a line such as `port: 8000` for each flag")
     seen = set()
