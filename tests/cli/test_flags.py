@@ -168,6 +168,17 @@ def test_refusals(run, monkeypatch, line, found, cause):
         run(line, found)
 
 
+def test_every_key_is_checked_and_vllms_variable_is_not_passed_over(run, monkeypatch, caplog):
+    for flags, cause in (("a ''", "is empty"), ("a b --admin-api-key b", "must differ")):
+        with pytest.raises(ConfigError, match=cause):
+            run(f"serve --api-key {flags}")
+    monkeypatch.setenv("VLLM_API_KEY", "a")
+    run("serve --api-key a b")
+    assert "VLLM_API_KEY" not in caplog.text
+    run("serve")
+    assert "asks for no key" in caplog.text
+
+
 def test_a_ray_address_with_nothing_behind_it(run, monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
     with socket.socket() as closed:

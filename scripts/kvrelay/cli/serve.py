@@ -97,7 +97,7 @@ def serve(
         raise ConfigError("--ray-address needs --launcher ray")
     with contextlib.ExitStack() as stack, contextlib.suppress(KeyboardInterrupt):
         listener = stack.enter_context(bind_http(proxy_options.host, proxy_options.port))
-        import_transformers_alone()
+        _import_transformers()
         where = (listen, cluster_secret, gpus, engine, worker_options)
         site = on_ray(stack, ray_address, *where) if launcher == "ray" else ThisHost(stack, *where)
         configs.check_engine(engine, worker_options, site.on_gpu)
@@ -180,7 +180,7 @@ def proxy(
     endpoint = Endpoint.parse(listen, cluster_secret)
     listener = bind_http(options.host, options.port)
     url = http_url(listener, secure=http.tls is not None)
-    import_transformers_alone()
+    _import_transformers()
     template = configs.read_template(options.chat_template)
     info = find_model(model, load_format, model_options, request_options, template)
     expected: dict[Role, int] = {"prefill": prefill, "decode": decode, "colocated": colocated}
@@ -227,7 +227,7 @@ def worker(
     exit_on_sigterm()
     probes = serve_probes(probe_options)
     link_host(options, Endpoint.parse(join, cluster_secret), cluster_secret)
-    import_transformers_alone()
+    _import_transformers()
     size, all_gpus = configs.parallel_size(engine, options, role), 1
     if gpus == "all":
         given = configs.given_parallel_size(engine, options, role)
@@ -256,6 +256,14 @@ def _given_flags(context: Context) -> list[str]:
     """Those on the command line, even with their default values."""
     sources = {name: context.get_parameter_source(name) for name in context.params}
     return [name for name, source in sources.items() if source and source.name == "COMMANDLINE"]
+
+
+def _import_transformers() -> None:
+    """Its warnings about a config become records of ours, in the format that was asked for."""
+    import_transformers_alone()
+    theirs = logging.getLogger("transformers")
+    theirs.handlers.clear()
+    theirs.propagate = True
 
 
 def _http_config(options: HttpOptions, proxy_options: ProxyOptions) -> HttpConfig:
