@@ -85,5 +85,6 @@ def _on_its_way(coming: int, linking: int) -> str | None:
 
 
 def _counted(workers: Counter[Role]) -> str:
-    roles = " and ".join(f"{count} {role}" for role, count in workers.items())
-    return f"{roles} worker" if workers.total() == 1 else f"{roles} workers"
+    return " and ".join(
+        f"{count} {role} worker{'' if count == 1 else 's'}" for role, count in workers.items()
+    )

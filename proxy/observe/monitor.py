@@ -7,6 +7,7 @@ from typing import get_args
 from kvrelay.common.config import Role
 from kvrelay.proxy.cluster.cluster import Cluster
 from kvrelay.proxy.cluster.service import TICK_S
+from kvrelay.proxy.observe.occupancy import Occupancy
 from kvrelay.proxy.observe.report import LONGEST_WINDOW_S, HistoryPoint, Latency, Report
 from kvrelay.proxy.observe.roster import Roster
 from kvrelay.proxy.observe.snapshot import Snapshot
@@ -94,6 +95,9 @@ class Monitor(Tally):
                 for at_s, ttft, itl in (self._history if history else ())
             ],
         )
+
+    def occupancy(self) -> Occupancy:
+        return Occupancy.of(self._cluster, self._clock())
 
     def _snapshot(self) -> Snapshot:
         self.roster.update()

@@ -11,13 +11,10 @@ from kvrelay.proxy.cluster.attempt import Attempt, Phase
 from kvrelay.proxy.cluster.cluster import Cluster
 from kvrelay.proxy.cluster.workers import WorkerHandle
 from kvrelay.proxy.observe.load import SATURATED, streams_dominate
-from kvrelay.proxy.observe.occupancy import Occupancy
+from kvrelay.proxy.observe.occupancy import GRANT_GRACE_S, Occupancy
 from kvrelay.proxy.observe.report import Phases
 from kvrelay.proxy.observe.tally import Tally
 from kvrelay.proxy.observe.usage import Usage
-
-# Every request waits one round trip for its reservation. Only a longer wait is a queue.
-GRANT_GRACE_S = 0.05
 
 
 @dataclass(slots=True)
@@ -86,7 +83,9 @@ class Snapshot:
 
     @property
     def queued(self) -> int:
-        return self.ungranted + sum(w.queued + w.held_up for w in self.workers.values())
+        """Never below the count of waiting requests that a report shows."""
+        on_workers = sum(worker.queued + worker.held_up for worker in self.workers.values())
+        return max(self.ungranted + on_workers, self.occupancy.waiting)
 
     @classmethod
     def take(cls, cluster: Cluster, tally: Tally, usage: Usage, now_s: float) -> Self:
@@ -106,7 +105,7 @@ class Snapshot:
                 decode=phases[Phase.DECODING],
             ),
             ungranted=unrouted + sum(given.overdue for given in jobs.values()),
-            occupancy=Occupancy.of(cluster),
+            occupancy=Occupancy.of(cluster, now_s),
             behind_streams=unrouted * fmean(full or [False])
             + sum(
                 jobs[name].overdue + worker.queued

@@ -21,7 +21,6 @@ from kvrelay.common.config import Role
 from kvrelay.common.protocol.messages import Stats
 from kvrelay.proxy.cluster.cluster import Cluster
 from kvrelay.proxy.observe.monitor import Monitor
-from kvrelay.proxy.observe.occupancy import Occupancy
 from kvrelay.proxy.observe.work import Work
 
 _CLUSTER_COUNTERS = MappingProxyType(
@@ -37,7 +36,7 @@ _CLUSTER_COUNTERS = MappingProxyType(
         "fallbacks": "Attempts served by one worker because no link was up.",
         "prefilled_on_decode": "Attempts that `auto` had a decode worker prefill itself.",
         "kept_on_prefill": "Attempts that `auto` had a prefill worker decode itself.",
-        "workers_lost": "Workers that died, fell silent or sent a malformed message.",
+        "workers_lost": "Workers that died, fell silent or had a bad or missing control message.",
         "workers_refused": "Workers that were not allowed to join.",
         "links_failed": "Links that failed while both ends lived.",
         "role_changes": "Changes of a worker's role.",
@@ -127,7 +126,7 @@ class KvrelaySeries(Collector):
             yield CounterMetricFamily(f"kvrelay_{name}_tokens", text, count)
         for name, count in self._cluster.counters.items():
             yield CounterMetricFamily(f"kvrelay_{name}", _CLUSTER_COUNTERS.get(name, name), count)
-        running, waiting = Occupancy.of(self._cluster)
+        running, waiting = self._tally.occupancy()
         for name, text, count in (
             ("open", "Prompts whose response has not ended.", dispatcher.admitted),
             ("unrouted", "Prompts, or choices to resume, with no worker yet.", dispatcher.queued),

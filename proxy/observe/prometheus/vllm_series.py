@@ -21,7 +21,6 @@ from kvrelay.proxy.cluster.workers import WorkerHandle
 from kvrelay.proxy.observe.finished import COUNT_BOUNDS, GAP_BOUNDS_S
 from kvrelay.proxy.observe.histogram import Histogram
 from kvrelay.proxy.observe.monitor import Monitor
-from kvrelay.proxy.observe.occupancy import Occupancy
 
 _ENGINE = "0"
 _LABELS = ("model_name", "engine")
@@ -52,7 +51,7 @@ class VllmSeries(Collector):
         yield self._cache_config()
 
     def _gauges(self) -> Iterator[Metric]:
-        running, waiting = Occupancy.of(self._cluster)
+        running, waiting = self._monitor.occupancy()
         # One full side stops the cluster, and a mean over both would hide that.
         usage = max(_pool_usage(self._cluster.workers.working(role)) for role in get_args(Role))
         for name, text, value in (

@@ -90,7 +90,7 @@ def _summary(report: Report) -> Table:
         ),
         (
             "Mean at stage",
-            f"{phases.unrouted + phases.decode_wait:.1f} admission, {phases.prefill:.1f} prefill, "
+            f"{phases.unrouted + phases.decode_wait:.1f} routing, {phases.prefill:.1f} prefill, "
             f"{phases.transfer:.1f} transfer, {phases.decode:.1f} decode",
         ),
         (

@@ -22,7 +22,7 @@ def lose(sim, index):
 @pytest.mark.parametrize("supervised", [True, False])
 def test_a_cluster_is_starting_until_its_workers_are_linked(supervised):
     sim = MonitoredSimulation(expected={"prefill": 1, "decode": 2}, supervised=supervised)
-    for role, awaited in (("prefill", "1 prefill and 2 decode workers"), ("decode", "2 decode")):
+    for role, awaited in (("prefill", "1 prefill worker and 2 decode"), ("decode", "2 decode")):
         report = sim.monitor.report(2)
         assert report.starting and awaited in report.verdict.evidence
         assert (report.verdict.headline, report.verdict.severity) == ("Starting", "neutral")

@@ -124,6 +124,15 @@ def test_each_open_request_is_either_waiting_or_running_once(roles):
         assert report.requests_running + report.requests_waiting == report.requests_open
 
 
+def test_a_reservation_is_a_wait_only_after_its_round_trip():
+    sim = MonitoredSimulation("prefill", "decode")
+    sim.nodes[1].frozen = True
+    sim.submit_many(3, 4, 4)
+    assert Scrape(sim)("requests_waiting") == 0
+    sim.play(1)
+    assert Scrape(sim)("requests_waiting") == 3 and "reached 3" in sim.verdict().evidence
+
+
 def test_a_preempted_stream_waits():
     sim = MonitoredSimulation("prefill", "decode", node={"blocks": 16})
     sim.submit_many(2, 8, 50)
