@@ -99,7 +99,6 @@ def no_download(monkeypatch):
         raise Downloading
 
     monkeypatch.setattr("kvrelay.common.checkpoint.resolve.resolve_model", download)
-    monkeypatch.setattr("kvrelay.llm.resolve_model", download)
     monkeypatch.setattr(signal, "signal", lambda *_: None)
     monkeypatch.setattr(serve, "start_logging", lambda *_: None)
 
