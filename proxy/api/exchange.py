@@ -3,8 +3,7 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from concurrent.futures import Executor
-from typing import TypeVar
+from functools import partial
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -14,14 +13,12 @@ from kvrelay.proxy.api import footprint
 from kvrelay.proxy.api.errors import EXPECTED_ERRORS, as_api_error
 from kvrelay.proxy.api.planner import Plan
 from kvrelay.proxy.api.render import Renderer
+from kvrelay.proxy.api.threads import Threads
 from kvrelay.proxy.backend import Delta, Generation
 from kvrelay.proxy.http.open_request import EVENT_STREAM, OpenRequest
 from kvrelay.proxy.text.choices import ChoiceReader, Piece, Transcript
 
 logger = logging.getLogger(__name__)
-
-Given = TypeVar("Given")
-Result = TypeVar("Result")
 
 # Tokens and alternatives that the event loop handles at once; more go to a thread.
 _INLINE_WORK = 512
@@ -72,13 +69,13 @@ class Exchange:
         generation: Generation,
         renderer: Renderer,
         vocabulary: Vocabulary,
-        thread: Executor,
+        threads: Threads,
         request: OpenRequest,
     ) -> None:
         self._generation = generation
         self._renderer = renderer
         self._vocabulary = vocabulary
-        self._thread = thread
+        self._in_thread = threads.render
         self._request = request
         self._rules = plan.rules
         self._readers: dict[int, ChoiceReader] = {}
@@ -139,9 +136,9 @@ class Exchange:
             yield from self._renderer.json.parts(body)
 
         work = self._choices * self._prompt_work + self._generation.generated * self._token_work
-        rest = parts()
-        body = b"".join(rest) if work <= _INLINE_WORK else await self._in_thread(_some, rest)
-        more = work > _INLINE_WORK and len(body) >= _TURN_BYTES
+        rest, light = parts(), work <= _INLINE_WORK
+        body = b"".join(rest) if light else await self._in_thread(partial(_some, rest))
+        more = not light and len(body) >= _TURN_BYTES
         headers = [(b"content-type", b"application/json")]
         headers += [] if more else [(b"content-length", b"%d" % len(body))]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
@@ -153,16 +150,13 @@ class Exchange:
     async def _read_in_turns(self, deltas: list[Delta]) -> AsyncIterator[list[Piece]]:
         for some in _in_turns(deltas, max(1, _TURN_WORK // self._token_work)):
             unstopped = [delta for delta in some if delta.index not in self._stopped]
-            yield self._end_stopped(await self._in_thread(self._read, unstopped))
+            yield self._end_stopped(await self._in_thread(partial(self._read, unstopped)))
 
     async def _send_in_turns(self, send: Send, parts: Iterator[bytes]) -> None:
         more = True
-        while more and (body := await self._in_thread(_some, parts)):
+        while more and (body := await self._in_thread(partial(_some, parts))):
             await send({"type": "http.response.body", "body": body, "more_body": True})
             more = len(body) >= _TURN_BYTES
-
-    def _in_thread(self, work: Callable[[Given], Result], given: Given) -> Awaitable[Result]:
-        return asyncio.get_running_loop().run_in_executor(self._thread, work, given)
 
     def _is_light(self, deltas: list[Delta]) -> bool:
         work = 0

@@ -1,9 +1,7 @@
 """What each route does."""
 
-import asyncio
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
 from typing import TypeVar
 
@@ -28,6 +26,7 @@ from kvrelay.proxy.api.requests import (
     TokenizeRequest,
 )
 from kvrelay.proxy.api.responses import Detokenized, ModelCard, ModelList, Tokenized
+from kvrelay.proxy.api.threads import Threads
 from kvrelay.proxy.backend import Backend, Unavailable
 from kvrelay.proxy.http.open_request import OpenRequest, open_request
 from kvrelay.proxy.http.supervisor import Supervisor, shutting_down
@@ -35,8 +34,6 @@ from kvrelay.proxy.text.invalid import InvalidRequest
 
 Body = TypeVar("Body", bound=GenerationRequest)
 Result = TypeVar("Result")
-
-_LARGE_BODY_BYTES = 256 << 10
 
 
 class Routes:
@@ -51,15 +48,10 @@ class Routes:
         self._chat_parser = BodyParser(ChatRequest)
         self._tokenize_parser = BodyParser(TokenizeRequest)
         self._detokenize_parser = BodyParser(DetokenizeRequest)
-        # Separate pools, so that an ordinary request never queues behind a slow one.
-        self._plain_pool = ThreadPoolExecutor(4, "plan")
-        self._grammar_pool = ThreadPoolExecutor(4, "plan-grammar")
-        self._large_pool = ThreadPoolExecutor(2, "plan-large")
-        self._render_pool = ThreadPoolExecutor(1, "render")  # more would only take the GIL
+        self._threads = Threads()
 
     def close(self) -> None:
-        for pool in (self._plain_pool, self._grammar_pool, self._large_pool, self._render_pool):
-            pool.shutdown(wait=False, cancel_futures=True)
+        self._threads.close()
         self._planner.close()
 
     async def completions(self, http: Request) -> Response:
@@ -85,14 +77,14 @@ class Routes:
             )
             return _json(Tokenized(len(tokens), context, tokens, names))
 
-        return await self._off_loop(answer, size)
+        return await self._threads.plan(answer, size)
 
     async def detokenize(self, http: Request) -> Response:
         """The text of a list of token ids."""
         request, size = await self._read(http, self._detokenize_parser)
         self._check_model(request.model)
         context = await self._context()
-        return await self._off_loop(
+        return await self._threads.plan(
             lambda: _json(Detokenized(self._planner.detokenize(request, context))), size
         )
 
@@ -128,13 +120,13 @@ class Routes:
 
     async def _read(self, http: Request, parser: BodyParser[Result]) -> tuple[Result, int]:
         """The request, and the size of its body."""
-        data, marks = await read_body(http)
-        opened = open_request(http.scope)
-        if len(data) <= _LARGE_BODY_BYTES:
-            opened.hold(footprint.parsed_bytes(data, marks))
-            return parser.parse(data), len(data)
-        opened.hold(await self._off_loop(lambda: footprint.parsed_bytes(data, marks), len(data)))
-        return await self._off_loop(lambda: parser.parse(data), len(data)), len(data)
+        try:
+            data = b"".join([part async for part in http.stream()])
+        except ClientDisconnect:
+            raise ApiError(400, "The body ended early.") from None
+        size = len(data)
+        open_request(http.scope).hold(await self._threads.parse(lambda: _parsed_bytes(data), size))
+        return await self._threads.parse(lambda: parser.parse(data), size), size
 
     def _generate(
         self,
@@ -152,7 +144,7 @@ class Routes:
 
         async def respond(send: Send) -> None:
             capacity = Capacity(await self._context(queues=True), self._backend.honours_priority)
-            plan = await self._off_loop(
+            plan = await self._threads.plan(
                 lambda: make_plan(request, capacity), body_bytes, grammar=may_need_grammar(request)
             )
             footprint.fit_answer(plan, request, opened.limit_bytes)
@@ -162,23 +154,13 @@ class Routes:
             try:
                 vocabulary = self._planner.vocabulary
                 renderer = renderer_type(request, plan, generation, vocabulary)
-                exchange = Exchange(
-                    plan, generation, renderer, vocabulary, self._render_pool, opened
-                )
+                exchange = Exchange(plan, generation, renderer, vocabulary, self._threads, opened)
                 opened.growth = exchange.held_bytes
                 await (exchange.stream(send) if request.stream else exchange.whole(send))
             finally:
                 generation.close()
 
         return WhileConnected(respond)
-
-    async def _off_loop(
-        self, work: Callable[[], Result], body_bytes: int, *, grammar: bool = False
-    ) -> Result:
-        pool = self._grammar_pool if grammar else self._plain_pool
-        if body_bytes > _LARGE_BODY_BYTES:
-            pool = self._large_pool
-        return await asyncio.get_running_loop().run_in_executor(pool, work)
 
     async def _context(self, *, queues: bool = False) -> int:
         await self._backend.wait_available(queues=queues)
@@ -195,19 +177,11 @@ class Routes:
             raise ApiError(404, message, param="model", code="model_not_found")
 
 
-async def read_body(http: Request) -> tuple[bytes, int]:
-    """The body and its count of marks, or a 413 as soon as it is known to be too large."""
-    parts, marks = [], 0
-    try:
-        async for part in http.stream():
-            parts.append(part)
-            marks += count_marks(part)
-            if marks > limits.MAX_BODY_MARKS:
-                message = f"The body has more than {limits.MAX_BODY_MARKS} brackets and quotes."
-                raise ApiError(413, message, code="body_too_large")
-    except ClientDisconnect:
-        raise ApiError(400, "The body ended early.") from None
-    return b"".join(parts), marks
+def _parsed_bytes(body: bytes) -> int:
+    if (marks := count_marks(body)) > limits.MAX_BODY_MARKS:
+        message = f"The body has more than {limits.MAX_BODY_MARKS} brackets and quotes."
+        raise ApiError(413, message, code="body_too_large")
+    return footprint.parsed_bytes(body, marks)
 
 
 def _share_id(request: GenerationRequest, opened: OpenRequest) -> None:

@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 TICK_S = 0.2
 ANSWER_WAIT_S = 2.0  # for fresh stats; a slower worker is shown with its previous ones
 MESSAGES_PER_TURN = 1024  # so that a flood from a worker cannot shut out the clients
+TURN_S = 0.02  # the same, for when each receive must wait for a thread that has the GIL
 _MORE_FOLLOWS = zmq.NOBLOCK | zmq.SNDMORE
 
 
@@ -139,10 +140,10 @@ class ClusterService:
         ZeroMQ signals its descriptor only when it changes, and a send can use up that signal. So
         every send is followed by a call of this, which ends on a receive that finds nothing.
         """
-        count = 0
+        count, until_s = 0, time.monotonic() + TURN_S
         while not self._socket.closed:
             self._flush()
-            if count >= MESSAGES_PER_TURN:
+            if count >= MESSAGES_PER_TURN or (count and time.monotonic() > until_s):
                 self._exchange_soon()
                 return
             try:

@@ -18,6 +18,7 @@ class MemoryBudget:
     def __init__(self, limit_bytes: int) -> None:
         self.limit_bytes = limit_bytes
         self.held_bytes = 0
+        self.released_bytes = 0  # since the start
         self._held: dict[Holder, int] = {}
 
     def charge(self, holder: Holder, held_bytes: int, now_s: float) -> None:
@@ -30,4 +31,6 @@ class MemoryBudget:
             heaviest.evict()
 
     def release(self, holder: Holder) -> None:
-        self.held_bytes -= self._held.pop(holder, 0)
+        released = self._held.pop(holder, 0)
+        self.held_bytes -= released
+        self.released_bytes += released

@@ -2,10 +2,12 @@
 
 import asyncio
 import contextlib
+import ctypes
 import gc
 import resource
 import signal
 import socket
+import sys
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
@@ -14,6 +16,7 @@ from kvrelay.common.config import ApiConfig, ClusterConfig
 from kvrelay.common.errors import ConfigError
 from kvrelay.common.protocol.endpoint import Endpoint
 from kvrelay.process.logs import never_block
+from kvrelay.proxy.http.budget import MemoryBudget
 from kvrelay.proxy.http.config import HttpConfig
 
 if TYPE_CHECKING:
@@ -24,6 +27,8 @@ if TYPE_CHECKING:
 # launcher's word must not then count as a second signal.
 DRAIN_SIGNAL, STOP_SIGNAL = signal.SIGUSR1, signal.SIGUSR2
 GC_THRESHOLD = 20_000  # at Python's 700, one step's futures and deltas set off a collection
+SWITCH_INTERVAL_S = 0.001  # the loop waits this long for the GIL, and Python's 5 ms would add up
+TRIM_BYTES = 32 << 20
 
 
 class ProxySpec(Struct, frozen=True, kw_only=True, tag=True):
@@ -101,14 +106,26 @@ async def _serve(spec: ProxySpec, observer: "Observer") -> None:
         _stop_on_signals(server)
         gc.freeze()  # a full collection over the libraries' objects would stall every stream
         gc.set_threshold(GC_THRESHOLD)
+        sys.setswitchinterval(SWITCH_INTERVAL_S)
         service.bind()
         async with asyncio.TaskGroup() as tasks:
             beside = [tasks.create_task(service.run())]
+            beside.append(tasks.create_task(_return_memory(supervisor.budget)))
             if spec.http.log_stats:
                 beside.append(tasks.create_task(log_statistics(monitor, supervisor.budget)))
             await server.serve(listener)
             for task in beside:
                 task.cancel()
+
+
+async def _return_memory(budget: MemoryBudget) -> None:
+    """glibc keeps what is freed, where Python's small objects and other threads cannot use it."""
+    trim, trimmed_at = getattr(ctypes.CDLL(None), "malloc_trim", None), 0
+    while trim is not None:
+        await asyncio.sleep(0.25)
+        if budget.released_bytes - trimmed_at > TRIM_BYTES:
+            trimmed_at = budget.released_bytes
+            await asyncio.to_thread(trim, 0)
 
 
 def stopping_signals() -> list[signal.Signals]:

@@ -10,7 +10,7 @@ import pytest
 
 from kvrelay.common.protocol.request import Logprobs
 from kvrelay.proxy.api import exchange, footprint, long_json
-from kvrelay.proxy.backend import Delta
+from kvrelay.proxy.backend import Delta, Unavailable
 from kvrelay.proxy.http import connections
 from kvrelay.proxy.http.budget import MemoryBudget
 from kvrelay.proxy.logprob_rows import LogprobRows, row_bytes
@@ -240,3 +240,49 @@ def test_compact_logprobs_give_back_what_they_were_given():
     rows = [Logprobs(-0.1 * n, list(range(n)), [-0.3] * n) for n in (3, 0, 20, 1)]
     compact = LogprobRows(rows)
     assert list(compact) == rows and compact[1:3] == rows[1:3] and compact[-1] == rows[-1]
+
+
+@pytest.mark.parametrize(
+    ("ending", "status"),
+    [
+        ({}, 200),
+        ({"stream": True}, 200),
+        ({"logprobs": 20, "n": 8}, 200),
+        ({"n": 0}, 400),
+        ({"max_tokens": 10**6}, 400),
+        ({"model": "other"}, 404),
+        ("fails", 503),
+        ("hangs up", None),
+        ("is evicted", 429),
+    ],
+    ids=str,
+)
+def test_a_request_is_freed_when_it_ends_and_not_by_a_later_collection(start, ending, status):
+    api = start()
+    body = {"prompt": "a", "user": "a" * MIB, "cache_salt": "a" * 1000, "stop": ["a" * 999] * 64}
+    api.whole(COMPLETIONS, **body)
+    if isinstance(ending, str):
+        failure = Unavailable if ending == "fails" else None  # a class, which keeps no traceback
+        api.backend.script, ending = Script(interrupt_at=1, failure=failure), {}
+    gc.collect()
+    gc.disable()
+    tracemalloc.start()
+    try:
+        for count in range(10):
+            api.backend.generations.clear()
+            with raw.post(api.url, **body, **ending) as connection:
+                if status in (None, 429):
+                    wait_until(lambda: api.backend.generations)
+                if status == 429:
+                    api.app.loop.call_soon_threadsafe(next(iter(api.supervisor.open)).evict)
+                if status is not None:
+                    answer = raw.response(connection)
+                    assert answer.status == status and answer.read()
+            wait_until(lambda: not api.supervisor.open)
+            if count == 1:
+                before, _ = tracemalloc.get_traced_memory()
+        grown = tracemalloc.get_traced_memory()[0] - before
+    finally:
+        tracemalloc.stop()
+        gc.enable()
+    assert grown < 8 * 40_000  # its stop strings alone have 64 kB
