@@ -1,5 +1,6 @@
 """Builds the HTTP app."""
 
+import functools
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from importlib.metadata import version
@@ -18,6 +19,7 @@ from kvrelay.proxy.backend import Backend
 from kvrelay.proxy.http.access import Access
 from kvrelay.proxy.http.config import HttpConfig
 from kvrelay.proxy.http.open_request import open_request
+from kvrelay.proxy.http.pacing import paced
 from kvrelay.proxy.http.supervisor import Supervisor
 
 
@@ -68,10 +70,11 @@ def create_app(
     app.supervisor = supervisor
     schemas = Schemas(app, config, access)
     _add_routes(app, routes, schemas)
-    app.openapi = schemas.document  # type: ignore[method-assign]
+    app.openapi = functools.cache(schemas.document)  # type: ignore[method-assign]
     for kind in (*EXPECTED_ERRORS, RequestValidationError, Exception):
         app.add_exception_handler(kind, _error_response)
-    app.add_middleware(access.wrap)
+    app.add_middleware(paced)
+    app.add_middleware(access.wrap)  # outside that, so that only callers with a key take a turn
     return app
 
 

@@ -49,10 +49,7 @@ class WhileConnected(Response):
             if responding.cancel():
                 await asyncio.wait((responding,))
         if not responding.cancelled():
-            try:
-                responding.result()
-            finally:
-                del responding  # or its error's traceback holds the request until a collection
+            responding.result()
 
 
 async def _hang_up(receive: Receive) -> None:

@@ -59,6 +59,7 @@ class Cluster:
         """`post` returns False if the peer has disconnected. `defer` calls its argument soon."""
         self.config = config
         self.started = False
+        self.awaiting_workers = 0  # requests that cannot be checked or admitted until one is ready
         self.counters = Counter(dict.fromkeys(COUNTERS, 0))
         # From a random start, so that no id repeats one that an earlier proxy gave a worker.
         ids = itertools.count(secrets.randbits(60))

@@ -59,7 +59,6 @@ class ClusterService:
         self._exchange_due = False
         self._url = endpoint.url
         self._pings = itertools.count(1)
-        self._waiting_for_workers = 0
         self._changed = asyncio.Event()
         self.cluster = Cluster(config, self._post, time.monotonic, self._defer, observer)
 
@@ -82,9 +81,9 @@ class ClusterService:
             dispatcher.check_capacity(1)
         if self.healthy:
             return
-        if queues and dispatcher.admitted + self._waiting_for_workers >= config.max_requests:
+        if queues and dispatcher.admitted + self.cluster.awaiting_workers >= config.max_requests:
             raise Overloaded(f"the queue is full ({config.max_requests} requests)")
-        self._waiting_for_workers += queues
+        self.cluster.awaiting_workers += queues
         try:
             async with asyncio.timeout(config.no_worker_timeout_s):
                 while not self.healthy:  # noqa: ASYNC110 - it is rare, and one tick is soon enough
@@ -92,7 +91,7 @@ class ClusterService:
         except TimeoutError:
             raise no_worker(config) from None
         finally:
-            self._waiting_for_workers -= queues
+            self.cluster.awaiting_workers -= queues
 
     def submit(self, prompts: list[Prompt]) -> ClusterGeneration:
         return self.cluster.dispatcher.submit(prompts)

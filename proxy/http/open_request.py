@@ -58,6 +58,10 @@ class OpenRequest:
     def limit_bytes(self) -> int:
         return self._budget.limit_bytes
 
+    @property
+    def abandoned(self) -> bool:
+        return self._connection is not None and self._connection.transport.is_closing()
+
     async def run(self, app: ASGIApp) -> None:
         try:
             async with self._interruption:

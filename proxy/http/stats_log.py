@@ -22,12 +22,14 @@ async def log_statistics(monitor: Monitor, budget: MemoryBudget) -> None:
 
 def statistics(report: Report, budget: MemoryBudget) -> dict[str, Any]:
     """Nothing, for a cluster that was idle."""
-    if not (report.requests_open or report.output_tokens_per_s or report.prompt_tokens_per_s):
+    tokens_per_s = report.output_tokens_per_s + report.prompt_tokens_per_s
+    if not (report.requests_open or report.requests_waiting or tokens_per_s):
         return {}
     workers = [worker for worker in report.workers if worker.state != "lost"]
     figures = {
         "requests_open": report.requests_open,
-        "running": sum(worker.running for worker in workers),
+        "running": report.requests_running,
+        "waiting": report.requests_waiting,
         "requests_per_s": report.requests_per_s,
         "prompt_tokens_per_s": report.prompt_tokens_per_s,
         "output_tokens_per_s": report.output_tokens_per_s,

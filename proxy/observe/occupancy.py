@@ -40,5 +40,5 @@ class Occupancy(NamedTuple):
         )
         return cls(
             running=reserving.total() + computing.total() + transferring - queued,
-            waiting=cluster.dispatcher.queued + queued,
+            waiting=cluster.awaiting_workers + cluster.dispatcher.queued + queued,
         )

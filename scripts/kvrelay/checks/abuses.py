@@ -48,6 +48,7 @@ def _enum(number: int) -> dict[str, object]:
 
 def abuses(long_prompt: list[int]) -> dict[str, Abuse]:
     stalled = _head(_BODY_BYTES) + b" " * (_BODY_BYTES - 100_000)
+    scrape = b"GET /metrics HTTP/1.1\r\nhost: a\r\nconnection: close\r\n\r\n"
     huge = _post(prompt=token_ids(_BODY_BYTES // 4))
     return {
         "grammar": Abuse(
@@ -94,6 +95,7 @@ def abuses(long_prompt: list[int]) -> dict[str, Abuse]:
         ),
         "stalled": Abuse("a body that stops at 7.9 of 8 MB", 100, lambda _: stalled),
         "bodies": Abuse("a whole body of 8 MB of token ids", 10, lambda _: huge),
+        "scrapes": Abuse("a request for /metrics", 100, lambda _: scrape),
         "silent": Abuse("a silent connection", 2000, lambda _: b""),
     }
 
@@ -116,4 +118,4 @@ async def commit(port: int, data: bytes, read_after_s: float) -> str:
             writer.transport.abort()
     if error := _ENDING.search(tail):
         return f"{status.decode()} {(error[1] or b'error').decode()}"
-    return "200" if re.search(rb'\[DONE\]|"usage"', tail) else "dropped"
+    return "200" if re.search(rb'\[DONE\]|"usage"|vllm:', tail) else "dropped"

@@ -11,12 +11,15 @@ import pytest
 
 from kvrelay.process.logs import BackgroundWriter, LineFormatter
 from kvrelay.proxy.backend import Unavailable
+from kvrelay.proxy.http.budget import MemoryBudget
 from kvrelay.proxy.http.request_log import log_request
+from kvrelay.proxy.http.stats_log import statistics
 from kvrelay.proxy.http.tracing import Tracing
 from support import otlp
 from support.api import raw
 from support.api.fake_backend import Script, wait_until
 from support.api.served import CHAT, COMPLETIONS
+from support.scenes import MonitoredSimulation
 
 
 @pytest.fixture
@@ -154,3 +157,11 @@ def test_a_span_follows_the_callers_trace_and_its_choice_not_to_sample(start, re
     )
     assert otlp.attributes(followed)["gen_ai.usage.output_tokens"] == 16
     assert not own.parent_span_id and "secret" not in str(spans)
+
+
+def test_statistics_are_logged_only_under_load():
+    sim, budget = MonitoredSimulation("prefill", "decode"), MemoryBudget(1 << 20)
+    assert statistics(sim.monitor.report(10), budget) == {}
+    sim.cluster.awaiting_workers = 3
+    fields = statistics(sim.monitor.report(10), budget)
+    assert (fields["waiting"], fields["running"], fields["workers"]) == (3, 0, 2)

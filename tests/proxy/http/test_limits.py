@@ -3,6 +3,7 @@
 import gc
 import json
 import random
+import select
 import time
 import tracemalloc
 
@@ -11,7 +12,7 @@ import pytest
 from kvrelay.common.protocol.request import Logprobs
 from kvrelay.proxy.api import exchange, footprint, long_json
 from kvrelay.proxy.backend import Delta, Unavailable
-from kvrelay.proxy.http import connections
+from kvrelay.proxy.http import connections, pacing
 from kvrelay.proxy.http.budget import MemoryBudget
 from kvrelay.proxy.logprob_rows import LogprobRows, row_bytes
 from support.api import raw
@@ -259,18 +260,18 @@ def test_compact_logprobs_give_back_what_they_were_given():
 )
 def test_a_request_is_freed_when_it_ends_and_not_by_a_later_collection(start, ending, status):
     api = start()
-    body = {"prompt": "a", "user": "a" * MIB, "cache_salt": "a" * 1000, "stop": ["a" * 999] * 64}
+    body = {"prompt": [[300] * 1000] * 8, "max_tokens": 1, "user": "a" * MIB}
     api.whole(COMPLETIONS, **body)
     if isinstance(ending, str):
         failure = Unavailable if ending == "fails" else None  # a class, which keeps no traceback
-        api.backend.script, ending = Script(interrupt_at=1, failure=failure), {}
+        api.backend.script, ending = Script(interrupt_at=0, failure=failure), {}
     gc.collect()
     gc.disable()
     tracemalloc.start()
     try:
         for count in range(10):
             api.backend.generations.clear()
-            with raw.post(api.url, **body, **ending) as connection:
+            with raw.post(api.url, **body | ending) as connection:
                 if status in (None, 429):
                     wait_until(lambda: api.backend.generations)
                 if status == 429:
@@ -285,4 +286,23 @@ def test_a_request_is_freed_when_it_ends_and_not_by_a_later_collection(start, en
     finally:
         tracemalloc.stop()
         gc.enable()
-    assert grown < 8 * 40_000  # its stop strings alone have 64 kB
+    assert grown < 8 * 50_000  # the tokens of each have 300 kB
+
+
+def test_a_flood_of_scrapes_takes_turns_and_other_routes_do_not_wait_for_it(start, monkeypatch):
+    monkeypatch.setattr(pacing, "INTERVAL_S", 600)
+    api = start()
+    flood = [raw.send(api.url, b"GET /metrics HTTP/1.1\r\nhost: a\r\n\r\n") for _ in range(5)]
+    wait_until(lambda: len(api.connections.open) == 5 and len(api.supervisor.open) == 4)
+    assert api.post(COMPLETIONS).status_code == api.http.get("/cluster").status_code == 200
+    assert len(select.select(flood, [], [], 0)[0]) == 1
+
+
+def test_scrapes_that_were_abandoned_use_up_no_turns(start, monkeypatch):
+    monkeypatch.setattr(pacing, "INTERVAL_S", 0.5)
+    api, statuses = start(), []
+    api.supervisor.on_ended.append(lambda request: statuses.append(request.status))
+    for _ in range(100):
+        raw.send(api.url, b"GET /metrics HTTP/1.1\r\nhost: a\r\n\r\n").close()
+    wait_until(lambda: len(statuses) == 100)
+    assert statuses.count(None) > 50
