@@ -21,6 +21,14 @@ class FairShares:
         self._tokens = fair_tokens(pool_tokens)
         self._requests: dict[int, _Request] = {}
 
+    @property
+    def requests(self) -> int:
+        return len(self._requests)
+
+    @property
+    def any_surplus(self) -> bool:
+        return any(request.surplus for request in self._requests.values())
+
     def add(self, sequence: Sequence, max_running: int) -> bool:
         """Returns whether it is surplus."""
         request = self._requests.setdefault(sequence.job.request, _Request())

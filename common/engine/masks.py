@@ -10,6 +10,7 @@ from kvrelay.common.engine.matcher import Account, Compiled, Matcher
 from kvrelay.common.engine.sequence import Sequence
 
 MASK_WAIT_S = 0.02  # the longest that a step's sampling waits for masks, past its forward pass
+LONGEST_FORWARD_S = 0.2  # taken on trust from the step-time model, which can overestimate
 
 
 class Masks:
@@ -44,7 +45,8 @@ class Masks:
         matcher.wants_mask = sequence.length < sequence.stop_at
         sequence.mask = None
         sequence.mask_late |= matcher.account.slow or within_s < 0
-        self._pending[matcher] = sequence, self._clock() + within_s + MASK_WAIT_S
+        wait_s = min(within_s, LONGEST_FORWARD_S) + MASK_WAIT_S
+        self._pending[matcher] = sequence, self._clock() + wait_s
         self._unsubmitted.append(matcher)
 
     def late_at_s(self, sequence: Sequence) -> float:

@@ -1,7 +1,8 @@
 """Plans each step: which admitted sequences decode, and which prompts get a chunk."""
 
 import math
-from itertools import islice
+from bisect import bisect_right
+from itertools import accumulate, islice
 from operator import attrgetter
 
 from kvrelay.common.config import Budget
@@ -13,8 +14,9 @@ from kvrelay.common.engine.sequence import Sequence, State
 from kvrelay.common.engine.step import FED_FORWARD, PromptScoring, RowSetup, StepPlan
 from kvrelay.common.protocol.step_times import StepWork
 
-SHARED_STEP_S = 0.25  # by the step-time model
-SHARED_POOLS = 16  # in case that model is wrong
+# Surplus sequences may lengthen a step to this, or to twice its time without them.
+SURPLUS_STEP_S = 0.25
+SURPLUS_POOLS = 16  # the most KV that they read in a step, whatever the step-time model says
 
 _LAST_STEP = attrgetter("last_step")
 
@@ -83,8 +85,8 @@ class Scheduler(Admission):
             # A decode runs the token at `scheduled`, and samples the one after it.
             decodes = [s for s in self.running if s.decoding and s.scheduled + 1 < s.stop_at]
             decodes = [s for s in decodes if not s.mask_late or s.has_next_mask]
-            if sum([s.scheduled for s in decodes]) > self.pool.total * size:
-                decodes = self._within_context(decodes)
+            if self._shares.any_surplus:
+                decodes = self._taking_turns(decodes)
             del decodes[self.budget.max_num_batched_tokens :]
             if len(decodes) <= self.pool.available:
                 return decodes
@@ -95,24 +97,29 @@ class Scheduler(Admission):
                 return None
             self._free_blocks()
 
-    def _within_context(self, decodes: list[Sequence]) -> list[Sequence]:
-        """Sequences that share blocks could make a step of any length, so surplus ones take turns.
+    def _taking_turns(self, decodes: list[Sequence]) -> list[Sequence]:
+        """Leave out the surplus sequences that ran last, if all of them would make a long step.
 
-        They may read as much KV in a step as the pool holds, and more while the step stays short.
+        A request that is alone may take any time, as long as it reads no more than the pool holds.
+        Only sequences that share blocks can read more, and they could make a step of any length.
         """
-        chosen = [s for s in decodes if not s.sort_key.surplus]
-        times, pool_tokens = self.pacer.step_times, self.pool.total * self.block_size
-        others, context = sum(s.scheduled for s in chosen), 0
-        for sequence in sorted((s for s in decodes if s.sort_key.surplus), key=_LAST_STEP):
-            context += sequence.scheduled
-            if context > pool_tokens and (
-                times is None
-                or context > SHARED_POOLS * pool_tokens
-                or times.seconds(StepWork(len(chosen) + 1, others + context)) > SHARED_STEP_S
-            ):
-                break
-            chosen.append(sequence)
-        return chosen
+        within = [s for s in decodes if not s.sort_key.surplus]
+        surplus = sorted((s for s in decodes if s.sort_key.surplus), key=_LAST_STEP)
+        contexts = list(accumulate(s.scheduled for s in surplus))
+        pool_tokens = self.pool.total * self.block_size
+        count = in_pool = bisect_right(contexts, pool_tokens)
+        if (times := self.pacer.step_times) is not None:
+            base = StepWork(len(within), sum(s.scheduled for s in within))
+            limit_s = max(SURPLUS_STEP_S, 2 * times.seconds(base if within else StepWork(1)))
+
+            def step_s(last: int) -> float:
+                work = StepWork(base.decodes + last + 1, base.context_tokens + contexts[last])
+                return times.seconds(work)
+
+            most = bisect_right(contexts, SURPLUS_POOLS * pool_tokens)
+            in_time = bisect_right(range(most), limit_s, key=step_s)
+            count = max(in_time, in_pool if self._shares.requests == 1 else 1)
+        return decodes if count >= len(surplus) else within + surplus[:count]
 
     def _plan_decodes(self, step: Step) -> None:
         plan, size = step.plan, self.block_size

@@ -5,6 +5,7 @@ import tracemalloc
 import pytest
 
 from kvrelay.common.protocol import messages as m
+from kvrelay.common.protocol.step_times import StepTimes
 from support.fake_device import BLOCK as B
 from support.simulation import STEP_TIMES, Simulation
 
@@ -185,3 +186,19 @@ def test_choices_that_share_a_prompt_all_decode_together_while_that_is_quick():
     sim = Simulation("colocated", node={"blocks": 100, "step_times": STEP_TIMES})
     sim.ask(sim.text(200), 12, n=8)
     assert max(plan.num_decodes for plan in sim.nodes[0].runner.plans) == 8
+
+
+def test_a_big_request_makes_long_steps_only_while_it_is_alone():
+    slow = StepTimes(tokens=(1, 101), layers_s=(0.021, 2.021))  # 20 ms for each token
+    node = {"blocks": 600, "max_num_seqs": 32, "max_num_batched_tokens": 32, "step_times": slow}
+    sim = Simulation("colocated", node=node)
+    plans = sim.nodes[0].runner.plans
+    big = sim.submit(sim.text(4), 40, n=31)
+    sim.run(until=lambda: plans and plans[-1].num_decodes == 31)
+    before, lengths = len(plans), list(map(len, big.read().outputs))
+    small = sim.submit(sim.text(4), 30)
+    sim.run(until=lambda: small.read().done)
+    # Its 29 decodes are in steps of twice the nine sequences that are within their shares.
+    assert [plan.num_decodes for plan in plans[before:]].count(18) >= 29
+    assert all(len(now) > then + 5 for now, then in zip(big.read().outputs, lengths, strict=True))
+    finish(sim)
