@@ -2,10 +2,13 @@
 
 import contextlib
 import random
+import time
 
 import pytest
 
 from kvrelay.common.checkpoint.resolve import resolve_model
+from kvrelay.common.engine.matcher import Matcher
+from kvrelay.common.engine.scheduler import Scheduler
 from kvrelay.common.protocol.request import Sampling
 from kvrelay.llm.in_process import InProcessEngine
 from kvrelay.proxy.backend import Prompt
@@ -22,10 +25,11 @@ def engine(**options):
     return contextlib.closing(InProcessEngine(model, EngineOptions(device="cpu", **options)))
 
 
-def answers(local, prompts):
-    """For each prompt, every token with the logprobs of the whole vocabulary beside it."""
-    sampling = Sampling(**SAMPLING, seed=7, logprobs=TOKENIZER_SIZE)
-    run, found = local.run([Prompt(p, sampling) for p in prompts]), [[] for _ in prompts]
+def answers(local, prompts, n=1, **options):
+    """For each choice, every token with the logprobs of the whole vocabulary beside it."""
+    sampling = Sampling(**SAMPLING, seed=7, logprobs=TOKENIZER_SIZE, **options)
+    run = local.run([Prompt(prompt, sampling, n) for prompt in prompts])
+    found = [[] for _ in range(n * len(prompts))]
     while deltas := run.read():
         for delta in deltas:
             found[delta.index] += zip(delta.tokens, delta.logprobs, strict=True)
@@ -56,6 +60,29 @@ def test_preemption(alone):
     with engine(num_blocks=16, threads=1) as local:
         assert answers(local, PROMPTS)[0] == alone
         assert local.stats.preemptions > 0
+
+
+def test_preempted_choices_that_share_their_prompt_again():
+    with engine(threads=1) as local:
+        roomy, _ = answers(local, PROMPTS[-2:], n=4)
+    with engine(num_blocks=20, threads=1, enable_prefix_caching=False) as local:
+        assert answers(local, PROMPTS[-2:], n=4)[0] == roomy
+        assert local.stats.preemptions > 0
+
+
+def test_samples_that_are_discarded_for_a_late_mask(monkeypatch):
+    work, void_sample, voided = Matcher.work, Scheduler.void_sample, []
+
+    def sometimes_late(matcher, consume):
+        time.sleep(0.25 * (len(matcher._output) == 40))
+        return work(matcher, consume)
+
+    with engine(threads=1) as local:
+        in_time, _ = answers(local, PROMPTS[:2], grammar="start: /[a-z ]{900}/")
+        monkeypatch.setattr(Matcher, "work", sometimes_late)
+        monkeypatch.setattr(Scheduler, "void_sample", lambda *a: voided.append(void_sample(*a)))
+        assert answers(local, PROMPTS[:2], grammar="start: /[a-z ]{900}/")[0] == in_time
+    assert voided
 
 
 @pytest.mark.parametrize("fixture", ["tiny_cluster", "tight"])
