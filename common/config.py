@@ -134,7 +134,7 @@ class ClusterConfig(Struct, frozen=True, kw_only=True):
     routing: RoutingPolicy = DEFAULT_ROUTING
     rebalance: bool = False
     rebalance_window_s: float = DEFAULT_REBALANCE_WINDOW_S
-    max_requests: int = DEFAULT_MAX_REQUESTS  # prompts admitted and not yet delivered
+    max_requests: int = DEFAULT_MAX_REQUESTS  # prompts that are still to generate
     max_tries: int = DEFAULT_MAX_TRIES
     worker_timeout_s: float = DEFAULT_WORKER_TIMEOUT_S
     no_worker_timeout_s: float = DEFAULT_NO_WORKER_TIMEOUT_S

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import transformers
 from tokenizers import AddedToken
 
@@ -86,11 +87,20 @@ def stand_in_dir(spec: ModelSpec) -> Path:
     )
 
 
+def _is_whole(folder: Path) -> bool:
+    try:
+        for path in {folder / TOKENIZER_FILE, *folder.glob("*.json")}:
+            msgspec.json.decode(path.read_bytes(), type=msgspec.Raw)
+    except (FileNotFoundError, msgspec.DecodeError):
+        return False
+    return True
+
+
 def _cached_tokenizer(key: str, write: Callable[[Path], object]) -> Path:
     """Written aside and renamed, so that processes which start together never see half of it."""
     folder = cache_dir().absolute() / "tokenizers" / key
     try:
-        if (folder / TOKENIZER_FILE).exists():
+        if _is_whole(folder):
             return folder
         folder.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
@@ -99,7 +109,7 @@ def _cached_tokenizer(key: str, write: Callable[[Path], object]) -> Path:
             write(draft)
             if not (draft / TOKENIZER_FILE).exists():
                 raise ConfigError(f"its tokenizer cannot be converted to a {TOKENIZER_FILE}.")
-            if folder.exists() and not (folder / TOKENIZER_FILE).exists():
+            if folder.exists() and not _is_whole(folder):
                 shutil.rmtree(folder)
             try:
                 draft.rename(folder)

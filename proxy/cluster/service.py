@@ -81,7 +81,7 @@ class ClusterService:
             dispatcher.check_capacity(1)
         if self.healthy:
             return
-        if queues and dispatcher.admitted + self.cluster.awaiting_workers >= config.max_requests:
+        if queues and dispatcher.unfinished + self.cluster.awaiting_workers >= config.max_requests:
             raise Overloaded(f"the queue is full ({config.max_requests} requests)")
         self.cluster.awaiting_workers += queues
         try:

@@ -215,7 +215,10 @@ class WorkerRegistry:
         work, and of those that wrote the first part of an unfinished answer.
         """
         if identity.model != self._model.fingerprint:
-            return f"model differs: the cluster serves {self._model.name}"
+            return (
+                f"model differs: the cluster serves {self._model.name}. A worker needs the same "
+                "files, --revision and --hf-overrides"
+            )
         at_work = any(not worker.dismissed for worker in self.by_peer.values())
         binding = self.identity if at_work or answers_begun else None
         ours, theirs = asdict(binding or identity), asdict(identity)

@@ -145,6 +145,8 @@ def test_past_the_bound_a_request_gets_429_and_the_admitted_ones_finish(tight, g
             batch = tight.body([text(5), text(5)], 2, stream=True)
             response = tight.http.post("/v1/completions", json=batch)
             assert (response.status_code, response.headers["Retry-After"]) == (429, "1")
+            assert tight.http.get("/v1/models").is_success
+            assert tight.http.post("/tokenize", json={"prompt": "a"}).is_success
             lone = threads.submit(tight.tokens, text(5))
             until(lambda: tight.describe()["requests_open"] == 41, "a lone prompt")
         assert len(lone.result()) == 8

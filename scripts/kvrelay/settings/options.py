@@ -207,7 +207,7 @@ class ProxyOptions(Struct, frozen=True, kw_only=True):
         str | None, flag("HTTP", "A Jinja template, or the path of a file that holds one.")
     ] = None
     max_requests: Annotated[
-        int, flag("HTTP", "Open requests past which new ones get 429.", min=1)
+        int, flag("HTTP", "Unfinished prompts past which new ones get 429.", min=1)
     ] = DEFAULT_MAX_REQUESTS
 
     kv_transport: Annotated[

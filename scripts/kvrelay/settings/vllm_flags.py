@@ -177,7 +177,7 @@ _LACKING: tuple[tuple[str, str], ...] = (
     ("*sleep* weight_transfer_config", "weights stay loaded, and do not change, until it stops"),
     ("enable_prompt_embeds", "a prompt is text or token ids"),
     ("enable_chunked_prefill", "prefill is always chunked, by --max-num-batched-tokens"),
-    ("max_num_queued_*", "--max-requests bounds the open requests"),
+    ("max_num_queued_*", "--max-requests bounds the unfinished prompts"),
     (
         "max_num_partial_prefills max_long_partial_prefills",
         "short prompts go first anyway, and --long-prefill-token-threshold bounds a long one",

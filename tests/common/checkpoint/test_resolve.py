@@ -234,6 +234,10 @@ def test_an_old_tokenizer_is_converted_into_the_cache(checkpoint):
         expected.encode(TEXT)
     )
     assert AutoTokenizer.from_pretrained(converted).chat_template == expected.chat_template
+    whole = (converted / "tokenizer.json").read_bytes()
+    (converted / "tokenizer.json").write_bytes(whole[: len(whole) // 2])
+    resolve_model(str(folder))
+    assert (converted / "tokenizer.json").read_bytes() == whole
 
 
 def test_dummy_needs_only_a_config(checkpoint):

@@ -119,11 +119,22 @@ def test_requests_within_their_share_are_served_in_order_and_never_preempted(rol
 def test_a_big_request_keeps_its_share_amid_endless_small_ones():
     sim = Simulation("colocated", node={"blocks": 600})
     big, small = sim.submit_batch([sim.text(4) for _ in range(12)], 10), []
-    for _ in range(12 // 2 * 14):
+    for _ in range(12 * 14):
         while sum(not request.read().done for request in small) < 20:
             small.append(sim.submit(sim.text(4), 10))
         sim.step_devices()
     big.assert_same()
+
+
+def test_ten_big_requests_leave_a_slot_on_a_worker_of_64():
+    node = {"blocks": 4000, "max_num_seqs": 64, "max_num_batched_tokens": 256}
+    sim = Simulation("colocated", node=node)
+    big = [sim.submit(sim.text(4), 30, n=16) for _ in range(10)]
+    sim.run(until=lambda: all(request.read().outputs[0] for request in big))
+    small = sim.submit(sim.text(4), 4)
+    sim.run(until=lambda: small.read().done)
+    assert max(len(output) for request in big for output in request.read().outputs) < 30
+    finish(sim)
 
 
 @any_caching
@@ -190,7 +201,7 @@ def test_choices_that_share_a_prompt_all_decode_together_while_that_is_quick():
 
 def test_a_big_request_makes_long_steps_only_while_it_is_alone():
     slow = StepTimes(tokens=(1, 101), layers_s=(0.021, 2.021))  # 20 ms for each token
-    node = {"blocks": 600, "max_num_seqs": 32, "max_num_batched_tokens": 32, "step_times": slow}
+    node = {"blocks": 600, "max_num_seqs": 128, "max_num_batched_tokens": 128, "step_times": slow}
     sim = Simulation("colocated", node=node)
     plans = sim.nodes[0].runner.plans
     big = sim.submit(sim.text(4), 40, n=31)
