@@ -25,6 +25,7 @@ _INLINE_WORK = 512
 # That thread serves all requests in turn, with at most this much work or output for each.
 _TURN_WORK = 4096
 _TURN_BYTES = 128 << 10
+_JSON = (b"content-type", b"application/json")
 _STREAM_HEADERS = (
     EVENT_STREAM,
     (b"cache-control", b"no-cache"),
@@ -135,14 +136,13 @@ class Exchange:
         work = self._choices * self._prompt_work + self._generation.generated * self._token_work
         rest, light = parts(), work <= _INLINE_WORK
         body = b"".join(rest) if light else await self._in_thread(partial(_some, rest))
-        more = not light and len(body) >= _TURN_BYTES
-        headers = [(b"content-type", b"application/json")]
-        headers += [] if more else [(b"content-length", b"%d" % len(body))]
-        await send({"type": "http.response.start", "status": 200, "headers": headers})
-        await send({"type": "http.response.body", "body": body, "more_body": more})
-        if more:
-            await self._send_in_turns(send, rest)
-            await send({"type": "http.response.body", "body": b""})
+        if light or len(body) < _TURN_BYTES:
+            await send_json(send, body)
+            return
+        await send({"type": "http.response.start", "status": 200, "headers": [_JSON]})
+        await send({"type": "http.response.body", "body": body, "more_body": True})
+        await self._send_in_turns(send, rest)
+        await send({"type": "http.response.body", "body": b""})
 
     async def _read_in_turns(self, deltas: list[Delta]) -> AsyncIterator[list[Piece]]:
         for some in _in_turns(deltas, max(1, _TURN_WORK // self._token_work)):
@@ -179,6 +179,12 @@ class Exchange:
                 self._generation.stop(piece.index)
                 self._stopped.add(piece.index)
         return pieces
+
+
+async def send_json(send: Send, body: bytes) -> None:
+    headers = [_JSON, (b"content-length", b"%d" % len(body))]
+    await send({"type": "http.response.start", "status": 200, "headers": headers})
+    await send({"type": "http.response.body", "body": body})
 
 
 def _in_turns(deltas: list[Delta], most_tokens: int) -> Iterator[list[Delta]]:

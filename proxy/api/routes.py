@@ -5,7 +5,7 @@ from collections.abc import Callable
 from importlib.metadata import version
 from typing import TypeVar
 
-import msgspec
+from msgspec.json import encode
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Send
@@ -14,7 +14,7 @@ from kvrelay.common.config import ApiConfig
 from kvrelay.proxy.api import footprint, limits
 from kvrelay.proxy.api.constraints import may_need_grammar
 from kvrelay.proxy.api.errors import ApiError
-from kvrelay.proxy.api.exchange import Exchange, WhileConnected
+from kvrelay.proxy.api.exchange import Exchange, WhileConnected, send_json
 from kvrelay.proxy.api.parsing import BodyParser, count_marks
 from kvrelay.proxy.api.planner import Capacity, Plan, Planner
 from kvrelay.proxy.api.render import ChatRenderer, CompletionRenderer, Renderer
@@ -68,24 +68,22 @@ class Routes:
         """The tokens of a text, or of a conversation in the chat template."""
         request, size = await self._read(http, self._tokenize_parser)
         self._check_model(request.model)
-        context = await self._context()
 
-        def answer() -> Response:
+        def answer(context: int) -> Tokenized:
             tokens = self._planner.tokenize(request, context)
             names = (
                 self._planner.tokenizer.token_names(tokens) if request.return_token_strs else None
             )
-            return _json(Tokenized(len(tokens), context, tokens, names))
+            return Tokenized(len(tokens), context, tokens, names)
 
-        return await self._threads.plan(answer, size)
+        return self._answer_in_thread(answer, size)
 
     async def detokenize(self, http: Request) -> Response:
         """The text of a list of token ids."""
         request, size = await self._read(http, self._detokenize_parser)
         self._check_model(request.model)
-        context = await self._context()
-        return await self._threads.plan(
-            lambda: _json(Detokenized(self._planner.detokenize(request, context))), size
+        return self._answer_in_thread(
+            lambda context: Detokenized(self._planner.detokenize(request, context)), size
         )
 
     async def models(self) -> Response:
@@ -127,6 +125,16 @@ class Routes:
         size = len(data)
         open_request(http.scope).hold(await self._threads.parse(lambda: _parsed_bytes(data), size))
         return await self._threads.parse(lambda: parser.parse(data), size), size
+
+    def _answer_in_thread(self, answer: Callable[[int], object], body_bytes: int) -> Response:
+        """`answer` is given the context's length."""
+
+        async def respond(send: Send) -> None:
+            context = await self._context()
+            body = await self._threads.plan(lambda: encode(answer(context)), body_bytes)
+            await send_json(send, body)
+
+        return WhileConnected(respond)
 
     def _generate(
         self,
@@ -203,4 +211,4 @@ def _check_stream_options(request: GenerationRequest) -> None:
 
 
 def _json(body: object) -> Response:
-    return Response(msgspec.json.encode(body), media_type="application/json")
+    return Response(encode(body), media_type="application/json")

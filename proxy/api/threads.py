@@ -8,11 +8,13 @@ from typing import TypeVar
 
 Result = TypeVar("Result")
 
+SMALL_BODY_BYTES = 16 << 10
 LARGE_BODY_BYTES = 256 << 10
 
 
 class Threads:
     def __init__(self) -> None:
+        self._small = ThreadPoolExecutor(2, "plan-small")
         self._plain = ThreadPoolExecutor(4, "plan")
         self._grammar = ThreadPoolExecutor(4, "plan-grammar")
         self._large = ThreadPoolExecutor(2, "plan-large")
@@ -22,7 +24,8 @@ class Threads:
         self._rested_s = 0.0  # when the next large body may be parsed
 
     def close(self) -> None:
-        for pool in (self._plain, self._grammar, self._large, self._parse, self._render):
+        planning = (self._small, self._plain, self._grammar, self._large)
+        for pool in (*planning, self._parse, self._render):
             pool.shutdown(wait=False, cancel_futures=True)
 
     async def parse(self, work: Callable[[], Result], body_bytes: int) -> Result:
@@ -43,7 +46,8 @@ class Threads:
     async def plan(
         self, work: Callable[[], Result], body_bytes: int, *, grammar: bool = False
     ) -> Result:
-        usual = self._grammar if grammar else self._plain
+        plain = self._small if body_bytes <= SMALL_BODY_BYTES else self._plain
+        usual = self._grammar if grammar else plain
         return await _run(self._large if body_bytes > LARGE_BODY_BYTES else usual, work)
 
     async def render(self, work: Callable[[], Result]) -> Result:

@@ -1,6 +1,10 @@
 """Bounds what a connection can cost outside any request: its time, its head and its descriptor."""
 
 import asyncio
+import contextlib
+import fcntl
+import sys
+import termios
 import time
 from collections import deque
 from http import HTTPStatus
@@ -32,7 +36,8 @@ class Connections:
         if len(self.open) >= self._limit:
             now_s = time.monotonic()
             stalled = (other for other in self.open if other.stalled(now_s))
-            if (victim := next(iter(self.idle), None) or next(stalled, None)) is None:
+            done = (other for other in self.idle if not other.unsent_bytes())
+            if (victim := next(done, None) or next(stalled, None)) is None:
                 message = f"All {self._limit} connections are in use (--max-connections)."
                 connection.refuse(ApiError(503, message, code="overloaded"))
                 return
@@ -60,6 +65,7 @@ class Connection(HttpToolsProtocol):
         self._idle_until_s = self._heard_s + connections.timeout_s
         self._in_head = self._in_body = False
         self._head_bytes = self._parsed_bytes = self._unsent_bytes = 0
+        self._answered = False
         self._refusal: ApiError | None = None
 
     def stalled(self, now_s: float) -> bool:
@@ -67,6 +73,22 @@ class Connection(HttpToolsProtocol):
         if self._unsent_bytes and now_s - self._flowed_s > STALLED_S:
             return True
         return (self._in_head or self._in_body) and now_s - self._heard_s > STALLED_S
+
+    def unsent_bytes(self) -> int:
+        """With those in the system's queue, which is megabytes long, and hides a slow reader."""
+        unsent = self.transport.get_write_buffer_size()
+        if (connected := self.transport.get_extra_info("socket")) is not None:
+            with contextlib.suppress(OSError, ValueError):  # it has closed, or this is not Linux
+                queued = fcntl.ioctl(connected.fileno(), termios.TIOCOUTQ, bytes(4))
+                unsent += int.from_bytes(queued, sys.byteorder)
+        return unsent
+
+    def close_after_answer(self) -> None:
+        """A connection that has asked nothing yet may still ask once."""
+        if self._cycles:
+            self._cycles[-1].keep_alive = False
+        elif self._answered and not self._in_head:
+            self.transport.close()
 
     def weight(self, held_bytes: int, now_s: float) -> float:
         return held_bytes * (STALLED_WEIGHT if self.stalled(now_s) else 1)
@@ -89,7 +111,7 @@ class Connection(HttpToolsProtocol):
     def check(self, now_s: float) -> None:
         if self not in self._all.open:
             return  # evicted earlier in this sweep
-        unsent = self.transport.get_write_buffer_size()
+        unsent = self.transport.get_write_buffer_size() and self.unsent_bytes()
         if not unsent or unsent < self._unsent_bytes:
             self._flowed_s = now_s
         if unsent != self._unsent_bytes:
@@ -116,10 +138,9 @@ class Connection(HttpToolsProtocol):
 
     def data_received(self, data: bytes) -> None:
         self._heard_s = now_s = time.monotonic()
-        all_head = self._in_head or not (self._in_body or self._cycles)
-        self._head_bytes += len(data) * all_head
+        self._head_bytes += len(data)  # since the last part of a body, so a trailer counts too
         super().data_received(data)
-        if self._in_head and self._head_bytes > MAX_HEAD_BYTES:
+        if self._head_bytes > MAX_HEAD_BYTES:
             self.refuse(_head_too_large())
         elif self._in_head or self.pipeline:
             self._charge(now_s)
@@ -146,13 +167,18 @@ class Connection(HttpToolsProtocol):
         self._all.idle.pop(self, None)
         self._all.budget.release(self)
 
+    def on_body(self, body: bytes) -> None:
+        self._head_bytes = 0
+        super().on_body(body)
+
     def on_message_complete(self) -> None:
         super().on_message_complete()
-        self._in_body = False
+        self._in_body, self._head_bytes = False, 0
         self._idle_until_s = self._heard_s + KEEP_ALIVE_S
 
     def on_response_complete(self) -> None:
         self._cycles.popleft()
+        self._answered = True
         if not self._cycles and self in self._all.open:
             sending = self._in_head or self._in_body
             wait_s = self._all.timeout_s if sending else KEEP_ALIVE_S
@@ -170,7 +196,7 @@ class Connection(HttpToolsProtocol):
 
     def _charge(self, now_s: float) -> None:
         if self in self._all.open:
-            held = self._unsent_bytes + self._head_bytes
+            held = self.transport.get_write_buffer_size() + self._head_bytes
             held += self._in_head and _HEADER_BYTES * len(self.headers)
             held += sum(MAX_HEAD_BYTES + len(cycle.body) for cycle, _ in self.pipeline)
             self._all.budget.charge(self, held, now_s)

@@ -29,8 +29,29 @@ _OTHER_DESCRIPTORS = 256  # for workers, the grammar checker and files
 
 
 class _Uvicorn(uvicorn.Server):
+    handshake_timeout_s: float | None = None
+
     def capture_signals(self) -> Any:
         return contextlib.nullcontext()
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        """It listens here, since uvicorn has no setting for the time of a TLS handshake."""
+        await super().startup([])
+        connection = functools.partial(
+            cast(Any, self.config.http_protocol_class),
+            config=self.config,
+            server_state=self.server_state,
+            app_state=self.lifespan.state,
+        )
+        for listener in sockets or []:
+            server = await asyncio.get_running_loop().create_server(
+                connection,
+                sock=listener,
+                backlog=BACKLOG,
+                ssl=self.config.ssl,
+                ssl_handshake_timeout=self.handshake_timeout_s,
+            )
+            self.servers.append(server)
 
 
 class HttpServer:
@@ -46,7 +67,6 @@ class HttpServer:
             app,
             http=cast(type[Connection], functools.partial(Connection, self.connections)),
             ws="none",
-            backlog=BACKLOG,
             log_config=None,
             log_level="error",  # its warnings are about clients' mistakes
             access_log=False,
@@ -58,6 +78,7 @@ class HttpServer:
         settings.load()
         settings.ssl = config.tls.context() if config.tls else None
         self._uvicorn = _Uvicorn(settings)
+        self._uvicorn.handshake_timeout_s = config.client_timeout_s if config.tls else None
         self._stop_wanted = asyncio.Event()
         self._at_once = False
 
@@ -89,12 +110,15 @@ class HttpServer:
 
     async def _drain(self) -> None:
         supervisor, config = self._supervisor, self._config
-        supervisor.state = "unready"
+        supervisor.become_unready()
         if config.shutdown_delay_s and not self._at_once:
             log.info("not ready; draining in %g s", config.shutdown_delay_s)
             await _until(lambda: self._at_once, config.shutdown_delay_s)
         supervisor.state = "draining"
         earlier = set(supervisor.open)
+        # A balancer of connections, not of requests, sends a client elsewhere only on a new one.
+        for connection in list(self.connections.open):
+            connection.close_after_answer()
         if not self._at_once:
             log.info(
                 "draining %d requests, for up to %g s", len(earlier), config.shutdown_timeout_s
@@ -113,11 +137,10 @@ class HttpServer:
             request.interrupt(shutting_down())
         await _until(lambda: not requests and self._all_sent(), LAST_WORDS_S)
         for connection in list(self.connections.open):
-            if connection.transport.get_write_buffer_size():
-                connection.evict()
+            connection.evict()
 
     def _all_sent(self) -> bool:
-        return not any(one.transport.get_write_buffer_size() for one in self.connections.open)
+        return not any(one.unsent_bytes() for one in self.connections.open)
 
 
 async def _until(reached: Callable[[], bool], timeout_s: float) -> None:

@@ -25,6 +25,11 @@ class Supervisor:
         self.open: set[OpenRequest] = set()
         self.on_ended: list[Callable[[OpenRequest], None]] = []
 
+    def become_unready(self) -> None:
+        self.state = "unready"
+        for request in self.open:
+            request.last_on_connection = True
+
     def sweep(self, now_s: float) -> None:
         for request in self.open:
             request.check(now_s)

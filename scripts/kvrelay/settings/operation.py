@@ -17,6 +17,10 @@ from kvrelay.settings.options import DEFAULT_HOST, flag
 
 LOG_LEVEL_VARIABLE = "KVRELAY_LOG_LEVEL"
 LOG_FORMAT_VARIABLE = "KVRELAY_LOG_FORMAT"
+_OWN_PREFIXES = (
+    *("/v1/", "/health/", "/admin/", "/metrics/", "/status/", "/cluster/", "/version/"),
+    *("/tokenize/", "/detokenize/", "/openapi.json/"),
+)
 
 
 class LogOptions(Struct, frozen=True, kw_only=True):
@@ -138,6 +142,8 @@ def http_config(options: HttpOptions, api_key: str | None) -> http.HttpConfig:
     root_path = options.root_path.rstrip("/")
     if root_path and (root_path[0] != "/" or quote(root_path) != root_path):
         raise ConfigError(f"--root-path must be a plain path such as /llm, not {root_path!r}")
+    if f"{root_path}/".startswith(_OWN_PREFIXES):
+        raise ConfigError(f"--root-path {root_path} cannot be told from the server's own paths")
     return http.HttpConfig(
         admin_api_key=options.admin_api_key,
         public_metrics=options.public_metrics,

@@ -129,11 +129,13 @@ def test_a_big_request_keeps_its_share_amid_endless_small_ones():
 def test_ten_big_requests_leave_a_slot_on_a_worker_of_64():
     node = {"blocks": 4000, "max_num_seqs": 64, "max_num_batched_tokens": 256}
     sim = Simulation("colocated", node=node)
-    big = [sim.submit(sim.text(4), 30, n=16) for _ in range(10)]
-    sim.run(until=lambda: all(request.read().outputs[0] for request in big))
+    big = [sim.submit(sim.text(4), 40, n=16) for _ in range(10)]
+    for _ in range(5):
+        sim.step_devices()
     small = sim.submit(sim.text(4), 4)
-    sim.run(until=lambda: small.read().done)
-    assert max(len(output) for request in big for output in request.read().outputs) < 30
+    while not small.read().done:
+        sim.step_devices()
+    assert max(len(output) for request in big for output in request.read().outputs) < 40
     finish(sim)
 
 

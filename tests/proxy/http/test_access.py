@@ -10,6 +10,7 @@ import trustme
 from kvrelay.common.errors import ConfigError
 from kvrelay.proxy.http.config import Cors
 from kvrelay.settings.operation import HttpOptions, http_config
+from support.api import raw
 from support.api.served import COMPLETIONS
 
 PAGE = "https://app.example"
@@ -73,7 +74,11 @@ def test_https_with_clients_certificates(start, tmp_path):
     authority.cert_pem.write_to_path(tmp_path / "ca")
     authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(tmp_path / "own")
     files = {"ssl_certfile": str(tmp_path / "own"), "ssl_ca_certs": str(tmp_path / "ca")}
-    api = start(tls=http_config(HttpOptions(**files, ssl_cert_reqs=2), None).tls)
+    tls = http_config(HttpOptions(**files, ssl_cert_reqs=2), None).tls
+    silent = raw.connect(start(tls=tls, client_timeout_s=0.1).url)
+    silent.settimeout(30)  # the library's own limit on a handshake is longer
+    assert raw.until_closed(silent) == b""
+    api = start(tls=tls)
     context = ssl.create_default_context(cafile=tmp_path / "ca")
     with pytest.raises(httpx.TransportError):
         httpx.get(f"{api.url}/health", verify=context, trust_env=False)
@@ -97,6 +102,7 @@ def test_origins_are_one_or_a_json_list():
         ({"admin_api_key": "key"}, "must differ"),
         ({"shutdown_timeout": float("nan")}, "--shutdown-timeout must be a finite"),
         ({"root_path": "llm"}, "--root-path"),
+        ({"root_path": "/v1"}, "the server's own paths"),
         ({"root_path": "/a b"}, "--root-path"),
         ({"ssl_keyfile": __file__}, "--ssl-keyfile needs --ssl-certfile"),
         ({"ssl_certfile": "absent.pem"}, "no file 'absent.pem'"),

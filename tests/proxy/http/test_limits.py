@@ -4,6 +4,7 @@ import gc
 import json
 import random
 import select
+import threading
 import time
 import tracemalloc
 
@@ -15,6 +16,7 @@ from kvrelay.proxy.backend import Delta, Unavailable
 from kvrelay.proxy.http import connections, pacing
 from kvrelay.proxy.http.budget import MemoryBudget
 from kvrelay.proxy.logprob_rows import LogprobRows, row_bytes
+from kvrelay.proxy.text.tokenizer import TextTokenizer
 from support.api import raw
 from support.api.fake_backend import Script, wait_until
 from support.api.served import CHAT, COMPLETIONS
@@ -82,6 +84,47 @@ def test_a_client_that_stops_reading_is_dropped(start, stream):
 def test_a_head_has_a_limit(api, data):
     with raw.send(api.url, data) as connection:
         assert raw.error(connection) == (431, None)
+
+
+def test_a_trailer_has_the_limit_of_a_head(api):
+    begun = b"POST /tokenize HTTP/1.1\r\ntransfer-encoding: chunked\r\n\r\n0\r\nx: "
+    with raw.send(api.url, begun) as connection, pytest.raises(ConnectionError):
+        for _ in range(100):
+            connection.sendall(b"a" * MIB)
+
+
+def test_a_slow_reader_is_not_taken_for_a_stalled_one(start):
+    api = start(client_timeout_s=1)
+    api.backend.script = LONG
+    with raw.post(api.url, **FLOOD) as connection:
+        wait_until(lambda: any(one._unsent_bytes for one in list(api.connections.open)))
+        for _ in range(100):  # far less than would let the server write again
+            assert connection.recv(4096)
+            time.sleep(0.02)
+        assert api.supervisor.open
+
+
+def test_short_prompts_do_not_queue_behind_long_ones_and_abandoned_work_is_dropped(
+    start, monkeypatch
+):
+    api, released, begun, original = start(), threading.Event(), [], TextTokenizer.encode
+
+    def held_up(tokenizer, text, **options):
+        if len(text) > 100:
+            begun.append(text)
+            released.wait(60)
+        return original(tokenizer, text, **options)
+
+    monkeypatch.setattr(TextTokenizer, "encode", held_up)
+    body = json.dumps({"prompt": "a " * 10_000}).encode()
+    flood = [raw.send(api.url, raw.head(len(body), "/tokenize") + body) for _ in range(20)]
+    wait_until(lambda: len(api.supervisor.open) == 20 and len(begun) == 4)
+    assert api.post(COMPLETIONS).status_code == 200
+    for connection in flood:
+        connection.close()
+    wait_until(lambda: not api.supervisor.open)
+    released.set()
+    assert api.post("/tokenize", prompt="a " * 10_000).status_code == 200 and len(begun) == 5
 
 
 def test_a_head_under_the_limit_is_served_again_and_again(api):

@@ -18,7 +18,8 @@ def call(api, method):
 
 def probes(api, method="GET"):
     paths = ("/health", "/health/ready", "/health/live")
-    return [api.http.request(method, path).status_code for path in paths]
+    fresh = {"connection": "close"}  # a drain closes the connections that are kept
+    return [api.http.request(method, path, headers=fresh).status_code for path in paths]
 
 
 def has_stopped(api):
@@ -48,6 +49,30 @@ def test_a_drain_refuses_new_requests_and_ends_with_the_last_open_one(start):
         begun.sendall(BODY[5:])
         assert json.loads(raw.response(begun).read())["usage"]["completion_tokens"] == 16
         wait_until(lambda: has_stopped(api))
+
+
+def test_a_drain_closes_kept_connections_so_that_their_clients_go_elsewhere(start):
+    api = start(shutdown_timeout_s=600)
+    kept, early = raw.post(api.url), raw.send(api.url, raw.head(len(BODY)))
+    assert raw.response(kept).read()
+    with raw.send(api.url, raw.head(9)):  # which keeps the drain going
+        wait_until(lambda: len(api.supervisor.open) == 2 and len(api.connections.idle) == 1)
+        wait_until(lambda: all(one.generation is None for one in list(api.supervisor.open)))
+        call(api, api.app.server.drain)
+        assert raw.until_closed(kept) == b""
+        early.sendall(BODY)
+        answer = raw.response(early)
+        assert (answer.status, answer.getheader("connection")) == (200, "close")
+
+
+def test_a_drain_waits_for_an_answer_that_is_only_in_the_systems_queue(start):
+    api = start(shutdown_timeout_s=600)
+    with raw.post(api.url, logprobs=20, n=4, max_tokens=40) as unread:
+        wait_until(lambda: api.backend.generations and not api.supervisor.open)
+        assert not api.app.server._all_sent()
+        call(api, api.app.server.drain)
+        assert len(json.loads(raw.response(unread).read())["choices"]) == 4
+        wait_until(api.app.loop.is_closed)
 
 
 def test_during_the_delay_only_readiness_fails(start):
