@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_left, insort
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -60,6 +60,7 @@ class Admission:
         # Those that did not fit: the headroom then, and the blocks that they needed.
         self._blocked: dict[Sequence, tuple[int, int]] = {}
         self._tried_headroom = -math.inf  # when the queue, as it is now, was last tried
+        self._hopeless: Sequence | None = None  # no preemption fits it until blocks come free
         self._free_rows = list(reversed(range(max_rows)))
 
     @property
@@ -113,6 +114,7 @@ class Admission:
         step = self.in_flight.popleft()
         for blocks in step.deferred_frees:
             self.pool.release(blocks)
+            self._hopeless = None
         return step
 
     def admit_without_prefill(self) -> None:
@@ -156,12 +158,7 @@ class Admission:
                 break
             if self._admit(head):
                 continue
-            if has_slot:
-                theirs = sum(len(s.blocks) + 1 for s in worse)
-                theirs += sum(len(family.blocks or ()) for family in idle)
-                if self._blocked[head][1] > self._headroom() + theirs:
-                    break  # it would not fit even then
-            elif not worse:
+            if not (self._would_fit(head, worse, edge) if has_slot else worse):
                 break
             if self.in_flight:
                 return False
@@ -170,6 +167,20 @@ class Admission:
             else:
                 self._preempt(max(worse, key=_SORT_KEY))
         return True
+
+    def _would_fit(self, head: Sequence, worse: list[Sequence], edge: tuple[float, ...]) -> bool:
+        """Whether preempting them all would free enough. A block that others hold stays held."""
+        if head is self._hopeless:
+            return False
+        held = Counter(block for s in worse for block in s.blocks[s.borrowed :])
+        for family in self._sharing:
+            if all(s.sort_key > edge for s in family.choices.values()):
+                held.update(family.blocks or ())
+        for block in self._cached_prefix(head)[1]:
+            del held[block]  # the head would hold it again
+        fits = self._blocked[head][1] <= self._headroom() + len(worse) + self.pool.count_freed(held)
+        self._hopeless = None if fits else head
+        return fits
 
     def _free_blocks(self) -> None:
         """The running sequences lack blocks to go on. Free some of those that matter least."""
@@ -270,12 +281,14 @@ class Admission:
 
     def _forget_misfits(self) -> None:
         self._blocked.clear()
+        self._hopeless = None
         self._tried_headroom = -math.inf
 
     def _set_surplus(self, sequence: Sequence, surplus: bool) -> None:
         if waits := sequence.state is State.WAITING:
             self._dequeue(sequence)
         sequence.sort_key = sequence.sort_key._replace(surplus=surplus)
+        self._hopeless = None
         if waits:
             insort(self.waiting, sequence, key=_SORT_KEY)
 
@@ -306,6 +319,7 @@ class Admission:
             self.in_flight[-1].deferred_frees.append(blocks)  # it may still use them
         else:
             self.pool.release(blocks)
+            self._hopeless = None
 
     def _release_prompt(self, family: Family) -> None:
         assert not family.admitted

@@ -46,7 +46,7 @@ class Account:
 
     def charge(self, seconds: float) -> None:
         self.token_s += (seconds - self.token_s) / 4
-        self.overdraft_s += max(0.0, seconds - TOKEN_ALLOWANCE_S)
+        self.overdraft_s = max(0.0, self.overdraft_s + seconds - TOKEN_ALLOWANCE_S)
         if seconds > TOKEN_LIMIT_S or self.overdraft_s > OVERDRAFT_S:
             self.error = TOO_COSTLY
 
@@ -89,6 +89,8 @@ class Matcher:
             # `consume_token` keeps the GIL. It repeats a part of the last mask's work.
             if self._last_s > QUICK_S / 5:
                 token_s = consume_unlocked(state, output[self._consumed])
+                if self._consumed + 1 == len(output):  # that time includes any wait for a core
+                    token_s = min(token_s, self._last_s)
             else:
                 began_s = time.thread_time()
                 state.consume_token(output[self._consumed])
@@ -103,8 +105,8 @@ class Matcher:
         if self.wants_mask and not self.stopped:
             began_s = time.thread_time()
             self.mask = state.compute_bitmask()
-            token_s += time.thread_time() - began_s
-        self._last_s = token_s
+            self._last_s = time.thread_time() - began_s
+            token_s += self._last_s
         account.charge(token_s)
         return True
 

@@ -1,6 +1,7 @@
 """The block pool: reference counts, the prefix cache and its eviction."""
 
 from collections import OrderedDict
+from collections.abc import Mapping
 
 
 class BlockPool:
@@ -39,6 +40,10 @@ class BlockPool:
 
     def count_unheld(self, blocks: list[int]) -> int:
         return sum(block in self._cached for block in blocks)
+
+    def count_freed(self, released: Mapping[int, int]) -> int:
+        """How many of these blocks would be available with so many references fewer."""
+        return sum(self._references[block] == count for block, count in released.items())
 
     def hold(self, blocks: list[int]) -> None:
         """Add a reference to blocks that are held or cached."""

@@ -75,6 +75,21 @@ def test_nobody_is_preempted_for_a_prompt_that_would_still_not_fit():
 
 
 @any_shape
+@pytest.mark.parametrize(("prompts", "n"), [(1, 8), (8, 1)])
+def test_shared_blocks_do_not_count_as_freed_by_a_preemption(roles, prompts, n):
+    sim = Simulation(*roles, node={"blocks": 200, "max_num_seqs": 16, "step_times": STEP_TIMES})
+    prefix = sim.text(110 * B)
+    sim.ask(prefix, 2)
+    big = sim.submit_batch([prefix + sim.text(4) for _ in range(prompts)], 20, n=n)
+    while not all(big.read().outputs):
+        sim.step_devices()
+    sim.submit(sim.text(95 * B), 3)
+    steps(sim, 10)
+    assert not sim.nodes[-1].stats.preemptions
+    finish(sim)
+
+
+@any_shape
 @any_caching
 @pytest.mark.parametrize(("prompts", "n"), [(30, 1), (1, 30), (6, 5)])
 @pytest.mark.parametrize("big_requests", [1, 3])
@@ -119,7 +134,7 @@ def test_requests_within_their_share_are_served_in_order_and_never_preempted(rol
 def test_a_big_request_keeps_its_share_amid_endless_small_ones():
     sim = Simulation("colocated", node={"blocks": 600})
     big, small = sim.submit_batch([sim.text(4) for _ in range(12)], 10), []
-    for _ in range(12 * 14):
+    for _ in range(12 // 2 * 14):
         while sum(not request.read().done for request in small) < 20:
             small.append(sim.submit(sim.text(4), 10))
         sim.step_devices()

@@ -162,3 +162,11 @@ def test_a_request_that_uses_up_the_shared_lexer_fails_no_other(monkeypatch):
     assert not modest.account.error and modest.mask[a // 8] >> a % 8 & 1
     assert grammars.compile(text).result() is not shared
     grammars.close()
+
+
+def test_quick_tokens_pay_back_what_rare_slow_ones_took():
+    rare, steady = Account(None), Account(None)
+    for token in range(50_000):
+        rare.charge(0.0005 if token % 100 else 0.05)
+        steady.charge(0.05)
+    assert (rare.error, steady.error) == ("", TOO_COSTLY)
