@@ -23,7 +23,7 @@ class SharedCores(Protocol):
     def count(self) -> int: ...
 
     def post(self, demand: Demand) -> None:
-        """Replace this worker's demand. It lapses unless it is posted again within a second."""
+        """Replace this worker's demand. It lapses unless it is posted again within 0.5 s."""
 
     def neighbours(self) -> list[Demand]:
         """The demands of the other workers that have any work."""

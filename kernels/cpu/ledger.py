@@ -9,7 +9,7 @@ from pathlib import Path
 
 FORMAT_VERSION = 1  # in the file's name; csrc/ledger.h describes the format
 ENTRIES = 511
-LAPSE_MS = 1000
+LAPSE_MS = 500  # twice a worker's longest sleep. A failover can wait this long for cores
 _PREFILLING, _STREAMING, _CLAIM_SHIFT, _CLAIM_MASK, _TIME_SHIFT = 1, 2, 2, 0x3FFF, 16
 _WORD_BYTES = 8
 

@@ -91,19 +91,18 @@ class Exchange:
 
     async def stream(self, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        json = self._renderer.json
+        generation, event, json = self._generation, self._renderer.event, self._renderer.json
         try:
-            while deltas := await self._generation.read():
-                generated = self._generation.generated
-                if not self._is_light(deltas):
+            while deltas := await generation.read():
+                generated = generation.generated
+                if self._is_light(deltas):
+                    body = json.whole(b"".join(map(event, self._end_stopped(self._read(deltas)))))
+                    if body and not self._request.write_events(body):
+                        await send({"type": "http.response.body", "body": body, "more_body": True})
+                else:
                     async for pieces in self._read_in_turns(deltas):
-                        events = map(self._renderer.event, pieces)
-                        await self._send_in_turns(send, (p for e in events for p in json.parts(e)))
-                elif body := b"".join(
-                    map(self._renderer.event, self._end_stopped(self._read(deltas)))
-                ):
-                    body = json.whole(body)
-                    await send({"type": "http.response.body", "body": body, "more_body": True})
+                        parts = (part for piece in pieces for part in json.parts(event(piece)))
+                        await self._send_in_turns(send, parts)
                 self._sent_tokens = generated
             body = self._renderer.last_events()
         except Exception as error:

@@ -1,8 +1,10 @@
 """Writes pieces as the chunks of a stream or as a whole response."""
 
+import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import msgspec
@@ -59,6 +61,9 @@ class Renderer(ABC):
         self._created = int(time.time())
         self._prompt_tokens = sum(len(prompt.tokens) for prompt in plan.prompts)
         self._completion_tokens = 0
+        # Most events differ from their choice's last one only in their text.
+        self._varies = bool(request.return_token_ids or self._options.continuous_usage_stats)
+        self._around_text: dict[int, list[bytes]] = {}
 
     @property
     def prompt_work(self) -> int:
@@ -73,9 +78,18 @@ class Renderer(ABC):
     def event(self, piece: Piece) -> bytes:
         """Nothing, if the piece has nothing that the client asked for."""
         self._completion_tokens += len(piece.tokens)
-        visible = piece.text or piece.first or piece.finish or piece.reasoning or piece.calls
-        if not (visible or piece.logprobs or self._request.return_token_ids):
+        more = piece.first or piece.finish or piece.reasoning or piece.calls or piece.logprobs
+        if not (piece.text or more or self._request.return_token_ids):
             return b""
+        if more or self._varies:
+            return self._event(piece)
+        if (around := self._around_text.get(piece.index)) is None:
+            mark = secrets.token_hex(16)
+            around = self._event(replace(piece, text=mark)).split(msgspec.json.encode(mark))
+            self._around_text[piece.index] = around
+        return msgspec.json.encode(piece.text).join(around)
+
+    def _event(self, piece: Piece) -> bytes:
         chunk = self._envelope([piece])
         if self._options.continuous_usage_stats:
             chunk.usage = self._usage()

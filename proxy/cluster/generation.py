@@ -64,6 +64,7 @@ class ClusterGeneration:
         self._unread: dict[Choice, None] = {}
         self._error: Exception | None = None
         self._closed = False
+        self._loop: asyncio.AbstractEventLoop | None = None
         self._reader: asyncio.Future[None] | None = None
 
     def add(self, choice: Choice, token: Token) -> None:
@@ -104,7 +105,8 @@ class ClusterGeneration:
 
     async def read(self) -> list[Delta]:
         while (deltas := self.take()) is None:
-            self._reader = asyncio.get_running_loop().create_future()
+            self._loop = self._loop or asyncio.get_running_loop()  # which makes a system call
+            self._reader = self._loop.create_future()
             await self._reader
         return deltas
 

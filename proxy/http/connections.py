@@ -83,6 +83,13 @@ class Connection(HttpToolsProtocol):
                 unsent += int.from_bytes(queued, sys.byteorder)
         return unsent
 
+    def write_chunk(self, body: bytes) -> bool:
+        """Add to the chunked response that is under way, unless that would have to wait."""
+        if self.flow.write_paused or self.transport.is_closing():
+            return False
+        self.transport.write(b"%x\r\n%b\r\n" % (len(body), body))
+        return True
+
     def close_after_answer(self) -> None:
         """A connection that has asked nothing yet may still ask once."""
         if self._cycles:
@@ -132,6 +139,7 @@ class Connection(HttpToolsProtocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self._all.remove(self)
         for cycle in self._cycles:  # uvicorn tells only the last of a pipeline
+            cycle.body = bytearray()
             cycle.disconnected = True
             cycle.message_event.set()
         super().connection_lost(exc)
@@ -177,7 +185,7 @@ class Connection(HttpToolsProtocol):
         self._idle_until_s = self._heard_s + KEEP_ALIVE_S
 
     def on_response_complete(self) -> None:
-        self._cycles.popleft()
+        self._cycles.popleft().body = bytearray()  # what was not read would wait for the collector
         self._answered = True
         if not self._cycles and self in self._all.open:
             sending = self._in_head or self._in_body

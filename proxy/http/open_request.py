@@ -144,6 +144,10 @@ class OpenRequest:
         self.status = None if self._hung_up else message["status"]
         self._streams = self._between_events = EVENT_STREAM in headers
 
+    def write_events(self, events: bytes) -> bool:
+        """Each token's way out, past ASGI's layers. If this returns False, `send` them instead."""
+        return self._connection is not None and self._connection.write_chunk(events)
+
     async def _send_error(self) -> None:
         assert self.error is not None
         self._budget.release(self)

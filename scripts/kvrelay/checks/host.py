@@ -140,7 +140,7 @@ async def measure(model: ModelInfo, streams: int, seconds: float) -> list[Row]:
         _at_most(f"worker flat out, {steps}, context {long_context:,}", long.step_ms, 2),
         _at_most(f"  after {1e3 * step_s:.0f} ms asleep, context 128", base.step_ms, 2),
         _at_most("idle worker, % of a core", 100 * idle_s / len(names) / seconds, 1),
-        _at_least(f"proxy, tokens a CPU second, {streams} streams", 1e6 / base.token_us, 15000),
+        _at_least(f"proxy, tokens a CPU second, {streams} streams", 1e6 / base.token_us, 25000),
         _at_most("  tokens in an event meanwhile", base.tokens_per_event, 1.05),
         _at_most(f"proxy, ms of TTFT, 1,024 ids (in all {ids_ms:.1f})", ids_proxy_ms, 5),
         _at_most(f"  as text (in all {text_ms:.1f})", text_proxy_ms, 5),
