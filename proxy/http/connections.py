@@ -65,7 +65,7 @@ class Connection(HttpToolsProtocol):
         self._idle_until_s = self._heard_s + connections.timeout_s
         self._in_head = self._in_body = False
         self._head_bytes = self._parsed_bytes = self._unsent_bytes = 0
-        self._answered = False
+        self._answered = self._charged = False
         self._refusal: ApiError | None = None
 
     def stalled(self, now_s: float) -> bool:
@@ -101,7 +101,7 @@ class Connection(HttpToolsProtocol):
         return held_bytes * (STALLED_WEIGHT if self.stalled(now_s) else 1)
 
     def evict(self) -> None:
-        self._all.remove(self)
+        self._let_go()
         self.transport.abort()
 
     def refuse(self, error: ApiError) -> None:
@@ -121,7 +121,7 @@ class Connection(HttpToolsProtocol):
         unsent = self.transport.get_write_buffer_size() and self.unsent_bytes()
         if not unsent or unsent < self._unsent_bytes:
             self._flowed_s = now_s
-        if unsent != self._unsent_bytes:
+        if unsent != self._unsent_bytes or self._charged:
             self._unsent_bytes = unsent
             self._charge(now_s)
         if now_s - self._flowed_s > self._all.timeout_s:
@@ -137,11 +137,7 @@ class Connection(HttpToolsProtocol):
         self._all.add(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._all.remove(self)
-        for cycle in self._cycles:  # uvicorn tells only the last of a pipeline
-            cycle.body = bytearray()
-            cycle.disconnected = True
-            cycle.message_event.set()
+        self._let_go()
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
@@ -150,7 +146,7 @@ class Connection(HttpToolsProtocol):
         super().data_received(data)
         if self._head_bytes > MAX_HEAD_BYTES:
             self.refuse(_head_too_large())
-        elif self._in_head or self.pipeline:
+        elif self._in_head or self._in_body or self.pipeline:
             self._charge(now_s)
 
     def on_message_begin(self) -> None:
@@ -202,11 +198,19 @@ class Connection(HttpToolsProtocol):
     def send_400_response(self, msg: str) -> None:
         self.refuse(self._refusal or ApiError(400, "The request is not valid HTTP."))
 
+    def _let_go(self) -> None:
+        self._all.remove(self)
+        for cycle in self._cycles:  # uvicorn would tell only the last of a pipeline
+            cycle.body, cycle.disconnected = bytearray(), True
+            cycle.message_event.set()
+
     def _charge(self, now_s: float) -> None:
         if self in self._all.open:
             held = self.transport.get_write_buffer_size() + self._head_bytes
             held += self._in_head and _HEADER_BYTES * len(self.headers)
-            held += sum(MAX_HEAD_BYTES + len(cycle.body) for cycle, _ in self.pipeline)
+            held += MAX_HEAD_BYTES * len(self.pipeline)
+            held += sum(len(cycle.body) for cycle in self._cycles)  # not yet read by the app
+            self._charged = held > 0
             self._all.budget.charge(self, held, now_s)
 
 

@@ -157,7 +157,6 @@ class OpenRequest:
             await self.send({"type": "http.response.body", "body": self.error.event()})
         elif self._connection is not None:
             self._connection.evict()
-            await asyncio.sleep(0)  # or uvicorn reports a response that was left unfinished
 
     def _charge(self, now_s: float) -> None:
         if not self._interrupted:

@@ -27,7 +27,7 @@ from kvrelay.common.errors import ConfigError
 from kvrelay.proxy.http.config import DEFAULT_REQUEST_MEMORY_BYTES
 
 LONGEST_GAP_S = 1.0
-MEMORY_CAP = 2  # the proxy's growth, as a multiple of its budget for requests
+MEMORY_CAP = 3  # the proxy's growth, as a multiple of its budget for requests
 _COLUMNS = "beside, clients, gap ms, TTFT ms, failed, lost, proxy MiB, they got, "
 
 

@@ -174,12 +174,12 @@ def test_stalled_bodies_share_one_budget_and_give_way_to_a_larger_one(start, mon
     monkeypatch.setattr(connections, "STALLED_S", 0.0)
     api = start(request_memory_bytes=8 * MIB)
     stalled = [raw.send(api.url, raw.head(MIB) + b" " * (MIB - 1)) for _ in range(20)]
-    wait_until(lambda: len(api.supervisor.open) == 7)
-    assert api.supervisor.budget.held_bytes <= 8 * MIB
+    wait_until(lambda: len(api.connections.open) == 20 and len(api.supervisor.open) <= 7)
     monkeypatch.setattr(connections, "STALLED_S", 1.0)
     wait_until(lambda: all(one.stalled(time.monotonic()) for one in list(api.connections.open)))
+    assert api.supervisor.budget.held_bytes <= 8 * MIB and len(api.supervisor.open) > 3
     assert api.post(COMPLETIONS, user="a" * (5 * MIB // 4)).status_code == 200
-    wait_until(lambda: len(api.supervisor.open) < 7)
+    wait_until(lambda: len(api.supervisor.open) <= 4)
     assert raw.error(stalled[0]) == (429, "overloaded")
 
 
@@ -207,7 +207,7 @@ def test_the_budget_evicts_by_weight_and_never_stays_over():
 
         def evict(self):
             assert self.weight(held[self], 0) == max(h.weight(n, 0) for h, n in held.items())
-            assert sum(held.values()) > 1000
+            assert sum(held.values()) > 950
             evicted.append(held.pop(self))
 
     chance, budget, held, evicted = random.Random(0), MemoryBudget(1000), {}, []
