@@ -23,6 +23,7 @@ from support.fake_grammars import FakeGrammars
 from support.models.specs import reshaped
 
 TICK_S = 0.2
+TWO_OF_EACH = ("prefill", "prefill", "decode", "decode")
 STEP_TIMES = StepTimes(tokens=(1, 101), layers_s=(0.011, 0.111))  # 10 ms, and 1 ms for each token
 MODEL = ModelInfo(
     name="fake",
@@ -246,6 +247,14 @@ class Simulation:
                 assert until is None, "it came to rest first"
                 return
         raise AssertionError("it never came to rest")
+
+    def reach(self, phase):
+        """Run until the one attempt is in a phase, and give its workers."""
+        attempts = self.cluster.dispatcher.attempts
+        self.run(until=lambda: [attempt.phase for attempt in attempts.values()] == [phase])
+        (route,) = [attempt.route for attempt in attempts.values()]
+        node_of = {node.handle: node for node in self.nodes}
+        return {"prefill": node_of[route.prefiller], "decode": node_of[route.decoder]}
 
     def step_devices(self):
         """Deliver everything, then end one step on each device. The devices stay paused."""
