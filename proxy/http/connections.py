@@ -10,6 +10,7 @@ from collections import deque
 from http import HTTPStatus
 from typing import Any
 
+import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from kvrelay.proxy.api.errors import ApiError
@@ -143,7 +144,8 @@ class Connection(HttpToolsProtocol):
     def data_received(self, data: bytes) -> None:
         self._heard_s = now_s = time.monotonic()
         self._head_bytes += len(data)  # since the last part of a body, so a trailer counts too
-        super().data_received(data)
+        self._unset_keepalive_if_required()
+        self._parse(data)
         if self._head_bytes > MAX_HEAD_BYTES:
             self.refuse(_head_too_large())
         elif self._in_head or self._in_body or self.pipeline:
@@ -159,10 +161,15 @@ class Connection(HttpToolsProtocol):
         self._parsed_bytes += len(name) + len(value)
         if len(self.headers) >= MAX_HEADERS or self._parsed_bytes + len(self.url) > MAX_HEAD_BYTES:
             self._refusal = _head_too_large()
-            raise self._refusal  # the parser stops, and uvicorn calls `send_400_response`
+            raise self._refusal  # the parser stops, and raises an error of its own
         super().on_header(name, value)
 
     def on_headers_complete(self) -> None:
+        if self.parser.get_method() == b"CONNECT":
+            self._refusal = ApiError(400, "This server opens no tunnels.")
+            raise self._refusal
+        if self.parser.should_upgrade():
+            return
         if len(self._cycles) > MAX_PIPELINED:
             raise ApiError(400, "Too many requests are pipelined.")
         super().on_headers_complete()
@@ -176,6 +183,8 @@ class Connection(HttpToolsProtocol):
         super().on_body(body)
 
     def on_message_complete(self) -> None:
+        if self.parser.should_upgrade():
+            return
         super().on_message_complete()
         self._in_body, self._head_bytes = False, 0
         self._idle_until_s = self._heard_s + KEEP_ALIVE_S
@@ -195,8 +204,21 @@ class Connection(HttpToolsProtocol):
         self._flowed_s = time.monotonic()
         super().resume_writing()
 
-    def send_400_response(self, msg: str) -> None:
-        self.refuse(self._refusal or ApiError(400, "The request is not valid HTTP."))
+    def _parse(self, data: bytes) -> None:
+        try:
+            self.parser.feed_data(data)
+        except httptools.HttpParserError:
+            self.refuse(self._refusal or ApiError(400, "The request is not valid HTTP."))
+        except httptools.HttpParserUpgrade as offer:
+            self._decline_upgrade(data[offer.args[0] :])
+
+    def _decline_upgrade(self, rest: bytes) -> None:
+        """The parser skips the body after an `Upgrade`, so a new one gets the head without it."""
+        method, version = self.parser.get_method(), self.parser.get_http_version().encode()
+        lines = [b"%b %b HTTP/%b" % (method, self.url, version)]
+        lines += [b"%b: %b" % header for header in self.headers if header[0] != b"upgrade"]
+        self.parser = httptools.HttpRequestParser(self)
+        self._parse(b"\r\n".join([*lines, b"", rest]))
 
     def _let_go(self) -> None:
         self._all.remove(self)

@@ -137,6 +137,31 @@ def test_what_is_not_http_gets_an_error_in_the_shape_of_the_api(api):
         assert raw.error(connection) == (400, None)
 
 
+@pytest.mark.parametrize("options", [b"Upgrade, HTTP2-Settings", b"close, upgrade"])
+@pytest.mark.parametrize("chunked", [False, True])
+@pytest.mark.parametrize("apart", [False, True])
+def test_an_offer_of_another_protocol_is_declined_and_the_body_kept(start, options, chunked, apart):
+    """Java's HttpClient offers HTTP/2 on every plain connection."""
+    api, body = start(), b'{"a":"b"}'
+    head = b"POST /admin/echo HTTP/1.1\r\nConnection: %b\r\nUpgrade: h2c\r\n" % options
+    head += b"Content-Type: application/json\r\n"
+    head += b"Transfer-Encoding: chunked\r\n\r\n" if chunked else b"Content-Length: 9\r\n\r\n"
+    sent = b"9\r\n%b\r\n0\r\n\r\n" % body if chunked else body
+    with raw.connect(api.url) as connection:
+        for _ in range(1 if b"close" in options else 2):
+            wait_until(lambda: not api.supervisor.open)
+            connection.sendall(head if apart else head + sent)
+            if apart:
+                wait_until(lambda: api.supervisor.open)
+                connection.sendall(sent)
+            assert raw.response(connection).read() == body
+
+
+def test_a_tunnel_is_refused(api):
+    with raw.send(api.url, b"CONNECT /health HTTP/1.1\r\nhost: test\r\n\r\n") as connection:
+        assert raw.error(connection) == (400, None)
+
+
 def test_pipelining_has_a_limit(api):
     def answers(count):
         ask = b"GET /health HTTP/1.1\r\nhost: a\r\n"
