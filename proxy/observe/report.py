@@ -105,6 +105,7 @@ class Report(Struct, kw_only=True):
     model: str
     healthy: bool
     starting: bool = False
+    stopping: bool = False  # it has had SIGTERM, and open requests are finishing
     window_s: float  # the time covered: less than was asked for if the proxy has just started
     verdict: Verdict
     requests_open: int

@@ -32,6 +32,7 @@ def add_observe_routes(
     usage: Callable[[], Usage] | None = None,
     *,
     model_name: str | None = None,
+    stopping: Callable[[], bool] = lambda: False,
 ) -> Monitor:
     """`model_name` is the first served name, and by default the checkpoint's.
 
@@ -52,7 +53,9 @@ def add_observe_routes(
     @app.get("/status")
     async def status(window_s: WindowS = DEFAULT_WINDOW_S, history: bool = False) -> Response:
         """Rates and latencies over the last seconds, and which side is the bottleneck."""
-        body = msgspec.json.encode(monitor.report(window_s, history))
+        report = monitor.report(window_s, history)
+        report.stopping = stopping()
+        body = msgspec.json.encode(report)
         return Response(body, media_type="application/json", headers={"Cache-Control": "no-store"})
 
     @app.get("/", include_in_schema=False)

@@ -90,6 +90,13 @@ def test_a_start_and_a_replacement_are_shown_under_a_path_prefix(serve):
         assert text in output
 
 
+def test_a_drain_is_shown(serve):
+    served = serve("colocated")
+    assert "fake: serving." in status(served.url)
+    served.sim.stopping = True
+    assert "fake: stopping." in status(served.url)
+
+
 def test_a_workers_strings_are_not_obeyed(serve):
     served = serve("colocated")
     handle = served.sim.nodes[0].handle

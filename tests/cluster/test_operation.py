@@ -35,6 +35,7 @@ def test_a_failover_and_a_drain_as_the_log_and_the_trace_tell_them(gates, tiny_c
                 until(lambda: cluster.health() == 503, "the drain")
                 del cluster.http.headers["traceparent"], cluster.http.headers["X-Request-Id"]
                 assert cluster.http.post("/v1/completions", json={}).status_code == 503
+                assert cluster.http.get("/status").json()["stopping"]
                 os.kill(victim["pid"], signal.SIGKILL)
             assert answer.result() == tiny_cluster.tokens(prompt, 50)
             assert launcher.wait(60) == 0

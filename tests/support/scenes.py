@@ -17,9 +17,14 @@ class MonitoredSimulation(Simulation):
         self.cores_used = {"host": 0.0, "proxy": 0.0, "worker": 0.0}  # of the host's two, from now
         self._cpu_s = dict(self.cores_used)
         super().__init__(*roles, **options)
-        self.app = FastAPI()
+        self.app, self.stopping = FastAPI(), False
         self.monitor = add_observe_routes(
-            self.app, self.cluster, lambda: self.now_s, self._usage, model_name=model_name
+            self.app,
+            self.cluster,
+            lambda: self.now_s,
+            self._usage,
+            model_name=model_name,
+            stopping=lambda: self.stopping,
         )
 
     def add(self, role, **options):

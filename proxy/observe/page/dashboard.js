@@ -4,7 +4,7 @@ const POLL_MS = 1000;
 const LOCKED_POLL_MS = 3000; // each such poll is a refusal in the server's log
 const TIMEOUT_MS = 4000;
 const KEY_ITEM = "kvrelay-api-key";
-const CONNECTIONS = { live: "Live", starting: "Starting", unready: "Not serving", down: "Offline", locked: "Locked" };
+const CONNECTIONS = { live: "Live", starting: "Starting", stopping: "Stopping", unready: "Not serving", down: "Offline", locked: "Locked" };
 const BAD_HEADER = [400, 431]; // how a server refuses a key that it cannot even read
 // Under a path prefix, the page may have been opened without its last slash.
 const ROOT = location.origin + location.pathname.replace(/\/?$/, "/");
@@ -95,7 +95,8 @@ class Dashboard {
     if (!report?.verdict) throw new Error("It answered with no report.");
     if (key) withStorage((storage) => storage.setItem(KEY_ITEM, key));
     [this.report, this.updatedAt] = [report, new Date()];
-    showConnection(report.healthy ? "live" : report.starting ? "starting" : "unready");
+    const state = report.healthy ? "live" : report.starting ? "starting" : "unready";
+    showConnection(report.stopping ? "stopping" : state);
     this.draw();
   }
 

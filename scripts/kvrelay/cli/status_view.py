@@ -24,6 +24,7 @@ def render(report: Report | str, width: int) -> RenderableType:
         return _text(f"No report: {report}", "red")
     verdict = report.verdict
     serving = "serving" if report.healthy else "starting" if report.starting else "not serving"
+    serving = "stopping" if report.stopping else serving
     notices = dict.fromkeys(notice for worker in report.workers for notice in worker.notices)
     return Group(
         _text(

@@ -95,7 +95,12 @@ async def _serve(spec: ProxySpec, observer: "Observer") -> None:
             supervisor.on_ended.append(log_request)
         app = create_app(spec.api, service, supervisor)
         add_admin_routes(app, service.cluster)
-        monitor = add_observe_routes(app, service.cluster, model_name=model_name)
+        monitor = add_observe_routes(
+            app,
+            service.cluster,
+            model_name=model_name,
+            stopping=lambda: supervisor.state != "serving",
+        )
         listener = socket.socket(fileno=spec.http_fd)
         try:
             listener.listen(BACKLOG)

@@ -176,7 +176,7 @@ def test_strings_stay_text_and_a_broken_answer_says_so(page, serve):
     expect(page.locator("#answer-error")).to_be_hidden()
 
 
-def test_a_start_a_loss_and_a_card_are_labelled(page, serve):
+def test_a_start_a_loss_a_stop_and_a_card_are_labelled(page, serve):
     served = serve(expected={"prefill": 1, "decode": 1}, supervised=True)
     page.goto(served.url)
     for selector in ("#headline", "#connection"):
@@ -200,6 +200,9 @@ def test_a_start_a_loss_and_a_card_are_labelled(page, serve):
     expect(page.locator("#headline")).to_have_text("There is no decode worker")
     expect(page.locator("#decode .coming")).to_have_text("A replacement is starting")
     assert colour(page, "#headline") == colour(page, ".card[data-state=lost] .state") != starting
+
+    sim.stopping = True
+    expect(page.locator("#connection")).to_have_text("Stopping")
 
 
 def test_the_page_recovers_from_an_outage_or_a_bad_key_while_it_is_locked(page, serve):
