@@ -168,6 +168,10 @@ class WorkerLoop:
                 raise ConfigError(f"the proxy refused this worker: {reason}")
             case m.Rejoin():
                 return False
+            case m.Goodbye():
+                log.info("the proxy has stopped")
+                self._welcomed = False
+                return False
             case _:
                 worker.handle(message)
         return True

@@ -127,6 +127,10 @@ class Rejoin(Message):
     """The proxy does not know this connection. The worker drops its work and joins anew."""
 
 
+class Goodbye(Message):
+    """The proxy has stopped as it was told to, so losing touch with it is no fault."""
+
+
 class Missed(Numbered):
     """A message from the proxy was lost. The worker acts on no later one, and awaits `Rejoin`."""
 
@@ -286,7 +290,7 @@ class Cancel(Numbered):
 
 
 ToWorker = (
-    Welcome | Refused | Rejoin | Ping | Dismiss | SetRole | Listen | Connect | CloseLink
+    Welcome | Refused | Rejoin | Goodbye | Ping | Dismiss | SetRole | Listen | Connect | CloseLink
     | Serve | Reserve | Prefill | Announce | Handover | Cancel
 )  # fmt: skip
 ToProxy = (

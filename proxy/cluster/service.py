@@ -27,6 +27,7 @@ TICK_S = 0.2
 ANSWER_WAIT_S = 2.0  # for fresh stats; a slower worker is shown with its previous ones
 MESSAGES_PER_TURN = 1024  # so that a flood from a worker cannot shut out the clients
 TURN_S = 0.02  # the same, for when each receive must wait for a thread that has the GIL
+LINGER_MS = 100  # for the last messages, which a frozen worker never takes
 _MORE_FOLLOWS = zmq.NOBLOCK | zmq.SNDMORE
 
 
@@ -128,10 +129,15 @@ class ClusterService:
         finally:
             loop.remove_reader(descriptor)
 
+    def say_goodbye(self) -> None:
+        for worker in self.cluster.workers.all():
+            worker.send(m.Goodbye())
+        self._flush()
+
     def close(self) -> None:
         if self._authenticator is not None:
             self._authenticator.stop()
-        self._context.destroy(linger=0)
+        self._context.destroy(linger=LINGER_MS)
 
     def _exchange(self) -> None:
         """Send what waits, and handle what has come, without HTTP work in between.

@@ -102,4 +102,9 @@ def test_a_workers_probes_follow_its_proxies_which_stop_on_each_signal(gates, tm
                 last = last_event_after(signals, proxy.process, client, *client.workers(), gates)
                 assert last["error"]["code"] == "shutting_down" and "Traceback" not in proxy.output
             until(lambda: probe.health() == 503, "the worker to miss its proxy")
+        assert "lost touch" not in worker.output
+        with Command("proxy", model, "--port", free_port(), "--listen", address) as proxy:
+            until(lambda: probe.health() == 200, "the worker to join")
+            proxy.process.kill()
+            until(lambda: "lost touch" in worker.output, "a warning")
         assert " WARNING " in worker.output and " INFO " not in worker.output

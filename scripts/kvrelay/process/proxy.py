@@ -121,6 +121,7 @@ async def _serve(spec: ProxySpec, observer: "Observer") -> None:
             await server.serve(listener)
             for task in beside:
                 task.cancel()
+        service.say_goodbye()
 
 
 async def _return_memory(budget: MemoryBudget) -> None:
