@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -84,6 +85,19 @@ def test_serve_stops_at_once_with_an_error_event(gates, signals):
         )
         assert last["error"]["code"] == "shutting_down"
         assert "Traceback" not in cluster.command.output
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it signals a thread by its id")
+def test_serve_hears_a_signal_that_lands_on_a_librarys_thread():
+    """The kernel may choose any thread, and does when two signals come together."""
+    script = "import threading; from kvrelay.cli import main; "
+    script += "threading.Thread(target=threading.Event().wait, daemon=True).start(); main()"
+    program = (sys.executable, "-P", "-c", script)
+    with Cluster(tiny_checkpoint("llama"), "--colocated", 1, program=program) as cluster:
+        launcher = cluster.command.process
+        threads = {thread.id for thread in psutil.Process(launcher.pid).threads()}
+        os.kill(min(threads - {launcher.pid}), signal.SIGTERM)
+        assert launcher.wait(20) == 0
 
 
 def test_a_workers_probes_follow_its_proxies_which_stop_on_each_signal(gates, tmp_path):

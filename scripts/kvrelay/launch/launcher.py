@@ -3,6 +3,7 @@
 import logging
 import selectors
 import signal
+import socket
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -61,6 +62,11 @@ class Launcher:
     def run(self) -> None:
         """Until a signal has stopped the proxy. Before the cluster is up, any failure is fatal."""
         signals = [*stopping_signals(), signal.SIGALRM]
+        # Handlers run on this thread, which would sleep through a signal that lands on another.
+        woken, waker = socket.socketpair()
+        waker.setblocking(False)
+        signal.set_wakeup_fd(waker.fileno())
+        self._selector.register(woken, selectors.EVENT_READ)
         try:
             for number in signals:
                 signal.signal(number, lambda number, _: self._signalled(number))
@@ -70,10 +76,16 @@ class Launcher:
                         self._start(process)
                 due = [p.start_at_s for p in self._processes if p.start_at_s is not None]
                 for key, _ in self._selector.select(min(due) - time.monotonic() if due else None):
-                    self._read(key.data)
+                    if key.fileobj is woken:
+                        woken.recv(4096)
+                    else:
+                        self._read(key.data)
         finally:
             for number in signals:
                 signal.signal(number, signal.SIG_IGN)
+            signal.set_wakeup_fd(-1)
+            woken.close()
+            waker.close()
             self._stop_all()
 
     def _signalled(self, number: int) -> None:
