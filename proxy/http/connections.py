@@ -32,6 +32,7 @@ class Connections:
         self.open: dict[Connection, None] = {}
         self.idle: dict[Connection, None] = {}  # those with no request, the longest idle first
         self._limit = limit
+        self._to_flush: list[Connection] = []
 
     def add(self, connection: "Connection") -> None:
         if len(self.open) >= self._limit:
@@ -54,6 +55,17 @@ class Connections:
         for connection in list(self.open):
             connection.check(now_s)
 
+    def flush_soon(self, connection: "Connection") -> None:
+        """A step's writes go together: a system call between two streams would cool the caches."""
+        if not self._to_flush:
+            connection.loop.call_soon(self._flush)
+        self._to_flush.append(connection)
+
+    def _flush(self) -> None:
+        due, self._to_flush = self._to_flush, []
+        for connection in due:
+            connection.flush()
+
 
 class Connection(HttpToolsProtocol):
     """uvicorn's protocol, which by itself limits neither the head of a request nor any wait."""
@@ -68,6 +80,7 @@ class Connection(HttpToolsProtocol):
         self._head_bytes = self._parsed_bytes = self._unsent_bytes = 0
         self._answered = self._charged = False
         self._refusal: ApiError | None = None
+        self._chunk = b""
 
     def stalled(self, now_s: float) -> bool:
         """Whether its client has stopped reading, or stopped in the middle of a request."""
@@ -85,11 +98,20 @@ class Connection(HttpToolsProtocol):
         return unsent
 
     def write_chunk(self, body: bytes) -> bool:
-        """Add to the chunked response that is under way, unless that would have to wait."""
-        if self.flow.write_paused or self.transport.is_closing():
+        """Add to the chunked response that is under way, unless that would have to wait.
+
+        The chunk leaves in the loop's next turn, so `flush` before writing in any other way.
+        """
+        if self._chunk or self.flow.write_paused:
             return False
-        self.transport.write(b"%x\r\n%b\r\n" % (len(body), body))
+        self._chunk = b"%x\r\n%b\r\n" % (len(body), body)
+        self._all.flush_soon(self)
         return True
+
+    def flush(self) -> None:
+        chunk, self._chunk = self._chunk, b""
+        if chunk and not self.transport.is_closing():
+            self.transport.write(chunk)
 
     def close_after_answer(self) -> None:
         """A connection that has asked nothing yet may still ask once."""

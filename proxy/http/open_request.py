@@ -134,6 +134,8 @@ class OpenRequest:
 
     async def send(self, message: Message) -> None:
         if message["type"] == "http.response.body":
+            if self._connection is not None:
+                self._connection.flush()
             await self._send(message)
             self.answered = not (message.get("more_body") or self._hung_up)
             self._between_events = self._streams and message.get("body", b"")[-2:] == b"\n\n"

@@ -46,7 +46,8 @@ class FakeGeneration:
         self._open = dict(enumerate(p.sampling for p in prompts for _ in range(p.n)))
 
     async def read(self) -> list[Delta]:
-        await asyncio.sleep(0)
+        if self._open:  # as a real one, it gives its end with no wait
+            await asyncio.sleep(0)
         if self._position == self._script.interrupt_at:
             if self._script.failure:
                 raise self._script.failure
