@@ -106,7 +106,7 @@ class Routes:
 
     async def ready(self) -> Response:
         """200 while requests can be served, and the server is not stopping."""
-        if self._supervisor.state != "serving":
+        if self._supervisor.stopping():
             raise shutting_down()
         if not self._backend.healthy:
             raise Unavailable("The cluster cannot serve requests now.")

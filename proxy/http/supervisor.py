@@ -25,6 +25,9 @@ class Supervisor:
         self.open: set[OpenRequest] = set()
         self.on_ended: list[Callable[[OpenRequest], None]] = []
 
+    def stopping(self) -> bool:
+        return self.state != "serving"
+
     def become_unready(self) -> None:
         self.state = "unready"
         for request in self.open:
@@ -46,7 +49,7 @@ class Supervisor:
                 if not f"{scope['path']}/".startswith(f"{root}/"):
                     scope["path"] = root + scope["path"]
             request = OpenRequest(scope, receive, send, self.budget, self.config.client_timeout_s)
-            request.last_on_connection = self.state != "serving"
+            request.last_on_connection = self.stopping()
             scope["kvrelay.request"] = request
             refused = self.state == "draining" and scope["method"] == "POST"
             self.open.add(request)

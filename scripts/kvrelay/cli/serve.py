@@ -21,7 +21,7 @@ from kvrelay.launch.summary import print_summary
 from kvrelay.process.imports import import_transformers_alone
 from kvrelay.process.lifecycle import print_error, run_then_exit
 from kvrelay.process.logs import start_logging, tell
-from kvrelay.process.proxy import ProxySpec, bind_http, http_url, run_proxy
+from kvrelay.process.proxy import ProxySpec, bind_http, http_url, run_proxy, stopping_signals
 from kvrelay.proxy.cluster.cluster import Observer
 from kvrelay.proxy.http.config import HttpConfig
 from kvrelay.settings import configs
@@ -279,9 +279,7 @@ def _http_config(options: HttpOptions, proxy_options: ProxyOptions) -> HttpConfi
 
 def _stop_on_signals() -> None:
     """The first signal stops the server, and later ones cannot interrupt its clean-up."""
-    stopping = [signal.SIGINT, signal.SIGTERM]
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
-        stopping.append(signal.SIGHUP)
+    stopping = stopping_signals()
 
     def stop(*_: object) -> None:
         for number in stopping:

@@ -96,10 +96,7 @@ async def _serve(spec: ProxySpec, observer: "Observer") -> None:
         app = create_app(spec.api, service, supervisor)
         add_admin_routes(app, service.cluster)
         monitor = add_observe_routes(
-            app,
-            service.cluster,
-            model_name=model_name,
-            stopping=lambda: supervisor.state != "serving",
+            app, service.cluster, model_name=model_name, stopping=supervisor.stopping
         )
         listener = socket.socket(fileno=spec.http_fd)
         try:
