@@ -220,6 +220,7 @@ def test_the_page_recovers_from_an_outage_or_a_bad_key_while_it_is_locked(page, 
         page.clock.fast_forward(3000)
         expect(page.locator("#connection")).to_have_text(state)
     served.reply = None
+    expect(page.locator("#connection")).to_have_text("Locked")  # a hidden field may have focus
     expect(page.get_by_label("API key")).to_be_focused()
     page.keyboard.type("ame\n")
     expect(page.locator("#connection")).to_have_text("Live")
