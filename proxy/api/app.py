@@ -11,8 +11,10 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
 from kvrelay.common.config import ApiConfig
-from kvrelay.proxy.api import requests, responses
+from kvrelay.proxy.api import bodies, requests
+from kvrelay.proxy.api.completions import routes as completions
 from kvrelay.proxy.api.errors import EXPECTED_ERRORS, ApiError, as_api_error
+from kvrelay.proxy.api.frontend import Frontend
 from kvrelay.proxy.api.openapi import Schemas
 from kvrelay.proxy.api.routes import Routes
 from kvrelay.proxy.backend import Backend
@@ -49,7 +51,7 @@ def create_app(
     Routes added afterwards get the same API key check and the same shape of errors.
     """
     supervisor = supervisor or Supervisor(HttpConfig())
-    routes = Routes(config, backend, supervisor)
+    frontend = Frontend(config, backend)
     access = Access([config.api_key, *config.more_api_keys], supervisor.config)
 
     @asynccontextmanager
@@ -57,7 +59,7 @@ def create_app(
         try:
             yield
         finally:
-            routes.close()
+            frontend.close()
 
     # FastAPI's documentation pages load their scripts from a CDN, so they are off.
     app = _App(
@@ -69,7 +71,8 @@ def create_app(
     )
     app.supervisor = supervisor
     schemas = Schemas(app, config, access)
-    _add_routes(app, routes, schemas)
+    completions.add_routes(app, frontend, schemas)
+    _add_routes(app, Routes(frontend, backend, supervisor), schemas)
     app.openapi = functools.cache(schemas.document)  # type: ignore[method-assign]
     for kind in (*EXPECTED_ERRORS, RequestValidationError, Exception):
         app.add_exception_handler(kind, _error_response)
@@ -80,16 +83,12 @@ def create_app(
 
 def _add_routes(app: FastAPI, routes: Routes, schemas: Schemas) -> None:
     describe = schemas.operation
-    completion = describe(requests.CompletionRequest, responses.Completion, streams=True)
-    chat = describe(requests.ChatRequest, responses.ChatCompletion, streams=True)
-    tokenize = describe(requests.TokenizeRequest, responses.Tokenized)
-    detokenize = describe(requests.DetokenizeRequest, responses.Detokenized)
-    app.post("/v1/completions", **completion)(routes.completions)
-    app.post("/v1/chat/completions", **chat)(routes.chat_completions)
+    tokenize = describe(requests.TokenizeRequest, bodies.Tokenized)
+    detokenize = describe(requests.DetokenizeRequest, bodies.Detokenized)
     app.post("/tokenize", **tokenize)(routes.tokenize)
     app.post("/detokenize", **detokenize)(routes.detokenize)
-    app.get("/v1/models", **describe(None, responses.ModelList))(routes.models)
-    app.get("/v1/models/{name:path}", **describe(None, responses.ModelCard))(routes.model)
+    app.get("/v1/models", **describe(None, bodies.ModelList))(routes.models)
+    app.get("/v1/models/{name:path}", **describe(None, bodies.ModelCard))(routes.model)
     probes = {"/health": routes.ready, "/health/ready": routes.ready, "/health/live": routes.live}
     for path, probe in probes.items():
         app.get(path, **describe(None, None))(probe)

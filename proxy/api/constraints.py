@@ -10,14 +10,15 @@ from kvrelay.proxy.api.requests import (
     ChatRequest,
     Function,
     GenerationRequest,
-    NamedToolChoice,
     ResponseFormat,
     StructuredOutputs,
+    ToolChoice,
 )
 from kvrelay.proxy.text import grammars
 from kvrelay.proxy.text.grammar_check import BadGrammar, GrammarChecker
 from kvrelay.proxy.text.grammars import CallGrammar, Part
 from kvrelay.proxy.text.invalid import InvalidRequest
+from kvrelay.proxy.text.schemas import schema_part
 from kvrelay.proxy.text.tool_calls import CallFormat, CallRules
 
 _KINDS = ("json", "regex", "choice", "grammar")
@@ -95,7 +96,9 @@ def tool_use(
         raise InvalidRequest("two tools have the same name", "tools")
     choice = request.tool_choice or "auto"
     parallel = request.parallel_tool_calls is not False
-    if isinstance(choice, NamedToolChoice):
+    if isinstance(choice, ToolChoice):
+        if choice.function is None:
+            raise InvalidRequest("is required", "tool_choice.function")
         name = choice.function.name
         if name not in functions:
             raise InvalidRequest(f"there is no tool named {name!r} in tools", "tool_choice")
@@ -127,7 +130,7 @@ def _json_part(schema: Any, options: StructuredOutputs, param: str) -> Part:
         raise InvalidRequest("must be a JSON schema, which is an object", param)
     check_nesting(schema, param)
     whitespace = None if options.disable_any_whitespace else options.whitespace_pattern
-    return grammars.schema_part(schema, whitespace=whitespace)
+    return schema_part(schema, whitespace=whitespace)
 
 
 def _source_part(source: str, checker: GrammarChecker, token_limit: int, param: str) -> Part:
@@ -149,4 +152,4 @@ def _arguments_part(function: Function) -> Part:
     if "properties" in schema and not schema.keys() & {"allOf", "anyOf", "oneOf", "$ref"}:
         # A function takes the parameters that it lists, unless its schema says otherwise.
         schema.setdefault("additionalProperties", False)
-    return grammars.schema_part(schema, lenient=not function.strict)
+    return schema_part(schema, lenient=not function.strict)

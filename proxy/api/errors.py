@@ -6,7 +6,7 @@ import msgspec
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
-from kvrelay.proxy.api.responses import ErrorBody, ErrorDetail
+from kvrelay.proxy.api.bodies import ErrorBody, ErrorDetail
 from kvrelay.proxy.backend import Overloaded, Rejected, Unavailable
 from kvrelay.proxy.text.invalid import InvalidRequest
 

@@ -10,9 +10,9 @@ from starlette.types import Receive, Scope, Send
 
 from kvrelay.common.protocol.vocabulary import Vocabulary
 from kvrelay.proxy.api import footprint
+from kvrelay.proxy.api.dialect import Renderer
 from kvrelay.proxy.api.errors import EXPECTED_ERRORS, as_api_error
 from kvrelay.proxy.api.planner import Plan
-from kvrelay.proxy.api.render import Renderer
 from kvrelay.proxy.api.threads import Threads
 from kvrelay.proxy.backend import Delta, Generation
 from kvrelay.proxy.http.open_request import EVENT_STREAM, OpenRequest
@@ -93,6 +93,8 @@ class Exchange:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         generation, event, json = self._generation, self._renderer.event, self._renderer.json
         try:
+            if body := self._renderer.first_events():
+                await send({"type": "http.response.body", "body": body, "more_body": True})
             while deltas := await generation.read():
                 generated = generation.generated
                 if self._is_light(deltas):
@@ -109,7 +111,7 @@ class Exchange:
             if not isinstance(error, EXPECTED_ERRORS):
                 logger.exception("A stream failed")
             self._request.failed(answer := as_api_error(error))
-            body = answer.event()
+            body = self._renderer.error_events(answer)
         self._generation.close()  # a client that has stopped reading can block the last send
         await send({"type": "http.response.body", "body": body})
 

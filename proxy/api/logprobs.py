@@ -8,8 +8,8 @@ import msgspec
 
 from kvrelay.common.protocol.request import Logprobs
 from kvrelay.common.protocol.vocabulary import Vocabulary
+from kvrelay.proxy.api.bodies import ChatLogprobs, CompletionLogprobs
 from kvrelay.proxy.api.long_json import LongJson
-from kvrelay.proxy.api.responses import ChatLogprobs, CompletionLogprobs
 from kvrelay.proxy.text.detokenizer import Detokenizer
 
 

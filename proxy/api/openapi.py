@@ -6,7 +6,7 @@ import msgspec
 from fastapi import FastAPI
 
 from kvrelay.common.config import ApiConfig
-from kvrelay.proxy.api.responses import ErrorBody
+from kvrelay.proxy.api.bodies import ErrorBody
 from kvrelay.proxy.api.unsupported import UNSUPPORTED
 from kvrelay.proxy.http.access import Access
 

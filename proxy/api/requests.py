@@ -175,11 +175,25 @@ class FunctionName(Struct):
     name: Label
 
 
-class NamedToolChoice(Struct, kw_only=True):
+class NamedTool(Struct, kw_only=True):
     function: FunctionName
     type: Literal["function"] | None = None
 
 
+class AllowedTools(Struct, kw_only=True):
+    mode: Literal["auto", "required"]
+    tools: Annotated[list[NamedTool], Meta(max_length=limits.MAX_TOOLS)]
+
+
+class ToolChoice(Struct, kw_only=True):
+    """One function that must be called, or the tools that may be."""
+
+    type: Literal["function", "allowed_tools"] | None = None
+    function: FunctionName | None = None
+    allowed_tools: AllowedTools | None = None
+
+
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Messages = Annotated[list[Message], Meta(min_length=1, max_length=limits.MAX_MESSAGES)]
 Variables = Annotated[dict[str, Any], Meta(max_length=limits.MAX_TEMPLATE_VARIABLES)]
 Tools = Annotated[list[Tool], Meta(max_length=limits.MAX_TOOLS)]
@@ -190,9 +204,9 @@ class ChatRequest(GenerationRequest, kw_only=True):
     logprobs: bool | None = None
     top_logprobs: Alternatives | None = None
     tools: Tools | None = None
-    tool_choice: Literal["auto", "none", "required"] | NamedToolChoice | None = None
+    tool_choice: Literal["auto", "none", "required"] | ToolChoice | None = None
     parallel_tool_calls: bool | None = None
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh"] | None = None
+    reasoning_effort: Effort | None = None
     include_reasoning: bool | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from io import StringIO
+from typing import Literal
 
 from kvrelay.common.protocol.request import Logprobs
 from kvrelay.common.protocol.vocabulary import Vocabulary
@@ -30,6 +31,12 @@ class TextRules:
 
 
 @dataclass(slots=True)
+class Span:
+    kind: Literal["reasoning", "text"]
+    text: str
+
+
+@dataclass(slots=True)
 class Piece:
     """What is new in one choice. A whole answer is a single piece."""
 
@@ -43,6 +50,13 @@ class Piece:
     stop_reason: str | int | None = None  # a string means that the backend must be told to stop
     reasoning: str = ""
     calls: Sequence[CallDelta] = ()
+    reasoning_tokens: int = 0  # of `tokens`
+
+    @property
+    def parts(self) -> Sequence[Span | CallDelta]:
+        """The reasoning, text and calls, in the order in which the model wrote them."""
+        spans = [Span("reasoning", self.reasoning), Span("text", self.text)]
+        return [*(span for span in spans if span.text), *self.calls]
 
 
 class ChoiceReader:
@@ -102,6 +116,7 @@ class ChoiceReader:
         """Split new text into reasoning and answer, and end the answer at a stop string."""
         if self._reasoning is not None:
             reasoning, text = self._reasoning.feed(text, final=final)
+            piece.reasoning_tokens = len(piece.tokens) if reasoning else piece.reasoning_tokens
             if self._rules.include_reasoning:
                 piece.reasoning += reasoning
         if self._stops is not None:
@@ -128,6 +143,7 @@ class Transcript:
         if piece.reasoning:
             self._reasoning.write(piece.reasoning)
         whole.tokens += piece.tokens
+        whole.reasoning_tokens += piece.reasoning_tokens
         if piece.logprobs is not None:
             self._logprobs.extend(piece.logprobs)
             whole.logprobs = self._logprobs

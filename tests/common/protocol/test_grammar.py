@@ -12,6 +12,7 @@ from kvrelay.common.checkpoint.fingerprint import tokenizer_digest
 from kvrelay.common.protocol.grammar import load_grammar_vocabulary
 from kvrelay.common.protocol.vocabulary import Vocabulary
 from kvrelay.proxy.text import grammars
+from kvrelay.proxy.text.schemas import schema_part
 from support.api.models import plain_model, sentencepiece_tokenizer
 
 SPECIAL = ["<filename>", "[INST]"]
@@ -63,7 +64,7 @@ def test_a_literal_is_spelled_out(parts, literal):
     silent = {*vocabulary.special, *model.special_token_ids, *model.eos_token_ids}
     quoted = json.dumps(literal, ensure_ascii=False)
     for part, text in [
-        (grammars.schema_part({"enum": [literal]}), quoted),
+        (schema_part({"enum": [literal]}), quoted),
         (grammars.choice_part([literal]), literal),
         (grammars.regex_part("the " + literal.replace("[", r"\[") + "!"), f"the {literal}!"),
         (grammars.lark_part(f"start: {quoted} {quoted}"), literal * 2),

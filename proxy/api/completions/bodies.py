@@ -1,24 +1,11 @@
 """The response bodies. A field that is UNSET is left out."""
 
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from msgspec import UNSET, Meta, Struct, UnsetType
+from msgspec import UNSET, Struct, UnsetType
 
+from kvrelay.proxy.api.bodies import ChatLogprobs, CompletionLogprobs, Rows
 from kvrelay.proxy.backend import Breakdown
-
-# An array that may be long is held as the msgspec.Raw that LongJson.array gives.
-Rows = Annotated[Any, Meta(extra_json_schema={"type": "array"})]
-
-
-class ErrorDetail(Struct):
-    message: str
-    type: str
-    param: str | None
-    code: str | None
-
-
-class ErrorBody(Struct):
-    error: ErrorDetail
 
 
 class PromptTokensDetails(Struct, gc=False):
@@ -30,13 +17,6 @@ class Usage(Struct, gc=False):
     completion_tokens: int
     total_tokens: int
     prompt_tokens_details: PromptTokensDetails
-
-
-class CompletionLogprobs(Struct, gc=False):
-    tokens: Rows
-    token_logprobs: Rows
-    top_logprobs: Rows
-    text_offset: Rows
 
 
 class CompletionChoice(Struct, gc=False):
@@ -67,10 +47,6 @@ class Reply(Struct, gc=False):
     content: str | UnsetType | None = UNSET
     reasoning_content: str | UnsetType = UNSET
     tool_calls: list[ToolCall] | UnsetType = UNSET
-
-
-class ChatLogprobs(Struct, gc=False):
-    content: Rows
 
 
 class ChatChoice(Struct, gc=False):
@@ -105,28 +81,3 @@ class ChatCompletion(Envelope, gc=False):
     choices: list[ChatChoice]
     prompt_token_ids: list[int] | UnsetType = UNSET
     prompt_logprobs: Rows = UNSET
-
-
-class ModelCard(Struct, kw_only=True):
-    id: str
-    object: Literal["model"] = "model"
-    created: int
-    owned_by: str = "kvrelay"
-    root: str
-    max_model_len: int
-
-
-class ModelList(Struct, kw_only=True):
-    object: Literal["list"] = "list"
-    data: list[ModelCard]
-
-
-class Tokenized(Struct):
-    count: int
-    max_model_len: int
-    tokens: list[int]
-    token_strs: list[str] | None
-
-
-class Detokenized(Struct):
-    prompt: str

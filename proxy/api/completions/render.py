@@ -12,6 +12,20 @@ from msgspec import UNSET
 
 from kvrelay.common.protocol.request import Logprobs
 from kvrelay.common.protocol.vocabulary import Vocabulary
+from kvrelay.proxy.api.bodies import CompletionLogprobs
+from kvrelay.proxy.api.completions.bodies import (
+    ChatChoice,
+    ChatCompletion,
+    Completion,
+    CompletionChoice,
+    Envelope,
+    FunctionDelta,
+    PromptTokensDetails,
+    Reply,
+    ToolCall,
+    Usage,
+)
+from kvrelay.proxy.api.errors import ApiError
 from kvrelay.proxy.api.logprobs import LogprobWriter, prompt_offsets
 from kvrelay.proxy.api.long_json import LongJson
 from kvrelay.proxy.api.planner import Plan
@@ -21,29 +35,13 @@ from kvrelay.proxy.api.requests import (
     GenerationRequest,
     StreamOptions,
 )
-from kvrelay.proxy.api.responses import (
-    ChatChoice,
-    ChatCompletion,
-    Completion,
-    CompletionChoice,
-    CompletionLogprobs,
-    Envelope,
-    FunctionDelta,
-    PromptTokensDetails,
-    Reply,
-    ToolCall,
-    Usage,
-)
 from kvrelay.proxy.backend import Generation
 from kvrelay.proxy.text.choices import Piece
 from kvrelay.proxy.text.tool_calls import CallDelta
 
 
-class Renderer(ABC):
-    """What the two routes share: usage, events and the end of a response.
-
-    What it returns must go through `json`, which fills in the long arrays.
-    """
+class ChoicesRenderer(ABC):
+    """What the two routes share: usage, events and the end of a response."""
 
     def __init__(
         self, request: GenerationRequest, plan: Plan, generation: Generation, vocabulary: Vocabulary
@@ -75,8 +73,11 @@ class Renderer(ABC):
             return 0
         return max(len(prompt.tokens) for prompt in prompts) * (1 + (alternatives or 0))
 
+    def first_events(self) -> bytes:
+        """None: load testers take any first chunk for the first token."""
+        return b""
+
     def event(self, piece: Piece) -> bytes:
-        """Nothing, if the piece has nothing that the client asked for."""
         self._completion_tokens += len(piece.tokens)
         more = piece.first or piece.finish or piece.reasoning or piece.calls or piece.logprobs
         if not (piece.text or more or self._request.return_token_ids):
@@ -103,6 +104,9 @@ class Renderer(ABC):
             return done
         chunk = self._closing([], with_usage=bool(self._options.include_usage))
         return b"data: %b\n\n%b" % (chunk, done)
+
+    def error_events(self, error: ApiError) -> bytes:
+        return error.event()
 
     def whole(self, pieces: list[Piece]) -> bytes:
         self._completion_tokens = sum(len(piece.tokens) for piece in pieces)
@@ -137,7 +141,7 @@ class Renderer(ABC):
         return self._logprobs.for_prompt(self._plan.prompts[number].tokens, entries, count)
 
 
-class CompletionRenderer(Renderer):
+class CompletionRenderer(ChoicesRenderer):
     _request: CompletionRequest
 
     def _envelope(self, pieces: list[Piece]) -> Envelope:
@@ -184,7 +188,7 @@ class CompletionRenderer(Renderer):
         return self._logprobs.for_completion(tokens, entries, offsets, count)
 
 
-class ChatRenderer(Renderer):
+class ChatRenderer(ChoicesRenderer):
     _request: ChatRequest
     _prompt_sent = False
 
