@@ -7,7 +7,7 @@ from fastapi import FastAPI
 
 from kvrelay.common.config import ApiConfig
 from kvrelay.proxy.api.bodies import ErrorBody
-from kvrelay.proxy.api.unsupported import UNSUPPORTED
+from kvrelay.proxy.api.unsupported import UNSUPPORTED, Neutral
 from kvrelay.proxy.http.access import Access
 
 _REFERENCE = "#/components/schemas/{name}"
@@ -21,6 +21,7 @@ class Schemas:
         self._generate = app.openapi
         self._config = config
         self._types: list[type] = []
+        self._refused = dict(UNSUPPORTED)
         self._error = {"description": "In OpenAI's shape.", "content": self._content(ErrorBody)}
 
     def operation(
@@ -33,10 +34,14 @@ class Schemas:
         extra = request and {"requestBody": {"required": True, "content": self._content(request)}}
         return {"responses": {200: {"content": content}}, "openapi_extra": extra}
 
+    def refuses(self, request: type, fields: Neutral) -> None:
+        """Describe a dialect's own table of unsupported fields."""
+        self._refused[request] = fields
+
     def document(self) -> dict[str, Any]:
         document = self._generate()
         _, schemas = msgspec.json.schema_components(self._types, ref_template=_REFERENCE)
-        for kind, fields in UNSUPPORTED.items():
+        for kind, fields in self._refused.items():
             schemas[kind.__name__]["properties"] |= {
                 name: {"enum": [*neutral, None], "description": "Not supported."}
                 for name, neutral in fields.items()

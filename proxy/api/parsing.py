@@ -7,7 +7,7 @@ import msgspec
 from msgspec.structs import asdict
 
 from kvrelay.proxy.api import limits
-from kvrelay.proxy.api.unsupported import UNSUPPORTED
+from kvrelay.proxy.api.unsupported import UNSUPPORTED, Neutral
 from kvrelay.proxy.text.invalid import InvalidRequest
 
 Body = TypeVar("Body")
@@ -19,16 +19,17 @@ _MISSING = re.compile(r"Object missing required field `(\w+)`")
 class BodyParser(Generic[Body]):
     """msgspec refuses NaN, infinities and lone surrogates, so none gets past this."""
 
-    def __init__(self, kind: type[Body]) -> None:
+    def __init__(self, kind: type[Body], refused: Neutral | None = None) -> None:
+        """`refused` is for a dialect that keeps its own table of unsupported fields."""
         self._decoder = msgspec.json.Decoder(kind)
-        self._kind = kind
-        fields = [(name, Any, None) for name in UNSUPPORTED.get(kind, {})]
+        self._refused = refused or UNSUPPORTED.get(kind, {})
+        fields = [(name, Any, None) for name in self._refused]
         self._unsupported = msgspec.json.Decoder(msgspec.defstruct("Unsupported", fields))
 
     def parse(self, data: bytes) -> Body:
         try:
             # First, so that a field that stands in for a required one is the one named.
-            refuse_unsupported(asdict(self._unsupported.decode(data)), self._kind)
+            refuse(asdict(self._unsupported.decode(data)), self._refused)
             return self._decoder.decode(data)
         except msgspec.ValidationError as error:
             raise _located(error) from None
@@ -39,7 +40,11 @@ class BodyParser(Generic[Body]):
 
 
 def refuse_unsupported(fields: dict[str, Any], kind: type) -> None:
-    for name, neutral in UNSUPPORTED.get(kind, {}).items():
+    refuse(fields, UNSUPPORTED.get(kind, {}))
+
+
+def refuse(fields: dict[str, Any], refused: Neutral) -> None:
+    for name, neutral in refused.items():
         value = fields.get(name)
         if value is not None and not any(_same_json(value, other) for other in neutral):
             allowed = " or ".join(msgspec.json.encode(v).decode() for v in (*neutral, None))
