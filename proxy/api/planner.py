@@ -21,7 +21,7 @@ from kvrelay.proxy.backend import Prompt
 from kvrelay.proxy.text.choices import TextRules
 from kvrelay.proxy.text.grammar_check import BadGrammar, GrammarChecker
 from kvrelay.proxy.text.grammars import CallGrammar, compose
-from kvrelay.proxy.text.invalid import InvalidRequest
+from kvrelay.proxy.text.invalid import InvalidRequest, in_batch
 from kvrelay.proxy.text.reasoning import THINK_CLOSE, THINK_OPEN, Thinking
 from kvrelay.proxy.text.template import ChatTemplate, find_template
 from kvrelay.proxy.text.tokenizer import TextTokenizer
@@ -75,7 +75,10 @@ class Planner:
             grammar=self._grammar(answer, None, "off"),
         )
         add_special = request.add_special_tokens is not False
-        tokens = [self._tokens(one, add_special, request, capacity, "prompt") for one in batch]
+        tokens = []
+        for i, one in enumerate(batch):
+            with in_batch("prompt", i, len(batch)):
+                tokens.append(self._tokens(one, add_special, request, capacity, "prompt"))
         if request.echo or request.return_token_ids or sampling.prompt_logprobs is not None:
             entries = (
                 sum(map(len, tokens)) * (request.n or 1) * (1 + (sampling.prompt_logprobs or 0))
@@ -86,7 +89,10 @@ class Planner:
                     f"the limit is {limits.MAX_PROMPT_ENTRIES}",
                     "prompt",
                 )
-        prompts = self._prompts(tokens, sampling, request, capacity, COMPLETION_MAX_TOKENS)
+        prompts = []
+        for i, ids in enumerate(tokens):
+            with in_batch("prompt", i, len(batch)):
+                prompts += self._prompts([ids], sampling, request, capacity, COMPLETION_MAX_TOKENS)
         texts = [one if isinstance(one, str) else None for one in batch]
         return Plan(prompts, texts, self._rules(request))
 
@@ -187,13 +193,14 @@ class Planner:
         scoring_only = (request.max_tokens if asked is None else asked) == 0
         limit = capacity.context if scoring_only else capacity.context - 1
         if isinstance(prompt, str):
-            tokens = self.tokenizer.encode(prompt, add_special=add_special, limit=limit)
+            tokens = self.tokenizer.encode_or_bound(prompt, add_special=add_special, limit=limit)
         else:
             tokens = prompt
-        if tokens is None or len(tokens) > limit:
+        if isinstance(tokens, int) or len(tokens) > limit:
+            length = f"at least {tokens}" if isinstance(tokens, int) else len(tokens)
             raise InvalidRequest(
                 f"this model's maximum context length is {capacity.context} tokens, "
-                f"and the prompt has more than {limit}",
+                f"and the prompt has {length}; it may have {limit}",
                 param,
                 "context_length_exceeded",
             )

@@ -24,3 +24,18 @@ def renamed(field_names: Mapping[str, str]) -> Iterator[None]:
         if name is None:
             raise
         raise InvalidRequest(error.reason, name, error.code) from error
+
+
+@contextlib.contextmanager
+def in_batch(name: str, index: int, count: int) -> Iterator[None]:
+    """An error says which item of the list `name` it is about, if there are several."""
+    try:
+        yield
+    except InvalidRequest as error:
+        if count == 1:
+            raise
+        place, param = f"{name}[{index}]", error.param or ""
+        if param in ("prompt", "messages") or param.startswith(("prompt[", "messages[")):
+            inner = param.removeprefix("prompt").removeprefix("messages")
+            raise InvalidRequest(error.reason, place + inner, error.code) from None
+        raise InvalidRequest(f"{error.reason} (for {place})", error.param, error.code) from None

@@ -118,6 +118,13 @@ def test_a_bad_option_is_a_config_error(options):
         LLM(tiny_checkpoint("llama"), **options)
 
 
+def test_an_overlong_prompt_in_a_batch_is_named_with_its_length(llm):
+    with pytest.raises(ValueError, match=r"^prompts\[1\]: .* the prompt has 9000;"):
+        llm.generate([[5], [5] * 9000])
+    with pytest.raises(ValueError, match=r"^messages\[2\]: .* the prompt has \d+;"):
+        llm.chat([HELLO, HELLO, [{"role": "user", "content": "word " * 9000}]])
+
+
 def test_numpy_values_mean_what_pythons_do(llm):
     plain = SamplingParams(max_tokens=4, seed=3, temperature=0.5, logit_bias={7: 2}, logprobs=1)
     (expected,) = llm.generate([5, 6, 7], plain)

@@ -22,7 +22,7 @@ from kvrelay.proxy.api.planner import COMPLETION_MAX_TOKENS, Capacity, Plan, Pla
 from kvrelay.proxy.api.requests import ChatRequest, CompletionRequest, SamplingFields
 from kvrelay.proxy.api.requests import StructuredOutputs as StructuredOutputsParams
 from kvrelay.proxy.text.choices import ChoiceReader, Transcript
-from kvrelay.proxy.text.invalid import InvalidRequest
+from kvrelay.proxy.text.invalid import InvalidRequest, in_batch
 from kvrelay.settings import configs
 from kvrelay.settings.model import ModelOptions, RequestOptions, find_model
 from kvrelay.settings.options import (
@@ -121,11 +121,11 @@ class LLM:
         params = _one_each(sampling_params or SamplingParams(), len(batch), "sampling_params")
         priorities = _one_each(_listed(priority) or 0, len(batch), "priority")
         plans = []
-        for prompt, one, own_priority in zip(batch, params, priorities, strict=True):
-            fields = {**self._fields(one), **_prompt_fields(prompt), "priority": own_priority}
-            plans.append(
-                self._planner.completion(convert(fields, CompletionRequest), self._capacity)
-            )
+        for i, (prompt, one) in enumerate(zip(batch, params, strict=True)):
+            with in_batch("prompts", i, len(batch)):
+                fields = {**self._fields(one), **_prompt_fields(prompt), "priority": priorities[i]}
+                request = convert(fields, CompletionRequest)
+                plans.append(self._planner.completion(request, self._capacity))
             if len(plans[-1].prompts) > 1:
                 raise InvalidRequest("each must be one text or one list of token ids", "prompts")
         return self._run(plans, params, use_tqdm)
@@ -155,10 +155,11 @@ class LLM:
             "chat_template_kwargs": chat_template_kwargs,
         }
         plans = []
-        for conversation, one in zip(batch, params, strict=True):
-            fields = {**self._fields(one), **shared, "messages": conversation}
-            fields |= {"logprobs": one.logprobs is not None, "top_logprobs": one.logprobs}
-            plans.append(self._planner.chat(convert(fields, ChatRequest), self._capacity))
+        for i, (conversation, one) in enumerate(zip(batch, params, strict=True)):
+            with in_batch("messages", i, len(batch)):
+                fields = {**self._fields(one), **shared, "messages": conversation}
+                fields |= {"logprobs": one.logprobs is not None, "top_logprobs": one.logprobs}
+                plans.append(self._planner.chat(convert(fields, ChatRequest), self._capacity))
         return self._run(plans, params, use_tqdm)
 
     def get_tokenizer(self) -> Any:

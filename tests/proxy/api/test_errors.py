@@ -156,6 +156,22 @@ def test_large_bodies(api):
     assert api.http.post(COMPLETIONS, content=unannounced).status_code == 413
 
 
+def test_an_overlong_prompt_in_a_batch_is_named_with_its_length(api):
+    def refusal(prompt, **body) -> tuple[str, str]:
+        error = api.refused(COMPLETIONS, prompt=[prompt[:1], prompt, prompt[:1]], **body)
+        assert error["code"] == "context_length_exceeded"
+        return error["param"], error["message"]
+
+    for prompt, length in ([5] * 3000, 3000), ("word " * 3000, len(api.encode("word " * 3000))):
+        param, message = refusal(prompt)
+        assert param == "prompt[1]" and f"the prompt has {length};" in message
+    param, message = refusal("word " * 50_000)
+    at_least = int(message.split("at least ")[1].split(";")[0])
+    assert param == "prompt[1]" and 2048 < at_least <= len(api.encode("word " * 50_000))
+    param, message = refusal([5] * 2000, max_tokens=100)
+    assert param == "max_tokens" and "prompt's 2000" in message and "prompt[1]" in message
+
+
 def test_unknown_model_route_and_method(api):
     for path in (COMPLETIONS, CHAT, "/tokenize"):
         error = api.refused(path, 404, model="other")
