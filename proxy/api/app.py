@@ -7,7 +7,9 @@ from importlib.metadata import version
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
+from starlette.routing import Match, Route
 from starlette.types import ASGIApp
 
 from kvrelay.common.config import ApiConfig
@@ -24,6 +26,8 @@ from kvrelay.proxy.http.open_request import open_request
 from kvrelay.proxy.http.pacing import paced
 from kvrelay.proxy.http.supervisor import Supervisor
 
+_MAX_PATH_CHARS = 200  # quoted in an error
+
 
 class _App(FastAPI):
     supervisor: Supervisor
@@ -39,7 +43,7 @@ class _App(FastAPI):
             allow_methods=cors.methods,
             allow_headers=cors.headers,
             allow_credentials=cors.credentials,
-            expose_headers=("X-Request-Id", "Retry-After"),
+            expose_headers=("X-Request-Id", "Request-Id", "Retry-After"),
         )
 
 
@@ -102,6 +106,23 @@ async def _error_response(http: Request, error: Exception) -> Response:
         first = error.errors()[0]
         param = ".".join(map(str, first["loc"][1:])) or None
         error = ApiError(400, f"{param}: {first['msg']}" if param else first["msg"], param=param)
-    answer = as_api_error(error)
-    open_request(http.scope).failed(answer)
-    return answer.response()
+    elif isinstance(error, HTTPException) and error.status_code in (404, 405):
+        error = _no_route(http)
+    answer, request = as_api_error(error), open_request(http.scope)
+    request.failed(answer)
+    return request.error_response(answer)
+
+
+def _no_route(http: Request) -> ApiError:
+    """The router says only "Not Found", which clients report as a missing model."""
+    path = http.scope["path"].removeprefix(http.scope["root_path"])[:_MAX_PATH_CHARS]
+    message = f"This server has no route {http.method} {path}."
+    routes = [route for route in http.app.routes if isinstance(route, Route)]
+    same_path = [route for route in routes if route.matches(http.scope)[0] is Match.PARTIAL]
+    if allowed := ", ".join(sorted({name for route in same_path for name in route.methods or ()})):
+        message += f" That path takes {allowed}."
+        return ApiError(405, message, code="method_not_allowed", headers={"Allow": allowed})
+    # A base URL often has one `/v1` too few, or one too many.
+    if meant := {f"/v1{path}", path.removeprefix("/v1")} & {route.path for route in routes}:
+        message += f" It has {meant.pop()}, so check the client's base URL."
+    return ApiError(404, message, code="route_not_found")

@@ -1,16 +1,44 @@
-"""Errors in OpenAI's shape. A route raises ApiError, and the app renders it."""
+"""Errors, in OpenAI's shape or Anthropic's. A route raises ApiError, and the app renders it."""
 
+import re
 from collections.abc import Mapping
+from typing import Literal
 
 import msgspec
 from starlette.exceptions import HTTPException
-from starlette.responses import Response
 
 from kvrelay.proxy.api.bodies import ErrorBody, ErrorDetail
 from kvrelay.proxy.backend import Overloaded, Rejected, Unavailable
 from kvrelay.proxy.text.invalid import InvalidRequest
 
 _MAX_MESSAGE_CHARS = 1000  # a message may quote the request
+_MESSAGES_PATH = re.compile(r"/v1/messages(/|$)")  # under any root path
+_ANTHROPIC_KINDS = {
+    401: "authentication_error",
+    404: "not_found_error",
+    408: "timeout_error",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "overloaded_error",
+}
+
+
+class AnthropicErrorDetail(msgspec.Struct):
+    type: str
+    message: str
+
+
+class AnthropicErrorBody(msgspec.Struct):
+    type: Literal["error"]
+    error: AnthropicErrorDetail
+    request_id: str | None
+
+
+def speaks_anthropic(path: str, headers: Mapping[bytes, bytes]) -> bool:
+    """Both APIs have `/v1/models`, so there a header that Anthropic's clients send decides."""
+    if "/v1/models" in path:
+        return b"anthropic-version" in headers
+    return _MESSAGES_PATH.search(path) is not None
 
 
 class ApiError(Exception):
@@ -35,19 +63,23 @@ class ApiError(Exception):
         return {401: "authentication_error", 429: "rate_limit_error"}.get(self.status, kind)
 
     def body(self) -> bytes:
-        message = str(self)
-        if len(message) > _MAX_MESSAGE_CHARS:
-            message = message[:_MAX_MESSAGE_CHARS] + "..."
-        message = message.encode(errors="replace").decode()
-        detail = ErrorDetail(message, self.kind, self.param, self.code)
+        detail = ErrorDetail(self._message(), self.kind, self.param, self.code)
         return msgspec.json.encode(ErrorBody(detail))
+
+    def anthropic_body(self, request_id: str | None) -> bytes:
+        kind = _ANTHROPIC_KINDS.get(self.status, "invalid_request_error")
+        detail = AnthropicErrorDetail(kind, self._message())
+        return msgspec.json.encode(AnthropicErrorBody("error", detail, request_id))
 
     def event(self) -> bytes:
         """The end of a stream that has failed."""
         return b"data: %b\n\n" % self.body()
 
-    def response(self) -> Response:
-        return Response(self.body(), self.status, self.headers, "application/json")
+    def _message(self) -> str:
+        message = str(self)
+        if len(message) > _MAX_MESSAGE_CHARS:
+            message = message[:_MAX_MESSAGE_CHARS] + "..."
+        return message.encode(errors="replace").decode()
 
 
 def retry_soon(status: int, message: str, code: str) -> ApiError:

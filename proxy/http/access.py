@@ -2,7 +2,7 @@
 
 import hashlib
 import hmac
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -31,17 +31,18 @@ class Access:
                 return
             request = open_request(scope)
             keys = self._keys_of(scope["path"].removeprefix(scope["root_path"]))
-            if not keys or _has_key(request.headers.get(b"authorization", b""), keys):
+            if not keys or _has_key(request.headers, keys):
                 await app(scope, receive, send)
                 return
             which = "admin API key" if keys is self._admin_keys else "API key"
             request.error = ApiError(
                 401,
-                f"The {which} is missing or wrong. Send it as `Authorization: Bearer KEY`.",
+                f"The {which} is missing or wrong. Send it as `Authorization: Bearer KEY` "
+                "or as `x-api-key: KEY`.",
                 code="invalid_api_key",
                 headers={"WWW-Authenticate": "Bearer"},
             )
-            await request.error.response()(scope, receive, send)
+            await request.error_response(request.error)(scope, receive, send)
 
         return guarded
 
@@ -51,10 +52,11 @@ class Access:
         return self._admin_keys if self._admin_keys and path.startswith("/admin") else self._keys
 
 
-def _has_key(header: bytes, keys: list[bytes]) -> bool:
-    scheme, _, key = header.partition(b" ")
-    given = _digest(key.strip())
-    return any(hmac.compare_digest(given, one) for one in keys) and scheme.lower() == b"bearer"
+def _has_key(headers: Mapping[bytes, bytes], keys: list[bytes]) -> bool:
+    """Either header will do: a client may send its key in one, and a placeholder in the other."""
+    scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
+    given = [headers.get(b"x-api-key", b""), token if scheme.lower() == b"bearer" else b""]
+    return any(hmac.compare_digest(_digest(one.strip()), key) for one in given for key in keys)
 
 
 def _digest(key: bytes) -> bytes:

@@ -13,7 +13,7 @@ from typing import Any
 import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
-from kvrelay.proxy.api.errors import ApiError
+from kvrelay.proxy.api.errors import ApiError, speaks_anthropic
 from kvrelay.proxy.http.budget import STALLED_S, STALLED_WEIGHT, MemoryBudget
 
 KEEP_ALIVE_S = 75  # above clients' own limits, so that they close an idle connection first
@@ -132,7 +132,10 @@ class Connection(HttpToolsProtocol):
         if self._cycles or self.transport.is_closing():
             self.evict()
             return
-        body, status = error.body(), HTTPStatus(error.status)
+        path = self.url.partition(b"?")[0].decode("latin-1") if self._in_head else ""
+        anthropic = speaks_anthropic(path, dict(self.headers or ()))
+        body = error.anthropic_body(None) if anthropic else error.body()
+        status = HTTPStatus(error.status)
         head = f"HTTP/1.1 {status.value} {status.phrase}\r\ncontent-type: application/json\r\n"
         head += f"content-length: {len(body)}\r\nconnection: close\r\n\r\n"
         self.transport.write(head.encode() + body)

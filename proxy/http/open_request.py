@@ -6,10 +6,11 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from kvrelay.proxy.api import limits
-from kvrelay.proxy.api.errors import ApiError, retry_soon
+from kvrelay.proxy.api.errors import ApiError, retry_soon, speaks_anthropic
 from kvrelay.proxy.backend import Generation
 from kvrelay.proxy.http.budget import STALLED_WEIGHT, MemoryBudget
 
@@ -32,6 +33,7 @@ class OpenRequest:
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
         self.given_id = self.headers.get(b"x-request-id", b"").decode("latin-1")
         self.id = self.given_id[: limits.MAX_LABEL_CHARS] or secrets.token_hex(16)
+        self.anthropic = speaks_anthropic(scope["path"], self.headers)
         self.began_s = time.monotonic()
         self.status: int | None = None  # None: the client left before any answer
         self.error: ApiError | None = None
@@ -42,6 +44,7 @@ class OpenRequest:
         self.prompt_tokens = 0
         self.trace_id: str | None = None
         self.growth: Callable[[], int] | None = None  # the bytes that its answer holds now
+        self.error_events: Callable[[ApiError], bytes] = ApiError.event  # ends its stream
         self._receive = receive
         self._send = send
         self._budget = budget
@@ -72,7 +75,7 @@ class OpenRequest:
                 raise
             await self._send_error()
         finally:
-            self._interrupted, self.growth = True, None
+            self._interrupted, self.growth, self.error_events = True, None, ApiError.event
             self._budget.release(self)
 
     def interrupt(self, error: ApiError) -> None:
@@ -84,6 +87,11 @@ class OpenRequest:
     def failed(self, error: ApiError) -> None:
         """Record the error that its client gets, without the traceback, which holds the body."""
         self.error = ApiError(error.status, "", code=error.code)
+
+    def error_response(self, error: ApiError) -> Response:
+        """The error in the shape that this request's client reads."""
+        body = error.anthropic_body(self.id) if self.anthropic else error.body()
+        return Response(body, error.status, error.headers, "application/json")
 
     def hold(self, held_bytes: int) -> None:
         """Record what the request holds now, apart from its answer."""
@@ -141,6 +149,7 @@ class OpenRequest:
             self._between_events = self._streams and message.get("body", b"")[-2:] == b"\n\n"
             return
         headers = [*message["headers"], (b"x-request-id", self.id.encode("latin-1"))]
+        headers += [(b"request-id", self.id.encode("latin-1"))] * self.anthropic
         headers += [(b"connection", b"close")] * self.last_on_connection
         await self._send({**message, "headers": headers})
         self.status = None if self._hung_up else message["status"]
@@ -154,9 +163,9 @@ class OpenRequest:
         assert self.error is not None
         self._budget.release(self)
         if self.status is None:
-            await self.error.response()(self.scope, self.receive, self.send)
+            await self.error_response(self.error)(self.scope, self.receive, self.send)
         elif self._between_events:
-            await self.send({"type": "http.response.body", "body": self.error.event()})
+            await self.send({"type": "http.response.body", "body": self.error_events(self.error)})
         elif self._connection is not None:
             self._connection.evict()
 

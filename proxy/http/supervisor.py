@@ -9,7 +9,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from kvrelay.proxy.api.errors import ApiError, retry_soon
 from kvrelay.proxy.http.budget import MemoryBudget
 from kvrelay.proxy.http.config import HttpConfig
-from kvrelay.proxy.http.open_request import OpenRequest
+from kvrelay.proxy.http.open_request import OpenRequest, open_request
 
 # "unready": readiness fails, and requests are still served.
 State = Literal["serving", "unready", "draining"]
@@ -73,5 +73,6 @@ async def _refuse(scope: Scope, receive: Receive, send: Send) -> None:
     with contextlib.suppress(ApiError):
         while (await receive()).get("more_body"):
             pass
-    error = scope["kvrelay.request"].error = shutting_down()
-    await error.response()(scope, receive, send)
+    request = open_request(scope)
+    request.error = shutting_down()
+    await request.error_response(request.error)(scope, receive, send)

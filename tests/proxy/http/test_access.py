@@ -33,6 +33,38 @@ def test_by_default_the_api_keys_guard_all_but_the_probes(start):
     assert statuses(api, "one") == statuses(api, "two") == [200] * 5
 
 
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({"x-api-key": "key"}, 200),
+        ({"x-api-key": "key", "Authorization": "Bearer unused"}, 200),
+        ({"x-api-key": "unused", "Authorization": "Bearer key"}, 200),
+        ({"x-api-key": "Bearer key"}, 401),
+        ({"x-api-key": "admin"}, 401),
+        ({"x-api-key": "", "Authorization": "Basic key"}, 401),
+    ],
+)
+def test_the_key_may_come_in_either_header(start, headers, status):
+    api = start(["key"], admin_api_key="admin")
+    assert api.http.get("/v1/models", headers=headers).status_code == status
+
+
+@pytest.mark.parametrize("prefix", ["", "/llm"])
+def test_an_unknown_route_or_method_is_named(start, prefix):
+    api = start(root_path="/llm")
+
+    def refusal(method, path):
+        answer = api.http.request(method, prefix + path)
+        return answer.status_code, answer.headers.get("allow"), answer.json()["error"]["message"]
+
+    no_route = "This server has no route"
+    assert refusal("POST", "/v1/embeddings") == (404, None, f"{no_route} POST /v1/embeddings.")
+    both = f"{no_route} PUT /health. That path takes GET, HEAD."
+    assert refusal("PUT", "/health") == (405, "GET, HEAD", both)
+    for path in ("/completions", "/v1/v1/completions"):
+        assert f"POST {path}. It has /v1/completions, so" in refusal("POST", path)[2]
+
+
 @pytest.mark.parametrize("prefix", ["", "/llm"])
 def test_the_metrics_can_be_public_and_admin_can_have_its_own_key(start, prefix):
     api = start(["user"], admin_api_key="admin", public_metrics=True, root_path="/llm")
