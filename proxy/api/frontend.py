@@ -95,7 +95,7 @@ class Frontend:
                 vocabulary = self.planner.vocabulary
                 renderer = make_renderer(request, plan, generation, vocabulary)
                 exchange = Exchange(plan, generation, renderer, vocabulary, self.threads, opened)
-                opened.growth = exchange.held_bytes
+                opened.growth, opened.error_events = exchange.held_bytes, renderer.error_events
                 await (exchange.stream(send) if request.stream else exchange.whole(send))
             finally:
                 generation.close()
