@@ -55,12 +55,16 @@ class Frontend:
         open_request(http.scope).hold(await self.threads.parse(lambda: _parsed_bytes(data), size))
         return await self.threads.parse(lambda: parse(data), size), size
 
-    def answer_in_thread(self, answer: Callable[[int], object], body_bytes: int) -> Response:
-        """`answer` is given the context's length."""
+    def answer_in_thread(
+        self, answer: Callable[[int], object], body_bytes: int, *, grammar: bool = False
+    ) -> Response:
+        """`answer` is given the context's length. With `grammar`, it may have to check one."""
 
         async def respond(send: Send) -> None:
             context = await self.context()
-            body = await self.threads.plan(lambda: encode(answer(context)), body_bytes)
+            body = await self.threads.plan(
+                lambda: encode(answer(context)), body_bytes, grammar=grammar
+            )
             await send_json(send, body)
 
         return WhileConnected(respond)
