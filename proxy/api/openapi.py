@@ -7,6 +7,7 @@ from fastapi import FastAPI
 
 from kvrelay.common.config import ApiConfig
 from kvrelay.proxy.api.bodies import ErrorBody
+from kvrelay.proxy.api.errors import AnthropicErrorBody, speaks_anthropic
 from kvrelay.proxy.api.unsupported import UNSUPPORTED, Neutral
 from kvrelay.proxy.http.access import Access
 
@@ -23,6 +24,8 @@ class Schemas:
         self._types: list[type] = []
         self._refused = dict(UNSUPPORTED)
         self._error = {"description": "In OpenAI's shape.", "content": self._content(ErrorBody)}
+        content = self._content(AnthropicErrorBody)
+        self._anthropic_error = {"description": "In Anthropic's shape.", "content": content}
 
     def operation(
         self, request: type | None, response: type | None, *, streams: bool = False
@@ -58,14 +61,18 @@ class Schemas:
         components = document.setdefault("components", {})
         components.setdefault("schemas", {}).update(schemas)
         if any(map(self._access.guards, document["paths"])):
-            components["securitySchemes"] = {"apiKey": {"type": "http", "scheme": "bearer"}}
+            components["securitySchemes"] = {
+                "apiKey": {"type": "http", "scheme": "bearer"},
+                "apiKeyHeader": {"type": "apiKey", "in": "header", "name": "x-api-key"},
+            }
         for path, operations in document["paths"].items():
+            error = self._anthropic_error if speaks_anthropic(path, {}) else self._error
             for operation in operations.values():
                 # Routes added later too answer a bad value with a 400, whatever FastAPI assumes.
                 operation["responses"].pop("422", None)
-                operation["responses"] |= {"4XX": self._error, "503": self._error}
+                operation["responses"] |= {"4XX": error, "503": error}
                 if self._access.guards(path):
-                    operation["security"] = [{"apiKey": []}]
+                    operation["security"] = [{"apiKey": []}, {"apiKeyHeader": []}]
         return document
 
     def _content(self, kind: type) -> dict[str, Any]:
