@@ -17,6 +17,7 @@ from kvrelay.proxy.api import bodies, requests
 from kvrelay.proxy.api.completions import routes as completions
 from kvrelay.proxy.api.errors import EXPECTED_ERRORS, ApiError, as_api_error
 from kvrelay.proxy.api.frontend import Frontend
+from kvrelay.proxy.api.messages import routes as messages
 from kvrelay.proxy.api.openapi import Schemas
 from kvrelay.proxy.api.routes import Routes
 from kvrelay.proxy.backend import Backend
@@ -76,6 +77,7 @@ def create_app(
     app.supervisor = supervisor
     schemas = Schemas(app, config, access)
     completions.add_routes(app, frontend, schemas)
+    messages.add_routes(app, frontend, schemas)
     _add_routes(app, Routes(frontend, backend, supervisor), schemas)
     app.openapi = functools.cache(schemas.document)  # type: ignore[method-assign]
     for kind in (*EXPECTED_ERRORS, RequestValidationError, Exception):

@@ -9,12 +9,15 @@ from starlette.responses import Response
 
 from kvrelay.proxy.api.bodies import Detokenized, ModelCard, ModelList, Tokenized
 from kvrelay.proxy.api.frontend import Frontend
+from kvrelay.proxy.api.messages.bodies import ModelEntry
+from kvrelay.proxy.api.messages.models import model_entry, model_page
 from kvrelay.proxy.api.parsing import BodyParser
 from kvrelay.proxy.api.requests import (
     DetokenizeRequest,
     TokenizeRequest,
 )
 from kvrelay.proxy.backend import Backend, Unavailable
+from kvrelay.proxy.http.open_request import open_request
 from kvrelay.proxy.http.supervisor import Supervisor, shutting_down
 
 
@@ -52,17 +55,20 @@ class Routes:
             lambda context: Detokenized(self._planner.detokenize(request, context)), size
         )
 
-    async def models(self) -> Response:
-        """One entry for each name of the served model."""
+    async def models(self, http: Request) -> Response:
+        """One entry for each name of the served model. `anthropic-version` picks that shape."""
         context, names = await self._frontend.context(), self._config.served_model_names
-        return _json(ModelList(data=[self._card(name, context) for name in names]))
+        cards = [self._card(name, context) for name in names]
+        if open_request(http.scope).anthropic:
+            return _json(model_page(list(map(self._entry, cards)), http.query_params))
+        return _json(ModelList(data=cards))
 
-    async def model(self, name: str) -> Response:
+    async def model(self, http: Request, name: str) -> Response:
         """The entry for one name."""
         self._frontend.check_model(name)
-        return _json(
-            self._card(name or self._config.served_model_names[0], await self._frontend.context())
-        )
+        context = await self._frontend.context()
+        card = self._card(name or self._config.served_model_names[0], context)
+        return _json(self._entry(card) if open_request(http.scope).anthropic else card)
 
     async def live(self) -> Response:
         """200 for as long as the proxy runs."""
@@ -87,6 +93,9 @@ class Routes:
     def _card(self, name: str, context: int) -> ModelCard:
         root = self._config.model.name
         return ModelCard(id=name, created=self._started, root=root, max_model_len=context)
+
+    def _entry(self, card: ModelCard) -> ModelEntry:
+        return model_entry(card, self._config.model.max_output_tokens)
 
 
 def _json(body: object) -> Response:

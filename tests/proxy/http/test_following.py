@@ -18,6 +18,7 @@ from kvrelay.proxy.http.tracing import Tracing
 from support import otlp
 from support.api import raw
 from support.api.fake_backend import Script, wait_until
+from support.api.messages import BASE, MESSAGES
 from support.api.served import CHAT, COMPLETIONS
 from support.scenes import MonitoredSimulation
 
@@ -67,6 +68,18 @@ def test_a_request_has_one_line_with_its_counts_and_none_of_its_text(logged):
     assert line.items() >= expected.items() and {"workers", "prefill_ms"} <= line.keys()
     assert "secret" in logged.refused(CHAT, messages=[{"role": "secret"}])["message"]
     assert "secret" not in str([line, logged.line()])
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_request_in_anthropics_shape_has_the_same_line(logged, stream):
+    logged.backend.script = Script(cached_tokens=2)
+    answer = logged.post(MESSAGES, **BASE | {"max_tokens": 5}, stream=stream)
+    expected = {"id": answer.headers["request-id"], "path": MESSAGES, "outcome": "completed"}
+    expected |= {"prompt_tokens": len(logged.backend.prompt.tokens), "cached_tokens": 2}
+    assert logged.line().items() >= {**expected, "completion_tokens": 5}.items()
+    logged.backend.max_model_len = 2
+    logged.post(MESSAGES, **BASE, stream=stream)
+    assert logged.line()["error"] == "context_length_exceeded"
 
 
 def test_the_line_says_how_a_request_ended(logged):
