@@ -69,11 +69,15 @@ class Exchange:
         vocabulary: Vocabulary,
         threads: Threads,
         request: OpenRequest,
+        *,
+        keeps_answer: bool = False,
     ) -> None:
         self._generation = generation
         self._renderer = renderer
         self._vocabulary = vocabulary
+        self._threads = threads
         self._in_thread = threads.render
+        self._keeps_answer = keeps_answer
         self._request = request
         self._rules = plan.rules
         self._readers: dict[int, ChoiceReader] = {}
@@ -86,7 +90,7 @@ class Exchange:
 
     def held_bytes(self) -> int:
         generated = self._generation.generated
-        unsent = generated - self._sent_tokens
+        unsent = generated if self._keeps_answer else generated - self._sent_tokens
         return generated * footprint.TOKEN_BYTES + unsent * self._unsent_token_bytes
 
     async def stream(self, send: Send) -> None:
@@ -98,13 +102,15 @@ class Exchange:
             while deltas := await generation.read():
                 generated = generation.generated
                 if self._is_light(deltas):
-                    body = json.whole(b"".join(map(event, self._end_stopped(self._read(deltas)))))
-                    if body and not self._request.write_events(body):
+                    body = b"".join(map(event, self._end_stopped(self._read(deltas))))
+                    if json.pending:
+                        await _send_in_turns(send, json.parts(body), self._threads)
+                    elif body and not self._request.write_events(body):
                         await send({"type": "http.response.body", "body": body, "more_body": True})
                 else:
                     async for pieces in self._read_in_turns(deltas):
                         parts = (part for piece in pieces for part in json.parts(event(piece)))
-                        await self._send_in_turns(send, parts)
+                        await _send_in_turns(send, parts, self._threads)
                 self._sent_tokens = generated
             body = self._renderer.last_events()
         except Exception as error:
@@ -113,6 +119,9 @@ class Exchange:
             self._request.failed(answer := as_api_error(error))
             body = self._renderer.error_events(answer)
         self._generation.close()  # a client that has stopped reading can block the last send
+        if json.pending:
+            await _send_in_turns(send, json.parts(body), self._threads)
+            body = b""
         await send({"type": "http.response.body", "body": body})
 
     async def whole(self, send: Send) -> None:
@@ -135,26 +144,15 @@ class Exchange:
             yield from self._renderer.json.parts(body)
 
         work = self._choices * self._prompt_work + self._generation.generated * self._token_work
-        rest, light = parts(), work <= _INLINE_WORK
-        body = b"".join(rest) if light else await self._in_thread(partial(_some, rest))
-        if light or len(body) < _TURN_BYTES:
-            await send_json(send, body)
-            return
-        await send({"type": "http.response.start", "status": 200, "headers": [_JSON]})
-        await send({"type": "http.response.body", "body": body, "more_body": True})
-        await self._send_in_turns(send, rest)
-        await send({"type": "http.response.body", "body": b""})
+        if work <= _INLINE_WORK:
+            await send_json(send, b"".join(parts()))
+        else:
+            await send_parts(send, parts(), self._threads)
 
     async def _read_in_turns(self, deltas: list[Delta]) -> AsyncIterator[list[Piece]]:
         for some in _in_turns(deltas, max(1, _TURN_WORK // self._token_work)):
             unstopped = [delta for delta in some if delta.index not in self._stopped]
             yield self._end_stopped(await self._in_thread(partial(self._read, unstopped)))
-
-    async def _send_in_turns(self, send: Send, parts: Iterator[bytes]) -> None:
-        more = True
-        while more and (body := await self._in_thread(partial(_some, parts))):
-            await send({"type": "http.response.body", "body": body, "more_body": True})
-            more = len(body) >= _TURN_BYTES
 
     def _is_light(self, deltas: list[Delta]) -> bool:
         work = 0
@@ -186,6 +184,25 @@ async def send_json(send: Send, body: bytes) -> None:
     headers = [_JSON, (b"content-length", b"%d" % len(body))]
     await send({"type": "http.response.start", "status": 200, "headers": headers})
     await send({"type": "http.response.body", "body": body})
+
+
+async def send_parts(send: Send, parts: Iterator[bytes], threads: Threads) -> None:
+    """A JSON answer that may be long. Its parts are made in a thread, as they are sent."""
+    body = await threads.render(partial(_some, parts))
+    if len(body) < _TURN_BYTES:
+        await send_json(send, body)
+        return
+    await send({"type": "http.response.start", "status": 200, "headers": [_JSON]})
+    await send({"type": "http.response.body", "body": body, "more_body": True})
+    await _send_in_turns(send, parts, threads)
+    await send({"type": "http.response.body", "body": b""})
+
+
+async def _send_in_turns(send: Send, parts: Iterator[bytes], threads: Threads) -> None:
+    more = True
+    while more and (body := await threads.render(partial(_some, parts))):
+        await send({"type": "http.response.body", "body": body, "more_body": True})
+        more = len(body) >= _TURN_BYTES
 
 
 def _in_turns(deltas: list[Delta], most_tokens: int) -> Iterator[list[Delta]]:

@@ -77,8 +77,13 @@ class Frontend:
         make_plan: Callable[[Body, Capacity], Plan],
         make_renderer: Callable[[Body, Plan, Generation, Vocabulary], Renderer],
         field_names: Mapping[str, str] | None = None,
+        *,
+        keeps_answer: bool = False,
     ) -> Response:
-        """`field_names` gives the dialect's name for a neutral field, for errors to use."""
+        """`field_names` gives the dialect's name for a neutral field, for errors to use.
+
+        With `keeps_answer`, what a stream has sent still counts against the memory budget.
+        """
         self.check_model(request.model)
         request.model = self.config.served_model_names[0]
         opened = open_request(http.scope)
@@ -98,7 +103,15 @@ class Frontend:
             try:
                 vocabulary = self.planner.vocabulary
                 renderer = make_renderer(request, plan, generation, vocabulary)
-                exchange = Exchange(plan, generation, renderer, vocabulary, self.threads, opened)
+                exchange = Exchange(
+                    plan,
+                    generation,
+                    renderer,
+                    vocabulary,
+                    self.threads,
+                    opened,
+                    keeps_answer=keeps_answer,
+                )
                 opened.growth, opened.error_events = exchange.held_bytes, renderer.error_events
                 await (exchange.stream(send) if request.stream else exchange.whole(send))
             finally:

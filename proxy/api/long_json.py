@@ -14,6 +14,11 @@ class LongJson:
         self._pending: dict[int, tuple[Iterator[object], int]] = {}
         self._numbers = itertools.count()
 
+    @property
+    def pending(self) -> bool:
+        """Whether some array has been marked and not yet made."""
+        return bool(self._pending)
+
     def array(self, rows: Iterable[object], length: int, step: int = ROWS_PER_CALL) -> msgspec.Raw:
         """A value for a body. If there are more than `step` rows, it only marks their place."""
         if length <= step:
@@ -21,9 +26,6 @@ class LongJson:
         number = next(self._numbers)
         self._pending[number] = iter(rows), step
         return msgspec.Raw(b"%b%d%b" % (_MARK, number, _MARK))
-
-    def whole(self, encoded: bytes) -> bytes:
-        return b"".join(self.parts(encoded)) if self._pending else encoded
 
     def parts(self, encoded: bytes) -> Iterator[bytes]:
         """An encoded body, with its arrays in place of their marks."""
