@@ -7,6 +7,7 @@ from msgspec import Struct
 DEFAULT_CLIENT_TIMEOUT_S = 30.0
 DEFAULT_MAX_CONNECTIONS = 16_384
 DEFAULT_REQUEST_MEMORY_BYTES = 512 << 20
+DEFAULT_RESPONSE_STORE_BYTES = 256 << 20
 DEFAULT_SHUTDOWN_TIMEOUT_S = 30.0
 
 
@@ -42,6 +43,7 @@ class HttpConfig(Struct, frozen=True, kw_only=True):
     client_timeout_s: float = DEFAULT_CLIENT_TIMEOUT_S
     max_connections: int = DEFAULT_MAX_CONNECTIONS
     request_memory_bytes: int = DEFAULT_REQUEST_MEMORY_BYTES
+    response_store_bytes: int = DEFAULT_RESPONSE_STORE_BYTES
     shutdown_timeout_s: float = DEFAULT_SHUTDOWN_TIMEOUT_S
     shutdown_delay_s: float = 0.0
     log_requests: bool = True

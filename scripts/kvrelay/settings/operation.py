@@ -101,6 +101,9 @@ class HttpOptions(Struct, frozen=True, kw_only=True):
     request_memory_mib: Annotated[
         int, flag("Limits", "The proxy's memory for all open requests together.", min=1)
     ] = http.DEFAULT_REQUEST_MEMORY_BYTES >> 20
+    response_store_mib: Annotated[
+        int, flag("Limits", "The proxy's memory for stored responses. 0 stores none.", min=0)
+    ] = http.DEFAULT_RESPONSE_STORE_BYTES >> 20
     shutdown_timeout: Annotated[
         float, flag("Stopping", "Seconds that open requests get to finish after SIGTERM.", min=0)
     ] = http.DEFAULT_SHUTDOWN_TIMEOUT_S
@@ -153,6 +156,7 @@ def http_config(options: HttpOptions, api_key: str | None) -> http.HttpConfig:
         client_timeout_s=options.client_timeout,
         max_connections=options.max_connections,
         request_memory_bytes=options.request_memory_mib << 20,
+        response_store_bytes=options.response_store_mib << 20,
         shutdown_timeout_s=options.shutdown_timeout,
         shutdown_delay_s=options.shutdown_delay,
         log_requests=not options.disable_log_requests,
