@@ -19,6 +19,7 @@ from kvrelay.proxy.api.errors import EXPECTED_ERRORS, ApiError, as_api_error
 from kvrelay.proxy.api.frontend import Frontend
 from kvrelay.proxy.api.messages import routes as messages
 from kvrelay.proxy.api.openapi import Schemas
+from kvrelay.proxy.api.responses import routes as responses
 from kvrelay.proxy.api.routes import Routes
 from kvrelay.proxy.backend import Backend
 from kvrelay.proxy.http.access import Access
@@ -78,6 +79,7 @@ def create_app(
     schemas = Schemas(app, config, access)
     completions.add_routes(app, frontend, schemas)
     messages.add_routes(app, frontend, schemas)
+    responses.add_routes(app, frontend, schemas, supervisor.config.response_store_bytes)
     _add_routes(app, Routes(frontend, backend, supervisor), schemas)
     app.openapi = functools.cache(schemas.document)  # type: ignore[method-assign]
     for kind in (*EXPECTED_ERRORS, RequestValidationError, Exception):

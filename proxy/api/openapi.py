@@ -14,6 +14,11 @@ from kvrelay.proxy.http.access import Access
 _REFERENCE = "#/components/schemas/{name}"
 
 
+def reference(kind: type) -> dict[str, str]:
+    """The schema that points to a type's. The document must `include` the type, or name it."""
+    return {"$ref": _REFERENCE.format(name=kind.__name__)}
+
+
 class Schemas:
     """Collects the types that routes name, and adds them when the document is first asked for."""
 
@@ -40,6 +45,10 @@ class Schemas:
     def refuses(self, request: type, fields: Neutral) -> None:
         """Describe a dialect's own table of unsupported fields."""
         self._refused[request] = fields
+
+    def include(self, *kinds: type) -> None:
+        """Describe types that a body holds only as free-form JSON."""
+        self._types += kinds
 
     def document(self) -> dict[str, Any]:
         document = self._generate()
@@ -77,4 +86,4 @@ class Schemas:
 
     def _content(self, kind: type) -> dict[str, Any]:
         self._types.append(kind)
-        return {"application/json": {"schema": {"$ref": _REFERENCE.format(name=kind.__name__)}}}
+        return {"application/json": {"schema": reference(kind)}}
