@@ -13,6 +13,8 @@ from kvrelay.proxy.text.invalid import InvalidRequest
 
 _MAX_MESSAGE_CHARS = 1000  # a message may quote the request
 _MESSAGES_PATH = re.compile(r"/v1/messages(/|$)")  # under any root path
+# On this code, Anthropic's tool runner sends its request again with no `thread`.
+THREAD_UNSUPPORTED = "thread_unsupported_request"
 _ANTHROPIC_KINDS = {
     401: "authentication_error",
     404: "not_found_error",
@@ -23,9 +25,10 @@ _ANTHROPIC_KINDS = {
 }
 
 
-class AnthropicErrorDetail(msgspec.Struct):
+class AnthropicErrorDetail(msgspec.Struct, omit_defaults=True):
     type: str
     message: str
+    details: dict[str, str] | None = None
 
 
 class AnthropicErrorBody(msgspec.Struct):
@@ -68,7 +71,8 @@ class ApiError(Exception):
 
     def anthropic_body(self, request_id: str | None) -> bytes:
         kind = _ANTHROPIC_KINDS.get(self.status, "invalid_request_error")
-        detail = AnthropicErrorDetail(kind, self._message())
+        details = {"error_code": THREAD_UNSUPPORTED} if self.code == THREAD_UNSUPPORTED else None
+        detail = AnthropicErrorDetail(kind, self._message(), details)
         return msgspec.json.encode(AnthropicErrorBody("error", detail, request_id))
 
     def event(self) -> bytes:

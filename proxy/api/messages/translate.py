@@ -5,6 +5,7 @@ from typing import TypeVar
 
 import msgspec
 
+from kvrelay.proxy.api.errors import THREAD_UNSUPPORTED
 from kvrelay.proxy.api.messages.requests import (
     ClientTool,
     CountTokensRequest,
@@ -58,6 +59,9 @@ def parse(parser: BodyParser[Body], data: bytes) -> tuple[Body, ChatRequest]:
 def _as_refusal(error: InvalidRequest) -> InvalidRequest:
     """An image, say, is valid in Anthropic's API, so the decoder's "invalid" would mislead."""
     param = error.param or ""
+    if param == "thread":
+        reason = "not supported; send the whole conversation in each request"
+        return InvalidRequest(reason, param, THREAD_UNSUPPORTED)
     if value := _OTHER_VALUE.fullmatch(error.reason):
         reason = f"{value[1][:100]} is not supported"
         holder = re.search(r"(\w+)\[\d+\]\.type$", param)

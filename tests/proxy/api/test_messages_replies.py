@@ -176,6 +176,23 @@ def test_the_beta_client(thinker, tagged):
     assert counted.input_tokens == whole.usage.input_tokens
 
 
+def test_a_thread_is_refused_so_that_the_tool_runner_goes_on_without_one(thinker, tagged):
+    with pytest.raises(anthropic.BadRequestError, match="thread: not supported") as refused:
+        thinker.create(thread={"type": "continue", "previous_message_id": "a"}, messages=[])
+    assert refused.value.error_code == "thread_unsupported_request"
+
+    @anthropic.beta_tool
+    def weather(city: str) -> str:
+        """The weather in a city."""
+        tagged.say("It snows.")
+        return f"Snow in {city}"
+
+    tagged.say(OSLO)
+    runner = thinker.client.beta.messages.tool_runner(**BASE, tools=[weather], max_iterations=3)
+    assert blocks(runner.until_done()) == [("text", "It snows.")]
+    assert all(part in tagged.prompt_text() for part in ("Hello", "Snow in Oslo"))
+
+
 def test_models(plain, api):
     models = plain.client.models
     assert [model.id for model in models.list(limit=1)] == ["tiny", "alias"]

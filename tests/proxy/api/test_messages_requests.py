@@ -268,11 +268,11 @@ REFUSALS = {
     "max_tokens: ": {"max_tokens": -1},
     "stop_sequences[0]: ": {"stop_sequences": [""]},
     "priority: needs": {"priority": 1},
-    **{f"{name}: not supported": {name: "other"} for name in REFUSED},
+    **{f"{name}: not supported": {name: "other"} for name in REFUSED.keys() - {"thread"}},
 }
 
 
-@pytest.mark.parametrize("cause", REFUSALS)
+@pytest.mark.parametrize("cause", sorted(REFUSALS))
 def test_a_refusal_names_its_cause(client, cause):
     assert cause in client.refused(**REFUSALS[cause])
     assert not client.api.backend.generations
