@@ -88,7 +88,8 @@ def _user(blocks: list[Placed]) -> list[Message]:
 def _result(block: ToolResultBlockParam, path: str) -> Message:
     blocks = _placed(block.content or "", f"{path}.content")
     text = "\n".join(one.text for _, one in blocks if isinstance(one, TextBlockParam))
-    if block.is_error or block.status == "failed":  # no chat template has a place for the flag
+    failed = block.is_error or block.status == "failed"
+    if failed and not text.startswith("Error"):  # no chat template has a place for the flag
         text = f"Error: {text}" if text else "Error"
     return Message(role="tool", content=text, tool_call_id=block.tool_use_id)
 

@@ -128,6 +128,10 @@ TURNS = {
         {"messages": [*CALLED, user([result("no", is_error=True), result([], status="failed")])]},
         {"messages": [*CHAT_CALLED, tool("Error: no"), tool("Error")]},
     ),
+    "an error that says so": (
+        {"messages": [*CALLED, user([result("Error 7", is_error=True)])]},
+        {"messages": [*CHAT_CALLED, tool("Error 7")]},
+    ),
     "prefill": (
         {"messages": [*HELLO, assistant("It "), assistant([text("is")])]},
         {"messages": [*HELLO, assistant("It is")], "continue_final_message": True},
