@@ -25,6 +25,14 @@ class TextBlockParam(Block, tag="text"):
     citations: list[Any] | None = None
 
 
+class OnlyTextParam(Struct):
+    """A text block where no other kind may be. There, msgspec would let a tag be left out."""
+
+    type: Literal["text"]
+    text: str
+    citations: list[Any] | None = None
+
+
 class ThinkingBlockParam(Block, tag="thinking"):
     thinking: str
     signature: str | None = None
@@ -48,7 +56,7 @@ class ToolUseBlockParam(Block, tag="tool_use"):
 
 class ToolResultBlockParam(Block, tag="tool_result"):
     tool_use_id: str
-    content: str | list[TextBlockParam] | None = None
+    content: str | list[OnlyTextParam] | None = None
     is_error: bool | None = None
     status: Literal["completed", "failed"] | None = None
     toolset_name: None = None
@@ -72,7 +80,7 @@ class TurnOutputConfig(Struct):
 
 
 class SystemTurn(Struct, tag="system", tag_field="role"):
-    content: str | list[TextBlockParam] | None = None
+    content: str | list[OnlyTextParam] | None = None
     clear_at: Literal["next_user_message", "never"] | None = None
     output_config: TurnOutputConfig | None = None
 
@@ -136,7 +144,7 @@ class CountTokensRequest(Struct, kw_only=True):
 
     model: str | None = None
     messages: Annotated[list[Turn], Meta(min_length=1, max_length=limits.MAX_MESSAGES)]
-    system: str | list[TextBlockParam] | None = None
+    system: str | list[OnlyTextParam] | None = None
     tools: Annotated[list[ClientTool], Meta(max_length=limits.MAX_TOOLS)] | None = None
     tool_choice: ToolUseChoice | None = None
     thinking: ThinkingConfig | None = None

@@ -9,6 +9,7 @@ from kvrelay.proxy.api.messages.requests import (
     AssistantBlock,
     AssistantTurn,
     CountTokensRequest,
+    OnlyTextParam,
     SomeThinkingTurns,
     SystemTurn,
     TextBlockParam,
@@ -21,7 +22,9 @@ from kvrelay.proxy.api.messages.signatures import omitted_thinking
 from kvrelay.proxy.api.requests import CalledFunction, EarlierCall, Message, RefusalPart, TextPart
 from kvrelay.proxy.text.invalid import InvalidRequest
 
-Placed = tuple[str, AssistantBlock | ToolResultBlockParam]  # a block, after its path in the body
+AnyBlock = AssistantBlock | ToolResultBlockParam | OnlyTextParam
+Text = TextBlockParam | OnlyTextParam
+Placed = tuple[str, AnyBlock]  # a block, after its path in the body
 
 # Claude Code starts `system` with this line, which differs in each request and is no instruction.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
@@ -47,7 +50,7 @@ def neutral_messages(request: CountTokensRequest) -> list[Message]:
 def _shown_turns(request: CountTokensRequest) -> Iterator[tuple[type, list[Placed]]]:
     """The role and the blocks of each turn that the model is to see."""
     system = _placed(request.system or [], "system")
-    if system and isinstance(first := system[0][1], TextBlockParam):
+    if system and isinstance(first := system[0][1], Text):
         first.text = _BILLING_LINE.sub("", first.text)
         system = system if first.text else system[1:]
     if system:
@@ -62,20 +65,18 @@ def _shown_turns(request: CountTokensRequest) -> Iterator[tuple[type, list[Place
         yield type(turn), _placed(turn.content or [], f"messages[{i}].content")
 
 
-def _placed(
-    content: str | Iterable[AssistantBlock | ToolResultBlockParam], param: str
-) -> list[Placed]:
+def _placed(content: str | Iterable[AnyBlock], param: str) -> list[Placed]:
     if isinstance(content, str):
         return [(param, TextBlockParam(text=content))]
     placed = [(f"{param}[{i}]", block) for i, block in enumerate(content)]
     for path, block in placed:
-        if isinstance(block, TextBlockParam) and block.citations:
+        if isinstance(block, Text) and block.citations:
             raise InvalidRequest("not supported; it may only be [] or null", f"{path}.citations")
     return placed
 
 
 def _text_parts(blocks: list[Placed]) -> list[TextPart | RefusalPart]:
-    return [TextPart(block.text) for _, block in blocks if isinstance(block, TextBlockParam)]
+    return [TextPart(block.text) for _, block in blocks if isinstance(block, Text)]
 
 
 def _user(blocks: list[Placed]) -> list[Message]:
@@ -87,7 +88,7 @@ def _user(blocks: list[Placed]) -> list[Message]:
 
 def _result(block: ToolResultBlockParam, path: str) -> Message:
     blocks = _placed(block.content or "", f"{path}.content")
-    text = "\n".join(one.text for _, one in blocks if isinstance(one, TextBlockParam))
+    text = "\n".join(one.text for _, one in blocks if isinstance(one, Text))
     failed = block.is_error or block.status == "failed"
     if failed and not text.startswith("Error"):  # no chat template has a place for the flag
         text = f"Error: {text}" if text else "Error"

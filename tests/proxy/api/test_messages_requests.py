@@ -242,6 +242,7 @@ REFUSALS = {
     "messages[0].content[0].type: 'image' is not supported": {"messages": [user([IMAGE])]},
     "content[0].type: 'document' is not": {"messages": [user([{"type": "document"}])]},
     "content[0].content[0].type: 'image' is not": {"messages": [user([result([IMAGE])])]},
+    "system[0].type: is required": {"system": [{"text": "a"}]},
     "system[0].type: 'image' is not": {"system": [IMAGE]},
     "'tool_use' is not supported. Blocks may be": {"messages": [user([USE])]},
     "content[0].citations: not": {"messages": [user([text("a", citations=[{}])])]},
