@@ -82,6 +82,19 @@ def test_a_request_in_anthropics_shape_has_the_same_line(logged, stream):
     assert logged.line()["error"] == "context_length_exceeded"
 
 
+def test_a_response_has_the_same_line_and_so_have_its_own_paths(logged):
+    made = logged.whole("/v1/responses", input="Hello")
+    line, usage = logged.line(), made["usage"]
+    counts = (line["prompt_tokens"], line["completion_tokens"])
+    assert counts == (usage["input_tokens"], usage["output_tokens"])
+    path = f"/v1/responses/{made['id']}"
+    for method, status in [("GET", 200), ("PUT", 405), ("DELETE", 200), ("GET", 404)]:
+        answer = logged.http.request(method, path)
+        assert answer.headers.get("allow") == ("DELETE, GET" if status == 405 else None)
+        line = logged.line()
+        assert (line["method"], line["path"], line["status"]) == (method, path, status)
+
+
 def test_the_line_says_how_a_request_ended(logged):
     def ending():
         line = logged.line()
@@ -170,6 +183,24 @@ def test_a_span_follows_the_callers_trace_and_its_choice_not_to_sample(start, re
     )
     assert otlp.attributes(followed)["gen_ai.usage.output_tokens"] == 16
     assert not own.parent_span_id and "secret" not in str(spans)
+
+
+def test_every_dialects_request_is_a_span_with_its_counts(start):
+    api = start()
+    bodies = {CHAT: BASE, MESSAGES: BASE, "/v1/responses": {"input": "Hello"}}
+    with otlp.http_receiver() as (endpoint, spans):
+        tracing, ended = Tracing(endpoint, "tiny"), []
+        api.supervisor.on_ended += [tracing.export, ended.append]
+        for path, body in bodies.items():
+            api.whole(path, **body)
+        wait_until(lambda: len(ended) == len(bodies))
+        tracing.close()
+    counts = {
+        one["url.path"]: (one["gen_ai.usage.input_tokens"], one["gen_ai.usage.output_tokens"])
+        for one in map(otlp.attributes, spans)
+    }
+    expected = len(api.backend.prompt.tokens), len(api.backend.script.tokens)
+    assert counts == dict.fromkeys(bodies, expected)
 
 
 def test_statistics_are_logged_only_under_load():
