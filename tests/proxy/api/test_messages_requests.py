@@ -188,6 +188,15 @@ def test_thinking_is_an_effort(client, config, effort, chat_effort):
     assert_as_chat(client, body, {"reasoning_effort": chat_effort})
 
 
+def test_a_late_system_turn_keeps_its_place_where_the_template_refuses_it(serve_fake, api):
+    template = """{% for turn in messages %}{{ turn.role }}: {{ turn.content }}|
+    {%- if turn.role == "system" and not loop.first %}{{ raise_exception("No") }}{% endif %}
+    {%- endfor %}"""
+    strict = MessagesClient(serve_fake(api.model, chat_template=template))
+    strict.prompt(system="a", messages=[user("b"), system("c"), assistant("d"), system("e")])
+    assert strict.api.prompt_text() == "system: a|user: b\nc|assistant: d|user: e|"
+
+
 def test_a_system_turn_can_change_the_effort(client):
     turns = [*HELLO, system([], output_config={"effort": "low"})]
     body = {"messages": turns, "output_config": {"effort": "high"}}
