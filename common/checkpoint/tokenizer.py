@@ -1,6 +1,7 @@
 """Finds a checkpoint's tokenizer, and converts it if it has no tokenizer.json."""
 
 import hashlib
+import importlib.util
 import shutil
 import tempfile
 from collections.abc import Callable
@@ -22,7 +23,9 @@ from kvrelay.common.errors import ConfigError
 from kvrelay.common.models.spec import ModelSpec
 from kvrelay.kernels.cache_dir import cache_dir
 
-_OLD_VOCABULARY_FILES = ("tokenizer.model", "vocab.json", "merges.txt")
+_TEKKEN_FILE = "tekken.json"
+_SENTENCEPIECE_FILE = "tokenizer.model"
+_OLD_VOCABULARY_FILES = (_SENTENCEPIECE_FILE, "vocab.json", "merges.txt")
 _TOKENIZER_SETTINGS_FILES = (
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -46,7 +49,7 @@ def find_tokenizer(name: str, model: Source, options: ModelSource) -> Path | Non
     other = name if options.tokenizer is None else options.tokenizer
     if other == name and options.tokenizer_revision is None:
         return _tokenizer_in(model)
-    vocabularies = (TOKENIZER_FILE, *_OLD_VOCABULARY_FILES[:2])
+    vocabularies = (TOKENIZER_FILE, _TEKKEN_FILE, *_OLD_VOCABULARY_FILES[:2])
     try:
         return _tokenizer_in(
             find_source(other, options.tokenizer_revision, options.download_dir, vocabularies)
@@ -57,16 +60,17 @@ def find_tokenizer(name: str, model: Source, options: ModelSource) -> Path | Non
 
 def _tokenizer_in(source: Source) -> Path | None:
     modern = TOKENIZER_FILE in source.files
-    vocabulary = (TOKENIZER_FILE,) if modern else _OLD_VOCABULARY_FILES
+    whole = [name for name in (TOKENIZER_FILE, _TEKKEN_FILE) if name in source.files]
+    vocabulary = whole[:1] or _OLD_VOCABULARY_FILES
     if source.files.isdisjoint(vocabulary):
         return None
     names = [name for name in (*vocabulary, *_TOKENIZER_SETTINGS_FILES) if name in source.files]
     source.fetch(names)
     source.fetch(name for name in source.files if name.startswith("additional_chat_templates/"))
     for name in names:
-        # transformers' own errors do not say which file is broken. tokenizer.json is too large
+        # transformers' own errors do not say which file is broken. A whole tokenizer is too large
         # to parse twice.
-        if name.endswith(".json") and name != TOKENIZER_FILE:
+        if name.endswith(".json") and name not in whole:
             files.read_json(source.folder / name)
     if modern:
         return source.folder
@@ -75,9 +79,11 @@ def _tokenizer_in(source: Source) -> Path | None:
     with blame("cannot read its tokenizer"):
         for name in (*source.files & {CONFIG_FILE}, *names):
             digest.update(hashlib.sha256((source.folder / name).read_bytes()).digest())
+    # With mistral-common, transformers makes up a chat template for a tekken.json that has none.
+    digest.update(b"mistral" if whole and _is_installed("mistral_common") else b"")
+    convert = _convert_tekken if whole else _convert_tokenizer
     return _cached_tokenizer(
-        f"converted-{digest.hexdigest()[:32]}",
-        lambda folder: _convert_tokenizer(source.folder, folder),
+        f"converted-{digest.hexdigest()[:32]}", lambda folder: convert(source.folder, folder)
     )
 
 
@@ -124,7 +130,37 @@ def _cached_tokenizer(key: str, write: Callable[[Path], object]) -> Path:
     return folder
 
 
+def _convert_tekken(source: Path, folder: Path) -> None:
+    """AutoTokenizer would hand it to mistral-common, which writes no tokenizer.json."""
+    settings = source / "tokenizer_config.json"
+    template = files.read_json(settings).get("chat_template") if settings.exists() else None
+    with blame(f"transformers cannot convert its {_TEKKEN_FILE}"):
+        mistral = importlib.import_module("transformers.integrations.mistral")
+        tokenizer = mistral.convert_tekken_tokenizer(str(source / _TEKKEN_FILE))
+        if (source / "chat_template.jinja").exists():
+            template = (source / "chat_template.jinja").read_text(encoding="utf-8")
+        tokenizer.chat_template = template or tokenizer.chat_template
+        tokenizer.add_bos_token = True  # as Mistral's own tokenizer does
+    tokenizer.save_pretrained(folder)
+
+
+def _is_installed(module: str) -> bool:
+    try:
+        return importlib.util.find_spec(module) is not None
+    except ModuleNotFoundError:  # its parent is missing
+        return False
+
+
 def _convert_tokenizer(source: Path, folder: Path) -> None:
+    model = source / _SENTENCEPIECE_FILE
+    # SentencePiece's protobuf starts with this byte. tiktoken's text may have the same name.
+    if model.exists() and model.read_bytes().startswith(b"\n"):
+        needed = {"sentencepiece": "sentencepiece", "protobuf": "google.protobuf"}
+        if missing := [name for name, module in needed.items() if not _is_installed(module)]:
+            raise ConfigError(
+                f"it has no {TOKENIZER_FILE}, and converting its {_SENTENCEPIECE_FILE} needs "
+                f"`pip install {' '.join(missing)}`."
+            )
     with blame("transformers cannot load its tokenizer"):
         tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
     tokenizer.save_pretrained(folder)

@@ -1,5 +1,6 @@
 """What is learnt from a folder, and how a bad one is refused."""
 
+import base64
 import json
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
 from kvrelay.common.checkpoint.resolve import resolve_model
+from kvrelay.common.checkpoint.tokenizer import load_tokenizer
 from kvrelay.common.models.rope import Llama3Rope, Rope
 from kvrelay.common.models.shapes import SHAPES
 from kvrelay.kernels.cache_dir import cache_dir
@@ -219,6 +221,43 @@ def test_generation_settings(checkpoint):
     assert "temperature must be a number" in refusal(folder)
     path.write_text('{"eos_token_id": [2, 9999]}')
     assert "eos_token_id" in refusal(folder)
+
+
+def write_tekken(folder: Path) -> None:
+    names = ["<unk>", "<s>", "</s>", "<pad>", "[INST]", "[/INST]"]
+    pieces = [*(bytes([byte]) for byte in range(256)), b"hi"]
+    config = {"default_vocab_size": len(names) + len(pieces), "default_num_special_tokens": 6}
+    tekken = {
+        "config": {**config, "pattern": r" ?\w+|\W", "num_vocab_tokens": 257, "version": "v7"},
+        "vocab": [
+            {"rank": rank, "token_bytes": base64.b64encode(piece).decode(), "token_str": None}
+            for rank, piece in enumerate(pieces)
+        ],
+        "special_tokens": [
+            {"rank": rank, "token_str": name, "is_control": True} for rank, name in enumerate(names)
+        ],
+    }
+    (folder / "tekken.json").write_text(json.dumps(tekken))
+
+
+def test_tekken_is_converted_unless_there_is_a_tokenizer_json(checkpoint, monkeypatch):
+    # With mistral-common installed, AutoTokenizer gives a class that has no tokenizer.json.
+    monkeypatch.setattr(AutoTokenizer, "from_pretrained", None)
+    folder = checkpoint()
+    write_tekken(folder)
+    assert resolve_model(str(folder)).tokenizer_dir == str(folder)
+    remove(folder, "tokenizer*")
+    tokenizer = load_tokenizer(resolve_model(str(folder)).tokenizer_dir)
+    assert tokenizer.encode("[INST]hi!") == [1, 4, 6 + 256, 6 + ord("!")]
+    assert tokenizer.chat_template == (folder / "chat_template.jinja").read_text()
+
+
+def test_a_sentencepiece_model_names_the_package_that_it_needs(checkpoint, monkeypatch):
+    monkeypatch.setitem(sys.modules, "sentencepiece", None)
+    folder = checkpoint()
+    remove(folder, "tokenizer.json")
+    (folder / "tokenizer.model").write_bytes(b"\n\x0e\n\x05<unk>")
+    assert "`pip install sentencepiece" in refusal(folder) and "tiktoken" not in refusal(folder)
 
 
 def test_an_old_tokenizer_is_converted_into_the_cache(checkpoint):
