@@ -49,7 +49,7 @@ _CHAT: Neutral = {
     "modalities": (["text"],),
     "moderation": (),
     "prediction": (),
-    "prompt_cache_options": ({},),
+    "prompt_cache_options": ({}, {"mode": "implicit"}),
     "prompt_cache_retention": ("in_memory", "in-memory"),
     "service_tier": ("auto", "default"),
     "store": (False,),

@@ -92,7 +92,6 @@ def test_progress_goes_to_stderr_unless_turned_off(llm, capsys):
         (["a", ""], GREEDY, "prompt"),
         ([[1, 999]], GREEDY, "out of range"),
         ([["a", "b"]], GREEDY, "one text"),
-        ("\ud800", GREEDY, "surrogate"),
         ({"prompt_embeds": 1}, GREEDY, "prompt_embeds"),
         ("a", SamplingParams(temperature=float("nan")), "temperature"),
         ("a", SamplingParams(logit_bias={1: float("inf")}), "logit_bias"),
@@ -123,6 +122,12 @@ def test_an_overlong_prompt_in_a_batch_is_named_with_its_length(llm):
         llm.generate([[5], [5] * 9000])
     with pytest.raises(ValueError, match=r"^messages\[2\]: .* the prompt has \d+;"):
         llm.chat([HELLO, HELLO, [{"role": "user", "content": "word " * 9000}]])
+
+
+def test_half_an_emoji_becomes_a_replacement_character(llm):
+    (output,) = llm.generate("\ud83e\udd16 cut \ud83e", GREEDY)
+    assert output.prompt == "🤖 cut \ufffd"
+    assert "cut \ufffd" in llm.chat([{"role": "user", "content": "cut \udd16"}], GREEDY)[0].prompt
 
 
 def test_numpy_values_mean_what_pythons_do(llm):

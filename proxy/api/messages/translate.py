@@ -30,7 +30,7 @@ from kvrelay.proxy.text.invalid import InvalidRequest
 
 Body = TypeVar("Body", bound=CountTokensRequest)
 
-_OTHER_VALUE = re.compile(r"Invalid (?:enum )?value (.+)", re.DOTALL)
+_OTHER_VALUE = re.compile(r"(.*) is not supported", re.DOTALL)
 # What to add when a `type` is refused, by the list or the field that it is in.
 _TYPE_HINTS = {
     "content": "Blocks may be text, a user's tool_result, and an assistant's tool_use, thinking "
@@ -67,8 +67,6 @@ def _as_refusal(error: InvalidRequest) -> InvalidRequest:
         holder = re.search(r"(\w+)\[\d+\]\.type$", param)
         if hint := holder and _TYPE_HINTS.get(holder[1]):
             reason += f". {hint}"
-    elif error.reason.startswith("Expected `null`"):
-        reason = "not supported; it may only be null"
     else:
         return error
     return InvalidRequest(reason, param, "unsupported_parameter")

@@ -48,8 +48,8 @@ def test_hanging_up_closes_the_generation(guarded, stream, tokens_sent):
     [
         (GrammarChecker, "check", COMPLETIONS, {"guided_regex": "a"}),
         (ChatTemplate, "render", CHAT, {}),
-        (TextTokenizer, "encode", COMPLETIONS, {}),
-        (TextTokenizer, "encode", "/tokenize", {"prompt": "a"}),
+        (TextTokenizer, "encode_or_bound", COMPLETIONS, {}),
+        (TextTokenizer, "encode_or_bound", "/tokenize", {"prompt": "a"}),
         *(
             (LogprobWriter, "for_completion", COMPLETIONS, {"prompt": [7] * 999, **scored})
             for scored in ({"echo": True, "logprobs": 1, "stream": s} for s in (False, True))

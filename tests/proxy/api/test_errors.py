@@ -50,7 +50,7 @@ BAD_ON_BOTH = [
     (schema({"type": "nothing"}), "response_format"),
     (schema({"$ref": "#/$defs/missing"}), "response_format"),
     (schema({"type": "array", "uniqueItems": True}), "response_format"),
-    (schema({"description": "x" * limits.MAX_GRAMMAR_CHARS}), "response_format"),
+    (schema({"const": "x" * limits.MAX_GRAMMAR_CHARS}), "response_format"),
     (schema(DEEP), "response_format"),
     ({**JSON_OBJECT, "min_tokens": 1}, "min_tokens"),
     ({**JSON_OBJECT, "ignore_eos": True}, "ignore_eos"),
@@ -121,11 +121,11 @@ def test_a_bad_value_is_a_400_that_names_the_field_before_any_stream(api, path, 
         b"[]",
         b'{"prompt": "a"',
         b'{"prompt": "\xff"}',
-        b'{"prompt": "\\ud800"}',
+        b'{"prompt": "\\ud800\xff"}',
+        b'{"prompt": "\\ud800',
         b'{"prompt": "a", "temperature": NaN}',
         b'{"prompt": "a", "top_p": 1e999}',
         b'{"prompt": "a", "guided_json": {"maximum": 1e999}}',
-        b'{"prompt": "a", "guided_json": "{\\"const\\": \\"\\\\ud800\\"}"}',
         b'{"prompt": "a", "extra": ' + b"[" * 100_000 + b"]" * 100_000 + b"}",
         b'{"prompt": "a", "stream_options": {"include_usage": true}}',
     ],
@@ -228,4 +228,4 @@ def test_the_key_guards_every_path_but_two_and_later_routes_too(api, serve_fake)
     response = http.get("/admin?count=many")
     assert (response.status_code, response.json()["error"]["param"]) == (400, "count")
     described = http.get("/openapi.json").json()["paths"]["/admin"]["get"]
-    assert (list(described["responses"]), len(described["security"])) == (["200", "4XX", "503"], 1)
+    assert (list(described["responses"]), len(described["security"])) == (["200", "4XX", "503"], 2)
