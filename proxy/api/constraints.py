@@ -18,7 +18,7 @@ from kvrelay.proxy.text import grammars
 from kvrelay.proxy.text.grammar_check import BadGrammar, GrammarChecker
 from kvrelay.proxy.text.grammars import CallGrammar, Part
 from kvrelay.proxy.text.invalid import InvalidRequest
-from kvrelay.proxy.text.schemas import schema_part
+from kvrelay.proxy.text.schemas import Budget, schema_part
 from kvrelay.proxy.text.tool_calls import CallFormat, CallRules
 
 _KINDS = ("json", "regex", "choice", "grammar")
@@ -111,7 +111,8 @@ def tool_use(
     required = choice != "auto"
     if not (required or has_format or any(function.strict for function in functions.values())):
         return rules, None
-    arguments = {name: _arguments_part(function) for name, function in functions.items()}
+    budget = Budget()
+    arguments = {name: _arguments_part(one, budget) for name, one in functions.items()}
     return rules, CallGrammar(call_format, arguments, required, parallel)
 
 
@@ -130,7 +131,10 @@ def _json_part(schema: Any, options: StructuredOutputs, param: str) -> Part:
         raise InvalidRequest("must be a JSON schema, which is an object", param)
     check_nesting(schema, param)
     whitespace = None if options.disable_any_whitespace else options.whitespace_pattern
-    return schema_part(schema, whitespace=whitespace)
+    try:
+        return schema_part(schema, whitespace=whitespace)
+    except InvalidRequest as error:
+        raise InvalidRequest(error.reason, param) from None
 
 
 def _source_part(source: str, checker: GrammarChecker, token_limit: int, param: str) -> Part:
@@ -145,11 +149,14 @@ def _source_part(source: str, checker: GrammarChecker, token_limit: int, param: 
     return grammars.lark_part(lark)
 
 
-def _arguments_part(function: Function) -> Part:
+def _arguments_part(function: Function, budget: Budget) -> Part:
     schema = {"type": "object", **(function.parameters or {"properties": {}})}
     if schema["type"] != "object":
         raise InvalidRequest(f"the parameters of {function.name!r} must be an object", "tools")
     if "properties" in schema and not schema.keys() & {"allOf", "anyOf", "oneOf", "$ref"}:
         # A function takes the parameters that it lists, unless its schema says otherwise.
         schema.setdefault("additionalProperties", False)
-    return schema_part(schema, lenient=not function.strict)
+    try:
+        return schema_part(schema, lenient=not function.strict, budget=budget)
+    except InvalidRequest as error:
+        raise InvalidRequest(f"in {function.name!r}, {error.reason}", "tools") from None

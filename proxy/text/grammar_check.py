@@ -21,6 +21,7 @@ from llguidance.gbnf_to_lark import any_to_lark
 
 from kvrelay.common.config import ModelInfo
 from kvrelay.common.protocol.grammar import load_grammar_vocabulary
+from kvrelay.proxy.text.spelling import Speller
 
 COMPILE_CPU_S = 3.0
 
@@ -99,7 +100,7 @@ class GrammarChecker:
         return None
 
 
-def _work(vocabulary: LLTokenizer, task: _Task, text: str) -> _Reply:
+def _work(vocabulary: LLTokenizer, speller: Speller, task: _Task, text: str) -> _Reply:
     if task == "to_lark":
         try:
             return _Reply(lark=any_to_lark(text))
@@ -108,7 +109,11 @@ def _work(vocabulary: LLTokenizer, task: _Task, text: str) -> _Reply:
     matcher = LLMatcher(vocabulary, text, log_level=0, limits=LLParserLimits(verbose_errors=False))
     if not matcher.is_error():
         matcher.compute_bitmask()  # a grammar that allows nothing fails only here
-    return _Reply(matcher.get_error())
+    if matcher.is_error():
+        return _Reply(matcher.get_error())
+    if char := speller.lacking_char(text):
+        return _Reply(f"this model has no tokens that spell U+{ord(char):04X}; leave it out")
+    return _Reply()
 
 
 def _send(reply: _Reply) -> None:
@@ -121,6 +126,7 @@ def _serve() -> None:
     try:
         model = msgspec.json.decode(sys.stdin.buffer.readline(), type=ModelInfo)
         vocabulary = load_grammar_vocabulary(model)
+        speller = Speller(vocabulary)
     except Exception as error:
         _send(_Reply(repr(error)))
         return
@@ -134,7 +140,7 @@ def _serve() -> None:
             # The timer's signal ends the process. It counts CPU time, so load fails no grammar.
             signal.setitimer(signal.ITIMER_PROF, COMPILE_CPU_S)
             task, text = msgspec.json.decode(line)
-            _send(small_stack.submit(_work, vocabulary, task, text).result())
+            _send(small_stack.submit(_work, vocabulary, speller, task, text).result())
 
 
 if __name__ == "__main__":

@@ -1,18 +1,42 @@
-"""Turns a JSON schema into a part of an llguidance grammar."""
+"""Turns a JSON schema into a part of an llguidance grammar.
+
+The schema is rewritten in the few keywords that llguidance enforces exactly. The result allows no
+value that the client's schema forbids, and none that cannot be finished.
+"""
 
 from typing import Any
 
+from kvrelay.proxy.text.invalid import InvalidRequest
+from kvrelay.proxy.text.schemas.branches import all_of
+from kvrelay.proxy.text.schemas.budget import TOO_COMPLEX, Budget
+from kvrelay.proxy.text.schemas.graph import build_graph
+from kvrelay.proxy.text.schemas.output import write_schema
+from kvrelay.proxy.text.schemas.sources import Document
+
+__all__ = ["Budget", "schema_part"]
+
 
 def schema_part(
-    schema: dict[str, Any], *, whitespace: str | None = None, lenient: bool = False
+    schema: dict[str, Any],
+    *,
+    whitespace: str | None = None,
+    lenient: bool = False,
+    budget: Budget | None = None,
 ) -> dict[str, Any]:
-    """Unless `whitespace` gives a pattern, the only free space is one after `,` and `:`.
+    """Raises InvalidRequest, with no param. If `lenient`, what cannot be enforced is skipped.
 
-    Given the freedom, a small model writes blank lines until it runs out of tokens.
+    Unless `whitespace` gives a pattern, the only free space is one after `,` and `:`. Given the
+    freedom, a small model writes blank lines until it runs out of tokens.
+
+    All the schemas of one request should share a `budget`.
     """
-    options: dict[str, Any] = {"lenient": lenient, "coerce_one_of": lenient}
+    document = Document(schema, lenient=lenient, budget=budget or Budget())
+    try:
+        root = all_of([document.source((), schema)])
+        rewritten = write_schema(root, build_graph(root, document), document.budget)
+    except RecursionError:
+        raise InvalidRequest(TOO_COMPLEX) from None
+    options: dict[str, Any] = {"whitespace_pattern": whitespace}
     if whitespace is None:
-        options |= {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
-    else:
-        options["whitespace_pattern"] = whitespace
-    return {"json_schema": {**schema, "x-guidance": options}}
+        options = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+    return {"json_schema": {**rewritten, "x-guidance": options}}

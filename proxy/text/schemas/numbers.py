@@ -1,0 +1,131 @@
+"""Works out, in exact arithmetic, which numbers a branch allows."""
+
+import math
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any
+
+from kvrelay.proxy.text.schemas.branches import Branch, Shape
+
+# llguidance holds bounds as doubles, and their whole parts as 64-bit integers.
+_LARGEST = 10**18
+_FINEST = Fraction(1, 10**18)
+_MAX_STEP_DIGITS = 10**6
+_MAX_LISTED = 2  # llguidance's rounding can miss the multiples in so short a range
+
+
+@dataclass(slots=True)
+class Numbers:
+    low: Fraction | None = None
+    high: Fraction | None = None
+    step: Fraction | None = None
+    excluded: frozenset[Fraction] = frozenset()  # the bounds that are exclusive
+
+    @staticmethod
+    def of(branch: Branch) -> "Numbers":
+        lows, open_lows = _bounds(branch, "minimum", "exclusiveMinimum")
+        highs, open_highs = _bounds(branch, "maximum", "exclusiveMaximum")
+        step = None if "fraction" in branch.kinds else Fraction(1)
+        for source, given in branch.each("multipleOf"):
+            both = _lcm(step or exact(given), exact(given)) if given > 0 else None
+            if both is None or max(both.numerator, both.denominator) > _MAX_STEP_DIGITS:
+                source.refuse("multipleOf", "it must be positive, with at most six digits")
+            else:
+                step = both
+        excluded = frozenset(open_lows + open_highs)
+        return Numbers(max(lows, default=None), min(highs, default=None), step, excluded)
+
+    def __contains__(self, number: Fraction) -> bool:
+        return (
+            (self.low is None or self.low <= number)
+            and (self.high is None or number <= self.high)
+            and (self.step is None or number % self.step == 0)
+            and number not in self.excluded
+        )
+
+    def ends(self) -> tuple[Fraction | None, Fraction | None]:
+        """Inclusive bounds. An open one moves far enough that no number rounds back onto it."""
+        return self._inside(self.low, 1), self._inside(self.high, -1)
+
+    def is_empty(self) -> bool:
+        low, high = self.ends() if self.step else (self.low, self.high)
+        return low is not None and high is not None and low >= high and low not in self
+
+    def _inside(self, bound: Fraction | None, sign: int) -> Fraction | None:
+        if bound is None or bound in self:
+            return bound
+        if self.step:
+            return sign * (sign * bound // self.step + 1) * self.step
+        digits = math.floor(math.log10(abs(bound))) if bound else -6
+        return bound + sign * Fraction(10) ** (digits - 12)
+
+
+def exact(number: int | float) -> Fraction:
+    """The number as the client wrote it: 0.1 is a tenth."""
+    return Fraction(repr(number))
+
+
+def number_shapes(branch: Branch) -> list[Shape]:
+    numbers = Numbers.of(branch)
+    (low, high), step = numbers.ends(), numbers.step
+    if low is not None and high is not None and low > high:
+        return []
+    if (low is not None and low > _LARGEST) or (high is not None and high < -_LARGEST):
+        for keyword in ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"):
+            for source, value in branch.each(keyword):
+                if abs(value) >= _LARGEST:
+                    source.refuse(keyword, f"numbers end at {_LARGEST:.0e}; use a string")
+        low = high = None
+    if step and step % 1 and (low is None or low < 0) and (high is None or high >= 0):
+        # In a range across zero, llguidance loses multiples such as -0.50.
+        return _range(numbers, low, -step) + _range(numbers, Fraction(0), high)
+    return _range(numbers, low, high)
+
+
+def _range(numbers: Numbers, low: Fraction | None, high: Fraction | None) -> list[Shape]:
+    step = numbers.step
+    schema: dict[str, Any] = {"type": "integer" if step and step % 1 == 0 else "number"}
+    if low is not None:
+        schema["minimum"] = _written(low, 1)
+    if high is not None:
+        schema["maximum"] = _written(high, -1)
+    if step and step != 1:
+        if low is not None and high is not None and (high - low) / step < _MAX_LISTED:
+            multiples = (low + i * step for i in range((high - low) // step + 1))
+            return [Shape({"enum": [_written(one, 1) for one in multiples]})]
+        schema["multipleOf"] = _written(step, 1)
+    # With a bound of 0.95, llguidance allows 0.90 and not 0.9.
+    cut = {_cut(end, digits) for end in (low, high) if end and end % 1 for digits in range(18)}
+    shorter = [_written(one, 1) for one in sorted(cut) if one in numbers]
+    return [Shape(schema), *([Shape({"enum": shorter})] if shorter else [])]
+
+
+def is_writable(number: int | float) -> bool:
+    return _written(exact(number), 1) == number
+
+
+def _cut(number: Fraction, decimals: int) -> Fraction:
+    return Fraction(math.trunc(number * 10**decimals), 10**decimals)
+
+
+def _written(bound: Fraction, inward: int) -> int | float:
+    """The nearest number that llguidance takes, on the side that the bound allows."""
+    bound = max(Fraction(-_LARGEST), min(bound, Fraction(_LARGEST)))
+    bound = inward * math.ceil(inward * bound / _FINEST) * _FINEST
+    number = float(bound)
+    if bound % 1 == 0:
+        rounded_out = (int(number) - bound) * inward < 0
+        return int(math.nextafter(number, inward * math.inf) if rounded_out else number)
+    return number
+
+
+def _bounds(branch: Branch, closed: str, opened: str) -> tuple[list[Fraction], list[Fraction]]:
+    """All the bounds on one side, and the exclusive ones. In draft 4, `opened` is a flag."""
+    given = [source.get(closed) if one is True else one for source, one in branch.each(opened)]
+    exclusive = [exact(one) for one in given if one is not None and one is not False]
+    return [exact(one) for _, one in branch.each(closed)] + exclusive, exclusive
+
+
+def _lcm(first: Fraction, second: Fraction) -> Fraction:
+    numerator = math.lcm(first.numerator, second.numerator)
+    return Fraction(numerator, math.gcd(first.denominator, second.denominator))

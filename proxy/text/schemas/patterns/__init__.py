@@ -1,0 +1,1 @@
+"""Reads the regular expressions of JSON Schema, and rewrites them in llguidance's dialect."""

@@ -1,0 +1,202 @@
+"""A schema is refused at once, or all its answers can be finished and are valid."""
+
+import itertools
+import json
+import random
+import re
+from collections import Counter
+from fractions import Fraction
+
+import jsonschema
+import pytest
+
+from kvrelay.proxy.text.invalid import InvalidRequest
+from kvrelay.proxy.text.schemas import Budget, schema_part
+from support.schemas.random_schemas import random_pattern, random_schema
+from support.schemas.walks import Refused, allows, allows_text, answers, compiled
+
+
+def as_javascript(pattern: str) -> re.Pattern:
+    return re.compile(re.sub(r"\$", r"\\Z", pattern), re.ASCII)
+
+
+def check_pattern(validator, pattern, value, schema):
+    if isinstance(value, str) and not as_javascript(pattern).search(value):
+        yield jsonschema.ValidationError(f"{value!r} does not match {pattern!r}")
+
+
+Validator = jsonschema.validators.extend(
+    jsonschema.Draft202012Validator, {"pattern": check_pattern}
+)
+
+
+def holding(value: dict, required: bool = True, **more) -> dict:
+    return {"type": "object", "properties": {"x": value}, "required": ["x"] * required, **more}
+
+
+def test_random_schemas():
+    outcomes = Counter()
+    for seed in range(400):
+        schema = random_schema(random.Random(seed))
+        answers(compiled(schema_part(schema, lenient=True)), 2, seed)
+        try:
+            start = compiled(schema_part(schema))
+        except InvalidRequest as error:
+            assert "#" in str(error)
+            outcomes["refused"] += 1
+            continue
+        for text in answers(start, 4, seed):
+            Validator(schema).validate(json.loads(text))
+            outcomes["valid"] += 1
+    assert outcomes["valid"] > 800 and outcomes["refused"] < 180
+
+
+def test_random_patterns_allow_what_a_search_finds():
+    texts = ["".join(one) for size in range(5) for one in itertools.product("ab-", repeat=size)]
+    draw = random.Random(0)
+    for _ in range(200):
+        pattern = f"^({random_pattern(draw)})"
+        expected = [text for text in texts if as_javascript(pattern).search(text)]
+        try:
+            start = compiled(schema_part({"type": "string", "pattern": pattern}))
+        except (InvalidRequest, Refused):
+            assert not expected, pattern
+        else:
+            assert [text for text in texts if allows(start, text)] == expected, pattern
+
+
+def allows_number(start, number: Fraction, padded: bool) -> bool:
+    """llguidance may want as many decimals as `multipleOf` has."""
+    shortest = str(float(number) if number % 1 else number)
+    return allows_text(start, shortest) or (padded and allows_text(start, f"{float(number):.2f}"))
+
+
+def test_ranges_allow_exactly_their_numbers():
+    draw = random.Random(0)
+    grid = [Fraction(n, 100) for n in (*range(-130, 131, 5), 1, -1, 29, 99, -99, 1000, 1234)]
+    for _ in range(150):
+        low, high = sorted(draw.sample(grid, 2))
+        names = [draw.choice([f"m{end}imum", f"exclusiveM{end}imum", "_"]) for end in ("in", "ax")]
+        step = draw.choice([None, None, Fraction(1, 10), Fraction(1, 4)])
+        schema = {"type": "number", **dict(zip(names, map(float, (low, high)), strict=True))}
+        inside = [one for one in grid if Validator(schema).is_valid(float(one))]
+        expected = [one for one in inside if not step or one % step == 0]
+        if expected:
+            start = compiled(schema_part(schema | ({"multipleOf": float(step)} if step else {})))
+            found = [one for one in grid if allows_number(start, one, padded=bool(step))]
+            assert found == expected, (schema, step)
+
+
+@pytest.mark.parametrize(
+    "dead",
+    [
+        {"type": "integer", "minimum": 0.2, "maximum": 0.8},
+        {"type": "number", "exclusiveMinimum": 0.1, "exclusiveMaximum": 0.2, "multipleOf": 0.1},
+        {"type": "string", "pattern": "^(aa)+$", "minLength": 3, "maxLength": 3},
+        {"type": "string", "pattern": "^(?!a)a"},
+        {"type": "string", "enum": [1]},
+        {"type": "array", "items": False, "minItems": 1},
+        {"type": "array", "items": {"type": "boolean"}, "minItems": 3, "uniqueItems": True},
+        {"type": "object", "required": ["b"], "additionalProperties": False},
+        {"type": "object", "required": ["b"], "propertyNames": {"pattern": "^a"}},
+        holding({"$ref": "#/properties/x"}),
+        {"type": "array", "minItems": 1, "allOf": [{"items": {"$ref": "#/properties/x"}}]},
+    ],
+    ids=json.dumps,
+)
+def test_a_dead_end_is_left_out_or_refused_with_its_place(dead):
+    with pytest.raises(InvalidRequest, match=r"no answer fits the schema.* #/properties/x"):
+        schema_part(holding(dead))
+    optional = holding(dead, required=False, additionalProperties=False)
+    assert set(answers(compiled(schema_part(optional)), 10)) == {"{}"}
+    assert answers(compiled(schema_part(holding(dead), lenient=True)), 10)
+
+
+def test_no_comma_comes_when_no_key_is_left():
+    schema = holding({"const": 1}, patternProperties={"^x$": {}}, additionalProperties=False)
+    assert set(answers(compiled(schema_part(schema)), 20)) == {'{"x":1}', '{"x": 1}'}
+
+
+@pytest.mark.parametrize(
+    ("keyword", "value"),
+    [
+        ("pattern", r"(a)\1"),
+        ("pattern", "(?<!a)b"),
+        ("pattern", "[a"),
+        ("pattern", r"\p{Nothing}"),
+        ("pattern", "^(?!.*a.{20}$)"),
+        ("format", "jwt"),
+        ("type", "str"),
+        ("required", True),
+        ("minItems", "2"),
+        ("multipleOf", 0),
+        ("minimum", 1e30),
+        ("uniqueItems", True),
+        ("contains", {}),
+        ("minProperties", 2),
+        ("patternProperties", {"(?<=a)b": {}}),
+        ("dependentRequired", {"a": ["b"]}),
+        ("not", {"maxLength": 1}),
+        ("oneOf", [{"minLength": 1}, {"maxLength": 9}]),
+        ("$ref", "#/$defs/missing"),
+        ("$ref", "#/properties/x"),
+    ],
+    ids=str,
+)
+def test_a_keyword_is_refused_with_its_place_or_alone_is_skipped(keyword, value):
+    schema = holding({keyword: value, "maxLength": 3})
+    with pytest.raises(InvalidRequest, match=re.escape(f"`{keyword}` at #/properties/x cannot")):
+        schema_part(schema)
+    start = compiled(schema_part(schema, lenient=True))
+    assert [allows(start, one) for one in ({"x": "abc"}, {"x": "abcd"}, {})] == [True, False, False]
+
+
+def test_a_lenient_format_gives_way_to_a_pattern_that_contradicts_it():
+    schema = {"type": "string", "format": "time", "pattern": r"^\d\d:\d\d$"}
+    assert allows(compiled(schema_part(schema, lenient=True)), "12:30")
+    with pytest.raises(Refused, match="Unsatisfiable"):
+        compiled(schema_part(schema))
+
+
+def test_a_lenient_pattern_outranks_a_long_minimum_length():
+    start = compiled(schema_part({"pattern": r"\S", "minLength": 500}, lenient=True))
+    assert (allows(start, " a"), allows(start, " ")) == (True, False)
+
+
+def chained(count: int) -> dict:
+    parts = {str(i): {"allOf": [{"$ref": f"#/$defs/{i + 1}"}] * 2} for i in range(count)}
+    return {"$ref": "#/$defs/0", "$defs": {**parts, str(count): {"anyOf": [{}, {"minimum": 1}]}}}
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {
+            "allOf": [
+                {"anyOf": [{"required": [f"a{i}"]}, {"required": [f"b{i}"]}]} for i in range(40)
+            ]
+        },
+        {"oneOf": [{"type": "integer", "minimum": i, "maximum": i} for i in range(3000)]},
+        {"properties": {str(i): {"pattern": f"^(?!.*a.{{7}}{i}$)"} for i in range(3000)}},
+        {"enum": ["a" * 100], "pattern": "^(a?|b?){90}c"},
+        chained(40),
+        chained(5000),
+    ],
+    ids=["product", "pairs", "automata", "backtracking", "doubling", "chain"],
+)
+def test_a_costly_schema_runs_out_of_its_budget(schema):
+    with pytest.raises(InvalidRequest, match="too complex"):
+        schema_part(schema, budget=Budget(0.05))
+
+
+def test_large_ordinary_schemas_stay_small():
+    options = [holding({"const": i}) for i in range(300)]
+    dates = {f"day{i}": {"type": "string", "format": "date-time"} for i in range(300)}
+    for schema, value in [
+        ({"oneOf": options}, {"x": 299}),
+        ({"oneOf": [{"const": i, "title": "A"} for i in range(1000)]}, 999),
+        ({"enum": [f"v{i}" for i in range(5000)]}, "v4999"),
+        ({"type": "object", "properties": dates}, {"day9": "2020-01-01T00:00:00Z"}),
+    ]:
+        part = schema_part(schema)
+        assert len(json.dumps(part)) < 100_000 and allows(compiled(part), value)

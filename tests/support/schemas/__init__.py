@@ -1,0 +1,1 @@
+"""Schemas as clients generate them, and random answers under their grammars."""
