@@ -53,6 +53,8 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
     max_output_tokens: int | None = None  # a request that asks for more gets this many
     template_defaults: dict[str, Any] = {}  # a request's chat_template_kwargs win over them
     seed: int | None = None  # of the seeds of requests that give none; None: the system's entropy
+    tool_call_parser: str = ""  # by vLLM's name; empty: the chat template's own
+    reasoning_parser: str = ""
 
 
 Disaggregate = Literal["always", "auto"]

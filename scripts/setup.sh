@@ -21,4 +21,6 @@ torch=$(sed -n 's/^torch==//p' "$root/constraints.txt")
 PYTHONPATH=$root/scripts "$venv/bin/python" -P -m kvrelay.settings.driver "$torch"
 echo "Installing kvrelay and its libraries into $venv. The first time takes a few minutes." >&2
 (cd "$root" && "$venv/bin/python" -m pip install --quiet -c constraints.txt -e ".${extra:+[$extra]}")
+# The tests read real chat templates from trl's files, and need none of its dependencies.
+[ "$extra" != dev ] || "$venv/bin/python" -m pip install --quiet --no-deps -c "$root/constraints.txt" trl
 echo "$wanted" | tee "$stamp" >"$venv/.kvrelay-installed"

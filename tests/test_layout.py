@@ -130,6 +130,7 @@ def test_an_editor_finds_every_import():
     extras = project["optional-dependencies"]
     requirements = [*project["dependencies"], *extras["dev"], *extras["otel"]]
     ours = undeclared({name.partition(".")[0] for name in names}, requirements)
+    ours.remove("canitoolcall")  # an outside tool, which runs our adapter in its own environment
     missing = set()
     for name in names:
         if name.partition(".")[0] in ours and not find_module(name):

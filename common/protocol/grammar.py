@@ -17,6 +17,12 @@ def load_grammar_vocabulary(model: ModelInfo) -> LLTokenizer:
     return LLTokenizer(wrapper, eos_token=list(model.eos_token_ids) or None)
 
 
+def control_tokens(vocabulary: Vocabulary, model: ModelInfo) -> set[int]:
+    """The tokens that a grammar matches only by name or id, and never as text."""
+    tags = [id_ for text, id_ in vocabulary.added.items() if text[0] + text[-1] == "<>"]
+    return {*vocabulary.special, *model.special_token_ids, *model.eos_token_ids, *tags}
+
+
 class _LiteralTokenizer:
     """Encodes text to tokens that spell exactly that text. `TokenizerWrapper` reads its fields.
 
@@ -31,8 +37,7 @@ class _LiteralTokenizer:
         tokenizer = Tokenizer.from_file(str(Path(model.tokenizer_dir) / TOKENIZER_FILE))
         check_tokenizer(model)
         vocabulary = Vocabulary(tokenizer, model.spec.vocab_size)
-        tags = [id_ for text, id_ in vocabulary.added.items() if text[0] + text[-1] == "<>"]
-        control = {*vocabulary.special, *model.special_token_ids, *model.eos_token_ids, *tags}
+        control = control_tokens(vocabulary, model)
         added = tokenizer.get_added_tokens_decoder()
         tokenizer.add_special_tokens([added[token].content for token in control & added.keys()])
         tokenizer.encode_special_tokens = True  # that is, as ordinary text

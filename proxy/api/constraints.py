@@ -1,4 +1,4 @@
-"""Reads what a request demands of the output's form: a schema, a pattern or tool calls."""
+"""Reads what a request demands of the output's form: a schema or a pattern."""
 
 import re
 from dataclasses import dataclass
@@ -8,18 +8,15 @@ from kvrelay.proxy.api import limits
 from kvrelay.proxy.api.parsing import check_nesting, parse_embedded
 from kvrelay.proxy.api.requests import (
     ChatRequest,
-    Function,
     GenerationRequest,
     ResponseFormat,
     StructuredOutputs,
-    ToolChoice,
 )
 from kvrelay.proxy.text import grammars
+from kvrelay.proxy.text.formats.lark import Part
 from kvrelay.proxy.text.grammar_check import BadGrammar, GrammarChecker
-from kvrelay.proxy.text.grammars import CallGrammar, Part
 from kvrelay.proxy.text.invalid import InvalidRequest
-from kvrelay.proxy.text.schemas import Budget, schema_part
-from kvrelay.proxy.text.tool_calls import CallFormat, CallRules
+from kvrelay.proxy.text.schemas import schema_part
 
 _KINDS = ("json", "regex", "choice", "grammar")
 _TOKEN_RANGE = re.compile(r"<\[([\^\d,\s-]+)\]>")
@@ -87,35 +84,6 @@ def check_grammar_size(chars: int, param: str) -> None:
         raise InvalidRequest(f"is longer than {limits.MAX_GRAMMAR_CHARS} characters", param)
 
 
-def tool_use(
-    request: ChatRequest, call_format: CallFormat, *, has_format: bool
-) -> tuple[CallRules | None, CallGrammar | None]:
-    """How to find calls in the reply, if it may have any, and the grammar that they must follow."""
-    functions = {tool.function.name: tool.function for tool in request.tools or ()}
-    if len(functions) < len(request.tools or ()):
-        raise InvalidRequest("two tools have the same name", "tools")
-    choice = request.tool_choice or "auto"
-    parallel = request.parallel_tool_calls is not False
-    if isinstance(choice, ToolChoice):
-        if choice.function is None:
-            raise InvalidRequest("is required", "tool_choice.function")
-        name = choice.function.name
-        if name not in functions:
-            raise InvalidRequest(f"there is no tool named {name!r} in tools", "tool_choice")
-        functions, parallel = {name: functions[name]}, False
-    elif choice == "required" and not functions:
-        raise InvalidRequest("needs at least one entry in tools", "tool_choice")
-    if choice == "none" or not functions:
-        return None, None
-    rules = CallRules(call_format, frozenset(functions), parallel)
-    required = choice != "auto"
-    if not (required or has_format or any(function.strict for function in functions.values())):
-        return rules, None
-    budget = Budget()
-    arguments = {name: _arguments_part(one, budget) for name, one in functions.items()}
-    return rules, CallGrammar(call_format, arguments, required, parallel)
-
-
 def _response_schema(response_format: ResponseFormat) -> dict[str, Any]:
     if response_format.type == "json_object":
         return {"type": "object"}
@@ -147,16 +115,3 @@ def _source_part(source: str, checker: GrammarChecker, token_limit: int, param: 
         if "^" in ranges or any(float(n) >= token_limit for n in re.findall(r"\d+", ranges)):
             raise InvalidRequest(f"token ranges must list ids below {token_limit}", param)
     return grammars.lark_part(lark)
-
-
-def _arguments_part(function: Function, budget: Budget) -> Part:
-    schema = {"type": "object", **(function.parameters or {"properties": {}})}
-    if schema["type"] != "object":
-        raise InvalidRequest(f"the parameters of {function.name!r} must be an object", "tools")
-    if "properties" in schema and not schema.keys() & {"allOf", "anyOf", "oneOf", "$ref"}:
-        # A function takes the parameters that it lists, unless its schema says otherwise.
-        schema.setdefault("additionalProperties", False)
-    try:
-        return schema_part(schema, lenient=not function.strict, budget=budget)
-    except InvalidRequest as error:
-        raise InvalidRequest(f"in {function.name!r}, {error.reason}", "tools") from None

@@ -5,12 +5,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from kvrelay.proxy.api.parsing import check_nesting, parse_embedded
 from kvrelay.proxy.api.requests import ChatRequest, EarlierCall, Message, TextPart
+from kvrelay.proxy.text import effort
+from kvrelay.proxy.text.formats.reasoning import Thinking
+from kvrelay.proxy.text.history import REASONING_KEYS, Arguments, Json
 from kvrelay.proxy.text.invalid import InvalidRequest
-from kvrelay.proxy.text.reasoning import Thinking
-from kvrelay.proxy.text.template import ChatTemplate, Json
+from kvrelay.proxy.text.template import ChatTemplate
 
 
 @dataclass(slots=True, frozen=True)
@@ -25,23 +28,32 @@ def chat_prompt(request: ChatRequest, template: ChatTemplate, *, constrained: bo
     if continuing and request.add_generation_prompt:
         raise InvalidRequest("cannot be used with add_generation_prompt", "continue_final_message")
     variables = _variables(request, template)
-    skip_thinking = constrained and not variables.get("enable_thinking")
+    skip_thinking = request.reasoning_effort == "none" or constrained
+    skip_thinking &= not effort.is_on(variables)
     if skip_thinking:
-        variables["enable_thinking"] = False
+        variables |= effort.switch(False)
     for i, tool in enumerate(request.tools or ()):
         check_nesting(tool.function.parameters, f"tools[{i}].function.parameters")
+    # `strict` is for the server. Left out, a tool has the same tokens in every dialect.
     tools = [
-        {"type": "function", "function": msgspec.to_builtins(tool.function)}
+        msgspec.to_builtins(replace(tool.function, strict=None))
         for tool in request.tools or ()
+        if request.tool_choice != "none"
     ]
     messages = [_plain(message, f"messages[{i}]") for i, message in enumerate(request.messages)]
     variables["add_generation_prompt"] = (
         not continuing and request.add_generation_prompt is not False
     )
     variables["continue_final_message"] = continuing
-    text = template.render(messages, tools, variables, offer=request.tool_choice != "none")
+    text = template.render(messages, tools, variables)
     thinking = template.thinking(text, messages[-1]["content"] if continuing else None)
-    return ChatPrompt(text, "off" if skip_thinking and thinking == "possible" else thinking)
+    if (
+        skip_thinking
+        and thinking == "possible"
+        and not (template.reasoning and template.reasoning.always)
+    ):
+        thinking = "off"
+    return ChatPrompt(text, thinking)
 
 
 def _variables(request: ChatRequest, template: ChatTemplate) -> Json:
@@ -49,14 +61,8 @@ def _variables(request: ChatRequest, template: ChatTemplate) -> Json:
     check_nesting(variables, "chat_template_kwargs")
     if reserved := sorted(template.reserved & variables.keys()):
         raise InvalidRequest(f"{reserved[0]!r} is not a template's to set", "chat_template_kwargs")
-    if effort := request.reasoning_effort:
-        if effort != "none" and not any(
-            map(template.reads, ("enable_thinking", "reasoning_effort"))
-        ):
-            raise InvalidRequest(
-                "this model's chat template has no such setting", "reasoning_effort"
-            )
-        variables = {"enable_thinking": effort != "none", "reasoning_effort": effort, **variables}
+    if request.reasoning_effort:
+        variables = template.effort.variables(request.reasoning_effort) | variables
     return template.defaults | variables
 
 
@@ -70,7 +76,7 @@ def _plain(message: Message, param: str) -> Json:
     calls = [_plain_call(call, f"{param}.tool_calls") for call in message.tool_calls or ()]
     optional = {
         "name": message.name,
-        "reasoning_content": message.reasoning_content or message.reasoning,
+        REASONING_KEYS[0]: message.reasoning_content or message.reasoning,
         "tool_calls": calls,
         "tool_call_id": message.tool_call_id,
     }
@@ -85,8 +91,8 @@ def _plain_call(call: EarlierCall, param: str) -> Json:
     arguments: Any = call.function.arguments or {}
     check_nesting(arguments, param)
     if isinstance(arguments, str):
-        # Templates want an object. A call that was cut short is not JSON, and stays as text.
-        with contextlib.suppress(InvalidRequest):
-            arguments = parse_embedded(arguments, param)
+        with contextlib.suppress(InvalidRequest):  # a call that was cut short is not JSON
+            if isinstance(parsed := parse_embedded(arguments, param), dict):
+                arguments = Arguments(parsed, arguments)
     function = {"name": call.function.name, "arguments": arguments}
     return {"id": call.id or "", "type": "function", "function": function}

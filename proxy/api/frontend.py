@@ -1,5 +1,6 @@
 """The path that every dialect shares, from a body to a generation."""
 
+import logging
 from collections.abc import Callable, Mapping
 from typing import TypeVar
 
@@ -25,6 +26,8 @@ from kvrelay.proxy.backend import Backend, Generation
 from kvrelay.proxy.http.open_request import OpenRequest, open_request
 from kvrelay.proxy.text.invalid import renamed
 
+logger = logging.getLogger(__name__)
+
 Body = TypeVar("Body", bound=GenerationRequest)
 Result = TypeVar("Result")
 
@@ -38,6 +41,10 @@ class Frontend:
     def __init__(self, config: ApiConfig, backend: Backend) -> None:
         self.config = config
         self.planner = Planner(config.model, config.chat_template)
+        if template := self.planner.template:
+            logger.info("%s", template.summary)
+            if template.warning:
+                logger.warning("%s", template.warning)
         self.threads = Threads()
         self._backend = backend
 

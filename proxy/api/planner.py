@@ -4,10 +4,13 @@ import random
 from dataclasses import dataclass, replace
 from typing import cast
 
+from msgspec import structs
+
 from kvrelay.common.config import ModelInfo
+from kvrelay.common.protocol.grammar import control_tokens
 from kvrelay.common.protocol.request import Sampling
 from kvrelay.proxy.api import limits
-from kvrelay.proxy.api.constraints import AnswerFormat, answer_format, check_grammar_size, tool_use
+from kvrelay.proxy.api.constraints import AnswerFormat, answer_format, check_grammar_size
 from kvrelay.proxy.api.conversation import chat_prompt
 from kvrelay.proxy.api.requests import (
     ChatRequest,
@@ -17,15 +20,17 @@ from kvrelay.proxy.api.requests import (
     TokenizeRequest,
 )
 from kvrelay.proxy.api.sampling import check_token_ids, sampling_for_prompt, shared_sampling
+from kvrelay.proxy.api.tool_use import tool_use
 from kvrelay.proxy.backend import Prompt
 from kvrelay.proxy.text.choices import TextRules
+from kvrelay.proxy.text.formats.call_format import CallFormat
+from kvrelay.proxy.text.formats.reasoning import ReasoningFormat, Thinking
 from kvrelay.proxy.text.grammar_check import BadGrammar, GrammarChecker
 from kvrelay.proxy.text.grammars import CallGrammar, compose
 from kvrelay.proxy.text.invalid import InvalidRequest, in_batch
-from kvrelay.proxy.text.reasoning import THINK_CLOSE, THINK_OPEN, Thinking
 from kvrelay.proxy.text.template import ChatTemplate, find_template
 from kvrelay.proxy.text.tokenizer import TextTokenizer
-from kvrelay.proxy.text.tool_calls import CALL_CLOSE, CALL_OPEN, CallRules
+from kvrelay.proxy.text.tool_calls import CallRules
 
 COMPLETION_MAX_TOKENS = 16  # OpenAI's default
 
@@ -53,7 +58,12 @@ class Planner:
         self._model = model
         self.tokenizer = TextTokenizer(model)
         self.vocabulary = self.tokenizer.vocabulary
-        self._template = find_template(self.tokenizer, chat_template, model.template_defaults)
+        self.template = template = find_template(self.tokenizer, chat_template, model)
+        # The parsers must see their markers, even where the tokenizer calls them special.
+        control = control_tokens(self.vocabulary, model)
+        added = {text: id_ for text, id_ in self.vocabulary.added.items() if id_ in control}
+        self._call_markers = _markers_among(added, template.call_format if template else None)
+        self._reasoning_markers = _markers_among(added, template.reasoning if template else None)
         # As text, because Random takes an integer's magnitude, and -1 would equal 1.
         self._seeds = (
             random.SystemRandom() if model.seed is None else random.Random(f"{model.seed}")
@@ -114,14 +124,16 @@ class Planner:
             prompt_logprobs=request.prompt_logprobs,
             grammar=self._grammar(None if forced else answer, call_grammar, prompt.thinking),
         )
+        opening = template.effort.opening_token
+        if request.reasoning_effort == "none" and opening is not None:
+            sampling = structs.replace(sampling, logit_bias={**sampling.logit_bias, opening: -100})
         add_special = bool(request.add_special_tokens)
         tokens = self._tokens(prompt.text, add_special, request, capacity, "messages")
         tokens = self._with_one_bos(tokens) if add_special else tokens
         prompts = self._prompts([tokens], sampling, request, capacity, capacity.context)
-        rules = self._rules(request, prompt.thinking, calls, request.include_reasoning is not False)
-        if sampling.grammar is not None and prompt.thinking == "possible":
-            # The grammar opens reasoning with the tag's token. Spelled out, the tag is an answer.
-            rules = replace(rules, think_token=self.vocabulary.added.get(THINK_OPEN))
+        rules = self._chat_rules(request, prompt.thinking, calls, sampling.grammar is not None)
+        if answer is None and not request.continue_final_message:
+            rules = replace(rules, strip_space=self.vocabulary.pads_start)
         return Plan(prompts, [prompt.text], rules)
 
     def tokenize(self, request: TokenizeRequest, context: int) -> list[int]:
@@ -156,11 +168,11 @@ class Planner:
         return self.vocabulary.decode(request.tokens, skip_special=skip_special)
 
     def _chat_template(self) -> ChatTemplate:
-        if self._template is None:
+        if self.template is None:
             raise InvalidRequest(
                 "this model has no chat template; give one with --chat-template", "messages"
             )
-        return self._template
+        return self.template
 
     def _with_one_bos(self, tokens: list[int]) -> list[int]:
         return tokens[1:] if tokens[:2] == [self.tokenizer.bos] * 2 else tokens
@@ -170,16 +182,42 @@ class Planner:
     ) -> str | None:
         if answer is None and calls is None:
             return None
-        grammar = compose(answer.part if answer else None, calls, thinking, self.vocabulary.added)
         if answer is not None and calls is not None:
             self._grammar(answer, None, "off")  # so that an error names the right field
         param = answer.param if answer is not None and calls is None else "tools"
-        check_grammar_size(len(grammar), param)
         try:
-            self._checker.check(grammar)
+            return self._checked(answer, calls, thinking, param)
         except BadGrammar as error:
-            raise InvalidRequest(f"cannot be enforced: {error}", param) from None
+            cause = f"cannot be enforced: {error}"
+        raise InvalidRequest(cause if calls is None else self._blame(calls) or cause, param)
+
+    def _checked(
+        self, answer: AnswerFormat | None, calls: CallGrammar | None, thinking: Thinking, param: str
+    ) -> str:
+        reasoning = self.template.reasoning if self.template else None
+        markers = self._call_markers | self._reasoning_markers
+        try:
+            grammar = compose(answer.part if answer else None, calls, reasoning, thinking, markers)
+        except InvalidRequest as error:
+            raise InvalidRequest(error.reason, param) from None
+        check_grammar_size(len(grammar), param)
+        self._checker.check(grammar)
         return grammar
+
+    def _blame(self, calls: CallGrammar) -> str | None:
+        """Find a tool whose grammar fails by itself, by halving, as each check can take seconds."""
+        tools, cause = calls.tools, None
+        while cause is None or len(tools) > 1:
+            half = (len(tools) + 1) // 2
+            for some in filter(None, (tools[:half], tools[half:])):
+                try:
+                    self._checked(None, replace(calls, tools=some), "off", "tools")
+                except BadGrammar as error:
+                    tools, cause = some, error
+                    break
+            else:
+                return None
+        return f"the tool {tools[0].name!r}: cannot be enforced: {cause}"
 
     def _tokens(
         self,
@@ -237,32 +275,40 @@ class Planner:
             prompts.append(Prompt(tokens, sampling, n, priority, request.cache_salt))
         return prompts
 
-    def _rules(
-        self,
-        request: GenerationRequest,
-        thinking: Thinking = "off",
-        calls: CallRules | None = None,
-        include_reasoning: bool = True,
+    def _chat_rules(
+        self, request: ChatRequest, thinking: Thinking, calls: CallRules | None, has_grammar: bool
     ) -> TextRules:
-        hidden = self.vocabulary.special
-        if request.skip_special_tokens is False:
-            hidden = frozenset()
-        # The parsers must see their markers, even where the tokenizer calls them special.
-        markers = [THINK_OPEN, THINK_CLOSE] if thinking != "off" else []
-        markers += [CALL_OPEN, CALL_CLOSE] if calls else []
-        if markers:
-            hidden -= {self.vocabulary.added.get(marker) for marker in markers}
+        rules, kind = self._rules(request), self._chat_template().reasoning
+        shown = {*self._call_markers.values()} if calls else set()
+        if kind is not None and thinking != "off":
+            shown.update(self._reasoning_markers.values())
+            # A grammar opens reasoning with the marker's token. Spelled out, it is an answer.
+            by_token = has_grammar and thinking == "possible"
+            rules = replace(
+                rules,
+                reasoning=kind,
+                reasoning_opened=thinking == "open",
+                think_token=self._reasoning_markers.get(kind.opener) if by_token else None,
+                include_reasoning=request.include_reasoning is not False,
+            )
+        return replace(rules, calls=calls, hidden=rules.hidden - shown if shown else rules.hidden)
+
+    def _rules(self, request: GenerationRequest) -> TextRules:
         return TextRules(
-            hidden=hidden,
+            hidden=frozenset() if request.skip_special_tokens is False else self.vocabulary.special,
             eos_ids=frozenset(() if request.ignore_eos else self._model.eos_token_ids),
             stop_ids=frozenset(request.stop_token_ids or ()),
             stop=(request.stop,) if isinstance(request.stop, str) else tuple(request.stop or ()),
             include_stop=bool(request.include_stop_str_in_output),
             min_tokens=request.min_tokens or 0,
-            thinking=thinking,
-            include_reasoning=include_reasoning,
-            calls=calls,
         )
+
+
+def _markers_among(
+    added: dict[str, int], kind: CallFormat | ReasoningFormat | None
+) -> dict[str, int]:
+    markers = kind.markers if kind else ()
+    return {text: token for text, token in added.items() if any(text in one for one in markers)}
 
 
 def _batch(request: CompletionRequest) -> list[str | list[int]]:

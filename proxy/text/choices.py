@@ -3,15 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from io import StringIO
-from typing import Literal
 
 from kvrelay.common.protocol.request import Logprobs
 from kvrelay.common.protocol.vocabulary import Vocabulary
 from kvrelay.proxy.backend import Delta
 from kvrelay.proxy.logprob_rows import LogprobRows
 from kvrelay.proxy.text.detokenizer import Detokenizer, StopStrings
-from kvrelay.proxy.text.reasoning import ReasoningSplitter, Thinking
-from kvrelay.proxy.text.tool_calls import CallDelta, CallRules, ToolCallParser
+from kvrelay.proxy.text.formats.reasoning import ReasoningFormat
+from kvrelay.proxy.text.parts import CallDelta, Part, Span, append
+from kvrelay.proxy.text.reasoning import ReasoningSplitter
+from kvrelay.proxy.text.tool_calls import CallRules, ToolCallParser
 
 
 @dataclass(slots=True, frozen=True, kw_only=True)
@@ -24,16 +25,12 @@ class TextRules:
     stop: tuple[str, ...] = ()
     include_stop: bool = False
     min_tokens: int = 0
-    thinking: Thinking = "off"
+    strip_space: bool = False  # SentencePiece puts one before a text's first word
+    reasoning: ReasoningFormat | None = None  # None: the reply has none
+    reasoning_opened: bool = False  # by the prompt
     think_token: int | None = None  # if set, a reply has reasoning only if it starts with this
     include_reasoning: bool = True
     calls: CallRules | None = None
-
-
-@dataclass(slots=True)
-class Span:
-    kind: Literal["reasoning", "text"]
-    text: str
 
 
 @dataclass(slots=True)
@@ -51,27 +48,46 @@ class Piece:
     reasoning: str = ""
     calls: Sequence[CallDelta] = ()
     reasoning_tokens: int = 0  # of `tokens`
+    _ordered: list[Part] | None = None  # None while there is only text
 
     @property
-    def parts(self) -> Sequence[Span | CallDelta]:
+    def parts(self) -> Sequence[Part]:
         """The reasoning, text and calls, in the order in which the model wrote them."""
-        spans = [Span("reasoning", self.reasoning), Span("text", self.text)]
-        return [*(span for span in spans if span.text), *self.calls]
+        if self._ordered is None:
+            return [Span("text", self.text)] if self.text else []
+        return self._ordered
+
+    def add(self, part: Part) -> None:
+        ordered = self._ordered = list(self.parts) if self._ordered is None else self._ordered
+        append(ordered, part)
+        if isinstance(part, CallDelta):
+            if ordered[-1] is part:
+                self.calls = [*self.calls, part]
+        elif part.kind == "text":
+            self.text += part.text
+        else:
+            self.reasoning += part.text
 
 
 class ChoiceReader:
     """Detokenises, takes out reasoning, applies stop strings, and then takes out tool calls."""
 
-    __slots__ = ("_calls", "_chars", "_count", "_detokenizer", "_reasoning", "_rules", "_stops")
+    __slots__ = (
+        *("_calls", "_chars", "_count", "_detokenizer"),
+        *("_reasoning", "_rules", "_stops", "_strip_space", "_think_token"),
+    )
 
     def __init__(self, vocabulary: Vocabulary, rules: TextRules) -> None:
         self._rules = rules
         self._detokenizer = Detokenizer(vocabulary, rules.hidden)
         self._stops = StopStrings(rules.stop, include=rules.include_stop) if rules.stop else None
         self._reasoning = None
-        if rules.thinking != "off":
-            self._reasoning = ReasoningSplitter(opened=rules.thinking == "open")
+        if rules.reasoning is not None:
+            opened = rules.reasoning_opened
+            self._reasoning = ReasoningSplitter(rules.reasoning, rules.calls, opened=opened)
         self._calls = ToolCallParser(rules.calls) if rules.calls else None
+        self._strip_space = rules.strip_space
+        self._think_token = rules.think_token
         self._count = 0
         self._chars = 0
 
@@ -80,16 +96,15 @@ class ChoiceReader:
             delta.index, not self._count, "", delta.tokens, delta.logprobs, [], delta.finish
         )
         self._decode(piece)
-        if self._calls is not None:
-            piece.text, piece.calls = self._calls.feed(piece.text, final=piece.finish is not None)
+        if self._calls is not None and piece.finish is not None:
+            for part in self._calls.feed("", piece.finish):
+                piece.add(part)
             if piece.finish == "stop" and self._calls.calls:
                 piece.finish = "tool_calls"
         return piece
 
     def _decode(self, piece: Piece) -> None:
-        rules, stops, text = self._rules, self._stops, ""
-        if piece.first and piece.tokens and rules.think_token not in (None, piece.tokens[0]):
-            self._reasoning = None
+        rules, stops = self._rules, self._stops
         ending = len(piece.tokens) if piece.finish == "stop" else 0
         for used, token in enumerate(piece.tokens, 1):
             self._count += 1
@@ -101,31 +116,67 @@ class ChoiceReader:
                     break
             new = self._detokenizer.add(token)
             self._chars += len(new)
-            if stops is None:
-                text += new
-                continue
-            self._add_text(piece, new, final=False)
-            if stops.matched is not None:
+            if self._strip_space and new:
+                new, self._strip_space = new.removeprefix(" "), False
+            if self._reasoning is None:
+                self._add_answer(piece, new)
+            else:
+                self._split(piece, self._reasoning, token, new)
+            if stops is not None and stops.matched is not None:
                 piece.tokens = piece.tokens[:used]
                 piece.logprobs = piece.logprobs and piece.logprobs[:used]
                 return
-        final = piece.finish is not None
-        self._add_text(piece, text + self._detokenizer.flush() if final else text, final=final)
+        if piece.finish is not None:
+            self._end(piece)
 
-    def _add_text(self, piece: Piece, text: str, *, final: bool) -> None:
-        """Split new text into reasoning and answer, and end the answer at a stop string."""
-        if self._reasoning is not None:
-            reasoning, text = self._reasoning.feed(text, final=final)
-            piece.reasoning_tokens = len(piece.tokens) if reasoning else piece.reasoning_tokens
-            if self._rules.include_reasoning:
-                piece.reasoning += reasoning
+    def _end(self, piece: Piece) -> None:
+        rest = self._detokenizer.flush()
+        if self._reasoning is None:
+            self._add_answer(piece, rest)
+        else:
+            self._add_spans(piece, self._reasoning.feed(rest, piece.finish))
         if self._stops is not None:
-            text = self._stops.feed(text, enabled=self._count > self._rules.min_tokens)
-            if self._stops.matched is not None:
-                piece.finish, piece.stop_reason = "stop", self._stops.matched
-            elif final:
-                text += self._stops.flush()
-        piece.text += text
+            self._parse_answer(piece, self._stops.flush())
+
+    def _split(self, piece: Piece, splitter: ReasoningSplitter, token: int, text: str) -> None:
+        """The markers around reasoning count among its tokens."""
+        was_inside = splitter.inside
+        if self._think_token is not None and text.strip():
+            expected, self._think_token = self._think_token, None
+            if token != expected:
+                self._reasoning = None
+                self._add_spans(piece, [*splitter.feed("", "stop"), Span("text", text)])
+                return
+        self._add_spans(piece, splitter.feed(text))
+        piece.reasoning_tokens += was_inside or splitter.inside
+        if splitter.done:
+            self._reasoning = None
+
+    def _add_spans(self, piece: Piece, spans: list[Part]) -> None:
+        for span in spans:
+            assert isinstance(span, Span)
+            if span.kind == "text":
+                self._add_answer(piece, span.text)
+            elif self._rules.include_reasoning:
+                piece.add(span)
+
+    def _add_answer(self, piece: Piece, text: str) -> None:
+        if (stops := self._stops) is not None:
+            if stops.matched is not None:
+                return
+            text = stops.feed(text, enabled=self._count > self._rules.min_tokens)
+            if stops.matched is not None:
+                piece.finish, piece.stop_reason = "stop", stops.matched
+        self._parse_answer(piece, text)
+
+    def _parse_answer(self, piece: Piece, text: str) -> None:
+        if self._calls is not None:
+            for part in self._calls.feed(text):
+                piece.add(part)
+        elif piece._ordered is None:
+            piece.text += text
+        else:
+            piece.add(Span("text", text))
 
 
 class Transcript:
@@ -134,27 +185,32 @@ class Transcript:
     def __init__(self, index: int) -> None:
         self._whole = Piece(index, True, "", [], None, [])
         self._logprobs = LogprobRows()
-        self._text, self._reasoning = StringIO(), StringIO()
-        self._calls: list[tuple[CallDelta, StringIO]] = []
+        self._parts: list[tuple[Part, StringIO]] = []
+        self._last: str | int | None = None  # the last part's kind, or its call's index
 
     def add(self, piece: Piece) -> None:
         whole = self._whole
-        self._text.write(piece.text)
-        if piece.reasoning:
-            self._reasoning.write(piece.reasoning)
+        for part in piece.parts:
+            which, text = (
+                (part.kind, part.text) if isinstance(part, Span) else (part.index, part.arguments)
+            )
+            if which != self._last:
+                self._parts.append((part, StringIO()))
+                self._last = which
+            self._parts[-1][1].write(text)
         whole.tokens += piece.tokens
         whole.reasoning_tokens += piece.reasoning_tokens
         if piece.logprobs is not None:
             self._logprobs.extend(piece.logprobs)
             whole.logprobs = self._logprobs
             whole.offsets += piece.offsets
-        for call in piece.calls:
-            if call.id is not None:
-                self._calls.append((call, StringIO()))
-            self._calls[call.index][1].write(call.arguments)
         whole.finish, whole.stop_reason = piece.finish, piece.stop_reason
 
     def joined(self) -> Piece:
-        calls = [replace(call, arguments=written.getvalue()) for call, written in self._calls]
-        text, reasoning = self._text.getvalue(), self._reasoning.getvalue()
-        return replace(self._whole, text=text, reasoning=reasoning, calls=calls)
+        whole = replace(self._whole)
+        for part, written in self._parts:
+            if isinstance(part, Span):
+                whole.add(Span(part.kind, written.getvalue()))
+            else:
+                whole.add(replace(part, arguments=written.getvalue()))
+        return whole

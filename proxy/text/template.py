@@ -1,63 +1,75 @@
-"""Renders a conversation with the model's chat template."""
+"""Renders a conversation with the model's chat template, and finds the formats that it has."""
 
 import inspect
 import json
-import re
 from typing import Any
 
+from kvrelay.common.config import ModelInfo
 from kvrelay.common.errors import ConfigError
+from kvrelay.proxy.text import history
+from kvrelay.proxy.text.effort import Effort
+from kvrelay.proxy.text.formats import registry
+from kvrelay.proxy.text.formats.call_format import CallFormat
+from kvrelay.proxy.text.formats.reasoning import Thinking
+from kvrelay.proxy.text.history import Abilities, Json
 from kvrelay.proxy.text.invalid import InvalidRequest
-from kvrelay.proxy.text.reasoning import THINK_CLOSE, THINK_OPEN, Thinking
 from kvrelay.proxy.text.tokenizer import TextTokenizer
-from kvrelay.proxy.text.tool_calls import CALL_CLOSE, CALL_OPEN, CallFormat
-
-Json = dict[str, Any]
 
 _PROBE = "kvrelay_probe"
+_BARE_TOOL = {"description": "", "parameters": {"type": "object", "properties": {}}}
 
 
 class ChatTemplate:
     """What a template can do is found by rendering with it, once."""
 
-    def __init__(self, tokenizer: TextTokenizer, source: str | None, defaults: Json) -> None:
+    def __init__(self, tokenizer: TextTokenizer, source: str | None, model: ModelInfo) -> None:
         """`source` replaces the checkpoint's template. One of the two must exist."""
         self._pretrained = tokenizer.pretrained
         self._override = source
-        self.defaults = defaults
+        self.defaults = model.template_defaults
         # These would steer transformers itself, or even replace the template.
         arguments = inspect.signature(self._pretrained.apply_chat_template).parameters
         self.reserved = frozenset({*arguments, "self", "messages", "conversations"})
-        if reserved := sorted(self.reserved & defaults.keys()):
+        if reserved := sorted(self.reserved & self.defaults.keys()):
             raise ConfigError(
                 f"--default-chat-template-kwargs: {reserved[0]!r} is not a template's to set"
             )
         messages = [{"role": "user", "content": _PROBE}]
         try:
-            self._source: str = self._pretrained.get_chat_template(source)
+            source = str(self._pretrained.get_chat_template(source))
             shown = _PROBE in self._apply(messages, add_generation_prompt=True)
         except Exception as error:
             raise ConfigError(f"The chat template does not render: {error}") from error
         if not shown:
             raise ConfigError("The chat template leaves out the user's message.")
-        described = self._render_probe_tool()
-        self._takes_tools = _PROBE in described
-        untagged = self._takes_tools and CALL_OPEN not in described + self._source
-        self.call_format: CallFormat = "llama" if untagged else "hermes"
-        self.thinks = THINK_CLOSE in tokenizer.vocabulary.added or any(
-            sign in self._source for sign in (THINK_OPEN, THINK_CLOSE, "enable_thinking")
-        )
+        self._can = Abilities.of(self._try)
+        added = tokenizer.vocabulary.added
+        self.call_format, self.warning = self._choose_calls(source, added, model.tool_call_parser)
+        self.reasoning = registry.recognise_reasoning(source, added, model.reasoning_parser)
+        if self.call_format is registry.HARMONY_CALLS and self.reasoning is not registry.HARMONY:
+            if model.reasoning_parser:
+                raise ConfigError(
+                    f"--reasoning-parser {model.reasoning_parser} cannot read Harmony's channels, "
+                    "which hold this model's tool calls too. Leave the flag out"
+                )
+            self.reasoning = registry.HARMONY
+        own = registry.recognise_reasoning(source, added)
+        self.effort = Effort(self._try, self.reasoning or own, source, added)
 
-    def reads(self, variable: str) -> bool:
-        return re.search(rf"\b{variable}\b", self._source) is not None
+    @property
+    def summary(self) -> str:
+        reasoning = self.reasoning.names[0] if self.reasoning else registry.NO_REASONING
+        return f"Output formats: tool calls {self.call_format.names[0]}, reasoning {reasoning}"
 
-    def render(self, messages: list[Json], tools: list[Json], options: Json, *, offer: bool) -> str:
-        """Without `offer`, the model sees the calls made so far but is told of no tool."""
-        if tools and not self._takes_tools:
-            messages = _calls_as_text(messages)
-            if offer:
-                messages = _with_instructions(messages, _describe(tools))
-        elif tools and offer:
-            options = {**options, "tools": tools}
+    def render(self, messages: list[Json], tools: list[Json], options: Json) -> str:
+        """`tools` are the functions to tell the model of."""
+        if tools and not self._can.tools:
+            messages = history.with_instructions(messages, _describe(tools, self.call_format))
+        elif tools:
+            missing = {} if self._can.bare_tools else _BARE_TOOL
+            functions = [tool | (missing | tool) for tool in tools]
+            options = {**options, "tools": [{"type": "function", "function": f} for f in functions]}
+        messages = history.fit(messages, self._can, self.call_format)
         try:
             return self._apply(messages, **options)
         except Exception as error:  # a template is a program, and may raise anything
@@ -65,15 +77,40 @@ class ChatTemplate:
 
     def thinking(self, prompt: str, continued: str | None) -> Thinking:
         """The state in which a prompt leaves the reply. `continued` is the reply so far."""
-        if not self.thinks:
-            return "off"
-        if continued:
-            unclosed = continued.lstrip().startswith(THINK_OPEN) and THINK_CLOSE not in continued
-            return "open" if unclosed else "off"
-        end = prompt[-64:].rstrip()
-        if end.endswith(THINK_OPEN):
-            return "open"
-        return "off" if end.endswith(THINK_CLOSE) else "possible"
+        return self.reasoning.state_after(prompt, continued) if self.reasoning else "off"
+
+    def _choose_calls(
+        self, source: str, added: dict[str, int], parser: str
+    ) -> tuple[CallFormat, str | None]:
+        """The format, and a warning if the template does not show it."""
+        written = self._can.written_call
+        own = registry.recognise_calls(written, added)
+        # A template that asks for these tags but does not write calls itself.
+        asks_for_tags = self._can.tools and "<tool_call>" in source + written
+        if own is None and asks_for_tags and not self._can.calls:
+            own = registry.HERMES
+        if parser:
+            chosen = registry.recognise_calls(written, added, parser)
+            assert chosen is not None
+            if own in (None, chosen):
+                return chosen, None
+            assert own is not None
+            return chosen, (
+                f"--tool-call-parser is {parser}, but the chat template writes calls as "
+                f"{own.names[0]}. Calls in that format will come back as text."
+            )
+        if own is not None:
+            return own, None
+        if self._can.tools:
+            guess = registry.HERMES if asks_for_tags else registry.LLAMA_JSON
+            return guess, (
+                "The chat template's format of tool calls is not recognised. Replies are read as "
+                f"{guess.names[0]}, and other calls come back as text. See --tool-call-parser."
+            )
+        return registry.HERMES, (
+            "The chat template has no format of tool calls, so tools are described in the system "
+            "message, and the model is asked for hermes calls."
+        )
 
     def _apply(self, messages: list[Json], **options: Any) -> str:
         text: str = self._pretrained.apply_chat_template(
@@ -81,59 +118,27 @@ class ChatTemplate:
         )
         return text
 
-    def _render_probe_tool(self) -> str:
-        parameters = {"type": "object", "properties": {}}
-        function = {"name": _PROBE, "description": "A tool.", "parameters": parameters}
-        tools = [{"type": "function", "function": function}]
+    def _try(self, messages: list[Json], **options: Any) -> str:
         try:
-            return self._apply([{"role": "user", "content": "Hello"}], tools=tools)
-        except Exception:  # a template that fails on tools has no place for them
+            return self._apply(messages, add_generation_prompt=True, **options)
+        except Exception:
             return ""
 
 
 def find_template(
-    tokenizer: TextTokenizer, source: str | None, defaults: Json
+    tokenizer: TextTokenizer, source: str | None, model: ModelInfo
 ) -> ChatTemplate | None:
     """`source`, or else the checkpoint's template if it has one."""
     if source is None and not tokenizer.pretrained.chat_template:
         return None
-    return ChatTemplate(tokenizer, source, defaults)
+    return ChatTemplate(tokenizer, source, model)
 
 
-def _describe(tools: list[Json]) -> str:
-    listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-    example = _written_call("NAME", {"PARAMETER": "VALUE"})
+def _describe(tools: list[Json], call_format: CallFormat) -> str:
+    listing = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
+    example = call_format.write([("NAME", {"PARAMETER": "VALUE"})])
     return (
         f"These functions are available, one on each line:\n{listing}\n\n"
         f"To use one, reply in exactly this form:\n{example}\n"
         "Its result comes back in the next message. If none is needed, answer in plain text."
     )
-
-
-def _written_call(name: str, arguments: Any) -> str:
-    call = json.dumps({"name": name, "arguments": arguments}, ensure_ascii=False)
-    return f"{CALL_OPEN}\n{call}\n{CALL_CLOSE}"
-
-
-def _with_instructions(messages: list[Json], text: str) -> list[Json]:
-    first, *rest = messages
-    if first["role"] == "system":
-        return [{**first, "content": f"{first['content']}\n\n{text}"}, *rest]
-    return [{"role": "system", "content": text}, *messages]
-
-
-def _calls_as_text(messages: list[Json]) -> list[Json]:
-    """Earlier calls and their results, for a template that would drop them."""
-    turns: list[tuple[Json, list[str]]] = []
-    previous_role = None
-    for message in messages:
-        if message["role"] == "tool":
-            if previous_role != "tool":  # some templates insist that turns alternate
-                turns.append(({"role": "user"}, []))
-            turns[-1][1].append(f"<tool_response>\n{message['content']}\n</tool_response>")
-        else:
-            turn = dict(message)
-            calls = [_written_call(**call["function"]) for call in turn.pop("tool_calls", ())]
-            turns.append((turn, [turn["content"], *calls]))
-        previous_role = message["role"]
-    return [{**turn, "content": "\n".join(filter(None, parts))} for turn, parts in turns]

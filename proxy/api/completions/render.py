@@ -37,7 +37,7 @@ from kvrelay.proxy.api.requests import (
 )
 from kvrelay.proxy.backend import Generation
 from kvrelay.proxy.text.choices import Piece
-from kvrelay.proxy.text.tool_calls import CallDelta
+from kvrelay.proxy.text.parts import CallDelta
 
 
 class ChoicesRenderer(ABC):

@@ -34,8 +34,8 @@ from kvrelay.proxy.api.messages.signatures import sign
 from kvrelay.proxy.api.planner import Plan
 from kvrelay.proxy.api.requests import ChatRequest
 from kvrelay.proxy.backend import Generation
-from kvrelay.proxy.text.choices import Piece, Span
-from kvrelay.proxy.text.tool_calls import CallDelta
+from kvrelay.proxy.text.choices import Piece
+from kvrelay.proxy.text.parts import CallDelta, Span
 
 
 class MessageRenderer:

@@ -20,8 +20,8 @@ from kvrelay.proxy.api.responses.items import (
 )
 from kvrelay.proxy.api.responses.scoring import Scored, TextScorer
 from kvrelay.proxy.api.responses.store import Scores
-from kvrelay.proxy.text.choices import Piece, Span
-from kvrelay.proxy.text.tool_calls import CallDelta
+from kvrelay.proxy.text.choices import Piece
+from kvrelay.proxy.text.parts import CallDelta, Span
 
 # "summary" is reasoning, in the place where a client that asked for a summary looks for it.
 Kind = Literal["text", "reasoning", "summary", "call"]

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from kvrelay.common.protocol.request import Logprobs
 from kvrelay.common.protocol.vocabulary import Vocabulary
 from kvrelay.proxy.backend import Delta
-from kvrelay.proxy.text.choices import ChoiceReader, Piece, Span, TextRules
-from kvrelay.proxy.text.tool_calls import CallDelta
+from kvrelay.proxy.text.choices import ChoiceReader, Piece, TextRules
+from kvrelay.proxy.text.parts import CallDelta, Span
 
 Scored = list[tuple[int, Logprobs]]
 

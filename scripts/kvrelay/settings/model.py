@@ -13,10 +13,10 @@ from kvrelay.common.errors import ConfigError
 from kvrelay.common.models.spec import ModelSpec
 from kvrelay.proxy.api.parsing import check_nesting, convert
 from kvrelay.proxy.api.requests import SamplingFields
+from kvrelay.proxy.text.formats.registry import CALL_PARSERS, REASONING_PARSERS
 from kvrelay.proxy.text.invalid import InvalidRequest
 from kvrelay.proxy.text.template import find_template
 from kvrelay.proxy.text.tokenizer import TextTokenizer
-from kvrelay.settings import parsers
 from kvrelay.settings.options import flag
 
 JSON_FLAGS = frozenset(
@@ -77,11 +77,11 @@ class RequestOptions(Struct, frozen=True, kw_only=True):
     ] = None
     tool_call_parser: Annotated[
         str | None,
-        flag("Requests", f"{', '.join(parsers.TOOL_CALL_PARSERS)}. Default: the template's."),
+        flag("Requests", f"{', '.join(CALL_PARSERS)}. Default: the template's."),
     ] = None
     reasoning_parser: Annotated[
         str | None,
-        flag("Requests", f"{', '.join(parsers.REASONING_PARSERS)}. Default: the template's."),
+        flag("Requests", f"{', '.join(REASONING_PARSERS)}. Default: the template's."),
     ] = None
 
 
@@ -100,7 +100,7 @@ def find_model(
     source = _source(options)
     sampling = _sampling_overrides(requests)
     variables = _json_object(requests, "default_chat_template_kwargs")
-    parsers.check_names(requests.tool_call_parser, requests.reasoning_parser)
+    _check_parsers(requests)
     reads_template = bool(variables or requests.tool_call_parser or requests.reasoning_parser)
 
     from kvrelay.common.checkpoint.resolve import resolve_model  # transformers imports slowly
@@ -110,14 +110,18 @@ def find_model(
     model = resolve_model(name, dummy=dummy or checks_first, options=source)
     if check:
         check(model.spec)
-    if reads_template:
-        template = find_template(TextTokenizer(model), chat_template, variables)
-        if template is None:
-            raise ConfigError(
-                f"{name} has no chat template for --default-chat-template-kwargs, "
-                "--tool-call-parser or --reasoning-parser to apply to. Give --chat-template"
-            )
-        parsers.check_template(template, requests.tool_call_parser, requests.reasoning_parser)
+    for_template = {
+        "template_defaults": variables,
+        "tool_call_parser": requests.tool_call_parser or "",
+        "reasoning_parser": requests.reasoning_parser or "",
+    }
+    if reads_template and not find_template(
+        TextTokenizer(model), chat_template, replace(model, **for_template)
+    ):
+        raise ConfigError(
+            f"{name} has no chat template for --default-chat-template-kwargs, "
+            "--tool-call-parser or --reasoning-parser to apply to. Give --chat-template"
+        )
     if checks_first and not dummy:
         model = resolve_model(name, options=source)
 
@@ -128,9 +132,21 @@ def find_model(
         model,
         sampling_defaults=defaults,
         max_output_tokens=int(chosen.get("max_new_tokens", 0)) or None,
-        template_defaults=variables,
         seed=requests.seed,
+        **for_template,
     )
+
+
+def _check_parsers(options: RequestOptions) -> None:
+    for flag_name, name, known in (
+        ("--tool-call-parser", options.tool_call_parser, CALL_PARSERS),
+        ("--reasoning-parser", options.reasoning_parser, REASONING_PARSERS),
+    ):
+        if name and name not in known:
+            raise ConfigError(
+                f"{flag_name} {name} is not supported: kvrelay does not parse that format. "
+                f"It has {', '.join(known)}"
+            )
 
 
 def _source(options: ModelOptions) -> ModelSource:

@@ -17,7 +17,7 @@ from kvrelay.settings.model import ModelOptions, RequestOptions, find_model
 from kvrelay.settings.options import EngineOptions, WorkerOptions
 from kvrelay.settings.placement import Place
 from kvrelay.worker.leader import WorkerSpec
-from support.api.models import BARE_TEMPLATE, TAGGED_TEMPLATE
+from support.api.models import TAGGED_TEMPLATE
 from support.models.checkpoints import fp8_checkpoint, tiny_checkpoint
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 4096}
@@ -85,12 +85,9 @@ def test_an_override_may_add_a_key_that_is_read(checkpoint):
         ({"override_generation_config": {"top_p": 2}}, "config: top_p"),
         ({"override_generation_config": {"max_new_tokens": 0}}, "positive integer"),
         ({"default_chat_template_kwargs": {"chat_template": "x"}}, "not a template's to set"),
-        ({"tool_call_parser": "mistral"}, "does not parse that format"),
-        ({"reasoning_parser": "openai_gptoss"}, "does not parse that format"),
-        ({"tool_call_parser": "hermes", "template": BARE_TEMPLATE}, "parsed as llama3_json"),
-        ({"tool_call_parser": "llama3_json", "template": TAGGED_TEMPLATE}, "parsed as hermes"),
-        ({"reasoning_parser": "qwen3", "template": BARE_TEMPLATE}, "no <think> block"),
-        ({"reasoning_parser": "none", "template": TAGGED_TEMPLATE}, "always parsed"),
+        ({"tool_call_parser": "jamba"}, "does not parse that format. It has deepseek_v3, "),
+        ({"reasoning_parser": "granite"}, "does not parse that format"),
+        ({"tool_call_parser": "openai", "reasoning_parser": "qwen3"}, "Harmony's channels"),
     ],
 )
 def test_refusals(flags, cause):
@@ -98,9 +95,10 @@ def test_refusals(flags, cause):
         find(**flags)
 
 
-def test_a_parser_that_fits_the_template_changes_nothing():
-    tagged = find(template=TAGGED_TEMPLATE, tool_call_parser="hermes", reasoning_parser="qwen3")
-    assert tagged == find(template=BARE_TEMPLATE, tool_call_parser="llama3_json") == find()
+def test_the_parser_flags_reach_the_proxy():
+    model = find(tool_call_parser="mistral", reasoning_parser="none")
+    summary = Planner(model, TAGGED_TEMPLATE).template.summary
+    assert summary == "Output formats: tool calls mistral, reasoning none"
 
 
 def test_where_sampling_defaults_come_from(checkpoint, tmp_path):
@@ -124,7 +122,7 @@ def test_a_request_wins_over_the_default_template_variables_and_the_seed():
     model = find(default_chat_template_kwargs={"enable_thinking": False}, seed=1)
     asked = ({}, {"chat_template_kwargs": {"enable_thinking": True}}, {"reasoning_effort": "low"})
     plans = [plan(model, TAGGED_TEMPLATE, **fields) for fields in asked]
-    assert [one.rules.thinking for one in plans] == ["off", "possible", "possible"]
+    assert [one.rules.reasoning is not None for one in plans] == [False, True, True]
     assert len({one.prompts[0].sampling.seed for one in plans}) == 1
     assert plan(model, seed=5).prompts[0].sampling.seed == 5
     assert plan(find(seed=-1)).prompts[0].sampling.seed != plans[0].prompts[0].sampling.seed

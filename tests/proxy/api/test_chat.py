@@ -135,7 +135,8 @@ def test_a_given_template_replaces_the_checkpoints_and_may_refuse(api, serve_fak
     custom = serve_fake(api.model, chat_template=source)
     custom.whole(CHAT, chat_template_kwargs={"mark": "!"})
     assert custom.prompt_text() == "Hello!"
-    assert "one only" in custom.refused(CHAT, messages=HELLO * 2)["message"]
+    messages = [*HELLO, {"role": "assistant", "content": "Hi"}, *HELLO]
+    assert "one only" in custom.refused(CHAT, messages=messages)["message"]
 
 
 def test_without_a_template_only_chat_is_refused(api, serve_fake, tmp_path):

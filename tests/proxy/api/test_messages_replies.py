@@ -9,6 +9,7 @@ from anthropic.types.beta import BetaMessage
 from msgspec.structs import replace
 from pydantic import BaseModel
 
+from kvrelay.proxy.text.tool_calls import HELD_CHARS
 from support.api.fake_backend import Script
 from support.api.messages import BASE, TOOLS, MessagesClient, strictly
 from support.api.served import HELLO
@@ -122,6 +123,7 @@ def test_no_tokens_only_fills_the_cache(plain, api):
 def test_a_call_cut_anywhere_keeps_its_complete_values_and_can_be_sent_back(thinker, tagged):
     arguments = {"city": 'a"雪', "at": [12, {"b": None}]}
     call = json.dumps({"name": "weather", "arguments": arguments}, ensure_ascii=False)
+    call = call.replace('{"city', "{" + " " * HELD_CHARS + '"city')  # only a long call streams
     tagged.say(f"<tool_call>{call}</tool_call>")
     before = len(tagged.encode(f"<tool_call>{call[: call.index('city')]}"))
     inputs = []

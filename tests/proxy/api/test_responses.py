@@ -58,15 +58,16 @@ def test_reasoning_text_and_calls_are_items_in_order(client, tagged, per_read):
 
 
 def test_a_reply_cut_anywhere_is_incomplete_and_can_be_continued(client, tagged):
-    tagged.say(f"{THOUGHT}Wait.\n{OSLO}")
-    cut_kinds = set()
-    for limit in range(1, len(tagged.backend.script.tokens), 4):
+    city = "Oslo " * 60  # only a long call streams
+    tagged.say(f"{THOUGHT}Wait.\n{OSLO.replace('Oslo', city)}")
+    cut_kinds, length = set(), len(tagged.backend.script.tokens)
+    for limit in (*range(1, 24, 3), *range(length - 21, length, 4)):
         response = client.both(tools=TOOLS, max_output_tokens=limit)
         assert (response["status"], response["usage"]["output_tokens"]) == ("incomplete", limit)
         assert response["incomplete_details"] == {"reason": "max_output_tokens"}
         *earlier, last = response["output"]
         assert all(item["status"] == "completed" for item in earlier)
-        whole_call = last.get("arguments") == '{"city": "Oslo"}'
+        whole_call = last.get("arguments") == f'{{"city": "{city}"}}'
         assert last["status"] == ("completed" if whole_call else "incomplete")
         cut_kinds.add(last["type"])
         client.create(tools=TOOLS, previous_response_id=response["id"], max_output_tokens=1)
@@ -74,7 +75,7 @@ def test_a_reply_cut_anywhere_is_incomplete_and_can_be_continued(client, tagged)
 
 
 def test_a_call_that_a_stop_string_cuts_is_incomplete(client, tagged):
-    tagged.say(OSLO)
+    tagged.say(OSLO.replace("Oslo", "near " * 60 + "Oslo"))
     response = client.both(tools=TOOLS, stop="Oslo")
     assert (response["status"], response["output"][0]["status"]) == ("completed", "incomplete")
 
@@ -154,7 +155,7 @@ def test_the_package_parses_structured_text_and_calls(client, tagged):
     parsed = responses.parse(model="tiny", input="Where?", text_format=Place)
     assert parsed.output_parsed == Place(city="Oslo")
     assert "city" in tagged.backend.prompt.sampling.grammar
-    tagged.say(OSLO)
+    tagged.say(OSLO.replace('"Oslo"', " " * 300 + '"Oslo"'))  # long enough to stream
     tool = openai.pydantic_function_tool(Place, name="weather")
     with responses.stream(model="tiny", input="Where?", tools=[tool]) as stream:
         snapshots = [event.snapshot for event in stream if event.type.endswith("arguments.delta")]

@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from support.api.served import CHAT, CLOCK, HELLO, WEATHER
 
 TOOLS = [WEATHER, CLOCK]
@@ -38,12 +40,64 @@ def test_without_parallel_calls_only_the_first_is_given(tagged):
     assert called(choice) == [("weather", {"city": "Oslo"})]
 
 
-def test_a_call_cut_short_says_so_and_can_be_sent_back(tagged):
-    tagged.say(OSLO)
-    (choice,) = tagged.both(CHAT, tools=TOOLS, max_tokens=len(tagged.encode(OSLO)) - 6)
+def test_a_short_call_that_is_cut_is_left_out(tagged):
+    tagged.say(f"{NOW}\n{OSLO}")
+    length = len(tagged.encode(f"{NOW}\n{OSLO}")) - 6
+    (choice,) = tagged.both(CHAT, tools=TOOLS, max_tokens=length)
+    assert (choice["finish_reason"], called(choice)) == ("length", [("clock", {})])
+    assert not choice["message"]["content"]
+
+
+def test_a_long_call_streams_and_can_be_sent_back_when_cut(tagged):
+    text = OSLO.replace("Oslo", "Oslo " * 80)
+    tagged.say(text)
+    body = {"tools": TOOLS, "max_tokens": len(tagged.encode(text)) - 6}
+    chunks = tagged.events(CHAT, **body)[:-1]
+    assert sum("tool_calls" in chunk["choices"][0]["delta"] for chunk in chunks) > 10
+    (choice,) = tagged.both(CHAT, **body)
     assert choice["finish_reason"] == "length"
     tagged.whole(CHAT, tools=TOOLS, messages=with_results(choice["message"]))
-    assert "city" in tagged.prompt_text().partition("assistant")[2]
+    assert '{"city": "Oslo Oslo' in tagged.prompt_text().partition("assistant")[2]
+
+
+def test_a_call_that_ends_an_unclosed_thought_is_a_call(tagged):
+    tagged.say(f"<think>\nAsk.\n{OSLO}")
+    (choice,) = tagged.both(CHAT, tools=TOOLS)
+    assert called(choice) == [("weather", {"city": "Oslo"})]
+    assert choice["message"]["reasoning_content"] == "Ask."
+
+
+@pytest.mark.parametrize(
+    ("choice", "param"),
+    [
+        ({"type": "function"}, "tool_choice.function"),
+        ({"type": "function", "function": {"name": "other"}}, "tool_choice"),
+        ({"type": "allowed_tools"}, "tool_choice.allowed_tools"),
+        (
+            {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": []}},
+            "tool_choice",
+        ),
+    ],
+)
+def test_a_choice_that_cannot_be_met(api, choice, param):
+    assert api.refused(CHAT, tools=TOOLS, tool_choice=choice)["param"] == param
+
+
+@pytest.mark.parametrize("place", [0, 3, 4])
+@pytest.mark.parametrize("schema", [{"uniqueItems": True}, {"type": "string", "pattern": "("}])
+def test_a_tool_that_cannot_be_enforced_is_named(api, place, schema):
+    tools = [{"function": {"name": f"tool{i}"}} for i in range(5)]
+    parameters = {"properties": {"a": schema}, "required": ["a"]}
+    tools[place]["function"] |= {"strict": True, "parameters": parameters}
+    error = api.refused(CHAT, tools=tools)
+    assert error["message"].startswith(f"tools: the tool 'tool{place}': ")
+
+
+def test_strict_changes_no_token_of_the_prompt(tagged):
+    tagged.whole(CHAT, tools=TOOLS)
+    tokens = tagged.backend.prompt.tokens
+    tagged.whole(CHAT, tools=[{"function": {**t["function"], "strict": True}} for t in TOOLS])
+    assert tagged.backend.prompt.tokens == tokens
 
 
 def test_llama_calls(bare):

@@ -84,6 +84,16 @@ def test_strict_tools_bind_calls_and_leave_text_free(request, style):
     assert allowed(api, texts, tools=strict) == [True, True, True, False]
 
 
+@pytest.mark.parametrize("mode", ["auto", "required"])
+def test_allowed_tools_limit_calls_and_keep_the_prompt(tagged, mode):
+    tagged.whole(CHAT, tools=TOOLS, chat_template_kwargs={"enable_thinking": False})
+    tokens = tagged.backend.prompt.tokens
+    choice = {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": [CLOCK]}}
+    body = {"tools": TOOLS, "tool_choice": choice, "reasoning_effort": "none"}
+    assert allowed(tagged, [NOW, OSLO, "Hello"], **body) == [True, False, mode == "auto"]
+    assert tagged.backend.prompt.tokens == tokens
+
+
 def test_tools_beside_a_format_allow_either(tagged):
     assert allowed(tagged, [OSLO, FITS, "Hello"], tools=TOOLS, **BY_SCHEMA) == [True, True, False]
 

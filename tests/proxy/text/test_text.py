@@ -13,9 +13,7 @@ from kvrelay.common.checkpoint.tokenizer import load_tokenizer
 from kvrelay.common.errors import ConfigError
 from kvrelay.common.protocol.vocabulary import Vocabulary
 from kvrelay.proxy.text.detokenizer import Detokenizer, StopStrings
-from kvrelay.proxy.text.reasoning import ReasoningSplitter
 from kvrelay.proxy.text.tokenizer import TextTokenizer
-from kvrelay.proxy.text.tool_calls import CallRules, ToolCallParser
 from support.api.models import sentencepiece_tokenizer
 from support.models.checkpoints import SMOLLM, tiny_checkpoint
 
@@ -121,81 +119,3 @@ def test_stop_strings_against_brute_force():
         for piece in itertools.takewhile(lambda _: cutter.matched is None, pieces):  # noqa: B023
             result += cutter.feed(piece)
         assert result + cutter.flush() == (text[: min(ends)[1]] if ends else text)
-
-
-@pytest.mark.parametrize(
-    ("text", "reasoning", "content"),
-    [
-        ("<think>\nA <b>\n\nc\n</think>\n\nD\n</think>", "A <b>\n\nc", "D\n</think>"),
-        ("\n<think>\n\n</think>\n\nD", "", "D"),
-        ("<think>A\n</thin", "A\n</thin", ""),
-        (" <thing>", "", " <thing>"),
-        ("<thi", "", "<thi"),
-    ],
-)
-def test_reasoning_split_at_every_position(text, reasoning, content):
-    for pieces in splits(text):
-        splitter = ReasoningSplitter(opened=False)
-        parts = [splitter.feed(piece, final=False) for piece in pieces]
-        parts.append(splitter.feed("", final=True))
-        assert ["".join(side) for side in zip(*parts, strict=True)] == [reasoning, content], pieces
-
-
-NESTED = json.dumps({"a": {"b": [1, {"c": '}"\\ </tool_call> 세'}]}, "d": []}, ensure_ascii=False)
-
-
-def tagged(body: str) -> str:
-    return f"<tool_call>\n{body}\n</tool_call>"
-
-
-EMPTY_CALL = tagged('{"name": "f", "arguments": {}}')
-NESTED_CALL = tagged(f'{{"name": "g", "arguments": {NESTED}}}')
-
-CALL_CASES = [
-    ("hermes", EMPTY_CALL, "", [("f", "{}")]),
-    ("hermes", f"{EMPTY_CALL}\n{NESTED_CALL}\n", "", [("f", "{}"), ("g", NESTED)]),
-    ("hermes", f"If a <b, <{EMPTY_CALL}", "If a <b, <", [("f", "{}")]),
-    ("hermes", f"Wait.\n\n{NESTED_CALL} Done. ", "Wait. Done. ", [("g", NESTED)]),
-    ("hermes", tagged('{"arguments": {"a": 1}, "name": "f"}'), "", [("f", '{"a":1}')]),
-    ("hermes", tagged('{"name": "f"}'), "", [("f", "{}")]),
-    ("hermes", tagged('{"name": "f", "arguments": "{\\"a\\": 1}"}'), "", [("f", '{"a": 1}')]),
-    ("hermes", tagged('{"name": "f", "arguments": {"a": 1}'), "", [("f", '{"a": 1}')]),
-    ("hermes", '<tool_call>{"name": "f", "arguments": {"a": [1', "", [("f", '{"a": [1')]),
-    ("hermes", '<tool_call>{"name": "f", "argu', None, []),
-    ("hermes", tagged("no JSON") + tagged("{broken") + tagged('{"name": 1}'), None, []),
-    ("hermes", "Only text <tool \n", None, []),
-    ("llama", f' {{"name": "g", "parameters": {NESTED}}}', "", [("g", NESTED)]),
-    (
-        "llama",
-        '{"name": "f", "parameters": {}}; {"type": "function", "name": "g", "parameters": {}}\n',
-        "",
-        [("f", "{}"), ("g", "{}")],
-    ),
-    ("llama", '{"name": "Ada", "parameters": {}}', None, []),
-    ("llama", '{"age": 3} and {"name": "f", "parameters": {}}', None, []),
-    ("llama", " Text {}", None, []),
-]
-
-
-@pytest.mark.parametrize(("call_format", "text", "content", "calls"), CALL_CASES)
-def test_tool_calls_split_at_every_position(call_format, text, content, calls):
-    """A content of None means that the text must come through unchanged."""
-    for pieces in splits(text):
-        parser = ToolCallParser(CallRules(call_format, frozenset("fg"), parallel=True))
-        parts = [parser.feed(piece, final=False) for piece in pieces]
-        parts.append(parser.feed("", final=True))
-        deltas = [delta for _, some in parts for delta in some]
-        found = [
-            (first.name, "".join(delta.arguments for delta in deltas if delta.index == first.index))
-            for first in deltas
-            if first.id
-        ]
-        assert "".join(text for text, _ in parts) == (text if content is None else content), pieces
-        assert found == calls, pieces
-
-
-def test_arguments_and_plain_json_stream_before_they_end():
-    rules = CallRules("llama", frozenset("f"), parallel=True)
-    _, (delta,) = ToolCallParser(rules).feed('{"name": "f", "parameters": {"a', final=False)
-    assert (delta.name, delta.arguments) == ("f", '{"a')
-    assert ToolCallParser(rules).feed('{"age": 3', final=False) == ('{"age": 3', [])

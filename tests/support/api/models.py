@@ -42,13 +42,13 @@ def tagged_model(folder: Path) -> ModelInfo:
     tokenizer = AutoTokenizer.from_pretrained(tiny_checkpoint("llama"))
     tokenizer.add_tokens(["<think>", "</think>"])
     tokenizer.add_tokens(["<tool_call>", "</tool_call>"], special_tokens=True)
-    return _saved(tokenizer, TAGGED_TEMPLATE, folder)
+    return with_tokenizer(tokenizer, TAGGED_TEMPLATE, folder)
 
 
 def bare_model(folder: Path) -> ModelInfo:
     tokenizer = AutoTokenizer.from_pretrained(tiny_checkpoint("llama3"))
     tokenizer.add_tokens(["<|python_tag|>"], special_tokens=True)
-    return _saved(tokenizer, BARE_TEMPLATE, folder)
+    return with_tokenizer(tokenizer, BARE_TEMPLATE, folder)
 
 
 def sentencepiece_tokenizer(style: str) -> Tokenizer:
@@ -72,7 +72,9 @@ def sentencepiece_tokenizer(style: str) -> Tokenizer:
     return tokenizer
 
 
-def _saved(tokenizer: PreTrainedTokenizerFast, template: str, folder: Path) -> ModelInfo:
+def with_tokenizer(
+    tokenizer: PreTrainedTokenizerFast, template: str, folder: Path, **fields
+) -> ModelInfo:
     tokenizer.chat_template = template
     tokenizer.save_pretrained(folder)
     return replace(
@@ -80,4 +82,5 @@ def _saved(tokenizer: PreTrainedTokenizerFast, template: str, folder: Path) -> M
         tokenizer_dir=str(folder),
         tokenizer_digest=tokenizer_digest(folder),
         token_limit=len(tokenizer),
+        **fields,
     )

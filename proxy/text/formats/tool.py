@@ -1,0 +1,156 @@
+"""A tool's schema, as a format needs it whose arguments are not one JSON object.
+
+The schema is a client's, and is not checked here: any part of it may have any type.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import unquote
+
+Schema = dict[str, Any]
+
+_MAX_STEPS = 256  # references and unions followed for one value
+_ANNOTATIONS = frozenset(
+    (
+        *("$comment", "$defs", "$id", "$schema", "default", "definitions", "deprecated"),
+        *("description", "discriminator", "examples", "readOnly", "title", "writeOnly"),
+    )
+)
+_TEXT_KEYWORDS = frozenset({"type", "enum", "minLength", "maxLength"})
+_TYPE_NAMES: dict[type, str] = {
+    str: "string",
+    bool: "boolean",
+    int: "integer",
+    float: "number",
+    list: "array",
+    dict: "object",
+    type(None): "null",
+}
+
+
+@dataclass(slots=True, frozen=True)
+class Tool:
+    name: str
+    schema: Schema  # of an object
+    strict: bool = False
+
+    def parameter(self, key: str) -> Any:
+        """The schema of one argument, or None if the tool does not describe it."""
+        found = []
+        for branch in self.branches(self.schema):
+            if key in (listed := properties(branch)):
+                found.append(listed[key])
+            elif isinstance(other := branch.get("additionalProperties"), dict):
+                found.append(other)
+        return {"anyOf": found} if len(found) > 1 else found[0] if found else None
+
+    def branches(self, schema: Any) -> list[Schema]:
+        """Alternatives that together mean the schema, each with one `type` where that is known.
+
+        A reference or a union that cannot be taken apart exactly stays in its branch.
+        """
+        done: list[Schema] = []
+        pending = [schema]
+        for _ in range(_MAX_STEPS):
+            if not pending:
+                return done
+            one = pending.pop()
+            if one is False:
+                continue
+            one = one if isinstance(one, dict) else {}
+            one = {key: value for key, value in one.items() if key not in _ANNOTATIONS}
+            if (alternatives := self._alternatives(one)) is None:
+                done.append(one)
+            else:
+                pending += reversed(alternatives)
+        return [{"allOf": [schema]}]
+
+    def text_branches(self, schema: Any) -> list[Schema]:
+        """The branches of a value that is written as bare text; none for one written as JSON.
+
+        Bare text has no quotes to tell a string from a number, and a grammar can hold it only to
+        a length or a list. So a strict tool's other strings are written in quotes.
+        """
+        branches = self.branches(schema)
+        if self.strict:
+            exact = all(b.get("type") == "null" or is_plain_text(b) for b in branches)
+            return branches if exact else []
+        return branches if any(b.get("type", "string") == "string" for b in branches) else []
+
+    def standalone(self, schema: Any) -> Schema:
+        """A part of the tool's schema, with what its references need."""
+        part = schema if isinstance(schema, dict) else {"allOf": [schema]}
+        moved: Schema = _with_moved_references(part)
+        if moved == part:
+            return part
+        root = {key: value for key, value in self.schema.items() if key not in ("$id", "$schema")}
+        return {**moved, "$defs": {"tool": _with_moved_references(root)}}
+
+    def _alternatives(self, schema: Schema) -> list[Any] | None:
+        if "const" in schema and "enum" not in schema:
+            return [{**_without(schema, "const"), "enum": [schema["const"]]}]
+        for keyword in ("$ref", "allOf", "anyOf", *(() if self.strict else ("oneOf",))):
+            if keyword not in schema:
+                continue
+            value, beside = schema[keyword], _without(schema, keyword)
+            parts = [self._referenced(value)] if keyword == "$ref" else value
+            if not isinstance(parts, list) or not all(isinstance(p, dict) for p in parts):
+                return None
+            clashes = any(p.get(key, beside[key]) != beside[key] for p in parts for key in beside)
+            if (clashes and self.strict) or (keyword == "allOf" and len(parts) != 1):
+                return None
+            return [part | beside for part in parts[:_MAX_STEPS]]
+        types, values = schema.get("type"), schema.get("enum")
+        if isinstance(types, list):
+            return [{**schema, "type": name} for name in types[:8] if isinstance(name, str)]
+        if isinstance(values, list):
+            if types is None:
+                names = dict.fromkeys(_TYPE_NAMES[type(value)] for value in values)
+                return [{**schema, "type": name} for name in names]
+            if len(fitting := [value for value in values if fits(value, types)]) < len(values):
+                return [{**schema, "enum": fitting}] if fitting else []
+        if types is None and "properties" in schema:
+            return [{**schema, "type": "object"}]
+        return None
+
+    def _referenced(self, pointer: Any) -> Any:
+        if not isinstance(pointer, str) or pointer.partition("/")[0] != "#":
+            return None
+        node: Any = self.schema
+        for step in pointer.split("/")[1:]:
+            if isinstance(node, list):
+                node = {str(place): item for place, item in enumerate(node)}
+            key = unquote(step).replace("~1", "/").replace("~0", "~")
+            node = node.get(key) if isinstance(node, dict) else None
+        return node
+
+
+def properties(schema: Schema) -> Schema:
+    listed = schema.get("properties")
+    return listed if isinstance(listed, dict) else {}
+
+
+def fits(value: Any, type_name: Any) -> bool:
+    name = _TYPE_NAMES[type(value)]
+    return bool(name == type_name) or (
+        name in ("integer", "number") and type_name in ("integer", "number")
+    )
+
+
+def is_plain_text(branch: Schema) -> bool:
+    return branch.get("type") == "string" and branch.keys() <= _TEXT_KEYWORDS
+
+
+def _without(schema: Schema, keyword: str) -> Schema:
+    return {key: value for key, value in schema.items() if key != keyword}
+
+
+def _with_moved_references(node: Any) -> Any:
+    if isinstance(node, list):
+        return [_with_moved_references(item) for item in node]
+    if not isinstance(node, dict):
+        return node
+    moved = {key: _with_moved_references(value) for key, value in node.items()}
+    if isinstance(pointer := node.get("$ref"), str) and pointer.partition("/")[0] == "#":
+        moved["$ref"] = f"#/$defs/tool{pointer[1:]}"
+    return moved
