@@ -6,7 +6,6 @@ from typing import Any, Literal, get_args
 
 from msgspec import Struct, field
 
-from kvrelay.proxy.api.bodies import Rows
 from kvrelay.proxy.api.requests import Label
 from kvrelay.proxy.text.invalid import InvalidRequest
 
@@ -26,7 +25,7 @@ class InputText(Typed, tag="input_text"):
 class OutputText(Typed, tag="output_text", omit_defaults=False):
     text: str
     annotations: list[Any] | None = field(default_factory=list)
-    logprobs: Rows | None = field(default_factory=list)
+    logprobs: list[Any] | None = field(default_factory=list)  # on output, a LongJson array
 
 
 class OutputRefusal(Typed, tag="refusal"):

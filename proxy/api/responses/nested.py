@@ -23,8 +23,12 @@ Kind = TypeVar("Kind")
 _ITEMS: dict[str, Any] = {
     str(kind.__struct_config__.tag): kind for kind in (*ITEM_KINDS, ItemReference)
 }
-_PARTS = [kind.__struct_config__.tag for kind in get_args(Content)]
-_PARTS_FIELD = {MessageItem: "content", FunctionOutputItem: "output"}
+_TEXTS = [kind.__struct_config__.tag for kind in get_args(Content)]
+_PART_TYPES: dict[type, dict[str, list[str]]] = {
+    MessageItem: {"content": _TEXTS},
+    FunctionOutputItem: {"output": _TEXTS},
+    ReasoningItem: {"content": ["reasoning_text"], "summary": ["summary_text"]},
+}
 
 
 def check_type(given: object, served: Collection[str], param: str) -> None:
@@ -50,10 +54,11 @@ def decode_item(fields: dict[str, Any], param: str) -> Item | ItemReference:
         fields = {**fields, "type": "item_reference" if refers else "message"}
     check_type(fields["type"], _ITEMS, param)
     kind = _ITEMS[fields["type"]]
-    if (name := _PARTS_FIELD.get(kind)) and isinstance(parts := fields.get(name), list):
-        for i, part in enumerate(parts):
+    for name, served in _PART_TYPES.get(kind, {}).items():
+        parts = fields.get(name)
+        for i, part in enumerate(parts if isinstance(parts, list) else ()):
             if isinstance(part, dict):
-                check_type(part.get("type"), _PARTS, f"{param}.{name}[{i}]")
+                check_type(part.get("type"), served, f"{param}.{name}[{i}]")
     item: Item | ItemReference = _convert(fields, kind, param)
     return _with_its_text(item, param) if isinstance(item, ReasoningItem) else item
 

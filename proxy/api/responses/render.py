@@ -143,7 +143,9 @@ class ResponseRenderer:
 
 def _begun(request: ResponsesRequest, chat: ChatRequest, plan: Plan) -> ResponseObject:
     sampling = plan.prompts[0].sampling
-    text_format = request.text and request.text.format
+    text_format = (request.text and request.text.format) or TextFormat(type="text")
+    if text_format.type != "json_schema":
+        text_format = TextFormat(type=text_format.type)
     return ResponseObject(
         id=new_id(),
         created_at=int(time.time()),
@@ -159,7 +161,7 @@ def _begun(request: ResponsesRequest, chat: ChatRequest, plan: Plan) -> Response
         tool_choice=request.tool_choice or "auto",
         parallel_tool_calls=request.parallel_tool_calls is not False,
         max_tool_calls=request.max_tool_calls,
-        text=TextOptions(format=text_format or TextFormat(type="text"), verbosity="medium"),
+        text=TextOptions(format=text_format, verbosity="medium"),
         reasoning=replace(request.reasoning or ReasoningOptions(), experimental=None),
         top_logprobs=request.top_logprobs or 0,
         max_output_tokens=request.max_output_tokens,

@@ -169,6 +169,8 @@ def _tool(fields: dict[str, Any], param: str) -> Tool:
 
 def _tool_choice(choice: ResponsesToolChoice) -> ToolChoice:
     check_type(choice.type, ("function", "allowed_tools"), "tool_choice")
+    for name in ("mode", "tools") if choice.type == "function" else ("name",):
+        _only(getattr(choice, name), (), f"tool_choice.{name}")
     if choice.type == "function":
         return ToolChoice(type="function", function=_function_name(choice, "tool_choice"))
     if choice.mode is None or choice.tools is None:

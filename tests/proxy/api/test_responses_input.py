@@ -1,9 +1,11 @@
 """How a request for a response becomes a prompt, and what it refuses."""
 
+import json
+import random
 from pathlib import Path
 
 import pytest
-from openai.types.responses import input_token_count_params, response_create_params
+from openai.types.responses import Response, input_token_count_params, response_create_params
 
 from kvrelay.proxy.api import limits
 from kvrelay.proxy.api.parsing import convert
@@ -11,7 +13,7 @@ from kvrelay.proxy.api.requests import ToolChoice
 from kvrelay.proxy.api.responses.requests import REFUSED, ResponsesRequest
 from kvrelay.proxy.api.responses.translate import to_chat
 from support.api.models import TAGGED_TEMPLATE
-from support.api.responses import OSLO, RESPONSES, TOOLS, Responses
+from support.api.responses import OSLO, RESPONSES, TOOLS, Responses, checked
 from support.api.served import CHAT, CLOCK, HELLO, WEATHER
 
 # It shows all that a message can carry, so that nothing can be lost unseen.
@@ -291,6 +293,8 @@ HOSTED = {"type": "web_search"}
         ({"input": [{"content": "Hello"}]}, "input[0].role", "required"),
         ({"input": [{"role": "tool", "content": "Cold"}]}, "input[0].role", "'tool'"),
         ({"input": user({"type": "input_text"})}, "input[0].content[0].text", "required"),
+        ({"input": [{"type": "reasoning", "summary": [{}]}]}, "input[0].summary[0].type", "req"),
+        ({"tool_choice": {"type": "function", "mode": "auto"}}, "tool_choice.mode", "null"),
         ({"input": user("Hello")}, "input[0].content[0]", "object"),
         ({"input": [call("a") | {"namespace": "b"}]}, "input[0].namespace", "null"),
         (
@@ -334,6 +338,39 @@ def test_a_refusal_names_its_cause(api, fields, param, named):
             error = api.refused(path, **{"input": "Hello", **fields})
             assert error["param"] == param and named in error["message"]
     assert api.backend.generations == []
+
+
+def places(value):
+    if isinstance(value, dict | list):
+        for key in list(value) if isinstance(value, dict) else range(len(value)):
+            yield value, key
+            yield from places(value[key])
+
+
+def test_a_body_with_any_value_replaced_is_served_or_refused(client, showing):
+    showing.say(f"<think>Hm.</think>Wait.{OSLO}")
+    earlier = client.create(tools=TOOLS)
+    valid = json.dumps(
+        {
+            "input": [*ITEMS, {"id": earlier["output"][0]["id"]}, *earlier["output"]],
+            "previous_response_id": earlier["id"],
+            "tools": TOOLS,
+            "text": {"format": {"type": "text", "name": "a"}},
+            "reasoning": {"summary": "auto", "context": "current_turn"},
+            "metadata": {"run": "7"},
+            "truncation": "auto",
+        }
+    )
+    rng, statuses = random.Random(0), set()
+    for _ in range(150):
+        body = json.loads(valid)
+        holder, key = rng.choice(list(places(body)))
+        holder[key] = rng.choice([None, "", "message", 0, True, [], [[]], [{}], {}, {"type": {}}])
+        answer = showing.post(RESPONSES, **body)
+        statuses.add(answer.status_code)
+        if answer.is_success:
+            client.input_items(checked(Response, answer.text)["id"], limit=100)
+    assert statuses == {200, 400}
 
 
 def test_errors_of_the_shared_path_use_this_dialects_names(api):
