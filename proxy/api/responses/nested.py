@@ -39,7 +39,7 @@ def check_type(given: object, served: Collection[str], param: str) -> None:
         raise InvalidRequest(
             f"{name} is not supported; it may only be {' or '.join(served)}",
             f"{param}.type",
-            "unsupported_value",
+            "unsupported_parameter",
         )
 
 

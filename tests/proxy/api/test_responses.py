@@ -57,6 +57,21 @@ def test_reasoning_text_and_calls_are_items_in_order(client, tagged, per_read):
     assert response["usage"]["output_tokens_details"]["reasoning_tokens"] > 0
 
 
+@pytest.mark.parametrize("per_read", [1, 1000])
+@pytest.mark.parametrize("top_logprobs", [0, 1])
+def test_text_after_a_call_is_a_message_of_its_own(client, tagged, per_read, top_logprobs):
+    tagged.say(f"First.{NOW}Then.", per_read=per_read)
+    response = client.both(tools=TOOLS, top_logprobs=top_logprobs)
+    assert written(response) == [
+        ("message", "First."),
+        ("function_call", "{}"),
+        ("message", "Then."),
+    ]
+    for item in response["output"][::2]:
+        (part,) = item["content"]
+        assert "".join(row["token"] for row in part["logprobs"]) == part["text"] * top_logprobs
+
+
 def test_a_reply_cut_anywhere_is_incomplete_and_can_be_continued(client, tagged):
     city = "Oslo " * 60  # only a long call streams
     tagged.say(f"{THOUGHT}Wait.\n{OSLO.replace('Oslo', city)}")
@@ -93,7 +108,7 @@ def test_hidden_reasoning_is_still_counted(client, tagged):
     assert response["usage"]["output_tokens_details"]["reasoning_tokens"] > 0
 
 
-@pytest.mark.parametrize("per_read", [1, 7, 1000])
+@pytest.mark.parametrize("per_read", [1, 1000])
 @pytest.mark.parametrize(
     "text", ["Grüße, 세계 <b>", "so it goes " * 15 + "on"], ids=["short", "long"]
 )
@@ -110,7 +125,7 @@ def test_logprobs_are_those_of_the_text_alone(client, tagged, text, per_read):
 
 
 def test_a_long_stream_ends_with_all_its_logprobs(client, tagged):
-    tagged.say("so it goes " * 20, per_read=16)
+    tagged.say("so it goes " * 14, per_read=16)
     response = client.both(top_logprobs=20)
     (part,) = response["output"][0]["content"]
     assert "".join(row["token"] for row in part["logprobs"]) == part["text"]

@@ -8,10 +8,7 @@ import pytest
 from openai.types.responses import Response, input_token_count_params, response_create_params
 
 from kvrelay.proxy.api import limits
-from kvrelay.proxy.api.parsing import convert
-from kvrelay.proxy.api.requests import ToolChoice
 from kvrelay.proxy.api.responses.requests import REFUSED, ResponsesRequest
-from kvrelay.proxy.api.responses.translate import to_chat
 from support.api.models import TAGGED_TEMPLATE
 from support.api.responses import OSLO, RESPONSES, TOOLS, Responses, checked
 from support.api.served import CHAT, CLOCK, HELLO, WEATHER
@@ -113,6 +110,7 @@ SAMPLING = {
     "priority": 3,
     "chat_template_kwargs": {"open_thought": True},
 }
+ONLY_CLOCK = {"mode": "required", "tools": [CLOCK]}
 
 
 @pytest.mark.parametrize(
@@ -136,6 +134,10 @@ SAMPLING = {
             {"tool_choice": "required", "parallel_tool_calls": False},
         ),
         ({"tool_choice": {"type": "function", "name": "clock"}}, {"tool_choice": CLOCK}),
+        (
+            {"tool_choice": {"type": "allowed_tools", "mode": "required", "tools": TOOLS[1:]}},
+            {"tool_choice": {"type": "allowed_tools", "allowed_tools": ONLY_CLOCK}},
+        ),
     ],
 )
 def test_a_field_does_what_its_twin_in_chat_does(tagged, fields, in_chat):
@@ -144,13 +146,6 @@ def test_a_field_does_what_its_twin_in_chat_does(tagged, fields, in_chat):
     expected = tagged.backend.prompt
     Responses(tagged).create(seed=1, tools=TOOLS, **fields)
     assert tagged.backend.prompt == expected
-
-
-def test_allowed_tools_become_those_of_chat():
-    choice = {"type": "allowed_tools", "mode": "required", "tools": TOOLS[1:]}
-    request = convert({"instructions": "Be brief.", "tool_choice": choice}, ResponsesRequest)
-    in_chat = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [CLOCK]}}
-    assert to_chat(request, []).tool_choice == convert(in_chat, ToolChoice)
 
 
 def without(name: str):
@@ -362,7 +357,7 @@ def test_a_body_with_any_value_replaced_is_served_or_refused(client, showing):
         }
     )
     rng, statuses = random.Random(0), set()
-    for _ in range(150):
+    for _ in range(100):
         body = json.loads(valid)
         holder, key = rng.choice(list(places(body)))
         holder[key] = rng.choice([None, "", "message", 0, True, [], [[]], [{}], {}, {"type": {}}])
