@@ -1,5 +1,7 @@
 """Reads which calls a request allows, and which it demands."""
 
+from dataclasses import replace
+
 from kvrelay.proxy.api.parsing import check_nesting
 from kvrelay.proxy.api.requests import ChatRequest, Function, ToolChoice
 from kvrelay.proxy.text.formats.call_format import USUAL_NAME, CallFormat
@@ -7,6 +9,7 @@ from kvrelay.proxy.text.formats.tool import Tool
 from kvrelay.proxy.text.grammars import CallGrammar
 from kvrelay.proxy.text.invalid import InvalidRequest
 from kvrelay.proxy.text.parts import CallDelta
+from kvrelay.proxy.text.schemas import Budget, exact_schema
 from kvrelay.proxy.text.tool_calls import CallRules, ToolCallParser
 
 
@@ -35,10 +38,10 @@ def tool_use(
     restricted = len(tools) < len(offered) or any(tool.strict for tool in tools.values())
     if not (mode == "required" or restricted or has_format):
         return rules, None
-    for tool in tools.values():
-        if tool.schema["type"] != "object":
-            raise InvalidRequest(f"the parameters of {tool.name!r} must be an object", "tools")
-    return rules, CallGrammar(call_format, list(tools.values()), mode == "required", parallel)
+    budget = Budget()
+    tools = {name: _exact(tool, budget) for name, tool in tools.items()}
+    grammar = CallGrammar(call_format, list(tools.values()), mode == "required", parallel)
+    return replace(rules, tools=tools), grammar
 
 
 def _choice(request: ChatRequest, offered: list[str]) -> tuple[str, list[str], bool]:
@@ -61,6 +64,17 @@ def _tool(function: Function) -> Tool:
         # A function takes the parameters that it lists, unless its schema says otherwise.
         schema.setdefault("additionalProperties", False)
     return Tool(function.name, schema, bool(function.strict))
+
+
+def _exact(tool: Tool, budget: Budget) -> Tool:
+    if tool.schema["type"] != "object":
+        raise InvalidRequest(f"the parameters of {tool.name!r} must be an object", "tools")
+    try:
+        return replace(
+            tool, schema=exact_schema(tool.schema, lenient=not tool.strict, budget=budget)
+        )
+    except InvalidRequest as error:
+        raise InvalidRequest(f"the tool {tool.name!r}: {error.reason}", "tools") from None
 
 
 def _check_name(name: str, rules: CallRules) -> None:

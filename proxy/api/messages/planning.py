@@ -5,7 +5,6 @@ from dataclasses import replace
 from msgspec import structs
 
 from kvrelay.proxy.api import limits
-from kvrelay.proxy.api.messages.turns import late_system_as_user
 from kvrelay.proxy.api.planner import Capacity, Plan, Planner
 from kvrelay.proxy.api.requests import ChatRequest
 from kvrelay.proxy.text.invalid import InvalidRequest
@@ -52,10 +51,6 @@ def _plan(planner: Planner, chat: ChatRequest, capacity: Capacity) -> Plan:
         if error.param == "reasoning_effort" and chat.reasoning_effort not in (None, "none"):
             # Thinking is allowed, never demanded, so a model that cannot think just answers.
             return _plan(planner, structs.replace(chat, reasoning_effort=None), capacity)
-        late_system = any(message.role == "system" for message in chat.messages[1:])
-        if late_system and error.param == "messages" and error.code != _TOO_LONG:
-            messages = late_system_as_user(chat.messages)
-            return _plan(planner, structs.replace(chat, messages=messages), capacity)
         raise _in_own_names(error) from None
     if chat.max_tokens == 0:  # it only fills the prefix cache
         (prompt,) = plan.prompts

@@ -47,22 +47,6 @@ def neutral_messages(request: CountTokensRequest) -> list[Message]:
     return messages
 
 
-def late_system_as_user(messages: list[Message]) -> list[Message]:
-    """For a template that takes a system message only at the start.
-
-    Each stays in its place: moved to the start, it would undo the prefix cache in every turn.
-    """
-    changed = messages[: messages[0].role == "system"]
-    rest = messages[len(changed) :]
-    for spoken, some in itertools.groupby(rest, key=lambda one: one.role in ("system", "user")):
-        if spoken:
-            parts = [part for one in some if isinstance(one.content, list) for part in one.content]
-            changed.append(Message(role="user", content=parts))
-        else:
-            changed += some
-    return changed
-
-
 def _shown_turns(request: CountTokensRequest) -> Iterator[tuple[type, list[Placed]]]:
     """The role and the blocks of each turn that the model is to see."""
     system = _placed(request.system or [], "system")

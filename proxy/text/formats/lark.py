@@ -9,7 +9,7 @@ from llguidance import regex_to_lark
 
 from kvrelay.proxy.text.formats.tool import Schema, Tool, properties
 from kvrelay.proxy.text.invalid import InvalidRequest
-from kvrelay.proxy.text.schemas import Budget, schema_part
+from kvrelay.proxy.text.schemas import json_part
 
 Part = dict[str, Any]  # one entry of llguidance's list of grammars
 
@@ -29,7 +29,6 @@ class Lark:
         self._names: dict[str, str] = {}
         self._parts: list[Part] = []
         self._chars = 0
-        self._budget = Budget()  # for all the schemas together
 
     def serialised(self, start: str) -> str:
         source = "\n".join([f"start: {start}", *self._rules])
@@ -62,8 +61,7 @@ class Lark:
 
     def json(self, tool: Tool, schema: Any = None) -> str:
         """JSON that fits a part of the tool's schema, or else the whole."""
-        schema = tool.schema if schema is None else tool.standalone(schema)
-        return self.part(schema_part(schema, lenient=not tool.strict, budget=self._budget))
+        return self.part(json_part(tool.schema if schema is None else tool.standalone(schema)))
 
     def markup(self, before: str, text: str = "", after: str = "") -> str:
         """A format's own markers, around a name of the client's that is never a marker.

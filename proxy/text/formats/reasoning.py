@@ -61,7 +61,7 @@ class ReasoningFormat:
 
     def grammar(self, lark: Lark, thinking: Thinking) -> str:
         """What may come before the answer or the calls."""
-        thought = rf"{lark.text(self.closer)} /\n\n?/?"
+        thought = rf"{lark.text(self.closer)} /\n{{1,3}}/?"
         return thought if thinking == "open" else rf'("\n"? {lark.markup(self.opener)} {thought})?'
 
     def answer_grammar(self, lark: Lark, answer: str) -> str:

@@ -1,8 +1,11 @@
 """A tool's schema, as a format needs it whose arguments are not one JSON object.
 
-The schema is a client's, and is not checked here: any part of it may have any type.
+Under a grammar it is the result of `exact_schema`. Otherwise it is the client's, unchecked, and
+any part of it may have any type.
 """
 
+import json
+import re
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import unquote
@@ -10,6 +13,7 @@ from urllib.parse import unquote
 Schema = dict[str, Any]
 
 _MAX_STEPS = 256  # references and unions followed for one value
+_REFERENCE = re.compile(r'"#/\$defs/(\d+)"')
 _ANNOTATIONS = frozenset(
     (
         *("$comment", "$defs", "$id", "$schema", "default", "definitions", "deprecated"),
@@ -45,10 +49,7 @@ class Tool:
         return {"anyOf": found} if len(found) > 1 else found[0] if found else None
 
     def branches(self, schema: Any) -> list[Schema]:
-        """Alternatives that together mean the schema, each with one `type` where that is known.
-
-        A reference or a union that cannot be taken apart exactly stays in its branch.
-        """
+        """The schema's alternatives, each with one `type` where that is known."""
         done: list[Schema] = []
         pending = [schema]
         for _ in range(_MAX_STEPS):
@@ -63,7 +64,7 @@ class Tool:
                 done.append(one)
             else:
                 pending += reversed(alternatives)
-        return [{"allOf": [schema]}]
+        return [{"anyOf": [schema]}]
 
     def text_branches(self, schema: Any) -> list[Schema]:
         """The branches of a value that is written as bare text; none for one written as JSON.
@@ -78,26 +79,25 @@ class Tool:
         return branches if any(b.get("type", "string") == "string" for b in branches) else []
 
     def standalone(self, schema: Any) -> Schema:
-        """A part of the tool's schema, with what its references need."""
-        part = schema if isinstance(schema, dict) else {"allOf": [schema]}
-        moved: Schema = _with_moved_references(part)
-        if moved == part:
-            return part
-        root = {key: value for key, value in self.schema.items() if key not in ("$id", "$schema")}
-        return {**moved, "$defs": {"tool": _with_moved_references(root)}}
+        """A part of an exact schema, with the definitions that it refers to."""
+        part, needed = schema if isinstance(schema, dict) else {}, {}
+        pending = [part]
+        while pending:
+            for name in _REFERENCE.findall(json.dumps(pending.pop())):
+                if name not in needed and name in self.schema.get("$defs", ()):
+                    needed[name] = self.schema["$defs"][name]
+                    pending.append(needed[name])
+        return {**part, "$defs": needed} if needed else part
 
     def _alternatives(self, schema: Schema) -> list[Any] | None:
         if "const" in schema and "enum" not in schema:
             return [{**_without(schema, "const"), "enum": [schema["const"]]}]
-        for keyword in ("$ref", "allOf", "anyOf", *(() if self.strict else ("oneOf",))):
+        for keyword in ("$ref", "allOf", "anyOf", "oneOf"):
             if keyword not in schema:
                 continue
             value, beside = schema[keyword], _without(schema, keyword)
             parts = [self._referenced(value)] if keyword == "$ref" else value
             if not isinstance(parts, list) or not all(isinstance(p, dict) for p in parts):
-                return None
-            clashes = any(p.get(key, beside[key]) != beside[key] for p in parts for key in beside)
-            if (clashes and self.strict) or (keyword == "allOf" and len(parts) != 1):
                 return None
             return [part | beside for part in parts[:_MAX_STEPS]]
         types, values = schema.get("type"), schema.get("enum")
@@ -143,14 +143,3 @@ def is_plain_text(branch: Schema) -> bool:
 
 def _without(schema: Schema, keyword: str) -> Schema:
     return {key: value for key, value in schema.items() if key != keyword}
-
-
-def _with_moved_references(node: Any) -> Any:
-    if isinstance(node, list):
-        return [_with_moved_references(item) for item in node]
-    if not isinstance(node, dict):
-        return node
-    moved = {key: _with_moved_references(value) for key, value in node.items()}
-    if isinstance(pointer := node.get("$ref"), str) and pointer.partition("/")[0] == "#":
-        moved["$ref"] = f"#/$defs/tool{pointer[1:]}"
-    return moved

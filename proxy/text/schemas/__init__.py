@@ -13,30 +13,34 @@ from kvrelay.proxy.text.schemas.graph import build_graph
 from kvrelay.proxy.text.schemas.output import write_schema
 from kvrelay.proxy.text.schemas.sources import Document
 
-__all__ = ["Budget", "schema_part"]
+__all__ = ["Budget", "exact_schema", "json_part", "schema_part"]
 
 
 def schema_part(
-    schema: dict[str, Any],
-    *,
-    whitespace: str | None = None,
-    lenient: bool = False,
-    budget: Budget | None = None,
+    schema: dict[str, Any], *, whitespace: str | None = None, lenient: bool = False
 ) -> dict[str, Any]:
-    """Raises InvalidRequest, with no param. If `lenient`, what cannot be enforced is skipped.
+    return json_part(exact_schema(schema, lenient=lenient, budget=Budget()), whitespace)
 
-    Unless `whitespace` gives a pattern, the only free space is one after `,` and `:`. Given the
-    freedom, a small model writes blank lines until it runs out of tokens.
+
+def exact_schema(schema: dict[str, Any], *, lenient: bool, budget: Budget) -> dict[str, Any]:
+    """Raises InvalidRequest, with no param. If `lenient`, what cannot be enforced is skipped.
 
     All the schemas of one request should share a `budget`.
     """
-    document = Document(schema, lenient=lenient, budget=budget or Budget())
+    document = Document(schema, lenient=lenient, budget=budget)
     try:
         root = all_of([document.source((), schema)])
-        rewritten = write_schema(root, build_graph(root, document), document.budget)
+        return write_schema(root, build_graph(root, document), budget)
     except RecursionError:
         raise InvalidRequest(TOO_COMPLEX) from None
+
+
+def json_part(exact: dict[str, Any], whitespace: str | None = None) -> dict[str, Any]:
+    """Unless `whitespace` gives a pattern, the only free space is one after `,` and `:`.
+
+    Given the freedom, a small model writes blank lines until it runs out of tokens.
+    """
     options: dict[str, Any] = {"whitespace_pattern": whitespace}
     if whitespace is None:
         options = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
-    return {"json_schema": {**rewritten, "x-guidance": options}}
+    return {"json_schema": {**exact, "x-guidance": options}}

@@ -194,7 +194,7 @@ def test_a_late_system_turn_keeps_its_place_where_the_template_refuses_it(serve_
     {%- endfor %}"""
     strict = MessagesClient(serve_fake(api.model, chat_template=template))
     strict.prompt(system="a", messages=[user("b"), system("c"), assistant("d"), system("e")])
-    assert strict.api.prompt_text() == "system: a|user: b\nc|assistant: d|user: e|"
+    assert strict.api.prompt_text() == "system: a|user: b\n\nc|assistant: d|user: e|"
 
 
 def test_a_system_turn_can_change_the_effort(client):

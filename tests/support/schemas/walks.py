@@ -34,9 +34,9 @@ def _vocabulary() -> LLTokenizer:
     return LLTokenizer(TokenizerWrapper(_Bytes()))
 
 
-def compiled(part: dict) -> LLMatcher:
+def compiled(*parts: dict) -> LLMatcher:
     limits = LLParserLimits(verbose_errors=False)
-    matcher = LLMatcher(_vocabulary(), json.dumps({"grammars": [part]}), log_level=0, limits=limits)
+    matcher = LLMatcher(_vocabulary(), json.dumps({"grammars": parts}), log_level=0, limits=limits)
     if not matcher.is_error():
         matcher.compute_bitmask()
     if matcher.is_error():

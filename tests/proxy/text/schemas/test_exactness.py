@@ -11,7 +11,7 @@ import jsonschema
 import pytest
 
 from kvrelay.proxy.text.invalid import InvalidRequest
-from kvrelay.proxy.text.schemas import Budget, schema_part
+from kvrelay.proxy.text.schemas import Budget, exact_schema, schema_part
 from support.schemas.random_schemas import random_pattern, random_schema
 from support.schemas.walks import Refused, allows, allows_text, answers, compiled
 
@@ -186,7 +186,7 @@ def chained(count: int) -> dict:
 )
 def test_a_costly_schema_runs_out_of_its_budget(schema):
     with pytest.raises(InvalidRequest, match="too complex"):
-        schema_part(schema, budget=Budget(0.05))
+        exact_schema(schema, lenient=False, budget=Budget(0.05))
 
 
 def test_large_ordinary_schemas_stay_small():
