@@ -6,9 +6,11 @@ value that the client's schema forbids, and none that cannot be finished.
 
 from typing import Any
 
+import msgspec
+
 from kvrelay.proxy.text.invalid import InvalidRequest
 from kvrelay.proxy.text.schemas.branches import all_of
-from kvrelay.proxy.text.schemas.budget import TOO_COMPLEX, Budget
+from kvrelay.proxy.text.schemas.budget import MAX_SCHEMA_CHARS, TOO_COMPLEX, Budget
 from kvrelay.proxy.text.schemas.graph import build_graph
 from kvrelay.proxy.text.schemas.output import write_schema
 from kvrelay.proxy.text.schemas.sources import Document
@@ -29,6 +31,8 @@ def exact_schema(schema: dict[str, Any], *, lenient: bool, budget: Budget) -> di
     """
     document = Document(schema, lenient=lenient, budget=budget)
     try:
+        if len(msgspec.json.encode(schema).decode()) > MAX_SCHEMA_CHARS:
+            raise InvalidRequest(f"the schema is longer than {MAX_SCHEMA_CHARS} characters")
         root = all_of([document.source((), schema)])
         return write_schema(root, build_graph(root, document), budget)
     except RecursionError:

@@ -5,6 +5,7 @@ import time
 from kvrelay.proxy.text.invalid import InvalidRequest
 
 REWRITE_CPU_S = 2.0
+MAX_SCHEMA_CHARS = 256 << 10  # which keeps the work between two checks short
 TOO_COMPLEX = "the schema is too complex; use fewer alternatives, patterns or definitions"
 
 

@@ -16,6 +16,7 @@ from kvrelay.proxy.text.schemas.branches import (
     declared_kinds,
     listing,
 )
+from kvrelay.proxy.text.schemas.budget import TOO_COMPLEX
 from kvrelay.proxy.text.schemas.numbers import is_writable, number_shapes
 from kvrelay.proxy.text.schemas.objects import object_shapes
 from kvrelay.proxy.text.schemas.rivals import Rivals
@@ -25,6 +26,8 @@ from kvrelay.proxy.text.schemas.strings import string_shapes
 
 Graph = dict[AllOf, list[Shape]]
 
+_MAX_CHARS = 4 << 20
+_CHARS_OF_A_VALUE = 8
 _NUMBERS = frozenset({"integer", "fraction"})
 _CONDITIONAL = "write the cases as an `anyOf`"
 # By keyword: the kinds of value that it is about, and what to use in its place.
@@ -75,6 +78,7 @@ def children(schema: dict[str, Any]) -> Iterator[AllOf]:
 class _Builder:
     def __init__(self, document: Document) -> None:
         self._budget = document.budget
+        self._chars = 0
         self._expander = Expander()
         self._rivals = Rivals(self._expander, self._budget)
 
@@ -84,7 +88,18 @@ class _Builder:
             for part in _by_type(branch):
                 self._budget.check()
                 if (narrowed := self._rivals.avoid(part)) is not None:
-                    yield from self._of_one_type(narrowed)
+                    for shape in self._of_one_type(narrowed):
+                        self._count(shape.schema)
+                        yield shape
+
+    def _count(self, value: Any) -> None:
+        """Shapes share their strings, so writing them out could take far more than making them."""
+        self._chars += len(value) if isinstance(value, str) else _CHARS_OF_A_VALUE
+        if self._chars > _MAX_CHARS:
+            raise InvalidRequest(TOO_COMPLEX)
+        if isinstance(value, dict | list):
+            for one in [*value, *value.values()] if isinstance(value, dict) else value:
+                self._count(one)
 
     def _of_one_type(self, branch: Branch) -> list[Shape]:
         if branch.scalars is not None:

@@ -56,8 +56,8 @@ class Numbers:
             return bound
         if self.step:
             return sign * (sign * bound // self.step + 1) * self.step
-        digits = math.floor(math.log10(abs(bound))) if bound else -6
-        return bound + sign * Fraction(10) ** (digits - 12)
+        size = math.log10(abs(bound.numerator)) - math.log10(bound.denominator) if bound else -6
+        return bound + sign * Fraction(10) ** (math.floor(size) - 12)
 
 
 def exact(number: int | float) -> Fraction:

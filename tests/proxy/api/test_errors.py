@@ -50,7 +50,7 @@ BAD_ON_BOTH = [
     (schema({"type": "nothing"}), "response_format"),
     (schema({"$ref": "#/$defs/missing"}), "response_format"),
     (schema({"type": "array", "uniqueItems": True}), "response_format"),
-    (schema({"const": "x" * limits.MAX_GRAMMAR_CHARS}), "response_format"),
+    (schema({"description": "x" * limits.MAX_GRAMMAR_CHARS}), "response_format"),
     (schema(DEEP), "response_format"),
     ({**JSON_OBJECT, "min_tokens": 1}, "min_tokens"),
     ({**JSON_OBJECT, "ignore_eos": True}, "ignore_eos"),

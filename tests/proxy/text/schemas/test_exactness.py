@@ -131,6 +131,7 @@ def test_no_comma_comes_when_no_key_is_left():
         ("minItems", "2"),
         ("multipleOf", 0),
         ("minimum", 1e30),
+        pytest.param("exclusiveMinimum", 10**400, id="past a double"),
         ("uniqueItems", True),
         ("contains", {}),
         ("minProperties", 2),
@@ -180,13 +181,19 @@ def chained(count: int) -> dict:
         {"properties": {str(i): {"pattern": f"^(?!.*a.{{7}}{i}$)"} for i in range(3000)}},
         {"enum": ["a" * 100], "pattern": "^(a?|b?){90}c"},
         chained(40),
-        chained(5000),
+        chained(2000),
     ],
     ids=["product", "pairs", "automata", "backtracking", "doubling", "chain"],
 )
 def test_a_costly_schema_runs_out_of_its_budget(schema):
     with pytest.raises(InvalidRequest, match="too complex"):
         exact_schema(schema, lenient=False, budget=Budget(0.05))
+
+
+def test_a_short_schema_cannot_become_a_huge_grammar():
+    schema = {"const": "x" * 100_000, "anyOf": [{"minLength": i} for i in range(1000)]}
+    with pytest.raises(InvalidRequest, match="too complex"):
+        schema_part(schema)
 
 
 def test_large_ordinary_schemas_stay_small():
