@@ -22,7 +22,7 @@ BESIDE = {"tool_choice": {"tools": [TOOL]}, "top_logprobs": {"logprobs": True}}
 CONTENT = {
     "schema": [{"type": "object"}],
     "parameters": [{"type": "object"}],
-    "tools": [{"type": "custom", "custom": {"name": "1"}}],
+    "tools": [TOOL, {"type": "custom", "custom": {"name": "1"}}],
 }
 
 
