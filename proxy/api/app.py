@@ -76,6 +76,8 @@ def create_app(
         lifespan=lifespan,
     )
     app.supervisor = supervisor
+    template = frontend.planner.template
+    app.state.formats = template.formats if template else None
     schemas = Schemas(app, config, access)
     completions.add_routes(app, frontend, schemas)
     messages.add_routes(app, frontend, schemas)

@@ -41,10 +41,8 @@ class Frontend:
     def __init__(self, config: ApiConfig, backend: Backend) -> None:
         self.config = config
         self.planner = Planner(config.model, config.chat_template)
-        if template := self.planner.template:
-            logger.info("%s", template.summary)
-            if template.warning:
-                logger.warning("%s", template.warning)
+        if (template := self.planner.template) and template.warning:
+            logger.warning("%s", template.warning)
         self.threads = Threads()
         self._backend = backend
 

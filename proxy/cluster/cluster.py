@@ -59,6 +59,7 @@ class Cluster:
         """`post` returns False if the peer has disconnected. `defer` calls its argument soon."""
         self.config = config
         self.started = False
+        self.formats: dict[str, str] | None = None  # of calls and reasoning, only to describe them
         self.awaiting_workers = 0  # requests that cannot be checked or admitted until one is ready
         self.counters = Counter(dict.fromkeys(COUNTERS, 0))
         # From a random start, so that no id repeats one that an earlier proxy gave a worker.
@@ -167,6 +168,7 @@ class Cluster:
         return {
             "model": self.config.model.name,
             "max_model_len": self.workers.max_model_len,
+            "formats": self.formats,
             "workers": [worker.describe() for worker in workers],
             "links": [link.describe() for link in self.links.by_id.values()],
             "requests_open": self.dispatcher.admitted,

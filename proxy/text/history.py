@@ -4,6 +4,7 @@ Templates differ in what they refuse or silently drop. `Abilities.of` finds that
 conversations, and `fit` then changes only what this template would not take.
 """
 
+import itertools
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -20,6 +21,9 @@ Render = Callable[..., str]  # messages, and variables; gives nothing where the 
 # Templates look for reasoning under any of these.
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 
+# A small model copies a result that stands in tags, and without the last line it calls again.
+_RESULT = "The function {} returned: {}"
+_AFTER_RESULTS = "If that is enough, now answer in plain text."
 _MAX_REPAIRED_CHARS = 1 << 20  # the parser holds the GIL
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "Any."}}}
 _TOOL = {"name": "offered", "description": "Does nothing.", "parameters": _PARAMETERS}
@@ -220,19 +224,15 @@ def _one_call_a_turn(messages: list[Json]) -> list[Json]:
 
 def _calls_as_text(messages: list[Json], call_format: CallFormat) -> list[Json]:
     """Earlier calls and their results, for a template that would drop them."""
-    turns: list[tuple[Json, list[str]]] = []
-    previous_role = None
-    for message in messages:
-        if message["role"] == "tool":
-            if previous_role != "tool":
-                turns.append(({"role": "user"}, []))
-            turns[-1][1].append(f"<tool_response>\n{message['content']}\n</tool_response>")
-        else:
-            turn = dict(message)
+    turns = []
+    for are_results, some in itertools.groupby(messages, lambda one: one["role"] == "tool"):
+        if are_results:
+            results = [_RESULT.format(one.get("name", "call"), one["content"]) for one in some]
+            turns.append({"role": "user", "content": "\n\n".join([*results, _AFTER_RESULTS])})
+            continue
+        for turn in map(dict, some):
             functions = [call["function"] for call in turn.pop("tool_calls", ())]
             calls = [(function["name"], function["arguments"]) for function in functions]
-            written = call_format.write(calls) if calls else ""
-            text = call_format.lead.join(filter(None, (turn["content"], written)))
-            turns.append((turn, [text]))
-        previous_role = message["role"]
-    return [{**turn, "content": "\n".join(parts)} for turn, parts in turns]
+            texts = (turn["content"], call_format.write(calls) if calls else "")
+            turns.append({**turn, "content": call_format.lead.join(filter(None, texts))})
+    return turns

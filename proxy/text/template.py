@@ -57,9 +57,10 @@ class ChatTemplate:
         self.effort = Effort(self._try, self.reasoning or own, source, added)
 
     @property
-    def summary(self) -> str:
+    def formats(self) -> dict[str, str]:
+        """By the names that the flags take."""
         reasoning = self.reasoning.names[0] if self.reasoning else registry.NO_REASONING
-        return f"Output formats: tool calls {self.call_format.names[0]}, reasoning {reasoning}"
+        return {"tool_calls": self.call_format.names[0], "reasoning": reasoning}
 
     def render(self, messages: list[Json], tools: list[Json], options: Json) -> str:
         """`tools` are the functions to tell the model of."""

@@ -209,9 +209,10 @@ def test_the_summary_shows_ranks_hosts_and_8_bit_types(capsys):
         "block_bytes": 1 << 20,
     }
     cluster = {"workers": [worker], "links": [], "max_model_len": 4096}
+    cluster["formats"] = {"tool_calls": "glm47", "reasoning": "qwen3"}
     api = ApiConfig(model=resolve_model("shape:tiny", dummy=True), served_model_names=("m",))
     print_summary(cluster, api, "http://127.0.0.1:8000", None)
     output = " ".join(capsys.readouterr().out.split())
     assert "w1 decode far 41 2 cuda:2,3 triton 16,384 tokens, 1,024 MiB" in output
     assert "Weights: int8" in output and "--join" not in output
-    assert "Arithmetic: bfloat16 KV cache: fp8" in output
+    assert "Arithmetic: bfloat16 KV cache: fp8 Formats: tool calls glm47, reasoning qwen3" in output

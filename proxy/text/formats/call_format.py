@@ -145,7 +145,7 @@ def argument_objects(tool: Tool) -> list[Schema]:
 
 def unlisted_keywords(schema: Schema) -> list[str]:
     """The keywords of an object that writing its listed properties does not satisfy."""
-    known = _OBJECT_KEYWORDS
-    if schema.get("propertyNames") == {"type": "string"}:
-        known |= {"propertyNames"}
-    return sorted(schema.keys() - known)
+    other = schema.keys() - _OBJECT_KEYWORDS
+    if schema.get("minProperties", 0) <= len(schema.get("required", ())):
+        other -= {"minProperties"}
+    return sorted(other)

@@ -109,6 +109,8 @@ class Tool:
                 return [{**schema, "type": name} for name in names]
             if len(fitting := [value for value in values if fits(value, types)]) < len(values):
                 return [{**schema, "enum": fitting}] if fitting else []
+            if types == "null" or (types == "boolean" and set(values) == {True, False}):
+                return [_without(schema, "enum")]
         if types is None and "properties" in schema:
             return [{**schema, "type": "object"}]
         return None

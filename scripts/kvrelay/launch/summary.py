@@ -31,6 +31,7 @@ def print_summary(
         shown = ("id", "role", "host", "pid", "device", "kernels", "arithmetic", "blocks_total")
         listed = [{name: worker[name] for name in shown} for worker in workers]
         more = {"max_model_len": cluster["max_model_len"], "workers": listed}
+        more["formats"] = cluster.get("formats")
         log.info("serving", extra={"fields": fields | more})
         for notice in notices:
             log.warning("%s", notice)
@@ -46,6 +47,10 @@ def print_summary(
     matmuls = "int8 matmuls, and otherwise " if workers[0]["quantization"] == "w8a8" else ""
     console.print(f"Arithmetic: {matmuls}{workers[0]['arithmetic']}")
     console.print(f"KV cache: {workers[0]['kv_dtype']}")
+    if formats := cluster.get("formats"):
+        console.print(
+            f"Formats: tool calls {formats['tool_calls']}, reasoning {formats['reasoning']}"
+        )
     if join_address is None:
         console.print("To let more workers join by address, start with KVRELAY_CLUSTER_SECRET set.")
     else:

@@ -94,6 +94,7 @@ async def _serve(spec: ProxySpec, observer: "Observer") -> None:
         if spec.http.log_requests:
             supervisor.on_ended.append(log_request)
         app = create_app(spec.api, service, supervisor)
+        service.cluster.formats = app.state.formats
         add_admin_routes(app, service.cluster)
         monitor = add_observe_routes(
             app, service.cluster, model_name=model_name, stopping=supervisor.stopping

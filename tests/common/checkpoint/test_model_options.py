@@ -97,8 +97,8 @@ def test_refusals(flags, cause):
 
 def test_the_parser_flags_reach_the_proxy():
     model = find(tool_call_parser="mistral", reasoning_parser="none")
-    summary = Planner(model, TAGGED_TEMPLATE).template.summary
-    assert summary == "Output formats: tool calls mistral, reasoning none"
+    formats = Planner(model, TAGGED_TEMPLATE).template.formats
+    assert formats == {"tool_calls": "mistral", "reasoning": "none"}
 
 
 def test_where_sampling_defaults_come_from(checkpoint, tmp_path):

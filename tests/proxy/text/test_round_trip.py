@@ -173,8 +173,7 @@ def parts_of(rules, pieces):
 @each_family
 def test_the_template_chooses_the_formats(family):
     template = chat_for(family.template).planner.template
-    calls, reasoning = family.formats.split()
-    assert template.summary == f"Output formats: tool calls {calls}, reasoning {reasoning}"
+    assert list(template.formats.values()) == family.formats.split()
     assert template.warning is None
 
 

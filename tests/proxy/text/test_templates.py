@@ -1,7 +1,5 @@
 """What every real template shows of a conversation, and how each is told to think."""
 
-import logging
-
 import pytest
 from tokenizers import AddedToken
 from transformers import PreTrainedTokenizerFast
@@ -140,10 +138,9 @@ def test_a_model_that_decides_for_itself_is_kept_from_thinking_by_a_ban():
     ],
 )
 def test_start_up_names_the_format_and_warns(serve_fake, caplog, name, flag, chosen, warning):
-    with caplog.at_level(logging.INFO, "kvrelay.proxy.api"):
-        serve_fake(chat_with(source_of(name), tool_call_parser=flag).model)
-    summary, *warnings = (r for r in caplog.records if r.name.startswith("kvrelay.proxy.api"))
-    assert f"tool calls {chosen}," in summary.getMessage()
+    api = serve_fake(chat_with(source_of(name), tool_call_parser=flag).model)
+    assert api.app.state.formats["tool_calls"] == chosen
+    warnings = [one for one in caplog.records if one.name.startswith("kvrelay.proxy.api")]
     assert [warning in record.getMessage() for record in warnings] == [True] * bool(warning)
 
 
