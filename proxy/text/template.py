@@ -136,10 +136,11 @@ def find_template(
 
 
 def _describe(tools: list[Json], call_format: CallFormat) -> str:
-    listing = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
-    example = call_format.write([("NAME", {"PARAMETER": "VALUE"})])
+    """Small models are touchy about this wording. Try a change on SmolLM2-1.7B's tool loops."""
+    example = call_format.write([("function_name", {"parameter": "value"})])
     return (
-        f"These functions are available, one on each line:\n{listing}\n\n"
-        f"To use one, reply in exactly this form:\n{example}\n"
-        "Its result comes back in the next message. If none is needed, answer in plain text."
+        "You are an assistant that can call functions. You have these tools:\n"
+        f"<tools>{json.dumps(tools, ensure_ascii=False)}</tools>\n\n"
+        "If no tool fits the request, answer in plain text. "
+        f"Otherwise call the tool, in exactly this form:\n{example}"
     )

@@ -146,7 +146,7 @@ def test_start_up_names_the_format_and_warns(serve_fake, caplog, name, flag, cho
 
 def test_a_template_with_no_tools_describes_them_in_the_chosen_format():
     chat = chat_with(source_of("smollm2"), tool_call_parser="qwen3_xml")
-    assert "<function=NAME>" in chat.prompt(HELLO, tools=[WEATHER])
+    assert "<function=function_name>" in chat.prompt(HELLO, tools=[WEATHER])
 
 
 @pytest.mark.parametrize("style", ["strip", "metaspace"])
