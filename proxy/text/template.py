@@ -137,6 +137,13 @@ def find_template(
 
 def _describe(tools: list[Json], call_format: CallFormat) -> str:
     """Small models are touchy about this wording. Try a change on SmolLM2-1.7B's tool loops."""
+    # Where `properties` leads a schema, they write it into their arguments too.
+    tools = [
+        {**tool, "parameters": {"type": "object", **tool["parameters"]}}
+        if "parameters" in tool
+        else tool
+        for tool in tools
+    ]
     example = call_format.write([("function_name", {"parameter": "value"})])
     return (
         "You are an assistant that can call functions. You have these tools:\n"
