@@ -288,6 +288,7 @@ class Planner:
                 rules,
                 reasoning=kind,
                 reasoning_opened=thinking == "open",
+                has_grammar=has_grammar,
                 think_token=self._reasoning_markers.get(kind.opener) if by_token else None,
                 include_reasoning=request.include_reasoning is not False,
             )

@@ -32,7 +32,8 @@ def tool_use(
         return None, None
     tools = {name: offered[name] for name in names}
     earlier = sum(len(message.tool_calls or ()) for message in request.messages)
-    rules = CallRules(call_format, tools, parallel, earlier)
+    # An answer in a format may spell out a call's marker in one of its strings.
+    rules = CallRules(call_format, tools, parallel, earlier, after_text=not has_format)
     for name in tools:
         _check_name(name, rules)
     restricted = len(tools) < len(offered) or any(tool.strict for tool in tools.values())

@@ -1,7 +1,7 @@
 """The one pipeline from a choice's tokens to its text, reasoning and tool calls."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from io import StringIO
 
 from kvrelay.common.protocol.request import Logprobs
@@ -30,6 +30,7 @@ class TextRules:
     reasoning_opened: bool = False  # by the prompt
     think_token: int | None = None  # if set, a reply has reasoning only if it starts with this
     include_reasoning: bool = True
+    has_grammar: bool = False
     calls: CallRules | None = None
 
 
@@ -46,7 +47,7 @@ class Piece:
     finish: str | None = None
     stop_reason: str | int | None = None  # a string means that the backend must be told to stop
     reasoning: str = ""
-    calls: Sequence[CallDelta] = ()
+    calls: list[CallDelta] = field(default_factory=list)
     reasoning_tokens: int = 0  # of `tokens`
     _ordered: list[Part] | None = None  # None while there is only text
 
@@ -62,7 +63,7 @@ class Piece:
         append(ordered, part)
         if isinstance(part, CallDelta):
             if ordered[-1] is part:
-                self.calls = [*self.calls, part]
+                self.calls.append(part)
         elif part.kind == "text":
             self.text += part.text
         else:
@@ -73,7 +74,7 @@ class ChoiceReader:
     """Detokenises, takes out reasoning, applies stop strings, and then takes out tool calls."""
 
     __slots__ = (
-        *("_calls", "_chars", "_count", "_detokenizer"),
+        *("_answering", "_calls", "_chars", "_count", "_detokenizer"),
         *("_reasoning", "_rules", "_stops", "_strip_space", "_think_token"),
     )
 
@@ -83,8 +84,13 @@ class ChoiceReader:
         self._stops = StopStrings(rules.stop, include=rules.include_stop) if rules.stop else None
         self._reasoning = None
         if rules.reasoning is not None:
-            opened = rules.reasoning_opened
-            self._reasoning = ReasoningSplitter(rules.reasoning, rules.calls, opened=opened)
+            self._reasoning = ReasoningSplitter(
+                rules.reasoning,
+                rules.calls,
+                opened=rules.reasoning_opened,
+                has_grammar=rules.has_grammar,
+            )
+        self._answering = False  # the splitter's last span was of the answer
         self._calls = ToolCallParser(rules.calls) if rules.calls else None
         self._strip_space = rules.strip_space
         self._think_token = rules.think_token
@@ -99,7 +105,7 @@ class ChoiceReader:
         if self._calls is not None and piece.finish is not None:
             for part in self._calls.feed("", piece.finish):
                 piece.add(part)
-            if piece.finish == "stop" and self._calls.calls:
+            if piece.finish == "stop" and self._calls.made_calls:
                 piece.finish = "tool_calls"
         return piece
 
@@ -157,8 +163,20 @@ class ChoiceReader:
             assert isinstance(span, Span)
             if span.kind == "text":
                 self._add_answer(piece, span.text)
-            elif self._rules.include_reasoning:
-                piece.add(span)
+            else:
+                if self._answering:
+                    self._end_message(piece)
+                if self._rules.include_reasoning:
+                    piece.add(span)
+            self._answering = span.kind == "text"
+
+    def _end_message(self, piece: Piece) -> None:
+        """In Harmony, reasoning may follow text or a call. No part of those may come after it."""
+        if self._stops is not None:
+            self._parse_answer(piece, self._stops.flush())
+        if self._calls is not None:
+            for part in self._calls.feed("", "stop"):
+                piece.add(part)
 
     def _add_answer(self, piece: Piece, text: str) -> None:
         if (stops := self._stops) is not None:
@@ -207,7 +225,7 @@ class Transcript:
         whole.finish, whole.stop_reason = piece.finish, piece.stop_reason
 
     def joined(self) -> Piece:
-        whole = replace(self._whole)
+        whole = replace(self._whole, calls=[])
         for part, written in self._parts:
             if isinstance(part, Span):
                 whole.add(Span(part.kind, written.getvalue()))

@@ -9,9 +9,17 @@ from kvrelay.proxy.text.tool_calls import CallRules
 class ReasoningSplitter:
     __slots__ = ("_reader", "_scanner", "_thoughts", "done")
 
-    def __init__(self, kind: ReasoningFormat, calls: CallRules | None, *, opened: bool) -> None:
+    def __init__(
+        self,
+        kind: ReasoningFormat,
+        calls: CallRules | None,
+        *,
+        opened: bool,
+        has_grammar: bool = False,
+    ) -> None:
         self._scanner = Scanner()
-        self._thoughts = Thoughts(calls.format if calls else None, calls.tools if calls else {})
+        call_format, tools = (calls.format, calls.tools) if calls else (None, {})
+        self._thoughts = Thoughts(call_format, tools, has_grammar=has_grammar)
         self._reader = kind.read(self._scanner, self._thoughts, opened=opened)
         self._thoughts.inside = opened
         self.done = False  # all further text is the answer

@@ -19,19 +19,21 @@ class CallRules:
     tools: Mapping[str, Tool]
     parallel: bool = True  # if not, calls after the first are dropped
     earlier_calls: int = 0  # in the conversation
+    after_text: bool = True  # if not, a reply that starts with text has no calls
 
 
 class _Reply(Calls):
     """Collects a reply's text and calls."""
 
-    def __init__(self, rules: CallRules, scanner: Scanner) -> None:
+    def __init__(self, rules: CallRules) -> None:
         super().__init__(rules.tools)
         self._rules = rules
-        self._scanner = scanner
+        self.scanner = Scanner()
         self.parts: list[Part] = []
         self.count = 0
         self.sure = False  # that the text being read is a call
         self.streaming = False
+        self.broken = False  # a call was sent whose arguments were never finished
         self._name = self._held = ""
         self._space: list[str] = []  # held, since a call may follow
         self._after_text = False
@@ -73,7 +75,14 @@ class _Reply(Calls):
         self.settle()
 
     def settle(self) -> None:
-        self._scanner.mark()
+        self.scanner.mark()
+
+    def give_up(self) -> None:
+        """What was being read is no call. It becomes text, unless a part of it has been sent."""
+        if not self.streaming:
+            self.text(self.scanner.since_mark())
+        elif self._rules.parallel or self.count == 1:
+            self.broken = True
 
     def _start(self) -> None:
         self.end_text(before_call=True)
@@ -91,34 +100,41 @@ class ToolCallParser:
     """What looked like a call and was none comes out as text. One that is cut off is left out."""
 
     def __init__(self, rules: CallRules) -> None:
-        self._scanner = Scanner()
-        self._reply = _Reply(rules, self._scanner)
-        self._reader = _read(rules.format, self._scanner, self._reply)
+        self._rules = rules
+        self._reply = _Reply(rules)
+        self._reader = _read(rules, self._reply)
 
     @property
-    def calls(self) -> int:
-        return self._reply.count
+    def made_calls(self) -> bool:
+        """Whether there are calls, and all of them are whole."""
+        return self._reply.count > 0 and not self._reply.broken
 
     def feed(self, text: str, finish: str | None = None) -> list[Part]:
-        """The new text and calls, in order."""
+        """The new text and calls, in order. Text after a `finish` is read as a new message."""
         reply = self._reply
-        self._scanner.add(text)
+        reply.scanner.add(text)
         next(self._reader)
         if finish is not None:
             cut_off = finish == "length" and reply.sure
             if not cut_off:
-                self._scanner.closed = True
+                reply.scanner.closed = True
                 next(self._reader, None)
             reply.end_text(before_call=cut_off)
+            reply.scanner = Scanner()
+            self._reader = _read(self._rules, reply)
         parts, reply.parts = reply.parts, []
         return parts
 
 
-def _read(call_format: CallFormat, scanner: Scanner, reply: _Reply) -> Step[None]:
+def _read(rules: CallRules, reply: _Reply) -> Step[None]:
+    call_format, scanner = rules.format, reply.scanner
     if call_format.bare_starts:
         reply.text((yield from scanner.space()))
         if (yield from scanner.ahead(*call_format.bare_starts)):
             yield from _read_calls(call_format, scanner, reply)
+    if not (rules.after_text or reply.count or (yield from scanner.ahead(*call_format.openers))):
+        while (yield from scanner.peek()):
+            reply.text(scanner.take_rest())
     while (yield from scanner.until(call_format.openers, reply.text)):
         reply.sure = True
         yield from _read_calls(call_format, scanner, reply)
@@ -129,7 +145,6 @@ def _read_calls(call_format: CallFormat, scanner: Scanner, reply: _Reply) -> Ste
     try:
         yield from call_format.read(scanner, reply)
     except Malformed:
-        if not reply.streaming:
-            reply.text(scanner.since_mark())
+        reply.give_up()
     scanner.since_mark()
     reply.sure = reply.streaming = False

@@ -27,9 +27,9 @@ class Calls:
         self.tools = tools
 
     def begin(self, name: str, *, marked: bool = True) -> Tool:
-        """Where no marker has said that this is a call, only a tool's name does.
+        """Starts a call. Raises Malformed for an unknown name, unless a marker came before it.
 
-        Otherwise any name is passed on, so that the client can tell the model of its mistake.
+        A marked call to an unknown tool is passed on, so that the client can correct the model.
         """
         if name not in self.tools and not (marked and USUAL_NAME.fullmatch(name)):
             raise Malformed
@@ -42,7 +42,7 @@ class Calls:
         """The call is whole."""
 
     def settle(self) -> None:
-        """What has been read is markup, even if no call follows."""
+        """The text read so far is markup, and must not come back as text if the rest is broken."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,15 +84,18 @@ class CallFormat(ABC):
         if not (yield from scanner.accept(self.section[0].strip())):
             yield from self._read_framed(scanner, calls)
             return
-        stray: list[str] = []
         # Where a call has no markers of its own, the last opener is the start of its name's tag.
         opener = self.call[0].strip() or self.openers[-1]
-        closer, found = self.section[1].strip(), False
-        while (yield from scanner.until((opener, closer), stray.append)) == opener:
+        closer = self.section[1].strip()
+        # Words among the calls are dropped. Without a call or the closer after them, they are text.
+        stray: list[str] = []
+        found = False
+        while (end := (yield from scanner.until((opener, closer), stray.append))) == opener:
             yield from self._read_framed(scanner, calls)
-            found = True
-        yield from scanner.accept(closer)
-        if not found and "".join(stray).strip():
+            stray, found = [], True
+        yield from scanner.accept(end)
+        text = "".join(stray).strip()
+        if text and not (found and (end or closer.startswith(text))):
             raise Malformed
 
     def write(self, calls: Sequence[Call]) -> str:
@@ -143,8 +146,15 @@ def argument_objects(tool: Tool) -> list[Schema]:
     return branches
 
 
+def bare_key(key: str, chars: re.Pattern[str]) -> str:
+    """A parameter's name, for a format that has no quotes and reads it as a run of `chars`."""
+    if key != key.strip() or not chars.fullmatch(key):
+        raise InvalidRequest(f"the parameter {key!r} cannot be written in this model's format")
+    return key
+
+
 def unlisted_keywords(schema: Schema) -> list[str]:
-    """The keywords of an object that writing its listed properties does not satisfy."""
+    """The keywords of an object's schema that `Lark.members` does not enforce."""
     other = schema.keys() - _OBJECT_KEYWORDS
     if schema.get("minProperties", 0) <= len(schema.get("required", ())):
         other -= {"minProperties"}

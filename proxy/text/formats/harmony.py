@@ -15,6 +15,7 @@ _NEXT = f"{_END}{_START}assistant"
 _FINAL, _COMMENTARY = f"{_CHANNEL}final{_MESSAGE}", f"{_CHANNEL}commentary"
 _RECIPIENT = re.compile(r"to=([^\s<]+)")
 _CHANNEL_NAME = re.compile(r"<\|channel\|>\s*(\w*)")
+_ENDS = (_END, _CALL + _START)
 _IN_STRING = (r"\\", r"\"", '"')
 _CALL_OPENER = f"{_START}assistant to=functions."
 
@@ -34,7 +35,7 @@ class HarmonyChannels(ReasoningFormat):
         return "off" if continued else "possible"
 
     def grammar(self, lark: Lark, thinking: Thinking) -> str:
-        return f"({lark.markup(self.opener)} {lark.text(_NEXT, (_END,))})?"
+        return f"({lark.markup(self.opener)} {lark.text(_NEXT, _ENDS)})?"
 
     def answer_grammar(self, lark: Lark, answer: str) -> str:
         return f"{lark.markup(_FINAL)} {answer}"
@@ -57,17 +58,21 @@ class HarmonyChannels(ReasoningFormat):
 def _read_body(scanner: Scanner, header: str, thoughts: Thoughts) -> Step[None]:
     recipient = found[1] if (found := _RECIPIENT.search(header)) else "assistant"
     name = recipient.removeprefix("functions.")
-    ends = (_END, _CALL + _START)
+    channel = _CHANNEL_NAME.findall(header)[-1:]
+    if thoughts.has_grammar and channel == ["final"]:
+        # The grammar allows no later message, so a marker in this one is only spelled-out text.
+        while (yield from scanner.peek()):
+            thoughts.answer(scanner.take_rest())
+        return
     if thoughts.call_format and (name != recipient or name in thoughts.tools):
         thoughts.answer(f"{_CALL_OPENER}{name}{_MESSAGE}")
-        while (end := (yield from scanner.until((*ends, '"'), thoughts.answer))) == '"':
+        while (end := (yield from scanner.until((*_ENDS, '"'), thoughts.answer))) == '"':
             yield from _copy_string(scanner, thoughts)
     else:
         # A message to a tool that was not offered, such as `python`, is not for the user.
-        analysis = _CHANNEL_NAME.findall(header)[-1:] == ["analysis"]
-        thoughts.inside = analysis or recipient != "assistant"
+        thoughts.inside = channel == ["analysis"] or recipient != "assistant"
         write = thoughts.reasoning if thoughts.inside else thoughts.answer
-        end = yield from scanner.until(ends, write)
+        end = yield from scanner.until(_ENDS, write)
         thoughts.inside = False
     yield from scanner.accept(end)
 
@@ -97,10 +102,16 @@ class HarmonyCalls(HeadedCalls):
     call: tuple[str, str] = (_CALL_OPENER, "")
     head: tuple[str, str] = ("", _MESSAGE)
 
+    def tool_name(self, written: str) -> str:
+        """In a message's header, a space ends the recipient."""
+        return "".join(written.split()[:1])
+
     def grammar(self, lark: Lark, call: str, *, parallel: bool, free_text: bool) -> str:
         if not free_text:
             return call
-        preamble = f"{lark.markup(_COMMENTARY + _MESSAGE)} {lark.text(_NEXT, (_END,))}"
+        preamble = (
+            f"{lark.markup(_COMMENTARY + _MESSAGE)} {lark.text(_NEXT, (*_ENDS, *self.openers))}"
+        )
         return f"({preamble})? ({call} | {lark.markup(_FINAL)} {lark.text(avoid=self.openers)})"
 
     def call_grammar(self, lark: Lark, tool: Tool) -> str:

@@ -56,7 +56,7 @@ def _read_object(scanner: Scanner, calls: Calls, marked: bool) -> Step[None]:
         elif marked or key in ("type", "id"):
             yield from read_value(scanner)
         else:
-            raise Malformed  # an answer that is merely JSON does not wait for its last brace
+            raise Malformed  # at once, so that an answer in JSON streams
         yield from scanner.space()
         if not (yield from scanner.accept(",")):
             break
@@ -82,7 +82,7 @@ def _read_string(scanner: Scanner) -> Step[str]:
 def _as_object(value: str) -> str:
     """Arguments that are null or in quotes."""
     if value.startswith('"'):
-        value = as_json(json.loads(value).encode(errors="replace").decode() or "{}") or ""
+        value = as_json(json.loads(value) or "{}") or ""
     if not value.startswith(("{", "null")):
         raise Malformed
     return "{}" if value == "null" else value

@@ -16,6 +16,10 @@ Part = dict[str, Any]  # one entry of llguidance's list of grammars
 ANY_TEXT = "/(?s:.*)/"
 MAX_CHARS = 256 << 10
 
+# Unlike ANY_TEXT, this lets llguidance see at once that nothing can follow a banned marker. It
+# would otherwise try every length that `maxLength` allows, and fail in the middle of a reply.
+_ANY_BYTES = r"(~/[^\s\S]/)"
+
 
 class Lark:
     """Its methods return expressions, and add the rules that those refer to."""
@@ -66,8 +70,8 @@ class Lark:
     def markup(self, before: str, text: str = "", after: str = "") -> str:
         """A format's own markers, around a name of the client's that is never a marker.
 
-        The lexer takes the longest match, and cannot go back. So text that touches is one literal,
-        except for a leading line break, with which another alternative may end.
+        llguidance's lexer takes the longest match and cannot go back, so adjacent text is joined
+        into one literal. A leading line break stays apart, as a shorter alternative may end there.
         """
         if before.startswith("\n"):
             return rf'"\n" {self.markup(before[1:], text, after)}'
@@ -83,7 +87,7 @@ class Lark:
         """Text that matches the terminal `body` and holds nothing to `avoid`, then `closer`."""
         spelled, *rest = self._splitter.split(closer, maxsplit=1)
         if banned := [marker for marker in (closer.strip(), *avoid) if marker]:
-            body = f"({body}) & ~({ANY_TEXT} ({' | '.join(map(literal, banned))}) {ANY_TEXT})"
+            body = f"({body}) & ~({ANY_TEXT} ({' | '.join(map(literal, banned))}) {_ANY_BYTES})"
         terminal = f"({body}) {literal(spelled) if spelled else ''}"
         return f"{self.named(terminal, lambda: terminal, 'T')} {self.markup(''.join(rest))}"
 
@@ -122,7 +126,7 @@ class Lark:
             raise InvalidRequest(f"makes a grammar longer than {MAX_CHARS} characters")
 
 
-def text_terminal(branch: Schema) -> str:
+def text_terminal(branch: Schema, ends: Sequence[str]) -> str:
     """The strings that a schema's `enum` and lengths allow, with no quotes or escapes."""
     least, most = (
         value if type(value := branch.get(keyword)) is int else ""
@@ -132,6 +136,9 @@ def text_terminal(branch: Schema) -> str:
     values = branch.get("enum")
     if not (isinstance(values, list) and values):
         return length
+    for end in ends:
+        if any(end in str(value) for value in values):
+            raise InvalidRequest(f"a value with {end!r} cannot be written in this model's format")
     return f"({' | '.join(literal(str(value)) for value in values)}) & {length}"
 
 

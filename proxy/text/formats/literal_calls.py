@@ -10,6 +10,7 @@ from kvrelay.proxy.text.formats.call_format import (
     CallFormat,
     Calls,
     argument_objects,
+    bare_key,
     unlisted_keywords,
 )
 from kvrelay.proxy.text.formats.json_calls import HeadedCalls, ObjectCalls, dumps, read_objects
@@ -21,6 +22,7 @@ from kvrelay.proxy.text.formats.values import GEMMA_QUOTE, copy_value, quoted
 _FUNCTION = re.compile(r"[\w.:/-]*")
 _KEYWORD = re.compile(r"[^=(),\n]*")
 _ANY_KEY = r"/[A-Za-z_][A-Za-z0-9_]{0,63}/"
+_GEMMA_KEY = re.compile(r"""[^:,{}<\s"']+""")
 _SEMICOLONS = re.compile(r"[;\s]*")
 _PYTHON_STRING = r"""/"([^"\\\n]|\\[\\'"nrt])*"|'([^'\\\n]|\\[\\'"nrt])*'/"""
 _ALL_TYPES = ("string", "number", "boolean", "null", "array", "object")
@@ -63,7 +65,8 @@ class _Notation(ABC):
         own = [self._own(branch) for branch in branches]
         rest = [branch for branch, rule in zip(branches, own, strict=True) if rule is None]
         if not any(own) or any(one.get("type") in (None, "array", "object") for one in rest):
-            return self._lark.json(self._tool, schema)  # two ways to open a bracket would clash
+            # All as JSON: the lexer could not choose between its bracket and this notation's.
+            return self._lark.json(self._tool, schema)
         if rest:
             own.append(self._lark.json(self._tool, {"anyOf": rest}))
         return " | ".join(filter(None, own))
@@ -122,13 +125,13 @@ class _Gemma(_Notation):
     def string(self, schema: Schema) -> str | None:
         if self._tool.strict and not is_plain_text(schema):
             return None
-        text = self._lark.text(GEMMA_QUOTE, body=text_terminal(schema))
+        text = self._lark.text(GEMMA_QUOTE, body=text_terminal(schema, [GEMMA_QUOTE]))
         return f"{self._lark.markup(GEMMA_QUOTE)} {text}"
 
     def key(self, key: str | None) -> str:
         if key is None:
             return f'{_ANY_KEY} ":"'
-        return literal(f"{key if re.fullmatch(r'[^:,{}< ]+', key) else quoted(key)}:")
+        return literal(f"{key if _GEMMA_KEY.fullmatch(key) else quoted(key)}:")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -216,7 +219,7 @@ class PythonCalls(CallFormat):
         python = _Python(lark, tool)
 
         def member(key: str | None, schema: Any) -> str:
-            head = f'{_ANY_KEY} "="' if key is None else literal(f"{key}=")
+            head = f'{_ANY_KEY} "="' if key is None else literal(f"{bare_key(key, _KEYWORD)}=")
             return f"{head} {python.value(schema)}"
 
         forms = (
@@ -268,7 +271,10 @@ class _LlamaCalls(CallFormat):
 
 @dataclass(frozen=True, kw_only=True)
 class LlamaJson(_LlamaCalls, ObjectCalls):
-    pass
+    def call_grammar(self, lark: Lark, tool: Tool) -> str:
+        """Split as JSON is lexed. One literal would take the `{"` of an answer in JSON too."""
+        head = ("{", '"name"', ": ", quoted(tool.name), ", ", quoted(self.key), ": ")
+        return f'{" ".join(map(literal, head))} {lark.json(tool)} "}}"'
 
 
 @dataclass(frozen=True, kw_only=True)

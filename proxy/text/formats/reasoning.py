@@ -20,9 +20,12 @@ _LINE_BREAKS = re.compile(r"\n*")
 class Thoughts:
     """Takes a reply's reasoning, and its answer with any calls still in it."""
 
-    def __init__(self, call_format: CallFormat | None, tools: Mapping[str, Tool]) -> None:
+    def __init__(
+        self, call_format: CallFormat | None, tools: Mapping[str, Tool], *, has_grammar: bool
+    ) -> None:
         self.call_format = call_format
         self.tools = tools
+        self.has_grammar = has_grammar
         self.parts: list[Part] = []
         self.inside = False  # of reasoning
         self.cut = False  # the reply has ended at its limit of tokens
@@ -101,10 +104,10 @@ class ReasoningFormat:
         except Malformed:
             real = False
         text = scanner.since_mark()
-        if real:
+        if real and self.closer not in text:
             thoughts.answer(text.lstrip("\n"))
             return
-        # Read again from just before a closer that the attempt has passed, or may have begun.
+        # The failed attempt may have read the closer, or a part of it. If so, give that back.
         closer_at = text.find(self.closer) if self.closer in text else len(text) - len(self.closer)
         if len(text) < len(opener):
             text += yield from scanner.expect(opener[len(text) :])

@@ -13,7 +13,7 @@ Result = TypeVar("Result")
 Step = Generator[None, None, Result]
 Write = Callable[[str], object]
 
-_SPACE = re.compile(r"\s*")
+_SPACE = re.compile(r"[^\S\x1c-\x1f]*")  # what \s means in a grammar; Python's has four more
 
 
 class Malformed(Exception):

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from kvrelay.proxy.text.formats.call_format import CallFormat, Calls, argument_objects
+from kvrelay.proxy.text.formats.call_format import CallFormat, Calls, argument_objects, bare_key
 from kvrelay.proxy.text.formats.json_calls import dumps
 from kvrelay.proxy.text.formats.lark import ANY_TEXT, Lark, text_terminal
 from kvrelay.proxy.text.formats.scanner import Malformed, Scanner, Step, Write
@@ -27,12 +27,12 @@ class _Value:
     """Writes one argument as JSON: as it comes, once it can only be a string."""
 
     def __init__(self, tool: Tool, key: str, attributes: str, write: Write) -> None:
-        schema = tool.parameter(key)
-        self._types = [branch.get("type") for branch in tool.branches(schema)]
+        self._branches = tool.branches(tool.parameter(key))
+        self._types = [branch.get("type") for branch in self._branches]
         if _IS_STRING[True] in attributes:
             self._types = ["string"]
         self._is_json = _IS_STRING[False] in attributes or (
-            _IS_STRING[True] not in attributes and not tool.text_branches(schema)
+            _IS_STRING[True] not in attributes and not tool.is_bare_text(self._branches)
         )
         self._may_stream = not self._is_json and not any(
             name in self._types for name in (None, "array", "object")
@@ -57,11 +57,15 @@ class _Value:
             return
         text = "".join(self._held)
         value = as_json(text)
-        self._write(value if value is not None and self._is_meant(value) else quoted(text))
+        self._write(value if value and self._is_meant(value, text) else quoted(text))
 
-    def _is_meant(self, value: str) -> bool:
+    def _is_meant(self, value: str, text: str) -> bool:
+        """Whether `text` stands for the JSON `value`, and not for a string."""
         if self._is_json:
             return True
+        enums = (branch.get("enum") for branch in self._branches)
+        if text == "none" or any(isinstance(values, list) and text in values for values in enums):
+            return False
         example = json.loads(value, parse_int=float)
         return not isinstance(example, str) and any(
             name is None or fits(example, name) for name in self._types
@@ -147,22 +151,23 @@ class TagCalls(CallFormat):
     def _member_grammar(self, lark: Lark, tool: Tool, key: str | None, schema: Any) -> str:
         def head(is_string: bool) -> str:
             if key is not None:
-                return lark.markup(self.key[0], key, self._key_end(is_string))
+                return lark.markup(self.key[0], bare_key(key, _NAME), self._key_end(is_string))
             return f"{lark.markup(self.key[0])} {_ANY_KEY} {lark.markup(self._key_end(is_string))}"
 
         def as_json_grammar(part: Any) -> str:
             return f"{head(False)} {lark.json(tool, part)} {lark.markup(self._value_end)}"
 
-        if self.padding and tool.branches(schema) == [{"type": "boolean"}]:  # some write Python's
+        branches = tool.branches(schema)
+        if self.padding and branches == [{"type": "boolean"}]:  # some of Qwen's models write True
             return f"{head(False)} /[tT]rue|[fF]alse/ {lark.markup(self._value_end)}"
-        if not (branches := tool.text_branches(schema)):
+        if not tool.is_bare_text(branches):
             return as_json_grammar(schema)
         strings = [one for one in branches if one.get("type", "string") == "string"]
         others = [one for one in branches if one.get("type") != "string"]
-        terminals = [f"({text_terminal(one)})" for one in strings]
+        ends = [end for end in self._value_ends if end]
+        terminals = [f"({text_terminal(one, ends)})" for one in strings]
         if not self.says_string:
             terminals += ['"null"' if one.get("type") == "null" else ANY_TEXT for one in others]
-        ends = [end for end in self._value_ends if end]
         forms = []
         if terminals:
             forms.append(f"{head(True)} {lark.text(self._value_end, ends, ' | '.join(terminals))}")
@@ -172,7 +177,7 @@ class TagCalls(CallFormat):
 
     @property
     def _value_ends(self) -> tuple[str, str, str]:
-        """Its own closer, and for a model that forgets that, the call's, or the next key."""
+        """A value's closer. If the model forgets it, the call's closer or the next key serves."""
         return self.value_close, self.padding + self.close, self.padding and f"\n{self.key[0]}"
 
     def _read_tag_end(self, scanner: Scanner) -> Step[str]:
@@ -189,16 +194,19 @@ class TagCalls(CallFormat):
         return ""
 
     def _read_value(self, scanner: Scanner, write: Write, tool: Tool, seen: set[str]) -> Step[None]:
-        """Nothing is escaped in a value, so a tag ends it only where the call can go on after."""
+        """A value has no escapes, so a closing tag ends it only if a fitting tag follows."""
         closer, call_closer, next_key = self._value_ends
         ends = tuple(filter(None, (self.padding + closer, *self._value_ends)))
         yield from scanner.accept(self.padding)
         while end := (yield from scanner.until(ends, write)):
             if end == next_key:
-                keys = (f"{end}{key}>" for key in properties(tool.schema) if key not in seen)
-                if (yield from scanner.ahead(*keys)):
+                yield from scanner.accept(end)
+                key = yield from scanner.span(_NAME)
+                is_new = key in properties(tool.schema) and key not in seen
+                if is_new and (yield from scanner.ahead(">")):
+                    scanner.unread(end + key)
                     return
-                write((yield from scanner.accept(end)))
+                write(end + key)
                 continue
             text = (yield from scanner.accept(end)) + (yield from scanner.space())
             after: tuple[str, ...] = (self.key[0], self.close)

@@ -1,7 +1,7 @@
-"""A tool's schema, as a format needs it whose arguments are not one JSON object.
+"""Looks into a tool's schema, for the formats whose arguments are not one JSON object.
 
-Under a grammar it is the result of `exact_schema`. Otherwise it is the client's, unchecked, and
-any part of it may have any type.
+Under a grammar the schema is the result of `exact_schema`. Otherwise it is the client's,
+unchecked, and any part of it may have any type.
 """
 
 import json
@@ -12,8 +12,11 @@ from urllib.parse import unquote
 
 Schema = dict[str, Any]
 
-_MAX_STEPS = 256  # references and unions followed for one value
+# A parser looks up each argument's types on the event loop. Past either limit, they are unknown.
+_MAX_STEPS = 256  # references and alternatives followed
+_MAX_SIZE = 20_000  # the sum of `_size` over those
 _REFERENCE = re.compile(r'"#/\$defs/(\d+)"')
+_INDEX = re.compile(r"[0-9]{1,9}")
 _ANNOTATIONS = frozenset(
     (
         *("$comment", "$defs", "$id", "$schema", "default", "definitions", "deprecated"),
@@ -51,7 +54,7 @@ class Tool:
     def branches(self, schema: Any) -> list[Schema]:
         """The schema's alternatives, each with one `type` where that is known."""
         done: list[Schema] = []
-        pending = [schema]
+        pending, size = [schema], 0
         for _ in range(_MAX_STEPS):
             if not pending:
                 return done
@@ -59,24 +62,25 @@ class Tool:
             if one is False:
                 continue
             one = one if isinstance(one, dict) else {}
+            if (size := size + _size(one)) > _MAX_SIZE:
+                break
             one = {key: value for key, value in one.items() if key not in _ANNOTATIONS}
             if (alternatives := self._alternatives(one)) is None:
                 done.append(one)
             else:
                 pending += reversed(alternatives)
+                size += sum(len(other) for other in alternatives)
         return [{"anyOf": [schema]}]
 
-    def text_branches(self, schema: Any) -> list[Schema]:
-        """The branches of a value that is written as bare text; none for one written as JSON.
+    def is_bare_text(self, branches: list[Schema]) -> bool:
+        """Whether a value with these branches is written as bare text, and not as JSON.
 
         Bare text has no quotes to tell a string from a number, and a grammar can hold it only to
         a length or a list. So a strict tool's other strings are written in quotes.
         """
-        branches = self.branches(schema)
-        if self.strict:
-            exact = all(b.get("type") == "null" or is_plain_text(b) for b in branches)
-            return branches if exact else []
-        return branches if any(b.get("type", "string") == "string" for b in branches) else []
+        if self.strict and branches:
+            return all(one.get("type") == "null" or is_plain_text(one) for one in branches)
+        return any(one.get("type", "string") == "string" for one in branches)
 
     def standalone(self, schema: Any) -> Schema:
         """A part of an exact schema, with the definitions that it refers to."""
@@ -89,7 +93,7 @@ class Tool:
                     pending.append(needed[name])
         return {**part, "$defs": needed} if needed else part
 
-    def _alternatives(self, schema: Schema) -> list[Any] | None:
+    def _alternatives(self, schema: Schema) -> list[Schema] | None:
         if "const" in schema and "enum" not in schema:
             return [{**_without(schema, "const"), "enum": [schema["const"]]}]
         for keyword in ("$ref", "allOf", "anyOf", "oneOf"):
@@ -99,7 +103,9 @@ class Tool:
             parts = [self._referenced(value)] if keyword == "$ref" else value
             if not isinstance(parts, list) or not all(isinstance(p, dict) for p in parts):
                 return None
-            return [part | beside for part in parts[:_MAX_STEPS]]
+            copied = sum(map(len, parts)) + len(parts) * len(beside)
+            too_many = len(parts) >= _MAX_STEPS or copied > _MAX_SIZE
+            return None if too_many else [part | beside for part in parts]
         types, values = schema.get("type"), schema.get("enum")
         if isinstance(types, list):
             return [{**schema, "type": name} for name in types[:8] if isinstance(name, str)]
@@ -120,10 +126,11 @@ class Tool:
             return None
         node: Any = self.schema
         for step in pointer.split("/")[1:]:
-            if isinstance(node, list):
-                node = {str(place): item for place, item in enumerate(node)}
             key = unquote(step).replace("~1", "/").replace("~0", "~")
-            node = node.get(key) if isinstance(node, dict) else None
+            if isinstance(node, list) and _INDEX.fullmatch(key) and int(key) < len(node):
+                node = node[int(key)]
+            else:
+                node = node.get(key) if isinstance(node, dict) else None
         return node
 
 
@@ -141,6 +148,13 @@ def fits(value: Any, type_name: Any) -> bool:
 
 def is_plain_text(branch: Schema) -> bool:
     return branch.get("type") == "string" and branch.keys() <= _TEXT_KEYWORDS
+
+
+def _size(schema: Schema) -> int:
+    """About how many items `Tool._alternatives` copies or scans."""
+    keywords = ("$ref", "allOf", "anyOf", "oneOf", "enum")
+    lists = (value for value in map(schema.get, keywords) if isinstance(value, list | str))
+    return len(schema) + sum(map(len, lists))
 
 
 def _without(schema: Schema, keyword: str) -> Schema:

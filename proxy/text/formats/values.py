@@ -5,6 +5,7 @@ Valid JSON is copied unchanged, with its spaces, since some templates show it to
 
 import json
 import re
+from string import hexdigits
 
 from kvrelay.proxy.text.formats.scanner import Malformed, Scanner, Step, Write, finish
 
@@ -20,6 +21,7 @@ _JSON_SPACE = re.compile(r"[ \t\r\n]*")
 _PLAIN = re.compile(r"""[^"'\\\x00-\x1f]*""")
 _WORD = re.compile(r"[\w.+-]*")
 _BARE_KEY = re.compile(r"[^:,{}<\n]*")
+_LOW_SURROGATE = re.compile(r"[dD][c-fC-F][0-9a-fA-F]{2}")
 _NUMBER = re.compile(r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?")
 
 
@@ -118,11 +120,21 @@ def _read_escape(scanner: Scanner) -> Step[str]:
         return f"\\{char}"
     if char in _PYTHON_ESCAPES:
         return escaped(_PYTHON_ESCAPES[char])
-    digits, length = "", _HEX_DIGITS.get(char)
-    while length and len(digits) < length:
-        if not (digit := (yield from scanner.accept(*"0123456789abcdefABCDEF"))):
-            break
-        digits += digit
-    if len(digits) != length or int(digits, 16) > 0x10FFFF:
+    length = _HEX_DIGITS.get(char, 0)
+    digits = yield from _read_hex(scanner, length)
+    if not 0 < len(digits) == length or (code := int(digits, 16)) > 0x10FFFF:
         return escaped(f"\\{char}{digits}")
-    return f"\\u{digits}" if char == "u" else json.dumps(chr(int(digits, 16)))[1:-1]
+    if not 0xD800 <= code <= 0xDFFF:
+        return f"\\u{digits}" if char == "u" else json.dumps(chr(code))[1:-1]
+    if char == "u" and code < 0xDC00 and (yield from scanner.accept("\\u")):
+        if _LOW_SURROGATE.fullmatch(low := (yield from _read_hex(scanner, 4))):
+            return f"\\u{digits}\\u{low}"
+        scanner.unread(f"\\u{low}")
+    return "\ufffd"  # most JSON parsers refuse half of a surrogate pair
+
+
+def _read_hex(scanner: Scanner, most: int) -> Step[str]:
+    digits = ""
+    while len(digits) < most and (char := (yield from scanner.peek())) and char in hexdigits:
+        digits += yield from scanner.take()
+    return digits

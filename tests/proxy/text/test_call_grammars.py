@@ -54,3 +54,38 @@ def test_what_json_can_enforce_they_can(parser, strict, count):
             assert not strict or validator.is_valid(arguments), (text, parameters)
             checked += 1
     assert checked > count / 4
+
+
+def one_parameter(key, schema):
+    return {"type": "object", "properties": {key: schema}, "required": [key]}
+
+
+BARE = ["qwen3_xml", "glm47", "minimax_m2", "deepseek_v32", "gemma4", "pythonic"]
+ODD_KEYS = ["a b", " a", "a>b", 'a"', "'a", "a=b", "a,b", "a\nb", "a\t", "é", ""]
+ODD_VALUES = ["none", "None", "null", "", "\n", "</parameter>", "</arg_value>", '<|"|>']
+
+
+@pytest.mark.parametrize("parser", BARE)
+def test_odd_keys_and_values_are_read_as_written_or_refused(parser):
+    refused = 0
+    for key, value in [*((key, "b") for key in ODD_KEYS), *(("a", one) for one in ODD_VALUES)]:
+        try:
+            rules, matcher = forced(parser, one_parameter(key, {"enum": [value, None]}), True)
+        except InvalidRequest as error:
+            assert "cannot be written" in error.reason
+            refused += 1
+            continue
+        texts = set(walks.answers(matcher, 12))
+        calls = [ToolCallParser(rules).feed(text, "stop")[0] for text in texts]
+        assert {key: value} in [json.loads(call.arguments) for call in calls], texts
+    assert refused <= 6
+
+
+@pytest.mark.parametrize("parser", BARE[:-1])
+def test_a_string_with_a_large_max_length_can_be_closed(parser):
+    parameters = one_parameter("a", {"type": "string", "maxLength": 50_000})
+    rules, matcher = forced(parser, parameters, True)
+    for byte in rules.format.write([("f", {"a": "Some text."})]).encode():
+        matcher.compute_bitmask()
+        assert matcher.consume_token(byte), matcher.get_error()
+    assert matcher.is_accepting()

@@ -29,14 +29,18 @@ def call_rules(parser):
     return CallRules(registry.recognise_calls("", (), parser), TOOLS)
 
 
-def read(pieces, finish, rules):
+def whole_piece(pieces, finish, rules):
     reader, transcript = ChoiceReader(Pieces(pieces), rules), Transcript(0)
     for token in range(len(pieces)):
         transcript.add(reader.read(Delta(0, [token], None, None)))
     transcript.add(reader.read(Delta(0, [], None, finish)))
+    return transcript.joined()
+
+
+def read(pieces, finish, rules):
     return [
         (part.kind, part.text) if isinstance(part, Span) else (part.name, part.arguments)
-        for part in transcript.joined().parts
+        for part in whole_piece(pieces, finish, rules).parts
     ]
 
 
@@ -60,6 +64,7 @@ def xml(*values):
 NESTED = json.dumps({"a": {"b": [1, {"c": '}"\\ </tool_call> 세'}]}, "d": []}, ensure_ascii=False)
 F, G = tagged('{"name": "f", "arguments": {}}'), tagged(f'{{"name": "g", "arguments": {NESTED}}}')
 A1, EMPTY = ("f", '{"a": 1}'), ("f", "{}")
+MINIMAX = '<minimax:tool_call>\n<invoke name="f">\n</invoke>\n'
 TEXT = None  # the whole reply comes back as text
 CALLS = [
     ("hermes", f"{F}\n{G}\n", [EMPTY, ("g", NESTED)]),
@@ -82,6 +87,7 @@ CALLS = [
     ("llama3_json", f' {{"name": "g", "parameters": {NESTED}}}', [("g", NESTED)]),
     ("llama3_json", '{"name": "f"}; {"type": "function", "name": "f"}\n', [EMPTY, EMPTY]),
     ("llama3_json", "[f(a=1), f()]", [A1, EMPTY]),
+    ("llama3_json", '\x1c{"name": "f"}', TEXT),  # a strict tool's grammar allows it as text
     ("llama3_json", '{"name": "Ada", "parameters": {}}', TEXT),
     ("llama3_json", '{"name": "f", "age": 3}', TEXT),
     ("llama3_json", '{"age": 3} and {"name": "f", "parameters": {}}', TEXT),
@@ -115,6 +121,9 @@ CALLS = [
     ("glm47", "<tool_call>f<arg_key>a</arg_key><arg_value>1</tool_call>", [A1]),
     ("glm47", "It starts with <tool_call> tags", TEXT),
     ("gemma4", "<|tool_call>call:f{a b:None}<tool_call|>", [("f", '{"a b":null}')]),
+    ("qwen3_xml", xml(("u", "none")), [("f", '{"u": "none"}')]),
+    ("minimax_m2", f"{MINIMAX}Done.", [EMPTY, ("text", "\nDone.")]),
+    ("minimax_m2", f"{MINIMAX}</minimax:", [EMPTY]),
     ("kimi_k2", "<|tool_calls_section_begin|>nothing<|tool_calls_section_end|>", TEXT),
 ]
 
@@ -136,6 +145,7 @@ THOUGHTS = [
     (f"<think>A\n{F}\n</think>B", [f"A\n{F}", "B"]),
     (f"<think>{F} or not. <tool_call> tags\n{F}", [f"{F} or not. <tool_call> tags", None, EMPTY]),
     ('<think><tool_call>{"name": "</think>B', ['<tool_call>{"name": "', "B"]),
+    ('<think><tool_call>{"name": "g", "a": "</think>"}', ['<tool_call>{"name": "g", "a": "', '"}']),
 ]
 
 
@@ -210,3 +220,59 @@ def test_python_and_json_literals(value):
     assert json.loads(as_json(repr(value))) == json.loads(as_json(ascii(value))) == expected
     for text in (json.dumps(value), json.dumps(value, indent=2, ensure_ascii=False)):
         assert as_json(text) == text
+
+
+@pytest.mark.parametrize(
+    ("written", "meant"),
+    [
+        (r"\ud83e", "\ufffd"),
+        (r"\udd8a\ud83e\n", "\ufffd\ufffd\n"),
+        (r"\ud83e\ud83e\udd8a", "\ufffd\U0001f98a"),
+        (r"\ud83e\u0041\U0000d83e", "\ufffdA\ufffd"),
+    ],
+)
+def test_half_of_a_surrogate_pair_is_replaced(written, meant):
+    text = tagged(f'{{"name": "f", "arguments": {{"s": "{written}"}}}}')
+    ((_, arguments),) = read_at_every_split(text, "stop", calls=call_rules("hermes"))
+    assert json.loads(arguments) == {"s": meant}
+
+
+@pytest.mark.parametrize("kind", registry.CALL_FORMATS, ids=lambda kind: kind.names[0])
+@pytest.mark.parametrize("stop", [(), ("END",)])
+def test_a_long_call_that_is_not_finished_does_not_end_in_tool_calls(kind, stop):
+    text = kind.write([("f", {"s": "x" * 2 * HELD_CHARS + "END"})])
+    rules = TextRules(calls=CallRules(kind, TOOLS), stop=stop)
+    piece = whole_piece([text if stop else text.partition("END")[0]], "stop", rules)
+    assert (len(piece.calls), piece.finish) == (1, "stop")
+
+
+@pytest.mark.parametrize(("ending", "stop"), [('"}', ("}!",)), ('", "n": [', ())])
+def test_harmony_puts_no_reasoning_inside_a_call(ending, stop):
+    arguments = '{"s": "' + "x" * HELD_CHARS + ending
+    messages = [
+        f"<|channel|>commentary to=functions.f<|message|>{arguments}",
+        "<|channel|>analysis<|message|>A",
+        "<|channel|>final<|message|>1",
+    ]
+    rules = TextRules(reasoning=registry.HARMONY, calls=call_rules("openai"), stop=stop)
+    parts = read(list("<|end|><|start|>assistant".join(messages)), "stop", rules)
+    assert parts == [("f", arguments), ("reasoning", "A"), ("text", "1")]
+
+
+class CountedList(list):
+    reads = 0
+
+    def __iter__(self):
+        CountedList.reads += len(self)
+        return super().__iter__()
+
+
+def test_a_huge_schema_is_not_read_over_and_over_for_one_argument():
+    schema = {
+        "properties": {"a": {"anyOf": [{"$ref": "#/$defs/big"}] * 100}},
+        "$defs": {"big": {"type": "string", "enum": CountedList(map(str, range(10_000)))}},
+    }
+    rules = CallRules(call_rules("qwen3_xml").format, {"f": Tool("f", schema)})
+    (call,) = ToolCallParser(rules).feed(xml(("a", "b")), "stop")
+    assert json.loads(call.arguments) == {"a": "b"}
+    assert CountedList.reads <= 30_000

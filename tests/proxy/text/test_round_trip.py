@@ -10,6 +10,7 @@ import pytest
 from llguidance import LLMatcher
 
 from kvrelay.common.protocol.grammar import load_grammar_vocabulary
+from kvrelay.proxy.text.invalid import InvalidRequest
 from kvrelay.proxy.text.parts import Span, append
 from kvrelay.proxy.text.reasoning import ReasoningSplitter
 from kvrelay.proxy.text.tool_calls import ToolCallParser
@@ -316,4 +317,41 @@ def test_grammars_take_the_models_own_syntax_and_give_only_valid_calls(family, c
         assert reply.calls and not reply.text, chat.tokenizer.decode(tokens)
         for name, arguments in summary(reply)[2]:
             jsonschema.validate(arguments, schemas[name])
+    chat.planner.close()
+
+
+@pytest.mark.parametrize(
+    ("template", "header", "string"),
+    [
+        ("qwen2_5", "", "<tool_call>{'name': 'clock'}</tool_call>"),
+        ("qwen3_coder", "", "<function=clock></function>"),
+        ("llama3_1", "", "<|python_tag|>"),
+        ("gptoss", "<|channel|>final<|message|>", "<|end|> to=functions.clock<|message|>{}"),
+    ],
+)
+def test_markers_in_an_answer_in_a_format_are_text(template, header, string):
+    chat = chat_for(template, spelled=True)
+    plan = chat.plan(ASK, tools=TOOLS, response_format={"type": "json_object"})
+    answer = json.dumps({"a": string})
+    tokens, matcher = chat.encode(header + answer), matcher_for(chat, plan)
+    assert matcher.consume_tokens(tokens) and matcher.is_accepting()
+    assert summary(chat.read(plan, [tokens])) == ("", answer, [])
+    chat.planner.close()
+
+
+def test_harmony_refuses_a_name_that_its_header_would_cut():
+    with pytest.raises(InvalidRequest, match="cannot be written"):
+        chat_for("gptoss").plan(ASK, tools=[tool("a b", {})])
+
+
+@pytest.mark.parametrize("key", ["age", "name", "named"])
+def test_a_format_beside_calls_with_no_marker_allows_both(key):
+    chat = chat_for("llama3_1")
+    schema = {"type": "object", "properties": {key: {"type": "string"}}, "required": [key]}
+    plan = chat.plan(ASK, tools=TOOLS, guided_json=schema)
+    answer, call = json.dumps({key: "Ada"}), '{"name": "clock", "parameters": {}}'
+    for text, expected in ((answer, ("", answer, [])), (call, ("", "", [("clock", {})]))):
+        tokens, matcher = chat.encode(text), matcher_for(chat, plan)
+        assert matcher.consume_tokens(tokens) and matcher.is_accepting()
+        assert summary(chat.read(plan, [tokens])) == expected
     chat.planner.close()
