@@ -98,8 +98,7 @@ class Output:
     def end(self) -> Draft:
         """Closes and gives the last item. A reply with nothing in it is an empty message."""
         last = self.drafts[-1] if self.drafts else self._begin("text")
-        whole = _is_json(last.text.getvalue()) if last.kind == "call" else not self.cut_short
-        last.status = "completed" if whole else "incomplete"
+        _close(last, cut_short=self.cut_short)
         return last
 
     def _write(self, part: Span | CallDelta) -> tuple[Draft, str]:
@@ -115,9 +114,14 @@ class Output:
 
     def _begin(self, kind: Kind, call: CallDelta | None = None) -> Draft:
         if self.drafts:
-            self.drafts[-1].status = "completed"
+            _close(self.drafts[-1], cut_short=False)
         self.drafts.append(Draft(kind, len(self.drafts), call, packs=self._packs))
         return self.drafts[-1]
+
+
+def _close(draft: Draft, *, cut_short: bool) -> None:
+    whole = _is_json(draft.text.getvalue()) if draft.kind == "call" else not cut_short
+    draft.status = "completed" if whole else "incomplete"
 
 
 def _is_json(text: str) -> bool:

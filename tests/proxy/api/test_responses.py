@@ -89,6 +89,12 @@ def test_a_reply_cut_anywhere_is_incomplete_and_can_be_continued(client, tagged)
     assert cut_kinds == {"reasoning", "message", "function_call"}
 
 
+def test_a_broken_call_is_incomplete_though_text_follows(client, tagged):
+    tagged.say(OSLO.replace("Oslo", "near " * 60 + '" Oslo'))
+    call, text = client.both(tools=TOOLS)["output"]
+    assert (call["status"], text["type"]) == ("incomplete", "message")
+
+
 def test_a_call_that_a_stop_string_cuts_is_incomplete(client, tagged):
     tagged.say(OSLO.replace("Oslo", "near " * 60 + "Oslo"))
     response = client.both(tools=TOOLS, stop="Oslo")
