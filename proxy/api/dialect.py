@@ -18,7 +18,7 @@ class Renderer(Protocol):
 
     @property
     def prompt_work(self) -> int:
-        """A bound on the prompt entries that the first piece of one choice brings with it."""
+        """The work, in tokens, of repeating the request as one choice starts or as it all ends."""
 
     def first_events(self) -> bytes:
         """The start of a stream, sent as soon as the request is admitted."""

@@ -97,7 +97,7 @@ class Exchange:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         generation, event, json = self._generation, self._renderer.event, self._renderer.json
         try:
-            if body := self._renderer.first_events():
+            if body := await self._frame(self._renderer.first_events):
                 await send({"type": "http.response.body", "body": body, "more_body": True})
             while deltas := await generation.read():
                 generated = generation.generated
@@ -112,7 +112,7 @@ class Exchange:
                         parts = (part for piece in pieces for part in json.parts(event(piece)))
                         await _send_in_turns(send, parts, self._threads)
                 self._sent_tokens = generated
-            body = self._renderer.last_events()
+            body = await self._frame(self._renderer.last_events)
         except Exception as error:
             if not isinstance(error, EXPECTED_ERRORS):
                 logger.exception("A stream failed")
@@ -148,6 +148,10 @@ class Exchange:
             await send_json(send, b"".join(parts()))
         else:
             await send_parts(send, parts(), self._threads)
+
+    async def _frame(self, events: Callable[[], bytes]) -> bytes:
+        """A stream's first or last events, which may repeat a large request."""
+        return events() if self._prompt_work <= _INLINE_WORK else await self._in_thread(events)
 
     async def _read_in_turns(self, deltas: list[Delta]) -> AsyncIterator[list[Piece]]:
         for some in _in_turns(deltas, max(1, _TURN_WORK // self._token_work)):

@@ -18,9 +18,7 @@ from kvrelay.proxy.api.errors import ApiError
 from kvrelay.proxy.api.exchange import Exchange, WhileConnected, send_json
 from kvrelay.proxy.api.parsing import count_marks
 from kvrelay.proxy.api.planner import Capacity, Plan, Planner
-from kvrelay.proxy.api.requests import (
-    GenerationRequest,
-)
+from kvrelay.proxy.api.requests import GenerationRequest
 from kvrelay.proxy.api.threads import Threads
 from kvrelay.proxy.backend import Backend, Generation
 from kvrelay.proxy.http.open_request import OpenRequest, open_request

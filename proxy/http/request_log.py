@@ -1,6 +1,7 @@
 """The log's line for each request. It has none of the request's text, and so no error message."""
 
 import logging
+import re
 import time
 from typing import Any
 
@@ -14,6 +15,8 @@ _POLLED = frozenset(
 )
 _CLIENT_LEFT = 499  # as nginx logs it
 _MAX_PATH_CHARS = 200
+# Whoever knows the id of a stored response or item can read it. It may be in a mistaken path too.
+_STORED_ID = re.compile(r"(?<=_)[0-9a-f]{32,}")
 _TIMES = "queue decode_wait prefill transfer transfer_exposed decode"
 
 
@@ -31,7 +34,7 @@ def describe(request: OpenRequest) -> dict[str, Any]:
         "id": request.id,
         "client": (scope.get("client") or [""])[0],
         "method": scope["method"],
-        "path": scope["path"][:_MAX_PATH_CHARS],
+        "path": _STORED_ID.sub("...", scope["path"])[:_MAX_PATH_CHARS],
         "status": request.status or _CLIENT_LEFT,
         "outcome": "completed" if request.answered else "cancelled",
         "duration_ms": round(1000 * (time.monotonic() - request.began_s), 1),

@@ -63,12 +63,13 @@ class MessageRenderer:
         self._context_is_limit = prompt.sampling.max_tokens < min(asked, most_tokens or asked)
         self._output_tokens = self._thinking_tokens = 0
         self._ending = Ending()
+        self._calls_are_whole = True
         self._started = False
         # The stream's open block. Its deltas differ only in their text.
         self._index = -1
         self._kind: str | None = None
         self._around_text: list[bytes] = []
-        self._omitted = StringIO()
+        self._kept = StringIO()  # a call's arguments, or omitted thinking
 
     def first_events(self) -> bytes:
         """None: `message_start` has the cache's hits, which come with the first token."""
@@ -89,15 +90,16 @@ class MessageRenderer:
                 text = part.arguments
                 if part.id is not None:
                     events += self._start_block(part)
-            if self._omit_thinking and self._kind == "reasoning":
-                self._omitted.write(text)
-            elif text:
+            omitted = self._omit_thinking and self._kind == "reasoning"
+            if omitted or self._kind == "call":
+                self._kept.write(text)
+            if text and not omitted:
                 events += encode(text).join(self._around_text)
         return events
 
     def last_events(self) -> bytes:
-        ending = MessageDelta(self._ending, self._usage())
-        return self._stop_block() + _event(ending) + _event(MessageStop())
+        stop = self._stop_block()
+        return stop + _event(MessageDelta(self._reason(), self._usage())) + _event(MessageStop())
 
     def error_events(self, error: ApiError) -> bytes:
         return b"event: error\ndata: %b\n\n" % error.anthropic_body(self._request.request_id)
@@ -121,8 +123,15 @@ class MessageRenderer:
         else:
             self._ending = Ending("max_tokens")
 
+    def _reason(self) -> Ending:
+        """Clients run the calls on `tool_use`, and the `input` of an unfinished one looks whole."""
+        if self._ending.stop_reason == "tool_use" and not self._calls_are_whole:
+            return Ending("end_turn")
+        return self._ending
+
     def _block(self, part: Span | CallDelta) -> ContentBlock:
         if isinstance(part, CallDelta):
+            self._calls_are_whole &= _is_whole(part.arguments)
             return ToolUseBlock(part.id or "", part.name or "", _input(part.arguments))
         if part.kind == "text":
             return TextBlock(part.text)
@@ -149,18 +158,20 @@ class MessageRenderer:
         if self._kind is None:
             return b""
         stop = _event(BlockStop(self._index))
-        if self._kind != "reasoning":
-            return stop
-        signature, self._omitted = sign(self._omitted.getvalue()), StringIO()
-        return _event(BlockDelta(self._index, SignatureDelta(signature))) + stop
+        kept, self._kept = self._kept.getvalue(), StringIO()
+        if self._kind == "reasoning":
+            return _event(BlockDelta(self._index, SignatureDelta(sign(kept)))) + stop
+        self._calls_are_whole &= self._kind != "call" or _is_whole(kept)
+        return stop
 
     def _message(self, content: list[ContentBlock]) -> AssistantReply:
+        ending = self._reason()
         return AssistantReply(
             id=f"msg_{self._request.request_id}",
             model=self._request.model or "",
             content=content,
-            stop_reason=self._ending.stop_reason,
-            stop_sequence=self._ending.stop_sequence,
+            stop_reason=ending.stop_reason,
+            stop_sequence=ending.stop_sequence,
             usage=self._usage(),
         )
 
@@ -176,6 +187,14 @@ class MessageRenderer:
 
 def _event(event: Struct) -> bytes:
     return b"event: %b\ndata: %b\n\n" % (str(event.__struct_config__.tag).encode(), encode(event))
+
+
+def _is_whole(arguments: str) -> bool:
+    try:
+        from_json(arguments)
+    except ValueError:
+        return False
+    return True
 
 
 def _input(arguments: str) -> dict[str, Any]:

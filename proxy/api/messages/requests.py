@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from kvrelay.proxy.api import limits
+from kvrelay.proxy.api.neutral import CalledName, chat_fields_not_in
 from kvrelay.proxy.api.requests import Count, Fraction, Int64, Label, StopStrings, Variables
 from kvrelay.proxy.api.unsupported import Neutral
 
@@ -48,7 +49,7 @@ class DirectCaller(Struct):
 
 class ToolUseBlockParam(Block, tag="tool_use"):
     id: str
-    name: Label
+    name: CalledName
     input: dict[str, Any]
     caller: DirectCaller | None = None
     toolset_name: None = None
@@ -167,6 +168,7 @@ class MessagesRequest(CountTokensRequest, kw_only=True):
 
 
 REFUSED: Neutral = {
+    **chat_fields_not_in(MessagesRequest),
     "billing_policy": (),
     "compaction": (),
     "container": (),
@@ -175,6 +177,7 @@ REFUSED: Neutral = {
     "fallbacks": ([],),
     "inference_geo": ("global",),
     "mcp_servers": ([],),
+    "n": (1,),
     "resumption": ({"type": "disabled"},),
     "server_timeout_minutes": (),
     "service_tier": ("auto", "standard_only"),

@@ -28,12 +28,11 @@ def add_routes(app: FastAPI, frontend: Frontend, schemas: Schemas) -> None:
     async def messages(http: Request) -> Response:
         """Reply to a conversation, in Anthropic's shapes."""
         (request, chat), size = await frontend.read(http, parse_reply)
-        renderer = partial(
-            MessageRenderer,
-            omit_thinking=request.thinking is not None and request.thinking.display == "omitted",
-            most_tokens=frontend.config.model.max_output_tokens,
-        )
-        return frontend.generate(http, chat, size, partial(plan_reply, planner), renderer)
+        omits = request.thinking is not None and request.thinking.display == "omitted"
+        most_tokens = frontend.config.model.max_output_tokens
+        renderer = partial(MessageRenderer, omit_thinking=omits, most_tokens=most_tokens)
+        plan = partial(plan_reply, planner)
+        return frontend.generate(http, chat, size, plan, renderer, keeps_answer=omits)
 
     @app.post("/v1/messages/count_tokens", **schemas.operation(CountTokensRequest, TokenCount))
     async def count_message_tokens(http: Request) -> Response:

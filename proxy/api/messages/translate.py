@@ -30,7 +30,6 @@ from kvrelay.proxy.text.invalid import InvalidRequest
 
 Body = TypeVar("Body", bound=CountTokensRequest)
 
-_OTHER_VALUE = re.compile(r"(.*) is not supported", re.DOTALL)
 # What to add when a `type` is refused, by the list or the field that it is in.
 _TYPE_HINTS = {
     "content": "Blocks may be text, a user's tool_result, and an assistant's tool_use, thinking "
@@ -57,19 +56,16 @@ def parse(parser: BodyParser[Body], data: bytes) -> tuple[Body, ChatRequest]:
 
 
 def _as_refusal(error: InvalidRequest) -> InvalidRequest:
-    """An image, say, is valid in Anthropic's API, so the decoder's "invalid" would mislead."""
+    """The error, with what a client may send instead."""
     param = error.param or ""
     if param == "thread":
         reason = "not supported; send the whole conversation in each request"
         return InvalidRequest(reason, param, THREAD_UNSUPPORTED)
-    if value := _OTHER_VALUE.fullmatch(error.reason):
-        reason = f"{value[1][:100]} is not supported"
-        holder = re.search(r"(\w+)\[\d+\]\.type$", param)
-        if hint := holder and _TYPE_HINTS.get(holder[1]):
-            reason += f". {hint}"
-    else:
+    if error.code != "unsupported_parameter":
         return error
-    return InvalidRequest(reason, param, "unsupported_parameter")
+    holder = re.search(r"(\w+)\[\d+\]\.type$", param)
+    hint = holder and _TYPE_HINTS.get(holder[1])
+    return InvalidRequest(f"{error.reason}. {hint}", param, error.code) if hint else error
 
 
 def _prompt_fields(request: CountTokensRequest) -> ChatRequest:

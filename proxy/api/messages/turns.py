@@ -19,7 +19,8 @@ from kvrelay.proxy.api.messages.requests import (
     UserTurn,
 )
 from kvrelay.proxy.api.messages.signatures import omitted_thinking
-from kvrelay.proxy.api.requests import CalledFunction, EarlierCall, Message, RefusalPart, TextPart
+from kvrelay.proxy.api.neutral import AssistantParts
+from kvrelay.proxy.api.requests import Message, RefusalPart, TextPart
 from kvrelay.proxy.text.invalid import InvalidRequest
 
 AnyBlock = AssistantBlock | ToolResultBlockParam | OnlyTextParam
@@ -97,25 +98,19 @@ def _result(block: ToolResultBlockParam, path: str) -> Message:
 
 def _assistant(blocks: list[Placed]) -> Message:
     """Redacted thinking is left out: only Anthropic can decrypt it."""
-    texts, thoughts, calls = [], [], []
+    parts = AssistantParts()
     for path, block in blocks:
         match block:
             case TextBlockParam():
-                texts.append(block.text)
+                parts.texts.append(block.text)
             case ThinkingBlockParam():
                 try:
-                    thoughts.append(block.thinking or omitted_thinking(block.signature or ""))
+                    parts.thoughts.append(block.thinking or omitted_thinking(block.signature or ""))
                 except ValueError:
                     raise InvalidRequest("has been altered", f"{path}.signature") from None
             case ToolUseBlockParam():
-                function = CalledFunction(name=block.name, arguments=block.input)
-                calls.append(EarlierCall(id=block.id, type="function", function=function))
-    return Message(
-        role="assistant",
-        content="".join(texts),
-        reasoning_content="".join(thoughts) or None,
-        tool_calls=calls or None,
-    )
+                parts.add_call(block.id, block.name, block.input)
+    return parts.message()
 
 
 def _clear_thinking(messages: list[Message], request: CountTokensRequest) -> None:

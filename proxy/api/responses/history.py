@@ -53,10 +53,10 @@ class Recall:
     def __init__(self, request: ResponsesRequest, store: ResponseStore, body_bytes: int) -> None:
         self._previous = None
         if name := request.previous_response_id:
-            self._previous = store.find(name)
-            if self._previous is None:
+            if (stored := store.find(name)) is None:
                 message = not_stored("response", name)
                 raise InvalidRequest(message, "previous_response_id", "previous_response_not_found")
+            self._previous = stored.turn
         given = request.input
         raw = [{"role": "user", "content": given}] if isinstance(given, str) else given or []
         self._inputs = [

@@ -6,7 +6,7 @@ from typing import Any, Literal, get_args
 
 from msgspec import Struct, field
 
-from kvrelay.proxy.api.requests import Label
+from kvrelay.proxy.api.neutral import CalledName
 from kvrelay.proxy.text.invalid import InvalidRequest
 
 Status = Literal["in_progress", "completed", "incomplete"]
@@ -62,7 +62,7 @@ class ReasoningItem(Typed, tag="reasoning", kw_only=True):
 class FunctionCallItem(Typed, tag="function_call", kw_only=True):
     id: str | None = None
     call_id: str
-    name: Label
+    name: CalledName
     arguments: str
     namespace: None = None
     status: Status | None = None

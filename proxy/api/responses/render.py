@@ -1,5 +1,6 @@
 """Writes one generation as a response, streamed or whole, and stores it."""
 
+import threading
 import time
 from collections import deque
 
@@ -33,20 +34,21 @@ from kvrelay.proxy.api.responses.requests import (
     TextOptions,
 )
 from kvrelay.proxy.api.responses.scoring import TextScorer
-from kvrelay.proxy.api.responses.store import ResponseStore, Turn, encode_compactly
+from kvrelay.proxy.api.responses.store import ResponseStore, Stored, Turn, encode_compactly
 from kvrelay.proxy.backend import Generation
 from kvrelay.proxy.text.choices import Piece
+
+_BYTES_PER_WORK = 256  # of the request, which a response repeats and stores
 
 
 class ResponseRenderer:
     """A response is in the store before its last event, or its body, is given out."""
 
-    prompt_work = 0
-
     def __init__(
         self,
         request: ResponsesRequest,
         history: History,
+        size_bytes: int,
         store: ResponseStore,
         chat: ChatRequest,
         plan: Plan,
@@ -54,6 +56,9 @@ class ResponseRenderer:
         vocabulary: Vocabulary,
     ) -> None:
         self.json = LongJson()
+        self.prompt_work = size_bytes // _BYTES_PER_WORK
+        # The server may cut a stream off while a thread writes its end. It must end only once.
+        self._ending = threading.Lock()
         self._history = history
         self._store = store
         self._generation = generation
@@ -79,11 +84,23 @@ class ResponseRenderer:
         return b"".join([self._events.delta(*added) for added in self._output.add(piece)])
 
     def last_events(self) -> bytes:
-        events = self._events.delta(self._output.end(), "", []) + self._events.close()
-        response = self._finished()
-        return events + self._events.event(f"response.{response.status}", response=response)
+        with self._ending:
+            if self._response.status != "in_progress":
+                return b""
+            events = self._events.delta(self._output.end(), "", []) + self._events.close()
+            response = self._finished()
+            return events + self._events.event(f"response.{response.status}", response=response)
 
     def error_events(self, error: ApiError) -> bytes:
+        with self._ending:
+            return self._failed(error)
+
+    def whole(self, pieces: list[Piece]) -> bytes:
+        deque(self._output.add(pieces[0]), maxlen=0)
+        self._output.end()
+        return msgspec.json.encode(self._finished())
+
+    def _failed(self, error: ApiError) -> bytes:
         """Clients read the fields of `error` at its top level or below `error`, so it has both."""
         detail = msgspec.json.decode(error.body(), type=ErrorBody).error
         fields = {"code": detail.code or detail.type, "message": detail.message}
@@ -99,11 +116,6 @@ class ResponseRenderer:
             draft.status = "incomplete"
         self._scored = False  # nothing fills in the long arrays of these events
         return events + self._events.event("response.failed", response=self._ended())
-
-    def whole(self, pieces: list[Piece]) -> bytes:
-        deque(self._output.add(pieces[0]), maxlen=0)
-        self._output.end()
-        return msgspec.json.encode(self._finished())
 
     def _finished(self) -> ResponseObject:
         response = self._response
@@ -128,15 +140,10 @@ class ResponseRenderer:
         items: dict[str, Item] = {draft.id: draft.item() for draft in drafts}
         scores = {draft.id: draft.scores for draft in drafts if draft.scores and self._scored}
         if response.store:
-            turn = Turn(
-                response.id,
-                self._history.previous,
-                encode_compactly(response),
-                self._history.inputs,
-                {name: encode_compactly(item) for name, item in items.items()},
-                scores if self._scored else None,
-            )
-            response.store = self._store.add(turn)
+            outputs = {name: encode_compactly(item) for name, item in items.items()}
+            turn = Turn(response.id, self._history.previous, self._history.inputs, outputs)
+            stored = Stored(turn, encode_compactly(response), scores if self._scored else None)
+            response.store = self._store.add(stored)
         shown = [with_logprobs(items[name], scores.get(name), self._logprobs) for name in items]
         return replace(response, output=shown)
 

@@ -5,10 +5,10 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct, field
 
 from kvrelay.proxy.api import limits
+from kvrelay.proxy.api.neutral import chat_fields_not_in
 from kvrelay.proxy.api.openapi import reference
 from kvrelay.proxy.api.requests import (
     Alternatives,
-    ChatRequest,
     Effort,
     Int64,
     Label,
@@ -17,7 +17,7 @@ from kvrelay.proxy.api.requests import (
     Variables,
 )
 from kvrelay.proxy.api.responses.items import ITEM_KINDS, ItemReference, Typed
-from kvrelay.proxy.api.unsupported import UNSUPPORTED, Neutral
+from kvrelay.proxy.api.unsupported import Neutral
 
 LOGPROBS = "message.output_text.logprobs"
 PACKED_REASONING = "reasoning.encrypted_content"
@@ -126,11 +126,8 @@ class ResponsesRequest(SamplingFields, kw_only=True):
     return_breakdown: bool | None = None
 
 
-# A field of chat's that is missing above would otherwise be skipped, as an unknown one is.
-_OF_CHAT: Neutral = {**dict.fromkeys(ChatRequest.__struct_fields__, ()), **UNSUPPORTED[ChatRequest]}
-
 REFUSED: Neutral = {
-    **{name: _OF_CHAT[name] for name in _OF_CHAT if name not in ResponsesRequest.__struct_fields__},
+    **chat_fields_not_in(ResponsesRequest),
     "access_programs": ({}, {"cyber": "standard"}),
     "background": (False,),
     "background_options": ({},),

@@ -51,7 +51,7 @@ def add_routes(app: FastAPI, frontend: Frontend, schemas: Schemas, store_bytes: 
             asked.chat,
             asked.size_bytes,
             plan_cut if asked.request.truncation == "auto" else plan_whole,
-            partial(ResponseRenderer, asked.request, asked.history, store),
+            partial(ResponseRenderer, asked.request, asked.history, asked.size_bytes, store),
             FIELD_NAMES,
             keeps_answer=True,
         )
@@ -62,6 +62,7 @@ def add_routes(app: FastAPI, frontend: Frontend, schemas: Schemas, store_bytes: 
         asked = await read(http)
 
         def count(context: int) -> InputTokenCount:
+            asked.chat.seed = 0  # or it would use up one of the server's seeds
             with renamed(FIELD_NAMES):
                 if asked.request.truncation == "auto":
                     plan = plan_cut(asked.chat, Capacity(context, honours_priority=True))

@@ -40,12 +40,25 @@ class TextScorer:
     def _read(self, delta: Delta) -> Iterator[tuple[Span | CallDelta, Scored]]:
         for part in self._reader.read(delta).parts:
             if isinstance(part, Span) and part.kind == "text":
-                scored = self._waiting if self._in_text else self._spelling(part.text)
-                self._waiting, self._in_text = [], True
+                if not self._in_text:
+                    scored, self._waiting = self._spelling(part.text), []
+                else:
+                    scored = self._following(part.text)
+                    self._waiting = self._waiting[len(scored) :]
+                self._in_text = True
                 yield part, scored
             else:
                 self._waiting, self._in_text = self._waiting[-1:], False  # it may begin a text too
                 yield part, []
+
+    def _following(self, text: str) -> Scored:
+        """Space before a call is held for as long as the call is, so its tokens are waiting too."""
+        if not text.isascii() or not text.isspace():
+            return self._waiting
+        end = 0
+        while end < len(self._waiting) and self._token_bytes[self._waiting[end][0]][:1].isspace():
+            end += 1
+        return self._waiting[:end]
 
     def _spelling(self, text: str) -> Scored:
         """The last waiting tokens, as many as the text needs. Those before them were markers."""

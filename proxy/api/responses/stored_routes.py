@@ -20,7 +20,7 @@ from kvrelay.proxy.api.responses.events import with_logprobs
 from kvrelay.proxy.api.responses.history import decode_stored, not_stored
 from kvrelay.proxy.api.responses.items import Item, ReasoningItem, pack_reasoning, reasoning_of
 from kvrelay.proxy.api.responses.requests import LOGPROBS, PACKED_REASONING, Includable
-from kvrelay.proxy.api.responses.store import ResponseStore, Turn
+from kvrelay.proxy.api.responses.store import ResponseStore, Scores, Stored, Turn
 from kvrelay.proxy.http.open_request import open_request
 from kvrelay.proxy.text.invalid import InvalidRequest
 
@@ -42,10 +42,10 @@ Included = Annotated[list[str], Depends(_included)]
 def add_stored_routes(
     app: FastAPI, frontend: Frontend, schemas: Schemas, store: ResponseStore
 ) -> None:
-    def find(response_id: str) -> Turn:
-        if (turn := store.find(response_id)) is None:
+    def find(response_id: str) -> Stored:
+        if (stored := store.find(response_id)) is None:
             raise _not_found(response_id)
-        return turn
+        return stored
 
     def answer(http: Request, parts: Iterator[bytes], stored_bytes: int) -> Response:
         open_request(http.scope).hold(_COPIES * stored_bytes)
@@ -63,10 +63,11 @@ def add_stored_routes(
         """A stored response, as it was given."""
         given = (include_obfuscation, starting_after, stream)
         refuse(dict(zip(_REFUSED, given, strict=True)), _REFUSED)
-        turn = find(response_id)
-        if LOGPROBS in include and turn.scores is None:
+        stored = find(response_id)
+        if LOGPROBS in include and stored.scores is None:
             raise InvalidRequest("this response was created without logprobs", "include")
-        return answer(http, _response(turn, include, frontend), turn.held_bytes)
+        parts = _response(stored.body, stored.turn.outputs, stored.scores or {}, include, frontend)
+        return answer(http, parts, stored.held_bytes + stored.turn.held_bytes)
 
     @app.get(f"{_PATH}/input_items", **schemas.operation(None, ItemList))
     async def list_input_items(
@@ -80,7 +81,7 @@ def add_stored_routes(
         """The items that a response followed, with those of the responses before it."""
         if LOGPROBS in include:
             raise InvalidRequest("input items have no logprobs", "include")
-        turn = find(response_id)
+        turn = find(response_id).turn
         return answer(http, _page(turn, include, after, limit, order), turn.history_bytes)
 
     @app.delete(_PATH, **schemas.operation(None, DeletedResponse))
@@ -97,13 +98,20 @@ def _not_found(response_id: str) -> ApiError:
     return ApiError(404, message, param="response_id", code="response_not_found")
 
 
-def _response(turn: Turn, include: list[str], frontend: Frontend) -> Iterator[bytes]:
+def _response(
+    body: bytes,
+    outputs: dict[str, bytes],
+    scores: dict[str, Scores],
+    include: list[str],
+    frontend: Frontend,
+) -> Iterator[bytes]:
+    """It takes no turn, which would keep a deleted conversation alive for a slow reader."""
     json = LongJson()
     logprobs = LogprobWriter(frontend.planner.vocabulary, json, as_token_ids=False)
-    response: dict[str, Any] = msgspec.json.decode(turn.body, type=dict[str, msgspec.Raw])
+    response: dict[str, Any] = msgspec.json.decode(body, type=dict[str, msgspec.Raw])
     response["output"] = [
-        with_logprobs(_item(item, include), (turn.scores or {}).get(name), logprobs)
-        for name, item in turn.outputs.items()
+        with_logprobs(_item(item, include), scores.get(name), logprobs)
+        for name, item in outputs.items()
     ]
     yield from json.parts(msgspec.json.encode(response))
 

@@ -4,12 +4,11 @@ import itertools
 from typing import Any
 
 from kvrelay.proxy.api import limits
+from kvrelay.proxy.api.neutral import AssistantParts
 from kvrelay.proxy.api.parsing import refuse
 from kvrelay.proxy.api.requests import (
     AllowedTools,
-    CalledFunction,
     ChatRequest,
-    EarlierCall,
     Function,
     FunctionName,
     Message,
@@ -127,22 +126,16 @@ def _is_the_assistants(item: Item) -> bool:
 
 
 def _assistant_turn(items: list[Item]) -> Message:
-    texts: list[str] = []
-    thoughts, calls = [], []
+    parts = AssistantParts()
     for item in items:
         if isinstance(item, MessageItem):
-            texts += [item.content] if isinstance(item.content, str) else map(text_of, item.content)
+            content = item.content
+            parts.texts += [content] if isinstance(content, str) else map(text_of, content)
         elif isinstance(item, ReasoningItem):
-            thoughts.append(reasoning_of(item))
+            parts.thoughts.append(reasoning_of(item))
         elif isinstance(item, FunctionCallItem):
-            function = CalledFunction(name=item.name, arguments=item.arguments)
-            calls.append(EarlierCall(id=item.call_id, type="function", function=function))
-    return Message(
-        role="assistant",
-        content="".join(texts),
-        reasoning_content="".join(thoughts) or None,
-        tool_calls=calls or None,
-    )
+            parts.add_call(item.call_id, item.name, item.arguments)
+    return parts.message()
 
 
 def _message(item: Item) -> Message:

@@ -1,6 +1,7 @@
 """Drops the oldest messages of a conversation that does not fit the context."""
 
 import bisect
+import dataclasses
 from collections.abc import Callable
 
 from msgspec.structs import replace
@@ -36,7 +37,17 @@ def plan_truncated(
     if plan := fitting(0):
         return plan
     last = max((group for group in groups if group is not None), default=0)
-    return plan_without(bisect.bisect_left(range(last), True, key=lambda n: bool(fitting(n))))
+    plan = plan_without(bisect.bisect_left(range(last), True, key=lambda n: bool(fitting(n))))
+    return _counting_calls_of(chat, plan)
+
+
+def _counting_calls_of(chat: ChatRequest, plan: Plan) -> Plan:
+    """Some formats number their ids, and the client still has the calls that were dropped."""
+    if plan.rules.calls is None:
+        return plan
+    count = sum(len(message.tool_calls or ()) for message in chat.messages)
+    calls = dataclasses.replace(plan.rules.calls, earlier_calls=count)
+    return dataclasses.replace(plan, rules=dataclasses.replace(plan.rules, calls=calls))
 
 
 def _groups(messages: list[Message]) -> list[int | None]:

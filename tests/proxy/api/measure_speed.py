@@ -22,6 +22,7 @@ from kvrelay.proxy.backend import Delta, PromptReport
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 HELLO = {"messages": [{"role": "user", "content": "Hello"}]}
 
 
@@ -82,13 +83,16 @@ async def measure(address, server):
     for label, path, body, streams, tokens in (
         ("completions", COMPLETIONS, {"prompt": "Hello"}, 256, 500),
         ("chat", CHAT, HELLO, 256, 500),
+        ("responses", RESPONSES, {"input": "Hello"}, 256, 500),
+        ("messages", MESSAGES, HELLO, 256, 500),
         ("chat with two stop strings", CHAT, {**HELLO, "stop": ["\n\nUser", " END"]}, 256, 500),
         ("chat, a token a second", CHAT, {**HELLO, "priority": 1000}, 2000, 12),
     ):
         before_s = sum(server.cpu_times()[:2])
-        body = {**body, "max_tokens": tokens}
+        body = {**body, "max_output_tokens" if path == RESPONSES else "max_tokens": tokens}
         results = await asyncio.gather(*(stream(address, path, body) for _ in range(streams)))
-        rate = sum(events for _, events in results) / (sum(server.cpu_times()[:2]) - before_s)
+        rate = streams * tokens / (sum(server.cpu_times()[:2]) - before_s)
+        assert all(events > 0.9 * tokens for _, events in results)  # stop strings hold a few
         first_end = min(times[-1] for times, _ in results)
         at_once = sum(times[1] < first_end for times, _ in results)
         print(f"{label}: {at_once} of {streams} streams at once, {rate:,.0f} tokens a CPU second")

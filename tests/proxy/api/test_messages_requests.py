@@ -282,6 +282,8 @@ REFUSALS = {
     "max_tokens: ": {"max_tokens": -1},
     "stop_sequences[0]: ": {"stop_sequences": [""]},
     "priority: needs": {"priority": 1},
+    "stop: not supported": {"stop": ["a"]},
+    "reasoning_effort: not supported": {"reasoning_effort": "low"},
     **{f"{name}: not supported": {name: "other"} for name in REFUSED.keys() - {"thread"}},
 }
 

@@ -3,6 +3,7 @@
 import gc
 import json
 import random
+import threading
 import tracemalloc
 
 import openai
@@ -11,10 +12,12 @@ import pytest
 from kvrelay.common.protocol.request import Logprobs
 from kvrelay.proxy.api import limits
 from kvrelay.proxy.api.responses.items import MessageItem, new_id
-from kvrelay.proxy.api.responses.store import ResponseStore, Scores, Turn, encode_compactly
+from kvrelay.proxy.api.responses.render import ResponseRenderer
+from kvrelay.proxy.api.responses.store import ResponseStore, Scores, Stored, Turn, encode_compactly
 from kvrelay.proxy.http.config import HttpConfig
+from support.api.fake_backend import wait_until
 from support.api.models import plain_model
-from support.api.responses import LOGPROBS, OSLO, RESPONSES, TOOLS, Responses
+from support.api.responses import LOGPROBS, OSLO, RESPONSES, TOOLS, Responses, parse_events
 from support.api.served import HELLO
 
 
@@ -159,7 +162,55 @@ def test_a_small_store_evicts_and_says_what_it_did_not_keep(serve_fake):
     assert too_large["store"] is False and client.retrieve(used["id"]) == used
 
 
-def new_turn(previous: Turn | None, *sizes: int, scored: int = 0) -> Turn:
+def test_a_conversation_keeps_no_instructions_of_responses_that_are_gone(serve_fake):
+    client = Responses(serve_fake(plain_model(), http=HttpConfig(response_store_bytes=50_000)))
+    last = client.create(input="The beginning")
+    for _ in range(6):
+        last = client.create(
+            previous_response_id=last["id"], user="a" * 20_000, max_output_tokens=1
+        )
+        assert last["store"]
+    assert "The beginning" in client.api.prompt_text()
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_large_request_is_not_stored_on_the_event_loop(client, monkeypatch, stream):
+    threads, add = [], ResponseStore.add
+
+    def add_and_tell(*arguments):
+        threads.append(threading.current_thread().name)
+        return add(*arguments)
+
+    monkeypatch.setattr(ResponseStore, "add", add_and_tell)
+    response = (client.streamed if stream else client.create)(user="a" * 200_000)
+    assert client.retrieve(response["id"]) == response and threads == ["render_0"]
+
+
+def test_a_stream_cut_off_as_a_thread_ends_it_is_stored_once(client, tagged, monkeypatch):
+    began, go_on, ends, end = threading.Event(), threading.Event(), [], ResponseRenderer.last_events
+
+    def end_late(renderer):
+        began.set()
+        go_on.wait(30)
+        ends.append(end(renderer))
+
+    monkeypatch.setattr(ResponseRenderer, "last_events", end_late)
+    body = {"input": "Hello", "stream": True, "user": "a" * 200_000}
+    with tagged.http.stream("POST", RESPONSES, content=json.dumps(body)) as stream:
+        assert began.wait(30)
+        (request,) = (one for one in tagged.app.supervisor.open if one.growth)
+        tagged.app.loop.call_soon_threadsafe(request.evict)
+        failed = parse_events(stream.read().decode())[-1]["response"]
+    go_on.set()
+    wait_until(lambda: ends)
+    assert failed["status"] == "failed" and client.retrieve(failed["id"]) == failed
+
+
+def cost(stored: Stored) -> int:
+    return stored.held_bytes + stored.turn.held_bytes
+
+
+def new_turn(previous: Stored | None, *sizes: int, scored: int = 0) -> Stored:
     items = {
         new_id(MessageItem): encode_compactly(MessageItem(role="user", content="a" * size))
         for size in sizes
@@ -169,7 +220,8 @@ def new_turn(previous: Turn | None, *sizes: int, scored: int = 0) -> Turn:
         scores.tokens.append(token)
         scores.rows.append(Logprobs(-1.0, [1] * 5, [-1.0] * 5))
     by_item = {next(iter(items)): scores} if scored else None
-    return Turn(new_id(), previous, encode_compactly("a" * 600), {}, items, by_item)
+    turn = Turn(new_id(), previous and previous.turn, {}, items)
+    return Stored(turn, encode_compactly("a" * 600), by_item)
 
 
 @pytest.mark.parametrize(
@@ -180,7 +232,7 @@ def test_the_limit_is_in_real_bytes(sizes, scored):
     tracemalloc.start()
     try:
         store = ResponseStore(limit)
-        for _ in range(3 * limit // new_turn(None, *sizes, scored=scored).held_bytes):
+        for _ in range(3 * limit // cost(new_turn(None, *sizes, scored=scored))):
             store.add(new_turn(None, *sizes, scored=scored))
         gc.collect(0)
         full = tracemalloc.get_traced_memory()[0]
@@ -195,18 +247,26 @@ def test_a_chain_takes_memory_in_proportion_to_its_length():
     store, turn = ResponseStore(1 << 30), None
     for _ in range(500):
         store.add(turn := new_turn(turn, 100))
-    assert store.held_bytes == 500 * turn.held_bytes and len(turn.context()) == 499
+    assert store.held_bytes == 500 * cost(turn) and len(turn.turn.context()) == 499
+
+
+def test_a_chain_of_any_length_is_freed_without_recursion():
+    store, last = ResponseStore(1 << 30), None
+    for _ in range(30_000):
+        last = new_turn(last)
+    assert store.add(last) and store.delete(last.turn.id) and store.held_bytes == 0
+    del last
 
 
 def test_a_conversation_in_use_keeps_its_earlier_responses():
-    store = ResponseStore(12 * new_turn(None, 100).held_bytes)
+    store = ResponseStore(12 * cost(new_turn(None, 100)))
     store.add(first := new_turn(None, 100))
     turn = first
     for _ in range(6):
         for _ in range(3):
             store.add(new_turn(None, 100))
         store.add(turn := new_turn(turn, 100))
-    assert store.find(first.id) is first
+    assert store.find(first.turn.id) is first
 
 
 def test_the_store_counts_exactly_what_it_keeps_alive():
@@ -214,12 +274,12 @@ def test_the_store_counts_exactly_what_it_keeps_alive():
     rng, store, turns = random.Random(0), ResponseStore(40_000), []
     for _ in range(400):
         if turns and rng.random() < 0.25:
-            store.delete(rng.choice(turns[-20:]).id)
+            store.delete(rng.choice(turns[-20:]).turn.id)
         else:
             previous = rng.choice(turns[-20:]) if turns and rng.random() < 0.7 else None
             turns.append(new_turn(previous, rng.randrange(4000)))
-            assert store.add(turns[-1]) == (store.find(turns[-1].id) is not None)
-        found = [turn for turn in turns if store.find_item(next(iter(turn.outputs)))]
-        assert all(store.find(turn.id) is turn for turn in found)
-        alive = {one for turn in found for one in turn.chain()}
+            assert store.add(turns[-1]) == (store.find(turns[-1].turn.id) is not None)
+        found = [one for one in turns if store.find_item(next(iter(one.turn.outputs)))]
+        assert all(store.find(one.turn.id) is one for one in found)
+        alive = {*found, *(turn for one in found for turn in one.turn.chain())}
         assert store.held_bytes == sum(one.held_bytes for one in alive) <= store.limit_bytes

@@ -82,17 +82,20 @@ def test_a_request_in_anthropics_shape_has_the_same_line(logged, stream):
     assert logged.line()["error"] == "context_length_exceeded"
 
 
-def test_a_response_has_the_same_line_and_so_have_its_own_paths(logged):
+def test_a_response_has_the_same_line_and_its_paths_are_logged_without_its_id(logged):
     made = logged.whole("/v1/responses", input="Hello")
     line, usage = logged.line(), made["usage"]
     counts = (line["prompt_tokens"], line["completion_tokens"])
     assert counts == (usage["input_tokens"], usage["output_tokens"])
-    path = f"/v1/responses/{made['id']}"
+    path, logged_path = f"/v1/responses/{made['id']}", "/v1/responses/resp_..."
     for method, status in [("GET", 200), ("PUT", 405), ("DELETE", 200), ("GET", 404)]:
         answer = logged.http.request(method, path)
         assert answer.headers.get("allow") == ("DELETE, GET" if status == 405 else None)
         line = logged.line()
-        assert (line["method"], line["path"], line["status"]) == (method, path, status)
+        assert (line["method"], line["path"], line["status"]) == (method, logged_path, status)
+    for mistaken in (f"/responses/{made['id']}/input_items", f"/{made['output'][0]['id']}"):
+        logged.http.get(mistaken)
+        assert not re.search("[0-9a-f]{8}", logged.line()["path"])
 
 
 def test_the_line_says_how_a_request_ended(logged):
