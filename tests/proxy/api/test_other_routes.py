@@ -56,7 +56,8 @@ def test_openapi_describes_the_bodies(api):
 
 def test_the_docs_name_every_route_and_field(api):
     docs = Path(__file__).parents[3] / "docs"
-    pages = [docs / f"{name}.md" for name in ("api", "responses", "messages")]
+    names = ("api", "responses", "messages", "structured-output", "tools")
+    pages = [docs / f"{name}.md" for name in names]
     page = "".join(path.read_text() for path in pages if path.exists())
     document = api.http.get("/openapi.json").json()
     assert [path for path in document["paths"] if f"{path}`" not in page] == []
