@@ -39,6 +39,8 @@ def tool_use(
     restricted = len(tools) < len(offered) or any(tool.strict for tool in tools.values())
     if not (mode == "required" or restricted or has_format):
         return rules, None
+    if call_format.call[0]:  # the grammar binds only calls that have their marker
+        rules = replace(rules, format=replace(call_format, bare_starts=()))
     budget = Budget()
     tools = {name: _exact(tool, budget) for name, tool in tools.items()}
     grammar = CallGrammar(call_format, list(tools.values()), mode == "required", parallel)

@@ -108,7 +108,7 @@ class ChatTemplate:
                 "The chat template's format of tool calls is not recognised. Replies are read as "
                 f"{guess.names[0]}, and other calls come back as text. See --tool-call-parser."
             )
-        return registry.HERMES, (
+        return registry.DESCRIBED, (
             "The chat template has no format of tool calls, so tools are described in the system "
             "message, and the model is asked for hermes calls."
         )

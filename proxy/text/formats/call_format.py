@@ -15,7 +15,7 @@ from kvrelay.proxy.text.invalid import InvalidRequest
 Call = tuple[str, Any]  # a name and its arguments
 
 MAX_FORCED_CALLS = 16
-USUAL_NAME = re.compile(r"[\w.-]+")
+USUAL_NAME = re.compile(r"[\w.-]{1,1024}")  # no longer than a request may send back
 
 _OBJECT_KEYWORDS = frozenset({"type", "properties", "required", "additionalProperties"})
 

@@ -94,6 +94,12 @@ class ObjectCalls(CallFormat):
 
     key: str = "arguments"
 
+    def read(self, scanner: Scanner, calls: Calls) -> Step[None]:
+        if (yield from scanner.ahead(*self.bare_starts)):
+            yield from read_objects(scanner, calls, marked=False)
+        else:
+            yield from super().read(scanner, calls)
+
     def read_call(self, scanner: Scanner, calls: Calls) -> Step[None]:
         return read_objects(scanner, calls)
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection
+from dataclasses import replace
 
 from kvrelay.proxy.text.formats.call_format import CallFormat
 from kvrelay.proxy.text.formats.harmony import HarmonyCalls, HarmonyChannels
@@ -81,6 +82,8 @@ HERMES = ObjectCalls(
     between="\n",
     lead="\n",
 )
+# For a model that knows the format only from a description, and often leaves the tags out.
+DESCRIBED = replace(HERMES, bare_starts=("{",))
 # One call at a time: Llama 3's templates have no way to write more in one message.
 LLAMA_JSON = LlamaJson(
     names=("llama3_json", "llama4_json"),

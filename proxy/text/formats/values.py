@@ -3,15 +3,19 @@
 Valid JSON is copied unchanged, with its spaces, since some templates show it to the model again.
 """
 
+import contextlib
 import json
 import re
 from string import hexdigits
+
+import msgspec
 
 from kvrelay.proxy.text.formats.scanner import Malformed, Scanner, Step, Write, finish
 
 GEMMA_QUOTE = '<|"|>'
 MAX_DEPTH = 63  # with the call's own object, as deep as a request may send back
 
+_SLOW_CHARS = 4096  # copying more in one go would hold up other streams
 _CLOSERS = {"{": "}", "[": "]", "(": ")"}
 _QUOTES = (GEMMA_QUOTE, '"""', "'''", '"', "'")
 _WORDS = {"true": "true", "false": "false", "null": "null", "none": "null"}
@@ -59,7 +63,12 @@ def read_value(scanner: Scanner) -> Step[str]:
 
 def as_json(text: str) -> str | None:
     """The JSON of a text that is one value and nothing else."""
-    scanner, copied = Scanner(text.strip(), closed=True), list[str]()
+    text = text.strip()
+    if len(text) > _SLOW_CHARS:
+        with contextlib.suppress(msgspec.DecodeError, RecursionError):
+            msgspec.json.decode(text)
+            return text
+    scanner, copied = Scanner(text, closed=True), list[str]()
     try:
         finish(copy_value(scanner, copied.append))
     except Malformed:

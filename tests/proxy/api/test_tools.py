@@ -100,6 +100,18 @@ def test_strict_changes_no_token_of_the_prompt(tagged):
     assert tagged.backend.prompt.tokens == tokens
 
 
+def test_a_model_that_was_only_told_the_format_may_leave_the_tags_out(api, tagged):
+    text = '{"name": "clock", "arguments": {}}'
+    strict = [{"function": {"name": "clock", "strict": True}}]
+    for server, tools, calls in ((api, TOOLS, 1), (api, strict, 0), (tagged, TOOLS, 0)):
+        server.say(text)
+        (choice,) = server.both(CHAT, tools=tools)
+        assert (len(called(choice)), choice["message"]["content"]) == (
+            calls,
+            None if calls else text,
+        )
+
+
 def test_llama_calls(bare):
     bare.say('<|python_tag|>{"name": "weather", "parameters": {"city": "Oslo"}}')
     (choice,) = bare.both(CHAT, tools=TOOLS)

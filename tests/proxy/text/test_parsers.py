@@ -83,6 +83,7 @@ CALLS = [
     ("hermes", tagged("no JSON") + tagged('{"name": 1}') + tagged('{"name": "\\ud83e"}'), TEXT),
     ("hermes", tagged('{"name": "f", "arguments": [1]}'), TEXT),
     ("hermes", tagged('{"name": "f", "arguments": {"a": ' + "[" * 80), TEXT),
+    pytest.param("hermes", tagged(f'{{"name": "{"n" * 1025}"}}'), TEXT, id="long name"),
     ("hermes", "Only text <tool \n", TEXT),
     ("llama3_json", f' {{"name": "g", "parameters": {NESTED}}}', [("g", NESTED)]),
     ("llama3_json", '{"name": "f"}; {"type": "function", "name": "f"}\n', [EMPTY, EMPTY]),
@@ -276,3 +277,9 @@ def test_a_huge_schema_is_not_read_over_and_over_for_one_argument():
     (call,) = ToolCallParser(rules).feed(xml(("a", "b")), "stop")
     assert json.loads(call.arguments) == {"a": "b"}
     assert CountedList.reads <= 30_000
+
+
+@pytest.mark.parametrize("write", [json.dumps, repr])
+def test_a_long_value_is_read_as_a_short_one_is(write):
+    value = [{"a": None}] * 1000
+    assert as_json(f" {write(value)}\n") == json.dumps(value)
