@@ -4,6 +4,7 @@ PYTHONPATH=tests python tests/proxy/api/measure_speed.py
 """
 
 import asyncio
+import functools
 import gc
 import json
 import multiprocessing
@@ -27,15 +28,24 @@ HELLO = {"messages": [{"role": "user", "content": "Hello"}]}
 
 
 class Ticking:
-    """One token at each read, after giving way to the event loop as a real backend does."""
+    """One token at each read, after giving way to the event loop as a real backend does.
+
+    A `cache_salt` is a number of streams, which start together.
+    """
+
+    barrier = staticmethod(functools.cache(asyncio.Barrier))
 
     def __init__(self, prompts):
         self.reports = [PromptReport()]
         self.generated = 0
         self._left = prompts[0].sampling.max_tokens
         self._pause_s = prompts[0].priority / 1000
+        self._streams = int(prompts[0].cache_salt or 0)
 
     async def read(self):
+        if self._streams:
+            await self.barrier(self._streams).wait()
+            self._streams = 0
         if not self._left:
             return []
         self._left -= 1
@@ -90,6 +100,7 @@ async def measure(address, server):
     ):
         before_s = sum(server.cpu_times()[:2])
         body = {**body, "max_output_tokens" if path == RESPONSES else "max_tokens": tokens}
+        body["cache_salt"] = str(streams)
         results = await asyncio.gather(*(stream(address, path, body) for _ in range(streams)))
         rate = streams * tokens / (sum(server.cpu_times()[:2]) - before_s)
         assert all(events > 0.9 * tokens for _, events in results)  # stop strings hold a few
