@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from huggingface_hub import constants
+from msgspec.structs import replace
 
 from kvrelay.common.checkpoint.resolve import resolve_model
 from kvrelay.common.config import ModelSource
@@ -110,12 +111,13 @@ def test_a_tokenizer_has_its_own_revision_and_needs_no_config(hub, checkpoint):
     assert names == (COMMIT, TAGGED_COMMIT)
 
 
-def test_a_parser_that_does_not_fit_is_refused_before_the_weights(hub):
-    with pytest.raises(ConfigError, match="does not fit"):
-        find_model(NAME, "auto", ModelOptions(), RequestOptions(reasoning_parser="qwen3"))
+def test_parsers_that_cannot_work_together_are_refused_before_the_weights(hub):
+    parsers = RequestOptions(tool_call_parser="openai", reasoning_parser="qwen3")
+    with pytest.raises(ConfigError, match="cannot read Harmony"):
+        find_model(NAME, "auto", ModelOptions(), parsers)
     assert not any("safetensors" in name for name in hub.downloads)
     model = find_model(NAME, "auto", ModelOptions(), RequestOptions(tool_call_parser="hermes"))
-    assert model == resolve_model(NAME)
+    assert model == replace(resolve_model(NAME), tool_call_parser="hermes")
 
 
 def test_dummy_downloads_no_weights(hub):

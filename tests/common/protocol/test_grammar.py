@@ -46,7 +46,7 @@ def parts(request, tmp_path_factory):
 def generate(parts, part: grammars.Part) -> list[int]:
     """Any tokens that the masks allow, until the grammar is complete."""
     model, _, vocabulary = parts
-    matcher = LLMatcher(vocabulary, grammars.compose(part, None, "off", {}), log_level=0)
+    matcher = LLMatcher(vocabulary, grammars.compose(part), log_level=0)
     draw, tokens = random.Random(0), []
     while not matcher.is_stopped():
         mask = int.from_bytes(matcher.compute_bitmask(), "little")
