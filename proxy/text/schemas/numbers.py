@@ -1,6 +1,7 @@
 """Works out, in exact arithmetic, which numbers a branch allows."""
 
 import math
+import sys
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
@@ -10,7 +11,9 @@ from kvrelay.proxy.text.schemas.branches import Branch, Shape
 # llguidance holds bounds as doubles, and their whole parts as 64-bit integers.
 _LARGEST = 10**18
 _FINEST = Fraction(1, 10**18)
-_MAX_STEP_DIGITS = 10**6
+# It follows a multiple's remainder in 32 bits, and between bounds it may try every remainder.
+_MAX_STEP_DECIMALS = 8
+_MAX_STEP, _MAX_BOUNDED_STEP = 4 * 10**8, 10**6
 _MAX_LISTED = 2  # llguidance's rounding can miss the multiples in so short a range
 
 
@@ -28,8 +31,10 @@ class Numbers:
         step = None if "fraction" in branch.kinds else Fraction(1)
         for source, given in branch.each("multipleOf"):
             both = _lcm(step or exact(given), exact(given)) if given > 0 else None
-            if both is None or max(both.numerator, both.denominator) > _MAX_STEP_DIGITS:
-                source.refuse("multipleOf", "it must be positive, with at most six digits")
+            if both is None or not _is_step(both, bounded=bool(lows and highs)):
+                source.refuse(
+                    "multipleOf", "it must be positive, with at most six digits and eight decimals"
+                )
             else:
                 step = both
         excluded = frozenset(open_lows + open_highs)
@@ -101,7 +106,19 @@ def _range(numbers: Numbers, low: Fraction | None, high: Fraction | None) -> lis
 
 
 def is_writable(number: int | float) -> bool:
-    return _written(exact(number), 1) == number
+    """Outside its range for bounds, llguidance writes a listed number as Python does a double."""
+    if abs(number) < _FINEST or 10 * _LARGEST <= abs(number) <= sys.float_info.max:
+        return exact(float(number)) == exact(number)
+    return _written(exact(number), 1) == number or number == 2**63 - 1
+
+
+def _is_step(step: Fraction, *, bounded: bool) -> bool:
+    if step % 1 == 0:
+        return step <= (_MAX_BOUNDED_STEP if bounded else _MAX_STEP)
+    if step in (Fraction(1, 10**9), Fraction(1, 10**10)):  # these leave no remainder
+        return True
+    shifted = (step * 10**decimals for decimals in range(_MAX_STEP_DECIMALS + 1))
+    return any(one % 1 == 0 and one <= _MAX_BOUNDED_STEP for one in shifted)
 
 
 def _cut(number: Fraction, decimals: int) -> Fraction:

@@ -107,9 +107,13 @@ def _key_pattern(
 def _counted(
     branch: Branch, properties: dict[str, AllOf], others: dict[str, AllOf], budget: Budget
 ) -> Iterator[Shape]:
-    """llguidance counts only keys that have no name, so bounds become choices among names."""
+    """llguidance counts only keys that have no name, so bounds become choices among names.
+
+    No grammar can keep two such keys apart, so one that the model repeats counts twice.
+    """
     required = branch.required()
-    optional = [name for name in properties if name not in required]
+    banned = {name for name, value in properties.items() if any(s.value is False for s in value)}
+    optional = [name for name in properties if name not in required and name not in banned]
     low, high = branch.counts("Properties")
     if high is not None and high < max(low, len(required)):
         return
@@ -117,12 +121,9 @@ def _counted(
     room = None if high is None else high - len(required)
     if missing > len(optional) and not others:
         return
-    if missing > len(optional) + 1:
-        _refuse(branch, "minProperties", "keys could repeat; list them in `required`")
-        missing = 0
     if not optional or missing > len(optional):
-        shape = _shape(properties, list(properties), others)
-        bounds = {"minProperties": len(properties) + bool(missing), "maxProperties": high}
+        shape = _shape(properties, [*required, *optional], others)
+        bounds = {"minProperties": low, "maxProperties": high}
         schema = shape.schema | {name: bound for name, bound in bounds.items() if bound is not None}
         for value in others.values() if missing else [()]:
             yield Shape(schema, (*shape.needs, value))

@@ -105,7 +105,9 @@ def _is_lenient(branch: Branch) -> bool:
 
 def _format_patterns(branch: Branch) -> Iterator[str]:
     """A format that is not known is an annotation, as the standard says."""
-    for source, name in (*branch.each("format"), *branch.each("contentEncoding")):
+    # An encoding is only a hint, and a pattern may wrap the encoded text, as a data URL does.
+    encodings = () if any(branch.each("pattern")) else branch.each("contentEncoding")
+    for source, name in (*branch.each("format"), *encodings):
         if name in formats.UNENFORCEABLE:
             source.refuse("format", f"no pattern describes {name!r}; give a `pattern` in its place")
         elif name == "uri" and branch.counts("Length") == formats.HTTP_URL_LENGTHS:

@@ -34,10 +34,12 @@ _COUNTS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
 
 _ANCHOR = re.compile(r"[$^]|\\[AzZbB]")
 _COUNT = re.compile(r"(?:([*+?])|\{([0-9]{1,20})(,?)([0-9]{0,20})\})\??")
-_GROUP = re.compile(r"\((?:\?(?:([=!])|P?<\w+>|([imsux]*)(?:-([imsux]+))?([:)]))|(?!\?))")
+_GROUP = re.compile(r"\((?:\?(?:([=!])|P?<\w+>|([imsuUx]*)(?:-([imsuUx]+))?([:)]))|(?!\?))")
 _COMMENT = re.compile(r"(?:\s|#.*)*")
 _PROPERTY = re.compile(r"\\([pP])(?:\{([\w =:-]{1,64})\}|([A-Z]))")
 _POSIX_CLASS = re.compile(r"\[:([a-z]{4,6}):\]")
+# First in a class, `]` ends it in JavaScript. Where a lone `]` follows, Python and Rust are meant.
+_FIRST_BRACKET = re.compile(r"\](?=(?:[^\[\]\\]|\\.)*\])")
 _PAIR = re.compile(r"\\u([dD][89abAB][0-9a-fA-F]{2})\\u([dD][c-fC-F][0-9a-fA-F]{2})")
 _CODE = re.compile(r"\\(?:[xu]\{(H{1,6})\}|x(HH)|u(H{4})|U(H{8}))".replace("H", "[0-9a-fA-F]"))
 
@@ -122,7 +124,7 @@ class _Parser:
 
     def _class(self) -> Chars:
         negated = self._skip("^")
-        ranges: list[tuple[int, int]] = []
+        ranges = [(ord("]"), ord("]"))] if self._take(_FIRST_BRACKET) else []
         while not self._skip("]"):
             self._budget.check()
             if len(ranges) > _MAX_CLASS_RANGES:
