@@ -270,9 +270,10 @@ STRICT = [
 ]
 
 
-def random_walk(chat, matcher, rng):
+def random_walk(chat, matcher, rng, start=""):
     """Tokens that the masks allow, or None if the reply does not end soon."""
-    tokens, texts = [], chat.planner.vocabulary.token_bytes
+    tokens, texts = list(chat.encode(start)), chat.planner.vocabulary.token_bytes
+    assert matcher.consume_tokens(tokens)
     while not matcher.is_stopped() and len(tokens) < 400:
         if matcher.is_accepting() and rng.random() < 0.5:
             break
@@ -310,7 +311,9 @@ def test_grammars_take_the_models_own_syntax_and_give_only_valid_calls(family, c
 
     plan = chat.plan(ASK, tools=STRICT, tool_choice="required")
     schemas = {one["function"]["name"]: one["function"]["parameters"] for one in STRICT}
-    walks = (random_walk(chat, matcher_for(chat, plan), rng) for _ in range(3 * count))
+    # Chance would never spell the end of reasoning that cannot be turned off.
+    start = "</think>" if spelled and family.template == "qwen3_thinking_2507" else ""
+    walks = (random_walk(chat, matcher_for(chat, plan), rng, start) for _ in range(3 * count))
     replies = [(chat.read(plan, [tokens]), tokens) for tokens in walks if tokens]
     assert len(replies) >= count
     for reply, tokens in replies:
