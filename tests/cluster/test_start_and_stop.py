@@ -66,7 +66,8 @@ def test_a_pool_too_small_for_the_context():
     flags = ["--port", 0, "--device", "cpu", "--num-blocks", 4, "--max-model-len", 512]
     with Command("serve", tiny_checkpoint("llama"), *flags) as command:
         assert command.process.wait(120) == 1
-        (line,) = [line for line in command.output.splitlines() if "chat template" not in line]
+        warning = "WARNING proxy: The chat template has no format of tool calls"
+        (line,) = [line for line in command.output.splitlines() if warning not in line]
         assert line.startswith("kvrelay: error:") and "--max-model-len" in line
 
 

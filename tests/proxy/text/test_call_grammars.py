@@ -47,11 +47,11 @@ def test_what_json_can_enforce_they_can(parser, strict, count):
         except (InvalidRequest, walks.Refused):
             continue
         rules, matcher = forced(parser, parameters, strict)
-        exact = strict and '"minProperties": 2' not in json.dumps(parameters)  # a key may repeat
         for text in walks.answers(matcher, 3):
             (call,) = ToolCallParser(rules).feed(text, "stop")
             arguments = json.loads(call.arguments)
             validator = jsonschema.Draft202012Validator(parameters)
+            exact = strict and not walks.may_count_a_key_twice(parameters, call.arguments)
             assert not exact or validator.is_valid(arguments), (text, parameters)
             checked += 1
     assert checked > count / 4

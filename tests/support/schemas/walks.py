@@ -77,3 +77,10 @@ def walk(start: LLMatcher, draw: random.Random, most_bytes: int = 400) -> str | 
 def answers(start: LLMatcher, count: int, seed: int = 0) -> list[str]:
     draw = random.Random(seed)
     return [text for _ in range(count) if (text := walk(start, draw)) is not None]
+
+
+def may_count_a_key_twice(schema: dict, text: str) -> bool:
+    """A repeated key under `minProperties` is the one way for an answer to miss its schema."""
+    every = json.loads(text, object_pairs_hook=list)
+    distinct = json.loads(text, object_pairs_hook=lambda pairs: list(dict(pairs).items()))
+    return every != distinct and "minProperties" in json.dumps(schema)

@@ -13,7 +13,15 @@ import pytest
 from kvrelay.proxy.text.invalid import InvalidRequest
 from kvrelay.proxy.text.schemas import Budget, exact_schema, json_part, schema_part
 from support.schemas.random_schemas import random_pattern, random_schema
-from support.schemas.walks import DeadEnd, Refused, allows, allows_text, answers, compiled
+from support.schemas.walks import (
+    DeadEnd,
+    Refused,
+    allows,
+    allows_text,
+    answers,
+    compiled,
+    may_count_a_key_twice,
+)
 
 
 def as_javascript(pattern: str) -> re.Pattern:
@@ -34,11 +42,6 @@ def holding(value: dict, required: bool = True, **more) -> dict:
     return {"type": "object", "properties": {"x": value}, "required": ["x"] * required, **more}
 
 
-def repeats_a_key(text: str) -> bool:
-    every = json.loads(text, object_pairs_hook=list)
-    return every != json.loads(text, object_pairs_hook=lambda pairs: list(dict(pairs).items()))
-
-
 def test_random_schemas():
     outcomes = Counter()
     for seed in range(400):
@@ -51,7 +54,7 @@ def test_random_schemas():
             outcomes["refused"] += 1
             continue
         for text in answers(start, 4, seed):
-            if not ("minProperties" in json.dumps(schema) and repeats_a_key(text)):
+            if not may_count_a_key_twice(schema, text):
                 Validator(schema).validate(json.loads(text))
                 outcomes["valid"] += 1
     assert outcomes["valid"] > 800 and outcomes["refused"] < 180
