@@ -108,7 +108,7 @@ class _Builder:
                 return [Shape({"enum": values})] if values else []
             for keyword in ("const", "enum"):
                 for source, _ in branch.each(keyword):
-                    source.refuse(keyword, "a number in it has too many digits; use a string")
+                    source.refuse(keyword, "a number in it cannot be written exactly; use a string")
             return [Shape({"type": "number" if "fraction" in branch.kinds else "integer"})]
         if "string" in branch.kinds:
             return string_shapes(branch, self._budget)

@@ -3,6 +3,7 @@
 import math
 import sys
 from dataclasses import dataclass
+from decimal import Decimal
 from fractions import Fraction
 from typing import Any
 
@@ -102,14 +103,29 @@ def _range(numbers: Numbers, low: Fraction | None, high: Fraction | None) -> lis
     # With a bound of 0.95, llguidance allows 0.90 and not 0.9.
     cut = {_cut(end, digits) for end in (low, high) if end and end % 1 for digits in range(18)}
     shorter = [_written(one, 1) for one in sorted(cut) if one in numbers]
+    shorter = [one for one in shorter if is_writable(one) and exact(one) in numbers]
     return [Shape(schema), *([Shape({"enum": shorter})] if shorter else [])]
 
 
 def is_writable(number: int | float) -> bool:
-    """Outside its range for bounds, llguidance writes a listed number as Python does a double."""
-    if abs(number) < _FINEST or 10 * _LARGEST <= abs(number) <= sys.float_info.max:
-        return exact(float(number)) == exact(number)
-    return _written(exact(number), 1) == number or number == 2**63 - 1
+    """Whether llguidance, given this listed number, writes the same one."""
+    if abs(number) > sys.float_info.max or float(number) == -(2**63):  # the second one crashes it
+        return False
+    if isinstance(number, int) and abs(number) < 2**63:
+        return min(int(float(number)), 2**63 - 1) == number
+    return math.isfinite(read := _as_read(number)) and exact(read) == exact(number)
+
+
+def _as_read(number: int | float) -> float:
+    """llguidance rounds a number's digits to a double and then scales it, so it may be one off."""
+    _, digits, exponent = Decimal(repr(number)).as_tuple()
+    whole, power = int("".join(map(str, digits))), int(exponent)
+    while whole >= 2**64:
+        whole, power = whole // 10, power + 1
+    size = float(whole)
+    if power < -308:
+        size, power = size / 1e308, power + 308
+    return math.copysign(size * 10**power if power >= 0 else size / 10**-power, number)
 
 
 def _is_step(step: Fraction, *, bounded: bool) -> bool:
@@ -133,6 +149,8 @@ def _written(bound: Fraction, inward: int) -> int | float:
     if bound % 1 == 0:
         rounded_out = (int(number) - bound) * inward < 0
         return int(math.nextafter(number, inward * math.inf) if rounded_out else number)
+    while (exact(_as_read(number)) - bound) * inward < 0:
+        number = math.nextafter(number, inward * math.inf)
     return number
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import random
 import re
 from collections import Counter
@@ -97,6 +98,42 @@ def test_rewriting_keeps_what_llguidance_serves_as_written(schema, allowed, forb
     for part in (json_part(schema), schema_part(schema)):
         start = compiled(part)
         assert allows_text(start, allowed) and not allows_text(start, forbidden)
+
+
+def test_a_listed_number_is_accepted_if_and_only_if_it_comes_out_the_same():
+    draw, outcomes = random.Random(0), Counter()
+    numbers = [0.0012345678901234567, 1.5e-18, -2e18, 9.11e-22, 5e-324, 1e308, 2**53 + 1, 2**63]
+    for _ in range(1000):
+        digits = f"{draw.uniform(-10, 10):.{draw.choice([0, 2, 8, 16])}f}"
+        number = float(f"{digits}e{draw.randint(-30, 30)}")
+        numbers += [number, int(number), int(Fraction(repr(number)))]
+    for number in set(map(repr, numbers)):
+        schema = {"const": json.loads(number)}
+        (text,) = answers(compiled(json_part(schema)), 1)
+        same = Fraction(text) == Fraction(number)
+        outcomes[same] += 1
+        if same:
+            assert answers(compiled(schema_part(schema)), 1) == [text]
+        else:
+            with pytest.raises(InvalidRequest, match="`const` at # cannot"):
+                schema_part(schema)
+    assert outcomes[True] > 1000 and outcomes[False] > 100
+
+
+@pytest.mark.parametrize("number", [-(2**63), 1 - 2**63, -(2.0**63), 10**400], ids="abcd")
+def test_a_listed_number_that_llguidance_cannot_read_is_refused(number):
+    with pytest.raises(InvalidRequest, match="`enum` at # cannot"):
+        schema_part({"enum": [number]})
+
+
+def test_a_bound_of_many_digits_keeps_out_the_next_double():
+    draw = random.Random(0)
+    for _ in range(300):
+        bound = draw.uniform(-10, 10) * 10 ** draw.randint(0, 12)
+        for keyword, outward in (("minimum", -1), ("maximum", 1)):
+            start = compiled(schema_part({"type": "number", keyword: bound}))
+            assert not allows(start, math.nextafter(bound, outward * math.inf)), (keyword, bound)
+            assert allows(start, round(bound) - 2 * outward)
 
 
 def test_javascripts_class_of_any_character():
