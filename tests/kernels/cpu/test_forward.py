@@ -3,7 +3,6 @@
 import dataclasses
 import random
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import product
 from pathlib import Path
@@ -23,6 +22,7 @@ from support.kernels.core_steps import (
     same_bits,
     windowed,
 )
+from support.link_ends import until
 from support.models.checkpoints import FAMILIES, fp8_checkpoint, tiny_checkpoint
 
 
@@ -218,10 +218,10 @@ def test_threads_sleep_when_idle_and_end_with_the_model():
     before = threads()
     stepper = Stepper(odd_checkpoint(), threads=4)
     stepper.logits(Chunk(0, 0, random_tokens(50)))
+    # Those that read the checkpoint stay listed for a moment after they are joined.
+    until(lambda: len(threads() - before) <= 3)
     started = threads() - before
     assert len(started) == 3
-    while not all(map(asleep, started)):  # the suite's time limit ends a wait that would not
-        time.sleep(0.01)
+    until(lambda: all(map(asleep, started)))
     del stepper
-    while threads() & started:
-        time.sleep(0.01)
+    until(lambda: not threads() & started)
