@@ -92,9 +92,28 @@ BESIDE_A_PATTERN: Mapping[str, str] = MappingProxyType(
     }
 )
 
+_LONG_TIME = _TIME.replace("{1,9}", "+")
+_LONG_CLOCK = r"T(\d+H(\d+M(\d+S)?)?|\d+M(\d+S)?|\d+S)"
+_PLAIN_HOST = r"[a-z0-9]{1,20}(\.[a-z0-9]{1,20})*"
+
+# The shortest text of the usual pattern, the longest that llguidance is sure to find in it, and a
+# pattern for lengths outside those.
+AT_ODD_LENGTHS: Mapping[str, tuple[int, int, str]] = MappingProxyType(
+    {
+        "time": (0, 24, _LONG_TIME),
+        "date-time": (0, 35, f"{_DATE}T{_LONG_TIME}"),
+        "duration": (0, 20, rf"P(\d+D({_LONG_CLOCK})?|{_LONG_CLOCK})"),
+        **dict.fromkeys(("email", "idn-email"), (6, 36, f"[a-z0-9]{{1,64}}@{_PLAIN_HOST}")),
+        **dict.fromkeys(("hostname", "idn-hostname"), (0, 40, _PLAIN_HOST)),
+        "uri": (5, 90, BESIDE_A_PATTERN["uri"]),
+    }
+)
+
 MAX_LENGTHS: Mapping[str, int] = MappingProxyType(
     dict.fromkeys(("hostname", "idn-hostname", "email", "idn-email"), 253)
 )
+
+ENCODINGS = ("base64", "base64url", "byte")
 
 # Formats that rule texts out, and whose texts no pattern describes.
 UNENFORCEABLE = frozenset({"json-string", "jwt"})

@@ -1,7 +1,7 @@
 """Finds the shapes of every value that a schema reaches, and which of them can be finished."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -48,11 +48,18 @@ def build_graph(root: AllOf, document: Document) -> Graph:
     """Only shapes that some finite value has. Raises InvalidRequest if the root has none."""
     builder = _Builder(document)
     graph: Graph = {(): [Shape({})]}
-    pending = [root]
-    while pending:
-        if (sources := pending.pop()) not in graph:
-            graph[sources] = list(builder.shapes(sources))
-            pending += reversed([one for shape in graph[sources] for one in children(shape.schema)])
+
+    def explore(pending: list[AllOf]) -> None:
+        while pending:
+            if (sources := pending.pop()) not in graph:
+                graph[sources] = list(builder.shapes(sources))
+                pending += reversed(_values(graph[sources]))
+
+    explore([root])
+    dead = graph.keys() - _finite(graph, document)
+    for sources in [one for one in graph if one in dead and graph[one]]:
+        graph[sources] += (more := list(builder.shapes(sources, dead)))
+        explore(_values(more))
     while root not in (finite := _finite(graph, document)):
         culprit = _culprit(root, graph, finite)
         if not document.lenient:
@@ -75,6 +82,10 @@ def children(schema: dict[str, Any]) -> Iterator[AllOf]:
             yield schema[keyword]
 
 
+def _values(shapes: list[Shape]) -> list[AllOf]:
+    return [one for shape in shapes for one in children(shape.schema)]
+
+
 class _Builder:
     def __init__(self, document: Document) -> None:
         self._budget = document.budget
@@ -82,13 +93,16 @@ class _Builder:
         self._expander = Expander()
         self._rivals = Rivals(self._expander, self._budget)
 
-    def shapes(self, sources: AllOf) -> Iterator[Shape]:
+    def shapes(self, sources: AllOf, dead: Container[AllOf] = ()) -> Iterator[Shape]:
+        """With `dead`, only the objects that must reach `minProperties` without those values."""
         for branch in self._expander.branches(sources):
+            if dead and not branch.counts("Properties")[0]:
+                continue
             _refuse_unenforceable(branch)
             for part in _by_type(branch):
                 self._budget.check()
                 if (narrowed := self._rivals.avoid(part)) is not None:
-                    for shape in self._of_one_type(narrowed):
+                    for shape in self._of_one_type(narrowed, dead):
                         self._count(shape.schema)
                         yield shape
 
@@ -101,7 +115,7 @@ class _Builder:
             for one in [*value, *value.values()] if isinstance(value, dict) else value:
                 self._count(one)
 
-    def _of_one_type(self, branch: Branch) -> list[Shape]:
+    def _of_one_type(self, branch: Branch, dead: Container[AllOf]) -> list[Shape]:
         if branch.scalars is not None:
             values = fitting_scalars(branch, self._budget)
             if all(is_writable(one) for one in values if type(one) in (int, float)):
@@ -115,7 +129,7 @@ class _Builder:
         if "array" in branch.kinds:
             return array_shapes(branch, self._expander, self._budget)
         if "object" in branch.kinds:
-            return object_shapes(branch, self._expander, self._rivals, self._budget)
+            return object_shapes(branch, self._expander, self._rivals, self._budget, dead)
         return number_shapes(branch)
 
 

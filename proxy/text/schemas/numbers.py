@@ -15,7 +15,10 @@ _FINEST = Fraction(1, 10**18)
 # It follows a multiple's remainder in 32 bits, and between bounds it may try every remainder.
 _MAX_STEP_DECIMALS = 8
 _MAX_STEP, _MAX_BOUNDED_STEP = 4 * 10**8, 10**6
-_MAX_LISTED = 2  # llguidance's rounding can miss the multiples in so short a range
+_MAX_FINE_STEP, _MAX_FINE_DIGITS = 100, 3 * 10**8  # below this, decimals can make up a remainder
+_MIN_FOLLOWED = 3  # llguidance's rounding can miss the multiples in a shorter range
+_MAX_LISTED = 4096  # multiples of a step that llguidance cannot follow
+_STEP_ADVICE = f"use a rounder number, or bounds that leave at most {_MAX_LISTED} multiples"
 
 
 @dataclass(slots=True)
@@ -31,13 +34,10 @@ class Numbers:
         highs, open_highs = _bounds(branch, "maximum", "exclusiveMaximum")
         step = None if "fraction" in branch.kinds else Fraction(1)
         for source, given in branch.each("multipleOf"):
-            both = _lcm(step or exact(given), exact(given)) if given > 0 else None
-            if both is None or not _is_step(both, bounded=bool(lows and highs)):
-                source.refuse(
-                    "multipleOf", "it must be positive, with at most six digits and eight decimals"
-                )
+            if given > 0:
+                step = _lcm(step or exact(given), exact(given))
             else:
-                step = both
+                source.refuse("multipleOf", "it must be positive")
         excluded = frozenset(open_lows + open_highs)
         return Numbers(max(lows, default=None), min(highs, default=None), step, excluded)
 
@@ -73,6 +73,11 @@ def exact(number: int | float) -> Fraction:
 
 def number_shapes(branch: Branch) -> list[Shape]:
     numbers = Numbers.of(branch)
+    if numbers.step and not _is_step(numbers.step, bounded=None not in numbers.ends()):
+        if (multiples := _few_multiples(numbers)) is not None:
+            return [Shape({"enum": multiples})] if multiples else []
+        next(branch.each("multipleOf"))[0].refuse("multipleOf", _STEP_ADVICE)
+        numbers.step = None if "fraction" in branch.kinds else Fraction(1)
     (low, high), step = numbers.ends(), numbers.step
     if low is not None and high is not None and low > high:
         return []
@@ -96,7 +101,7 @@ def _range(numbers: Numbers, low: Fraction | None, high: Fraction | None) -> lis
     if high is not None:
         schema["maximum"] = _written(high, -1)
     if step and step != 1:
-        if low is not None and high is not None and (high - low) / step < _MAX_LISTED:
+        if low is not None and high is not None and (high - low) / step + 1 < _MIN_FOLLOWED:
             multiples = (low + i * step for i in range((high - low) // step + 1))
             return [Shape({"enum": [_written(one, 1) for one in multiples]})]
         schema["multipleOf"] = _written(step, 1)
@@ -105,6 +110,17 @@ def _range(numbers: Numbers, low: Fraction | None, high: Fraction | None) -> lis
     shorter = [_written(one, 1) for one in sorted(cut) if one in numbers]
     shorter = [one for one in shorter if is_writable(one) and exact(one) in numbers]
     return [Shape(schema), *([Shape({"enum": shorter})] if shorter else [])]
+
+
+def _few_multiples(numbers: Numbers) -> list[int | float] | None:
+    """None if they are too many to list, or llguidance could write none of them."""
+    (low, high), step = numbers.ends(), numbers.step
+    if low is None or high is None or not step or high - low >= _MAX_LISTED * step:
+        return None
+    multiples = [low + i * step for i in range((high - low) // step + 1)]
+    written = {one: _written(one, 1) for one in multiples}
+    kept = [near for one, near in written.items() if exact(near) == one and is_writable(near)]
+    return kept if kept or not multiples else None
 
 
 def is_writable(number: int | float) -> bool:
@@ -131,10 +147,16 @@ def _as_read(number: int | float) -> float:
 def _is_step(step: Fraction, *, bounded: bool) -> bool:
     if step % 1 == 0:
         return step <= (_MAX_BOUNDED_STEP if bounded else _MAX_STEP)
+    digits = float(min(step, Fraction(_MAX_STEP)))
+    while digits % 1:  # as llguidance finds them, with rounding that 0.07 does not survive
+        digits *= 10
+    if digits >= 2**32:
+        return False
     if step in (Fraction(1, 10**9), Fraction(1, 10**10)):  # these leave no remainder
         return True
     shifted = (step * 10**decimals for decimals in range(_MAX_STEP_DECIMALS + 1))
-    return any(one % 1 == 0 and one <= _MAX_BOUNDED_STEP for one in shifted)
+    most = _MAX_FINE_DIGITS if step < _MAX_FINE_STEP else _MAX_BOUNDED_STEP
+    return any(one % 1 == 0 and one <= most for one in shifted)
 
 
 def _cut(number: Fraction, decimals: int) -> Fraction:

@@ -1,7 +1,7 @@
 """Works out which objects a branch allows."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 from kvrelay.proxy.text.schemas.branches import AllOf, Branch, Expander, Shape, all_of, listing
@@ -22,8 +22,9 @@ _STRINGS = Branch(kinds=frozenset({"string"}))
 
 
 def object_shapes(
-    branch: Branch, expander: Expander, rivals: Rivals, budget: Budget
+    branch: Branch, expander: Expander, rivals: Rivals, budget: Budget, dead: Container[AllOf]
 ) -> list[Shape]:
+    """dead: values that are known to allow nothing."""
     required = branch.required()
     listed = [name for _, properties in branch.each("properties") for name in properties]
     key_sources = all_of(one.child("propertyNames") for one, _ in branch.each("propertyNames"))
@@ -39,6 +40,9 @@ def object_shapes(
     if required.keys() - names:
         return []
     properties = {name: branch.property(name) for name in names}
+    for name, value in properties.items():
+        if value in dead and name not in required:
+            properties[name] = (value[0].implied(False, "nothing"),)
     free = [key for key in keys if key.scalars is None]
     others = _other_keys(branch, free, names, budget) if free else {}
     return list(_counted(branch, properties, others, budget))

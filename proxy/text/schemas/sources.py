@@ -22,7 +22,7 @@ _COUNT = Annotated[int, msgspec.Meta(ge=0)] | Annotated[float, msgspec.Meta(ge=0
 _KEYWORDS: dict[str, tuple[Any, str]] = {
     name: (kind, description)
     for names, kind, description in [
-        ("$ref pattern format contentEncoding", str, "a string"),
+        ("$ref pattern format", str, "a string"),
         ("type", str | list[str], "a type's name, or a list of them"),
         ("required", list[str], "a list of property names"),
         ("enum allOf anyOf oneOf prefixItems", list, "a list"),
@@ -35,6 +35,7 @@ _KEYWORDS: dict[str, tuple[Any, str]] = {
         ("exclusiveMinimum exclusiveMaximum", int | float | bool, "a number"),
         ("const if contains dependencies dependentRequired dependentSchemas", Any, ""),
         ("unevaluatedItems unevaluatedProperties $dynamicRef $recursiveRef", Any, ""),
+        ("contentEncoding", Any, ""),
     ]
     for name in names.split()
 }
@@ -147,7 +148,7 @@ class Source:
             value = value[key]
         return self.document.source((*self.place, *keys), value)
 
-    def implied(self, schema: dict[str, Any], label: str) -> "Source":
+    def implied(self, schema: dict[str, Any] | bool, label: str) -> "Source":
         """A schema that says in other keywords what a part of this one says."""
         return self.document.source((*self.place, label), schema)
 

@@ -17,6 +17,7 @@ from kvrelay.proxy.text.schemas.sources import PATTERN_ADVICE, Source
 
 # Beside a pattern, llguidance may give up on finding a longer text, and refuse the grammar.
 _MAX_SURE_MIN_LENGTH = 32
+_MAX_SURE_ENCODED_LENGTH = 80
 
 
 def string_shapes(branch: Branch, budget: Budget) -> list[Shape]:
@@ -105,9 +106,9 @@ def _is_lenient(branch: Branch) -> bool:
 
 def _format_patterns(branch: Branch) -> Iterator[str]:
     """A format that is not known is an annotation, as the standard says."""
-    # An encoding is only a hint, and a pattern may wrap the encoded text, as a data URL does.
-    encodings = () if any(branch.each("pattern")) else branch.each("contentEncoding")
-    for source, name in (*branch.each("format"), *encodings):
+    low, high = branch.counts("Length")
+    for source, name in (*branch.each("format"), *_encoding(branch)):
+        shortest, longest, odd = formats.AT_ODD_LENGTHS.get(name, (0, low, ""))
         if name in formats.UNENFORCEABLE:
             source.refuse("format", f"no pattern describes {name!r}; give a `pattern` in its place")
         elif name == "uri" and branch.counts("Length") == formats.HTTP_URL_LENGTHS:
@@ -116,8 +117,26 @@ def _format_patterns(branch: Branch) -> Iterator[str]:
             yield formats.BESIDE_A_PATTERN[name]
         elif name == "base64url" and source.get("pattern"):
             continue  # zod's pattern forbids the padding that pydantic needs
+        elif low > longest or (high is not None and high < shortest):
+            yield odd
         elif name in formats.PATTERNS:
             yield formats.PATTERNS[name]
+
+
+def _encoding(branch: Branch) -> list[tuple[Source, str]]:
+    """An encoding is only a hint, so it gives way to the keywords that it could contradict.
+
+    A pattern may wrap the encoded text, as a data URL does.
+    """
+    low, high = branch.counts("Length")
+    if (
+        any(branch.each("pattern"))
+        or any(name in formats.PATTERNS for _, name in branch.each("format"))
+        or low > _MAX_SURE_ENCODED_LENGTH
+        or (high is not None and high - high % 4 < low)
+    ):
+        return []
+    return [one for one in branch.each("contentEncoding") if one[1] in formats.ENCODINGS][:1]
 
 
 @functools.cache

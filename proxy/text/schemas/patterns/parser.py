@@ -34,9 +34,11 @@ _COUNTS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
 
 _ANCHOR = re.compile(r"[$^]|\\[AzZbB]")
 _COUNT = re.compile(r"(?:([*+?])|\{([0-9]{1,20})(,?)([0-9]{0,20})\})\??")
-_GROUP = re.compile(r"\((?:\?(?:([=!])|P?<\w+>|([imsuUx]*)(?:-([imsuUx]+))?([:)]))|(?!\?))")
+_GROUP = re.compile(
+    r"\((?:\?(?:([=!])|P?<\w[\w.\[\]]*>|([imsRuUx]*)(?:-([imsRuUx]+))?([:)]))|(?!\?))"
+)
 _COMMENT = re.compile(r"(?:\s|#.*)*")
-_PROPERTY = re.compile(r"\\([pP])(?:\{([\w =:-]{1,64})\}|([A-Z]))")
+_PROPERTY = re.compile(r"\\([pP])(?:\{([\w =:!.-]{1,64})\}|([A-Z]))")
 _POSIX_CLASS = re.compile(r"\[:([a-z]{4,6}):\]")
 # First in a class, `]` ends it in JavaScript. Where a lone `]` follows, Python and Rust are meant.
 _FIRST_BRACKET = re.compile(r"\](?=(?:[^\[\]\\]|\\.)*\])")
@@ -74,8 +76,7 @@ class _Parser:
         self.at = 0
 
     def choice(self, depth: int) -> Node:
-        if depth > _MAX_DEPTH:
-            raise BadPattern("its groups are nested too deeply")
+        _check_depth(depth)
         options = [self._chain(depth)]
         while self._skip("|"):
             options.append(self._chain(depth))
@@ -85,13 +86,18 @@ class _Parser:
         items: list[Node] = []
         while True:
             self._budget.check()
-            if "x" in self._flags:
-                self._take(_COMMENT)
+            self._skip_comments()
             if self._text[self.at : self.at + 1] in ("", "|", ")"):
                 return chain(*items)
-            item = self._atom(depth)
-            count = self._take(_COUNT)
-            items.append(tree.Repeat(item, *_bounds(count)) if count else item)
+            items.append(self._repeated(self._atom(depth), depth))
+
+    def _repeated(self, item: Node, depth: int) -> Node:
+        """As in Rust, a second count repeats the first: `a{2}{3}` is `(a{2}){3}`."""
+        self._skip_comments()
+        if not (count := self._take(_COUNT)):
+            return item
+        _check_depth(depth)
+        return self._repeated(tree.Repeat(item, *_bounds(count)), depth + 1)
 
     def _atom(self, depth: int) -> Node:
         if anchor := self._take(_ANCHOR):
@@ -108,7 +114,7 @@ class _Parser:
             return tree.ANY_CHAR if "s" in self._flags else _DOT
         if self._skip(r"\S"):
             return _ANY_SPACE.inverted()
-        return self._class() if self._skip("[") else self._folded(self._char())
+        return self._class(depth) if self._skip("[") else self._folded(self._char())
 
     def _group(self, opening: re.Match[str], depth: int) -> Node:
         ahead, flags_on, flags_off, ending = opening.groups("")
@@ -122,15 +128,19 @@ class _Parser:
             raise BadPattern("it has a `(` with no `)`")
         return tree.Ahead(node, negated=ahead == "!") if ahead else node
 
-    def _class(self) -> Chars:
+    def _class(self, depth: int) -> Chars:
+        _check_depth(depth)
         negated = self._skip("^")
+        excluded = Chars(())  # by what came before Rust's `&&`
         ranges = [(ord("]"), ord("]"))] if self._take(_FIRST_BRACKET) else []
         while not self._skip("]"):
             self._budget.check()
             if len(ranges) > _MAX_CLASS_RANGES:
                 raise BadPattern("it has too large a class")
             if self._skip("&&["):
-                raise BadPattern("it intersects classes with `&&`")
+                excluded = excluded | self._folded(Chars.of(ranges)).inverted()
+                ranges = list(self._class(depth + 1).ranges)
+                continue
             if negated and self._skip(r"\s"):
                 ranges += _ANY_SPACE.ranges
                 continue
@@ -146,12 +156,14 @@ class _Parser:
                     ranges.append((first.ranges[0][0], last.ranges[0][0]))
             else:
                 ranges += first.ranges
-        chars = self._folded(Chars.of(ranges))
-        return chars.inverted() if negated else chars
+        excluded = excluded | self._folded(Chars.of(ranges)).inverted()
+        return excluded if negated else excluded.inverted()
 
     def _char(self) -> Chars:
         if named := self._take(_PROPERTY):
-            return _named(rf"\{named[1]}{{{named[2] or named[3]}}}")
+            name = named[2] or named[3]
+            chars = _named(rf"\{named[1]}{{{name.replace('!=', '=')}}}")
+            return chars.inverted() if "!=" in name else chars
         if pair := self._take(_PAIR):
             code = ord(bytes.fromhex(pair[1] + pair[2]).decode("utf-16-be"))
         elif number := self._take(_CODE):
@@ -164,8 +176,8 @@ class _Parser:
                 raise BadPattern("it ends inside a class or an escape")
             code = ord(char)
             if escaped and char.isascii() and char.isalnum():
-                if chars := _CLASSES.get(char.lower()):
-                    return chars if char.islower() else chars.inverted()
+                if known := _CLASSES.get(char.lower()):
+                    return known if char.islower() else known.inverted()
                 if char not in _CONTROLS:
                     what = "a back-reference" if char in "123456789k" else "an unknown escape"
                     raise BadPattern(f"it has {what}, `\\{char}`")
@@ -183,6 +195,10 @@ class _Parser:
                     others.add((ord(other), ord(other)))
         return Chars.of([*chars.ranges, *others])
 
+    def _skip_comments(self) -> None:
+        if "x" in self._flags:
+            self._take(_COMMENT)
+
     def _skip(self, text: str) -> bool:
         found = self._text.startswith(text, self.at)
         self.at += len(text) * found
@@ -192,6 +208,11 @@ class _Parser:
         if found := pattern.match(self._text, self.at):
             self.at = found.end()
         return found
+
+
+def _check_depth(depth: int) -> None:
+    if depth > _MAX_DEPTH:
+        raise BadPattern("it is nested too deeply")
 
 
 def _is_one(chars: Chars) -> bool:

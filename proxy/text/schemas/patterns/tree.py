@@ -30,6 +30,9 @@ class Chars:
         highs = [*(low - 1 for low, _ in self.ranges), LAST_CHAR]
         return Chars(tuple(gap for gap in zip(lows, highs, strict=True) if gap[0] <= gap[1]))
 
+    def __or__(self, other: "Chars") -> "Chars":
+        return Chars.of([*self.ranges, *other.ranges])
+
     def __contains__(self, char: int) -> bool:
         after = bisect.bisect(self.ranges, (char, LAST_CHAR))
         return after > 0 and char <= self.ranges[after - 1][1]

@@ -13,6 +13,7 @@ import pytest
 
 from kvrelay.proxy.text.invalid import InvalidRequest
 from kvrelay.proxy.text.schemas import Budget, exact_schema, json_part, schema_part
+from kvrelay.proxy.text.schemas.formats import AT_ODD_LENGTHS
 from support.schemas.random_schemas import random_pattern, random_schema
 from support.schemas.walks import (
     DeadEnd,
@@ -81,6 +82,16 @@ def test_a_random_schema_that_llguidance_serves_as_written_is_accepted():
         ({"minProperties": 2}, '{"a":1,"b":2}', '{"a":1}'),
         ({"properties": {"a": False}, "minProperties": 2}, '{"b":1,"c":2}', '{"a":1,"b":2}'),
         (holding({}, minProperties=3), '{"x":1,"a":1,"b":2}', '{"x":1,"a":1}'),
+        (holding({"enum": []}, False, minProperties=1), '{"a":1}', '{"x":1}'),
+        (
+            holding({"type": "integer", "minimum": 2, "maximum": 1}, False, minProperties=1),
+            '{"a":1}',
+            "{}",
+        ),
+        ({"multipleOf": 0.12345678}, "0.24691356", "0.24691357"),
+        ({"multipleOf": 12.345678}, "24.691356", "24.691357"),
+        ({"multipleOf": 1234.5678, "minimum": 0, "maximum": 2e4}, "2469.1356", "2469.1357"),
+        ({"multipleOf": 1 / 512, "minimum": 0, "maximum": 0.01}, "0.001953125", "0.002"),
         ({"multipleOf": 1e-8}, "0.00000001", "0.000000001"),
         ({"multipleOf": 1e-10}, "0.0000000001", "0.00000000001"),
         ({"type": "integer", "minimum": 0, "multipleOf": 3_600_000}, "7200000", "7200001"),
@@ -90,6 +101,15 @@ def test_a_random_schema_that_llguidance_serves_as_written_is_accepted():
         ({"pattern": r"^\[[^]]*\]$"}, '"[ab]"', '"[a]]"'),
         ({"pattern": "^[]a]+$"}, '"a]"', '"b"'),
         ({"pattern": "(?U)^a+$"}, '"aa"', '"b"'),
+        ({"pattern": "(?R)^(?P<a.b[0]>a)$"}, '"a"', '"b"'),
+        ({"pattern": "(?x)^a +$"}, '"aa"', '"a "'),
+        ({"pattern": "^a{2}{3}$"}, '"aaaaaa"', '"aaaa"'),
+        ({"pattern": "^[a-z&&[^aeiou]]$"}, '"b"', '"a"'),
+        ({"pattern": r"^\p{sc=Greek}\P{Greek}$"}, '"\u03c4a"', '"aa"'),
+        ({"type": "string", "contentEncoding": None}, '"a"', "1"),
+        ({"contentEncoding": "jwt", "maxLength": 1}, '"a"', '"ab"'),
+        ({"contentEncoding": "base64", "minLength": 1, "maxLength": 3}, '"a"', '"YQ=="'),
+        ({"contentEncoding": "base64", "format": "date"}, '"2020-01-01"', '"YQ=="'),
         ({"contentEncoding": "base64", "pattern": "^data:"}, '"data:,a"', '"YQ=="'),
     ],
     ids=str,
@@ -98,6 +118,82 @@ def test_rewriting_keeps_what_llguidance_serves_as_written(schema, allowed, forb
     for part in (json_part(schema), schema_part(schema)):
         start = compiled(part)
         assert allows_text(start, allowed) and not allows_text(start, forbidden)
+
+
+@pytest.mark.parametrize("name", ["time", "date-time", "duration", "email", "hostname", "uri"])
+def test_a_format_has_every_length_that_llguidance_serves_as_written(name):
+    edges = [n for one in AT_ODD_LENGTHS[name][:2] for n in (one - 1, one, one + 1) if n > 0]
+    limits = [{"minLength": n} for n in (*edges, 39, 47, 90)] + [{"maxLength": n} for n in range(8)]
+    checker, served = Validator.FORMAT_CHECKER, 0
+    for limit in limits:
+        schema = {"type": "string", "format": name, **limit}
+        try:
+            compiled(json_part(schema))
+        except Refused:
+            continue
+        texts = answers(compiled(schema_part(schema)), 3)
+        served += bool(texts)
+        for text in texts:
+            Validator(schema, format_checker=checker).validate(json.loads(text))
+    assert served >= 4
+
+
+@pytest.mark.parametrize(("length", "encoded"), [(4, True), (80, True), (81, False), (500, False)])
+def test_an_encoding_gives_way_only_to_a_length_that_llguidance_would_refuse(length, encoded):
+    start = compiled(schema_part({"contentEncoding": "base64", "minLength": length}))
+    assert allows(start, "A" * 500) and allows(start, "!" * 500) != encoded
+
+
+def test_rusts_classes_and_counts_allow_what_they_do_as_written():
+    texts = ["".join(one) for size in range(5) for one in itertools.product("abC", repeat=size)]
+    draw, compared = random.Random(0), 0
+
+    def members(depth: int) -> str:
+        own = draw.choice(["", "^"]) + draw.choice(["a", "ab", "a-c", "bC", "[:alpha:]"])
+        nested = (members(depth - 1) for _ in range(draw.randint(0, depth)))
+        return f"[{own}{''.join(f'&&{one}' + draw.choice(['', 'a']) for one in nested)}]"
+
+    for _ in range(200):
+        counts = draw.choices(["*", "+", "{2}", "{1,2}", "+?"], k=draw.randint(0, 3))
+        schema = {"pattern": f"{draw.choice(['', '(?i)'])}^{members(2)}{''.join(counts)}$"}
+        starts = [compiled(json_part(schema)), compiled(schema_part(schema))]
+        written, rewritten = ([one for one in texts if allows(start, one)] for start in starts)
+        assert written == rewritten, schema
+        compared += bool(written)
+    assert compared > 100
+
+
+def test_the_multiples_of_a_large_step_are_listed_between_bounds():
+    day, first = 86_400_000, 18_519
+    schema = {"type": "integer", "multipleOf": day, "minimum": 16 * 10**11, "maximum": 19 * 10**11}
+    start = compiled(schema_part(schema))
+    allowed = [allows(start, one) for one in (first * day, first * day + 1, (first - 1) * day)]
+    assert allowed == [True, False, False]
+    with pytest.raises(InvalidRequest, match=r"`multipleOf` at # .* at most 4096 multiples"):
+        schema_part(schema | {"minimum": 0})
+    with pytest.raises(InvalidRequest, match="no answer fits"):
+        schema_part(schema | {"minimum": 1, "maximum": day - 1})
+
+
+def test_a_fine_step_gives_only_its_multiples_or_is_one_that_llguidance_cannot_read():
+    draw, outcomes = random.Random(0), Counter()
+    for _ in range(40):
+        decimals = draw.randint(2, 8)
+        step = Fraction(draw.randint(1, min(3 * 10**8, 99 * 10**decimals)), 10**decimals)
+        bounds = draw.choice([{}, {"minimum": 0}, {"minimum": -(2**53), "maximum": 2**53}])
+        schema = {"type": "number", "multipleOf": float(step), **bounds}
+        try:
+            texts = answers(compiled(schema_part(schema)), 3)
+        except InvalidRequest:
+            outcomes["refused"] += 1
+            with pytest.raises(Refused, match="too many digits"):
+                compiled(json_part(schema))
+            texts = answers(
+                compiled(schema_part(schema | {"minimum": 0, "maximum": float(step * 50)})), 3
+            )
+        outcomes["answers"] += len(texts)
+        assert all(Fraction(text) % step == 0 for text in texts), step
+    assert outcomes["answers"] > 80 and outcomes["refused"] > 3
 
 
 def test_a_listed_number_is_accepted_if_and_only_if_it_comes_out_the_same():
@@ -213,6 +309,8 @@ def test_no_comma_comes_when_no_key_is_left():
         ("pattern", r"(a)\1"),
         ("pattern", "(?<!a)b"),
         ("pattern", "[a"),
+        pytest.param("pattern", "a" + "{1}" * 2000, id="counts on counts"),
+        pytest.param("pattern", "[a&&" * 2000, id="classes in classes"),
         ("pattern", r"\p{Nothing}"),
         ("pattern", "^(?!.*a.{20}$)"),
         ("format", "jwt"),
@@ -225,6 +323,7 @@ def test_no_comma_comes_when_no_key_is_left():
         ("uniqueItems", True),
         ("contains", {}),
         ("multipleOf", 1 / 512),
+        ("multipleOf", 0.07),
         ("patternProperties", {"(?<=a)b": {}}),
         ("dependentRequired", {"a": ["b"]}),
         ("not", {"maxLength": 1}),
