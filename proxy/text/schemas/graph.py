@@ -56,17 +56,20 @@ def build_graph(root: AllOf, document: Document) -> Graph:
                 pending += reversed(_values(graph[sources]))
 
     explore([root])
-    dead = graph.keys() - _finite(graph, document)
-    for sources in [one for one in graph if one in dead and graph[one]]:
-        graph[sources] += (more := list(builder.shapes(sources, dead)))
-        explore(_values(more))
-    while root not in (finite := _finite(graph, document)):
+    finite = _finite(graph, document)
+    if dead := graph.keys() - finite:
+        for sources in [one for one in graph if one in dead and graph[one]]:
+            graph[sources] += (more := list(builder.shapes(sources, dead)))
+            explore(_values(more))
+        finite = _finite(graph, document)
+    while root not in finite:
         culprit = _culprit(root, graph, finite)
         if not document.lenient:
             raise InvalidRequest(_why_empty(culprit, graph))
         kinds = declared_kinds(culprit[0])
         types = sorted({"number" if kind == "fraction" else kind for kind in kinds})
         graph[culprit] = [Shape({"type": types} if types else {})]
+        finite = _finite(graph, document)
     return {
         sources: [shape for shape in graph[sources] if finite.issuperset(shape.needs)]
         for sources in graph

@@ -102,8 +102,7 @@ def _range(numbers: Numbers, low: Fraction | None, high: Fraction | None) -> lis
         schema["maximum"] = _written(high, -1)
     if step and step != 1:
         if low is not None and high is not None and (high - low) / step + 1 < _MIN_FOLLOWED:
-            multiples = (low + i * step for i in range((high - low) // step + 1))
-            return [Shape({"enum": [_written(one, 1) for one in multiples]})]
+            return [Shape({"enum": list(_multiples(low, high, step).values())})]
         schema["multipleOf"] = _written(step, 1)
     # With a bound of 0.95, llguidance allows 0.90 and not 0.9.
     cut = {_cut(end, digits) for end in (low, high) if end and end % 1 for digits in range(18)}
@@ -117,10 +116,15 @@ def _few_multiples(numbers: Numbers) -> list[int | float] | None:
     (low, high), step = numbers.ends(), numbers.step
     if low is None or high is None or not step or high - low >= _MAX_LISTED * step:
         return None
-    multiples = [low + i * step for i in range((high - low) // step + 1)]
-    written = {one: _written(one, 1) for one in multiples}
+    written = _multiples(low, high, step)
     kept = [near for one, near in written.items() if exact(near) == one and is_writable(near)]
-    return kept if kept or not multiples else None
+    return kept if kept or not written else None
+
+
+def _multiples(low: Fraction, high: Fraction, step: Fraction) -> dict[Fraction, int | float]:
+    """Each one from `low` to `high`, with the number that llguidance is given for it."""
+    multiples = (low + i * step for i in range((high - low) // step + 1))
+    return {one: _written(one, 1) for one in multiples}
 
 
 def is_writable(number: int | float) -> bool:

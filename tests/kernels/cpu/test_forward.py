@@ -14,12 +14,15 @@ import torch
 from support.kernels.core_steps import (
     Chunk,
     Stepper,
+    helpers_since,
     int32,
+    is_asleep,
     load_oracle,
     odd_checkpoint,
     odd_experts,
     random_tokens,
     same_bits,
+    thread_ids,
     windowed,
 )
 from support.link_ends import until
@@ -208,20 +211,12 @@ def test_the_pool_takes_no_memory_until_it_is_used():
 
 @pytest.mark.skipif(not Path("/proc/self/task").exists(), reason="reads thread states from /proc")
 def test_threads_sleep_when_idle_and_end_with_the_model():
-    def threads() -> set[Path]:
-        return set(Path("/proc/self/task").iterdir())
-
-    def asleep(thread: Path) -> bool:
-        return (thread / "stat").read_text().rpartition(")")[2].split()[0] == "S"
-
     Stepper(odd_checkpoint())  # whatever threads the libraries start are now running
-    before = threads()
+    before = thread_ids()
     stepper = Stepper(odd_checkpoint(), threads=4)
     stepper.logits(Chunk(0, 0, random_tokens(50)))
-    # Those that read the checkpoint stay listed for a moment after they are joined.
-    until(lambda: len(threads() - before) <= 3)
-    started = threads() - before
+    started = helpers_since(before, most=3)
     assert len(started) == 3
-    until(lambda: all(map(asleep, started)))
+    until(lambda: all(map(is_asleep, started)))
     del stepper
-    until(lambda: not threads() & started)
+    until(lambda: not thread_ids() & started)

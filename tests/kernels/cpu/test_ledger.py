@@ -11,7 +11,15 @@ import pytest
 from kvrelay.kernels.cpu import ledger as ledgers
 from kvrelay.kernels.cpu.ledger import Ledger
 from kvrelay.worker.host_cores import share_cores
-from support.kernels.core_steps import Chunk, Stepper, random_tokens, same_bits
+from support.kernels.core_steps import (
+    Chunk,
+    Stepper,
+    helpers_since,
+    is_asleep,
+    random_tokens,
+    same_bits,
+    thread_ids,
+)
 from support.models.checkpoints import tiny_checkpoint
 
 NEIGHBOUR = """
@@ -110,23 +118,19 @@ def test_a_step_gives_way_to_claims_and_its_logits_stay_the_same(tmp_path, neigh
 def test_only_the_threads_of_its_share_run(
     tmp_path, neighbour, monkeypatch, own_claim, posted, helpers
 ):
-    def threads():
-        return {thread.id for thread in psutil.Process().threads()}
-
     def sleeps(thread):
         return psutil.Process(thread).num_ctx_switches().voluntary
 
     def step_and_rest():
         stepper.logits(Chunk(0, 0, random_tokens(600)))
-        while any(psutil.Process(thread).status() != psutil.STATUS_SLEEPING for thread in team):
+        while not all(map(is_asleep, team)):
             time.sleep(0.01)
         return [sleeps(thread) for thread in team]
 
     Stepper(tiny_checkpoint("llama"))  # so that any library has started its own threads
-    before = threads()
+    before = thread_ids()
     stepper = Stepper(tiny_checkpoint("llama"), threads=4)
-    while len(team := threads() - before) > 3:  # those that loaded the weights are ending
-        time.sleep(0.01)
+    team = helpers_since(before, most=3)
     monkeypatch.setattr(ledgers, "LAPSE_MS", 600_000)
     stepper.model.share_cores(own := Ledger(tmp_path / "cores"))
     own.post(bool(own_claim), True, own_claim)

@@ -6,6 +6,7 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import psutil
 import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM
@@ -14,6 +15,7 @@ from kvrelay.common.checkpoint.resolve import resolve_model
 from kvrelay.common.config import RunnerConfig
 from kvrelay.common.runner.load import load_model
 from kvrelay.kernels.interface import Batch, Ranks
+from support.link_ends import until
 from support.models.checkpoints import tiny_checkpoint
 
 
@@ -104,6 +106,20 @@ class Stepper:
     def logits(self, *chunks: Chunk, keep: Sequence[int] | None = None) -> Tensor:
         hidden = self.model.forward(self.batch(chunks), None if keep is None else int32(keep))
         return self.model.logits(hidden)
+
+
+def thread_ids() -> set[int]:
+    return {thread.id for thread in psutil.Process().threads()}
+
+
+def helpers_since(before: set[int], most: int) -> set[int]:
+    """Threads that read the checkpoint stay listed for a moment after they are joined."""
+    until(lambda: len(thread_ids() - before) <= most)
+    return thread_ids() - before
+
+
+def is_asleep(thread: int) -> bool:
+    return psutil.Process(thread).status() == psutil.STATUS_SLEEPING
 
 
 def same_bits(a: Tensor, b: Tensor) -> bool:

@@ -232,6 +232,11 @@ def test_a_bound_of_many_digits_keeps_out_the_next_double():
             assert allows(start, round(bound) - 2 * outward)
 
 
+def test_a_property_that_must_differ():
+    start = compiled(schema_part({"pattern": r"^\p{sc!=Greek}$"}))
+    assert allows(start, "a") and not allows(start, "\u03c4")
+
+
 def test_javascripts_class_of_any_character():
     start = compiled(schema_part({"pattern": "^[^][ab]$"}))
     assert allows(start, "]a") and not allows(start, "a")
