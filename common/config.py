@@ -82,6 +82,7 @@ class RunnerConfig(Struct, frozen=True, kw_only=True):
     kernels: Kernels = "auto"
     block_size: int = DEFAULT_BLOCK_SIZE
     num_blocks: int | None = None  # None: sized from memory
+    num_bounded_blocks: int | None = None  # the same, for the pool of windows or recurrent states
     max_model_len: int | None = None  # None: the model's, or what the pool holds if that is less
     max_rows: int = 256  # sequences on the device at once
     max_step_tokens: int = 2048

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kvrelay.kernels.executor import Executor, PoolShape
 from kvrelay.kernels.interface import Batch, Matrix, Ranks, SamplingRows
-from kvrelay.kernels.operations import Operations
+from kvrelay.kernels.operations import Operations, Routing
 from kvrelay.kernels.tensor_kernels import AttentionPlans, TensorKernels
 
 
@@ -203,9 +203,8 @@ class _Step:
             self._kept = self._keep
         return _Rows(attended.flatten(1))
 
-    def route(
-        self, x: _Rows, router: _Weight, per_token: int, normalise: bool
-    ) -> tuple[_Rows, _Rows]:
+    def route(self, x: _Rows, router: _Weight, routing: Routing) -> tuple[_Rows, _Rows]:
+        per_token, normalise = routing[:2]
         logits = self._kernels.logits(self.read(x), router.values)
         # Padding has a negative slot. No padding is kept, and `keep` has no negative entry.
         padding_mask = self._batch.slots if self._kept is None else self._kept

@@ -5,7 +5,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-# An 8-bit KV cache holds float8 e4m3 with no scale: each float32 key or value is clamped to this
+# An 8-bit KV cache holds float8 e4m3: each float32 key or value is clamped to this
 # magnitude and rounded to the nearest, ties to even.
 FP8_MAX = 448.0
 
@@ -39,7 +39,36 @@ class Quantized:
         return tuple(self.values.shape)
 
 
-Matrix = Tensor | Quantized
+@dataclass(frozen=True, slots=True)
+class FourBit:
+    """A matrix in 4 bits, or a stack of them. With g = i // group:
+
+        weight[o, i] = value(code[o, i]) * scales[o, g] * row_scales[o]
+
+    An integer code's value is code - zeros[o, g], or code - 8 with no zeros. A float code is e2m1.
+    `group` is a multiple of 8 that divides the inputs. All tensors are contiguous.
+    """
+
+    codes: Tensor  # [..., out, in // 2] uint8; an even input is in the low half of its byte
+    # [..., out, in // group]. Integers: float16, bfloat16 or float32. Floats: float8_e4m3fn
+    # (NVFP4), or uint8 for 2 ** (scale - 127) (MXFP4).
+    scales: Tensor
+    floats: bool = False
+    zeros: Tensor | None = None  # uint8 up to 16, shaped like the scales; only for integers
+    row_scales: Tensor | None = None  # [..., out] float32; only for NVFP4
+    # [..., in] int32, for GPTQ's activation order: column i meets the input order[i].
+    order: Tensor | None = None
+
+    @property
+    def group(self) -> int:
+        return self.shape[-1] // self.scales.shape[-1]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (*self.codes.shape[:-1], 2 * self.codes.shape[-1])
+
+
+Matrix = Tensor | Quantized | FourBit
 
 
 class Ranks(Protocol):
@@ -77,6 +106,13 @@ class Batch:
     block_tables: Tensor  # [rows, blocks per sequence]; entries past a sequence's end are stale
     num_decodes: int  # at least this many leading entries have one token each
     longest_chunk: int  # no other entry has more tokens; 0 if there is none
+    # For a bounded pool of windows, these two are as `slots` and `block_tables`, but a table's
+    # entries behind the window are stale too, and their blocks may hold NaN.
+    # For one of states, a table is [the block that an entry starts from, the one that it ends in],
+    # which may be the same. An entry at position 0 starts from zeros. A token's slot is -1, or a
+    # block that gets a snapshot of the state after that token.
+    bounded_slots: Tensor | None = None
+    bounded_tables: Tensor | None = None
 
 
 @dataclass(frozen=True, slots=True)

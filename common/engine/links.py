@@ -56,6 +56,13 @@ class Links(Protocol):
     def max_blocks(self) -> int:
         """The most blocks in one transfer, equal on all workers with one model and block size."""
 
+    @property
+    def bounded_block_bytes(self) -> int:
+        """As `block_bytes`, for the bounded pool; 0 if there is none."""
+
+    @property
+    def max_bounded_blocks(self) -> int: ...
+
     def listen(self, link: int, transport: Transport, peer_size: int) -> None:
         """Open the receiving end. Its address follows in `LinkListening`.
 
@@ -65,9 +72,12 @@ class Links(Protocol):
     def connect(self, link: int, transport: Transport, address: str, peer_size: int) -> None:
         """Open the sending end."""
 
-    def send(self, link: int, number: int, blocks: list[int]) -> None: ...
+    def send(self, link: int, number: int, blocks: list[int], bounded: bool = False) -> None:
+        """A transfer's blocks are all of the paged pool, or all of the bounded one."""
 
-    def receive(self, link: int, number: int, count: int, blocks: list[int] | None) -> None:
+    def receive(
+        self, link: int, number: int, count: int, blocks: list[int] | None, bounded: bool = False
+    ) -> None:
         """Receive `count` blocks into `blocks`. None stands for `DISCARD` in every place."""
 
     def close(self, link: int) -> None:

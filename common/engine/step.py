@@ -43,6 +43,9 @@ class StepPlan:
     setups: list[RowSetup] = field(default_factory=list)
     table_writes: list[tuple[int, int, int]] = field(default_factory=list)  # row, index, block
     block_copies: list[tuple[int, int]] = field(default_factory=list)  # source, destination
+    # As table writes, for the bounded pool's tables, which `Batch` describes. A setup leaves those.
+    bounded_writes: list[tuple[int, int, int]] = field(default_factory=list)
+    snapshots: list[tuple[int, int]] = field(default_factory=list)  # index in tokens, bounded block
     rows: list[int] = field(default_factory=list)
     starts: list[int] = field(default_factory=list)
     counts: list[int] = field(default_factory=list)
@@ -70,6 +73,10 @@ class Runner(Protocol):
 
     @property
     def num_blocks(self) -> int: ...
+
+    @property
+    def bounded_blocks(self) -> int:
+        """In the pool of windows or recurrent states; 0 if the model has neither."""
 
     @property
     def max_model_len(self) -> int: ...

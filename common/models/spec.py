@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from kvrelay.common.checkpoint.formats import StoredFormat
 from kvrelay.common.checkpoint.formats.plain import Plain
-from kvrelay.common.errors import ConfigError
+from kvrelay.common.models.caches import Pools, arrange_pools
 from kvrelay.common.models.cuts import WHOLE, Axis, Shard
 from kvrelay.common.models.layers.layer import Layer
 from kvrelay.common.models.layers.norm import RmsNorm
@@ -41,12 +41,13 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
         return Axis(self.vocab_size, "padded")
 
     @property
+    def pools(self) -> Pools:
+        return arrange_pools([layer.mixer.cache for layer in self.layers])
+
+    @property
     def kv_heads(self) -> Axis:
-        """The heads of every layer's cache. A pool's blocks and their transfers have one shape."""
-        heads, *others = {layer.mixer.cache.heads for layer in self.layers}
-        if others:
-            raise ConfigError("layers whose KV heads differ in number or size are not implemented.")
-        return heads
+        """Those of the paged pool."""
+        return self.pools.paged.heads
 
     @property
     def head_key(self) -> str:

@@ -62,6 +62,8 @@ class Hardware(Struct, frozen=True, kw_only=True):
     blocks_total: Count
     block_bytes: int  # with each of the model's KV heads once, however the ranks hold them
     max_model_len: Count
+    bounded_blocks_total: int = 0  # in the pool of windows or recurrent states
+    bounded_block_bytes: int = 0
     notices: tuple[str, ...] = ()
     followers: tuple[Rank, ...] = ()  # ranks 1 and up
 
@@ -82,6 +84,8 @@ class Stats(Struct, kw_only=True):
     blocks_held: int = 0
     blocks_reserved: int = 0  # of those held, the ones that wait for another worker's KV
     blocks_cached: int = 0
+    bounded_blocks_held: int = 0
+    bounded_blocks_cached: int = 0
     transfers: int = 0
     max_num_batched_tokens: Count = 1
     step_times: StepTimes | None = None  # None until it has run a step

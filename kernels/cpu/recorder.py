@@ -11,6 +11,7 @@ from torch import Tensor
 
 from kvrelay.kernels.cpu import bindings
 from kvrelay.kernels.executor import PoolShape
+from kvrelay.kernels.operations import Routing
 
 _INT32_MAX = 2**31 - 1
 
@@ -142,8 +143,9 @@ class Recorder:
         assert queries.width > 0 == queries.width % (self._pool.kv_heads * self._pool.head_dim)
 
     def route(
-        self, x: SymbolicRows, router: CoreWeight, per_token: int, normalise: bool
+        self, x: SymbolicRows, router: CoreWeight, routing: Routing
     ) -> tuple[SymbolicRows, SymbolicRows]:
+        per_token, normalise = routing[:2]
         scores, chosen, weights = self.linear(x, router), _new_rows(per_token), _new_rows(per_token)
         assert per_token <= scores.width
         self._record("route", scores=scores, chosen=chosen, weights=weights, normalise=normalise)

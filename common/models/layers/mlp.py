@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from kvrelay.common.models.cuts import Axis
 from kvrelay.common.models.tensors import Declarations, Linear
-from kvrelay.kernels.operations import Operations, Rows, Weight
+from kvrelay.kernels.operations import Operations, Routing, Rows, Weight
 
 
 class GatedMlp(Struct, frozen=True, kw_only=True, tag=True):
@@ -50,7 +50,7 @@ class Experts(Struct, frozen=True, kw_only=True, tag=True):
         x: Rows,
         into: Rows | None,
     ) -> Rows:
-        routing = ops.route(x, weights["router"], self.per_token, self.normalise)
+        routing = ops.route(x, weights["router"], Routing(self.per_token, self.normalise))
         return ops.mix_experts(x, routing, weights["gate_up"], weights["down"], into)
 
 
