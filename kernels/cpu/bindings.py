@@ -15,6 +15,8 @@ from ctypes import (
 )
 from typing import Any
 
+from kvrelay.kernels.cpu import weight_bindings
+
 ELEMENT_TYPES = (
     *("bfloat16", "float16", "float32", "int8", "float8_e4m3fn"),
     *("bfloat16 dot", "int8 dot"),
@@ -38,14 +40,6 @@ def _fields(kind: type, names: str) -> list[tuple[str, type]]:
 
 class PoolShape(Structure):
     _fields_ = _fields(c_int32, "caches kv_heads head_dim block_size type")
-
-
-class Weights(Structure):
-    _fields_ = (
-        *_fields(c_void_p, "values bias scales"),
-        *_fields(c_int32, "type group count outputs inputs gated biased"),
-        ("packed", c_void_p),
-    )
 
 
 class Rows(Structure):
@@ -121,12 +115,7 @@ def declare_functions(library: CDLL) -> CDLL:
         "core_instructions": (c_char_p, []),
         "core_has_bfloat16_dot": (count, []),
         "core_create": (address, [POINTER(PoolShape), count]),
-        "core_pack": (address, [address, POINTER(Weights)]),
         "core_take_rows": (address, [address, count, POINTER(c_size_t)]),
-        "core_packed_bytes": (c_size_t, [POINTER(Weights)]),
-        "core_map_file": (address, [address, c_size_t, count, count]),
-        "core_unmap_file": (None, [address, c_size_t]),
-        "core_collapse_pages": (count, [address, c_size_t]),
         "core_load_program": (c_int, [address, POINTER(Program)]),
         "core_allocate_pool": (c_int, [address, count]),
         "core_share": (None, [address, address, count]),
@@ -141,7 +130,7 @@ def declare_functions(library: CDLL) -> CDLL:
         "core_gather": (c_int, [address, address, count, count, count, address]),
         "core_scatter": (c_int, [address, address, count, count, count, address]),
     }
-    for name, (result, arguments) in signatures.items():
+    for name, (result, arguments) in (signatures | weight_bindings.SIGNATURES).items():
         function = getattr(library, name)
         function.restype, function.argtypes = result, arguments
     return library

@@ -11,46 +11,13 @@ from torch import Tensor
 from kvrelay.kernels.cpu import bindings
 from kvrelay.kernels.cpu.bindings import check_address, check_status
 from kvrelay.kernels.cpu.ledger import Ledger
-from kvrelay.kernels.cpu.recorder import CoreWeight, PackedMatrix, Recorder, SymbolicRows
+from kvrelay.kernels.cpu.matrices import PackedMatrix, Packer
+from kvrelay.kernels.cpu.recorder import CoreWeight, Recorder, SymbolicRows
 from kvrelay.kernels.cpu.shared_weights import SharedWeights
+from kvrelay.kernels.cpu.tensors import address_of, type_name
 from kvrelay.kernels.executor import Executor, PoolShape
-from kvrelay.kernels.interface import Batch, Matrix, Quantized, Ranks, SamplingRows
-from kvrelay.kernels.operations import Operations
-
-
-def _address(tensor: Tensor, dtype: torch.dtype, *shape: int) -> int:
-    """C sees only the address, so this is the one place where a tensor's form can be checked."""
-    if tensor.dtype != dtype or tensor.shape != shape:
-        found = f"{tensor.dtype} {tuple(tensor.shape)}"
-        raise ValueError(f"The CPU core expected {dtype} {shape}, not {found}.")
-    if not (tensor.is_cpu and tensor.is_contiguous()):
-        raise ValueError("The CPU core takes contiguous tensors in host memory.")
-    return tensor.data_ptr()
-
-
-def _type_name(dtype: torch.dtype, dot: bool) -> str:
-    return str(dtype).removeprefix("torch.") + " dot" * dot
-
-
-def _weights(matrix: Matrix, bfloat16_dot: bool) -> bindings.Weights:
-    shape = matrix.shape
-    values = matrix if isinstance(matrix, Tensor) else matrix.values
-    int8_dot = isinstance(matrix, Quantized) and matrix.int8_inputs
-    kind = _type_name(values.dtype, int8_dot or (bfloat16_dot and values.dtype == torch.bfloat16))
-    if kind not in bindings.ELEMENT_TYPES or (values.itemsize == 1) == (values is matrix):
-        raise ValueError(f"The CPU core cannot take a {type(matrix).__name__} of {kind}.")
-    native = bindings.Weights(
-        values=_address(values, values.dtype, *shape), type=bindings.ELEMENT_TYPES.index(kind)
-    )
-    if isinstance(matrix, Quantized):
-        groups = matrix.scales.shape[-1]
-        if not groups or shape[-1] % groups:
-            raise ValueError(f"{groups} scales do not divide a row of {shape[-1]} weights.")
-        if int8_dot and groups > 1:
-            raise ValueError(f"A matmul of int8 inputs takes one scale for a row, not {groups}.")
-        native.scales = _address(matrix.scales, torch.float32, *shape[:-1], groups)
-        native.group = matrix.group
-    return native
+from kvrelay.kernels.interface import Batch, Matrix, Ranks, SamplingRows
+from kvrelay.kernels.operations import Glu, Operations
 
 
 class CpuExecutor(Executor[CoreWeight]):
@@ -77,10 +44,8 @@ class CpuExecutor(Executor[CoreWeight]):
         super().__init__(pool, vocab_size, dtype, ranks)
         assert pool.block_size.bit_count() == 1
         assert not bfloat16_dot or library.core_has_bfloat16_dot()
-        self._bfloat16_dot = bfloat16_dot
-        self._kv_type = _type_name(pool.dtype, bfloat16_dot and pool.dtype == torch.bfloat16)
+        self._kv_type = type_name(pool.dtype, bfloat16_dot and pool.dtype == torch.bfloat16)
         self._library = library
-        self._shared = shared
         self._tensors: list[Tensor] = []  # the program points into them
         self._stepping = threading.Lock()  # the threads and the activations serve one call
         kv_type = bindings.ELEMENT_TYPES.index(self._kv_type)
@@ -92,6 +57,7 @@ class CpuExecutor(Executor[CoreWeight]):
             raise MemoryError(f"Not enough memory for {threads} threads.")
         # At exit, a daemon thread may still be inside a step.
         weakref.finalize(self, library.core_destroy, self._core).atexit = False
+        self._packer = Packer(library, self._core, dtype, bfloat16_dot, shared)
 
     def share_cores(self, ledger: Ledger) -> None:
         """From now on, run only as many threads as the ledger gives this worker."""
@@ -103,27 +69,12 @@ class CpuExecutor(Executor[CoreWeight]):
         self._tensors.append(tensor.to("cpu", torch.float32).contiguous())
         return self._tensors[-1]
 
-    def take_matrix(self, matrix: Matrix, bias: Tensor | None, gated: bool) -> CoreWeight:
-        *stack, rows, inputs = matrix.shape
-        (experts,), outputs = stack or (0,), rows // 2 if gated else rows
-        native = _weights(matrix, self._bfloat16_dot)
-        native.count, native.outputs, native.inputs = experts or 1, outputs, inputs
-        native.gated, native.biased = gated, bias is not None
-        if bias is not None:
-            bias = bias.float()
-            native.bias = _address(bias, torch.float32, *stack, rows)
-        if self._shared is not None:
-            self._shared.append(native, experts)
-        return self._pack(native, experts)
+    def take_matrix(self, matrix: Matrix, bias: Tensor | None, glu: Glu | None) -> CoreWeight:
+        return self._packer.pack(matrix, bias, glu)
 
     def take_shared_matrix(self) -> CoreWeight:
         """In place of `take_matrix`: the next of the matrices that another worker has packed."""
-        assert self._shared is not None
-        return self._pack(*self._shared.read_next())
-
-    def _pack(self, native: bindings.Weights, experts: int) -> PackedMatrix:
-        address = check_address(self._library.core_pack(self._core, native))
-        return PackedMatrix(address, experts, native.outputs, native.inputs, bool(native.gated))
+        return self._packer.take_shared()
 
     def set_forward(
         self,
@@ -159,13 +110,13 @@ class CpuExecutor(Executor[CoreWeight]):
         kept = tokens if keep is None else keep.numel()
         table_rows, table_width = batch.block_tables.shape
         native = bindings.Batch(
-            _address(batch.tokens, torch.int32, tokens),
-            _address(batch.positions, torch.int32, tokens),
-            _address(batch.slots, torch.int32, tokens),
-            _address(batch.rows, torch.int32, entries),
-            _address(batch.offsets, torch.int32, entries + 1),
-            _address(batch.block_tables, torch.int32, table_rows, table_width),
-            None if keep is None else _address(keep, torch.int32, kept),
+            address_of(batch.tokens, torch.int32, tokens),
+            address_of(batch.positions, torch.int32, tokens),
+            address_of(batch.slots, torch.int32, tokens),
+            address_of(batch.rows, torch.int32, entries),
+            address_of(batch.offsets, torch.int32, entries + 1),
+            address_of(batch.block_tables, torch.int32, table_rows, table_width),
+            None if keep is None else address_of(keep, torch.int32, kept),
             *(tokens, entries, table_rows, table_width, kept),
         )
         hidden = torch.empty(kept, self._recording.output_width, dtype=torch.float32, device="cpu")
@@ -181,7 +132,7 @@ class CpuExecutor(Executor[CoreWeight]):
 
     def _rank_logits(self, hidden: Tensor) -> Tensor:
         hidden, head, count = hidden.contiguous(), self._head, hidden.shape[0]
-        states = _address(hidden, torch.float32, count, head.inputs)
+        states = address_of(hidden, torch.float32, count, head.inputs)
         logits = hidden.new_empty(count, head.outputs)
         with self._stepping:
             self._library.core_matmul(self._core, head.address, states, count, logits.data_ptr())
@@ -197,11 +148,11 @@ class CpuExecutor(Executor[CoreWeight]):
             logits = logits.contiguous()
         size = params.temperature.numel()
         native = bindings.SamplingRows(
-            _address(params.temperature, torch.float32, size),
-            _address(params.top_k, torch.int32, size),
-            _address(params.top_p, torch.float32, size),
-            _address(params.min_p, torch.float32, size),
-            _address(params.noise_key, torch.int64, size),
+            address_of(params.temperature, torch.float32, size),
+            address_of(params.top_k, torch.int32, size),
+            address_of(params.top_p, torch.float32, size),
+            address_of(params.min_p, torch.float32, size),
+            address_of(params.noise_key, torch.int64, size),
             size,
         )
         chosen = rows.new_empty(count)
@@ -209,8 +160,8 @@ class CpuExecutor(Executor[CoreWeight]):
             status = self._library.core_sample(
                 self._core,
                 *(logits.data_ptr(), logits.stride(0), count, vocab),
-                _address(rows, torch.int32, count),
-                _address(positions, torch.int32, count),
+                address_of(rows, torch.int32, count),
+                address_of(positions, torch.int32, count),
                 native,
                 chosen.data_ptr(),
             )
@@ -226,5 +177,5 @@ class CpuExecutor(Executor[CoreWeight]):
     def _transfer(self, blocks: Tensor, heads: range, packed: Tensor) -> tuple[int, ...]:
         assert heads.step == 1
         count, head_bytes = blocks.numel(), self.block_bytes // self._pool_shape.kv_heads
-        data = _address(packed, torch.uint8, count, head_bytes * len(heads))
-        return _address(blocks, torch.int32, count), count, heads.start, len(heads), data
+        data = address_of(packed, torch.uint8, count, head_bytes * len(heads))
+        return address_of(blocks, torch.int32, count), count, heads.start, len(heads), data

@@ -10,18 +10,11 @@ import torch
 from torch import Tensor
 
 from kvrelay.kernels.cpu import bindings
+from kvrelay.kernels.cpu.matrices import PackedMatrix
 from kvrelay.kernels.executor import PoolShape
 from kvrelay.kernels.operations import Routing
 
 _INT32_MAX = 2**31 - 1
-
-
-class PackedMatrix(NamedTuple):
-    address: int  # of the first matrix, in the core
-    experts: int  # 0 for a single matrix
-    outputs: int
-    inputs: int
-    gated: bool
 
 
 CoreWeight = Tensor | PackedMatrix  # a tensor is contiguous float32, and is read in place

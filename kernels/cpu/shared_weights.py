@@ -19,15 +19,15 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from ctypes import CDLL
 
-from kvrelay.kernels.cpu import bindings
+from kvrelay.kernels.cpu.weight_bindings import Weights
 
 log = logging.getLogger(__name__)
 
 _HUGE_PAGE_BYTES = 2 << 20
 # The file is a header, then packed matrices, then the next header. A header fills whole cache
-# lines, and holds the number of experts and these fields of `bindings.Weights`.
-_FIELDS = ("type", "group", "count", "outputs", "inputs", "gated", "biased")
-_HEADER = struct.Struct("8i96x")
+# lines, and holds the number of experts and these fields of `Weights`.
+_FIELDS = ("type", "group", "count", "outputs", "inputs", "biased", "glu", "limit")
+_HEADER = struct.Struct("8if92x")
 _POLL_S = 0.02
 
 
@@ -51,7 +51,7 @@ class SharedWeights:
             held.close()  # now, since the error's traceback may keep this object alive
             raise OSError("this system does not put shared memory on huge pages")
 
-    def append(self, weights: bindings.Weights, experts: int) -> None:
+    def append(self, weights: Weights, experts: int) -> None:
         """Make room for the matrices, and point `weights.packed` to it."""
         header_at = self._place(weights)
         if self._used_bytes > self._size_bytes:
@@ -60,10 +60,10 @@ class SharedWeights:
         header = _HEADER.pack(experts, *(getattr(weights, name) for name in _FIELDS))
         os.pwrite(self._file, header, header_at)
 
-    def read_next(self) -> tuple[bindings.Weights, int]:
+    def read_next(self) -> tuple[Weights, int]:
         """What `append` was given, in the same order, with no values."""
         experts, *fields = _HEADER.unpack(os.pread(self._file, _HEADER.size, self._used_bytes))
-        weights = bindings.Weights(**dict(zip(_FIELDS, fields, strict=True)))
+        weights = Weights(**dict(zip(_FIELDS, fields, strict=True)))
         self._place(weights)
         return weights, experts
 
@@ -84,7 +84,7 @@ class SharedWeights:
             raise OSError("shared memory cannot be mapped")
         return address
 
-    def _place(self, weights: bindings.Weights) -> int:
+    def _place(self, weights: Weights) -> int:
         header_at = self._used_bytes
         weights.packed = self._start + header_at + _HEADER.size
         self._used_bytes += _HEADER.size + self._library.core_packed_bytes(weights)

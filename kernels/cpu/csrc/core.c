@@ -1,4 +1,4 @@
-// A core's memory: its packed matrices, its activations and its pool.
+// A core's memory: its activations and its pool.
 #include <stdlib.h>
 
 #include "state.h"
@@ -30,35 +30,6 @@ void core_destroy(Core *core) {
     arena_free(&core->arena);
     free(core->sampler_scratch);
     free(core);
-}
-
-static Matrix unplaced(const Weights *w) {
-    return (Matrix){w->type, w->outputs, w->inputs, w->gated, w->biased, .group = w->group};
-}
-
-size_t core_packed_bytes(const Weights *w) {
-    Matrix m = unplaced(w);
-    return w->count * ROUND_UP(matrix_bytes(&m), CACHE_LINE);
-}
-
-const Matrix *core_pack(Core *core, const Weights *w) {
-    Matrix *matrices = arena_take(&core->arena, w->count * sizeof(Matrix));
-    for (int i = 0; matrices && i < w->count; i++) {
-        Matrix *m = &matrices[i];
-        *m = unplaced(w);
-        size_t bytes = core_packed_bytes(w) / w->count;
-        char *memory = w->packed ? w->packed + i * bytes : arena_take(&core->arena, bytes);
-        if (!memory) return NULL;
-        matrix_place(m, memory);
-        if (!w->values) continue;
-        size_t row = (size_t)i * w->outputs * (w->gated ? 2 : 1);
-        size_t start = row * w->inputs * element_bytes(m->type);
-        matrix_pack(core->team, m, (char *)w->values + start, w->biased ? w->bias + row : NULL,
-                    w->scales ? w->scales + row * group_count(m) : NULL);
-        discard_bytes(w->values, start);  // the pages that two matrices shared
-    }
-    core->most_inputs = MAX(core->most_inputs, w->inputs);
-    return matrices;
 }
 
 float *core_take_rows(Core *core, int32_t width, size_t *stride) {

@@ -1,4 +1,4 @@
-// What the library exports. bindings.py mirrors this file.
+// What the library exports, beside weights.h. bindings.py mirrors this file.
 //
 // The core knows operations and no model. Its caller packs matrices, takes rows for activations,
 // and loads a program: a list of operations on those. Each step then runs that program.
@@ -28,18 +28,6 @@ typedef struct {
     int32_t caches, kv_heads, head_dim, block_size;
     int32_t type;  // an ElementType, but not of int8
 } PoolShape;
-
-// Matrices to pack. The values are used up: their pages go back to the system as they are packed.
-typedef struct {
-    void *values;         // [count, rows, inputs]; a gated matrix has 2 * outputs rows, gates first
-    const float *bias;    // [count, rows], if biased
-    const float *scales;  // [count, rows, inputs / group], for a type of 8 bits
-    int32_t type, group;  // type: an ElementType. A row of INT8_DOT is one group.
-    int32_t count, outputs, inputs, gated, biased;
-    // Where they go: `core_packed_bytes` from the start of a cache line, or NULL for the core's own
-    // memory. If `values` is NULL they are there already, and neither bias nor scales is read.
-    char *packed;
-} Weights;
 
 // Activations: a row of `width` floats for each token, `stride` floats apart.
 typedef struct {
@@ -148,21 +136,10 @@ EXPORT const char *core_instructions(void);
 // If not, BFLOAT16_DOT must not be used.
 EXPORT int32_t core_has_bfloat16_dot(void);
 
-// These three give NULL without memory or threads. Matrices and rows are freed with the core.
+// These two give NULL without memory or threads. Matrices and rows are freed with the core.
 EXPORT Core *core_create(const PoolShape *pool, int32_t threads);
-EXPORT const Matrix *core_pack(Core *core, const Weights *weights);
 // Room for SLICE_TOKENS rows, `stride` floats apart.
 EXPORT float *core_take_rows(Core *core, int32_t width, size_t *stride);
-
-EXPORT size_t core_packed_bytes(const Weights *weights);
-
-// Maps a file from the start of a huge page: over an earlier mapping at `start`, or anywhere if
-// that is NULL. Gives NULL if it cannot.
-EXPORT void *core_map_file(void *start, size_t bytes, int32_t file, int32_t writable);
-EXPORT void core_unmap_file(void *start, size_t bytes);
-// Puts whole huge pages of a mapped memory file on huge pages, as far as there are any to be had.
-// Gives 0 if the system never does that.
-EXPORT int32_t core_collapse_pages(void *start, size_t bytes);
 
 EXPORT Status core_load_program(Core *core, const Program *program);  // once, after all packing
 EXPORT Status core_allocate_pool(Core *core, int32_t blocks);

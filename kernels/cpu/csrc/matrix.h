@@ -7,6 +7,7 @@
 
 #include "dot.h"
 #include "team.h"
+#include "weights.h"
 
 #define INT8_GROUP 64  // inputs of an INT8_DOT matrix that are rounded with one scale
 
@@ -18,6 +19,8 @@ struct Matrix {
     bool gated;
     bool biased;
     int group;  // in 8 bits, how many inputs share a scale
+    GluKind glu;
+    float limit;
     char *panels;
     float *bias;  // [panels, TILE_COLS], if biased
     float *scales;  // in 8 bits: [panels, groups, TILE_COLS]

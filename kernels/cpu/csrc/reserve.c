@@ -6,8 +6,8 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "core.h"
 #include "simd.h"
+#include "weights.h"
 
 #define HUGE_PAGE ((size_t)2 << 20)
 #define ARENA_BUFFER_BYTES (32 * HUGE_PAGE)

@@ -7,7 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "core.h"
+#include "weights.h"
 
 enum { VOCAB = 131, HIDDEN = 37, MLP = 75, HEADS = 6, KV_HEADS = 2, DIM = 22, LAYERS = 2 };
 enum { TOKENS = 300, QKV = (HEADS + 2 * KV_HEADS) * DIM, EXPERTS = 5, PER_TOKEN = 2, WIDTH = 21 };
@@ -77,8 +77,9 @@ static const Matrix *matrices(Builder *b, int type, int count, int outputs, int 
     for (int i = 0; scales && i < rows * groups; i++) scales[i] /= 100;
     void *values = random_weights(type, rows * inputs, &b->state);
     const float *bias = count == 1 ? b->bias : NULL;
-    Weights w = {values, bias, scales, usable(type), inputs / groups,
-                 count, outputs, inputs, gated, bias != NULL, NULL};
+    Weights w = {.values = values, .bias = bias, .scales = scales, .type = usable(type),
+                 .group = inputs / groups, .count = count, .outputs = outputs, .inputs = inputs,
+                 .biased = bias != NULL, .glu = gated};
     const Matrix *packed = core_pack(b->core, &w);
     require(packed != NULL, "pack");
     free(values);

@@ -23,7 +23,7 @@ from kvrelay.common.models.cuts import Shard
 from kvrelay.common.runner import weight_sharing
 from kvrelay.common.runner.build import build_runner
 from kvrelay.common.runner.load import load_model
-from kvrelay.kernels.cpu import bindings, build
+from kvrelay.kernels.cpu import build, weight_bindings
 from kvrelay.kernels.cpu.shared_weights import share_weights
 from support.kernels import core_steps
 from support.kernels.core_steps import Chunk, Stepper, odd_experts, random_tokens, same_bits
@@ -33,12 +33,12 @@ ROOM_BYTES = 8 << 20
 MATRIX = {"type": 2, "count": 1, "outputs": 5, "inputs": 7}
 WORKER = f"""
 import ctypes, sys
-from kvrelay.kernels.cpu import bindings
+from kvrelay.kernels.cpu import bindings, weight_bindings
 from kvrelay.kernels.cpu.shared_weights import share_weights
 
 core = bindings.declare_functions(ctypes.CDLL(sys.argv[1]))
 with share_weights(core, sys.argv[2], {ROOM_BYTES}, 60) as shared:
-    shared.append(bindings.Weights(**{MATRIX}), 3)
+    shared.append(weight_bindings.Weights(**{MATRIX}), 3)
     print("packing", flush=True)
     input()
 print("sealed", flush=True)
@@ -204,7 +204,7 @@ def test_nothing_outlives_the_last_worker(core, key, packer):
 
 def test_weights_past_the_hosts_memory_are_refused(core, key):
     with share_weights(core, key, ROOM_BYTES, 1) as shared, pytest.raises(MemoryError):
-        shared.append(bindings.Weights(**MATRIX | {"inputs": ROOM_BYTES}), 0)
+        shared.append(weight_bindings.Weights(**MATRIX | {"inputs": ROOM_BYTES}), 0)
 
 
 @pytest.mark.parametrize("missing", ["memory files", "huge pages"])

@@ -1,0 +1,24 @@
+"""The declarations of weights.h, for ctypes."""
+
+from ctypes import POINTER, Structure, c_float, c_int32, c_size_t, c_void_p
+
+GLU_KINDS = (None, "silu", "gelu", "clamped")
+
+
+class Weights(Structure):
+    _fields_ = (
+        *((name, c_void_p) for name in ("values", "bias", "scales")),
+        *((name, c_int32) for name in ("type", "group", "count", "outputs", "inputs", "biased")),
+        ("glu", c_int32),
+        ("limit", c_float),
+        ("packed", c_void_p),
+    )
+
+
+SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
+    "core_pack": (c_void_p, [c_void_p, POINTER(Weights)]),
+    "core_packed_bytes": (c_size_t, [POINTER(Weights)]),
+    "core_map_file": (c_void_p, [c_void_p, c_size_t, c_int32, c_int32]),
+    "core_unmap_file": (None, [c_void_p, c_size_t]),
+    "core_collapse_pages": (c_int32, [c_void_p, c_size_t]),
+}
