@@ -1,18 +1,12 @@
 """Finds and checks a checkpoint. This needs transformers, so workers skip it."""
 
-import json
-import tempfile
-from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import msgspec
-import transformers
 import xxhash
 from msgspec.structs import replace
 
 from kvrelay.common.checkpoint import files
-from kvrelay.common.checkpoint.blame import blame
 from kvrelay.common.checkpoint.fingerprint import tokenizer_digest, weights_digest
 from kvrelay.common.checkpoint.formats.config import ADVICE, refuse_kv_scales
 from kvrelay.common.checkpoint.generation import (
@@ -30,9 +24,8 @@ from kvrelay.common.checkpoint.tokenizer import (
 )
 from kvrelay.common.config import OWN_GENERATION_CONFIG, ModelInfo, ModelSource
 from kvrelay.common.errors import ConfigError
-from kvrelay.common.models.hf_config.overrides import OTHER_SPELLINGS, with_overrides
+from kvrelay.common.models.hf_config.read import read_config
 from kvrelay.common.models.hf_config.rope import refuse_repeated_rope
-from kvrelay.common.models.hf_config.spec import build_spec, find_family, refuse_unimplemented
 from kvrelay.common.models.shapes import SHAPE_PREFIX, SHAPES
 from kvrelay.common.models.spec import ModelSpec
 
@@ -85,9 +78,7 @@ def _resolve_checkpoint(name: str, dummy: bool, options: ModelSource) -> ModelIn
     # Everything small is checked first, so that no refusal follows a long download.
     source = find_source(name, options.revision, options.download_dir)
     written = files.read_json(source.folder / CONFIG_FILE, refuse_repeated_rope)
-    config = with_overrides(written, options.hf_overrides)
-    spec, filled = _read_config(config)
-    _refuse_unread_overrides(written, options.hf_overrides, spec, filled)
+    spec, config = read_config(written, options.hf_overrides)
     if _MODELOPT_FILE in source.files:
         raise ConfigError(
             f"ModelOpt's quantization ({_MODELOPT_FILE}) is not implemented. {ADVICE}"
@@ -126,29 +117,6 @@ def _resolve_checkpoint(name: str, dummy: bool, options: ModelSource) -> ModelIn
         weights_digest=digest,
         source=options,
     )
-
-
-def _read_config(config: dict[str, Any]) -> tuple[ModelSpec, Any]:
-    """The spec, and transformers' config. transformers sees no other file, and so no code."""
-    family = find_family(config)
-    refuse_unimplemented(config)
-    with blame(f"transformers cannot read {CONFIG_FILE}"), tempfile.TemporaryDirectory() as folder:
-        Path(folder, CONFIG_FILE).write_text(json.dumps(config))
-        filled = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    return build_spec(family, {**config, **filled.to_dict()}), filled
-
-
-def _refuse_unread_overrides(
-    written: dict[str, Any], overrides: dict[str, Any], spec: ModelSpec, filled: Any
-) -> None:
-    """A key is a mistake if it does nothing, and neither the file nor its family has it."""
-    for key in sorted(overrides.keys() - written.keys() - OTHER_SPELLINGS):
-        others = {name: value for name, value in overrides.items() if name != key}
-        unread = False
-        with suppress(ConfigError):  # the config is unusable without the key
-            unread = _read_config(with_overrides(written, others))[0] == spec
-        if unread and key not in type(filled)().to_dict():
-            raise ConfigError(f"{key} is not a setting of a {spec.family} model.")
 
 
 def _fetch_weights(source: Source) -> None:
