@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from kvrelay.common.engine.cargo import cargoes
 from kvrelay.common.engine.engine import Engine
 from kvrelay.common.engine.links import (
     DISCARD,
@@ -11,6 +12,7 @@ from kvrelay.common.engine.links import (
     Links,
     TransferDone,
 )
+from kvrelay.common.engine.pool import BlockPool
 from kvrelay.common.engine.sequence import Sequence, SequenceHooks, State
 from kvrelay.common.protocol import messages as m
 
@@ -30,13 +32,16 @@ class _Run:
 
     reservation: _Reservation | None  # None: the job is gone, and the blocks are discarded
     count: int
+    pool: BlockPool
     held: list[int]
+    size_bytes: int
 
 
 class Inbound(SequenceHooks):
     def __init__(self, engine: Engine, links: Links) -> None:
         self._engine = engine
         self._links = links
+        self._cargoes = cargoes(engine.scheduler, links)
         self._reservations: dict[int, _Reservation] = {}
         self._in_flight: dict[int, dict[int, list[_Run]]] = {}  # by link, then by transfer
 
@@ -69,7 +74,7 @@ class Inbound(SequenceHooks):
             # The proxy cancels the reservations that were waiting for this link.
             for runs in self._in_flight.pop(event.link).values():
                 for run in runs:
-                    self._engine.scheduler.pool.release(run.held)
+                    run.pool.release(run.held)
 
     def flush(self) -> None:
         """The receiving side puts nothing off."""
@@ -80,8 +85,12 @@ class Inbound(SequenceHooks):
         size = self._engine.scheduler.block_size
         cached_blocks = sequence.computed // size
         missing_blocks = -(-sequence.length // size) - cached_blocks
+        holding, cached_bounded = sequence.bounded, 0
+        if holding is not None:
+            cached_bounded = holding.hits
+            missing_blocks += len(holding.shipment) - cached_bounded
         self._reservations[sequence.job.id] = _Reservation(sequence, missing_blocks)
-        self._engine.send(m.Granted(sequence.job.id, cached_blocks))
+        self._engine.send(m.Granted(sequence.job.id, cached_blocks, cached_bounded))
 
     def revoke(self, sequence: Sequence) -> None:
         self._engine.send(m.Revoked(sequence.job.id))
@@ -92,8 +101,9 @@ class Inbound(SequenceHooks):
 
     def _receive(self, announce: m.Announce) -> None:
         count = sum(run.count for run in announce.runs)
-        if count > self._links.max_blocks:
-            self._links.receive(announce.link, announce.number, count, None)  # it fails the link
+        cargo = self._cargoes[announce.bounded]
+        if count > cargo.max_blocks:  # this fails the link
+            self._links.receive(announce.link, announce.number, count, None, announce.bounded)
             return
         runs, destinations = [], []
         for run in announce.runs:
@@ -102,21 +112,22 @@ class Inbound(SequenceHooks):
                 blocks = []
                 destinations += [DISCARD] * run.count
             else:
-                blocks = reservation.sequence.blocks[run.first : run.first + run.count]
-                self._engine.scheduler.pool.hold(blocks)
+                blocks = cargo.blocks(reservation.sequence, run.first, run.first + run.count)
+                cargo.pool.hold(blocks)
                 destinations += blocks
-            runs.append(_Run(reservation, run.count, blocks))
+            size_bytes = run.count * cargo.block_bytes
+            runs.append(_Run(reservation, run.count, cargo.pool, blocks, size_bytes))
         self._in_flight[announce.link][announce.number] = runs
-        self._links.receive(announce.link, announce.number, count, destinations)
+        self._links.receive(announce.link, announce.number, count, destinations, announce.bounded)
 
     def _received(self, runs: list[_Run], busy_s: float) -> None:
-        count, block_bytes = sum(run.count for run in runs), self._links.block_bytes
-        self._engine.stats.kv_bytes_received += count * block_bytes
+        count = sum(run.count for run in runs)
         for run in runs:
-            self._engine.scheduler.pool.release(run.held)
+            self._engine.stats.kv_bytes_received += run.size_bytes
+            run.pool.release(run.held)
             if (reservation := run.reservation) is not None:
                 reservation.missing_blocks -= run.count
-                reservation.kv_bytes += run.count * block_bytes
+                reservation.kv_bytes += run.size_bytes
                 reservation.transfer_s += busy_s * run.count / count
                 self._start_if_complete(reservation)
 

@@ -7,13 +7,16 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from operator import attrgetter
+from typing import NamedTuple
 
 from kvrelay.common.config import Budget
+from kvrelay.common.engine.bounded import BoundedPool
 from kvrelay.common.engine.fair_shares import FairShares
 from kvrelay.common.engine.pool import BlockPool
 from kvrelay.common.engine.prompt_order import may_pass
 from kvrelay.common.engine.sequence import Family, Sequence, State
 from kvrelay.common.engine.step import StepPlan, StepResult
+from kvrelay.common.protocol.retention import checkpoint_blocks
 
 LOOKAHEAD = 64  # how far down the queue a sequence can be and still pass its head
 
@@ -26,13 +29,30 @@ class Step:
 
     plan: StepPlan
     sequences: list[Sequence]  # one for each entry
-    deferred_frees: list[list[int]] = field(default_factory=list)  # released when the step ends
+    # Released when the step ends.
+    deferred_frees: list[tuple[BlockPool, list[int]]] = field(default_factory=list)
     result: Future[StepResult] | None = None  # None until it is sampled
     unmasked: set[Sequence] = field(default_factory=set)  # their masks were late: samples are void
 
     def sampled(self) -> list[Sequence]:
         chunks = [self.sequences[entry] for entry in self.plan.sampled_chunks]
         return self.sequences[: self.plan.num_decodes] + chunks
+
+
+class _Headroom(NamedTuple):
+    """The blocks of each pool that admission may take."""
+
+    paged: int
+    bounded: int
+
+    def exceeds(self, other: "_Headroom") -> bool:
+        return self.paged > other.paged or self.bounded > other.bounded
+
+
+class _Prefix(NamedTuple):
+    borrowed: int  # full blocks that the sequence's family holds
+    hits: list[int]  # cached blocks that follow those, as far as the sequence can skip them
+    seen: int  # all the leading blocks that this worker has, skipped or not
 
 
 class Admission:
@@ -44,8 +64,10 @@ class Admission:
         max_rows: int,
         caching: bool,
         clock: Callable[[], float],
+        bounded: BoundedPool | None,
     ) -> None:
         self.pool = pool
+        self.bounded = bounded
         self.block_size = block_size
         self.budget = budget
         self.waiting: list[Sequence] = []  # ordered by `sort_key`
@@ -57,9 +79,9 @@ class Admission:
         self._clock = clock
         self._shares = FairShares(pool.total * block_size)
         self._sharing: dict[Family, None] = {}  # those that hold blocks
-        # Those that did not fit: the headroom then, and the blocks that they needed.
-        self._blocked: dict[Sequence, tuple[int, int]] = {}
-        self._tried_headroom = -math.inf  # when the queue, as it is now, was last tried
+        # Those that did not fit: the headroom then, and the paged blocks that they needed.
+        self._blocked: dict[Sequence, tuple[_Headroom, int]] = {}
+        self._tried_headroom: _Headroom | None = None  # when the queue, as it is, was last tried
         self._hopeless: Sequence | None = None  # no preemption fits it until blocks come free
         self._free_rows = list(reversed(range(max_rows)))
 
@@ -67,14 +89,24 @@ class Admission:
     def num_admitted(self) -> int:
         return len(self.running) + len(self.receiving)
 
+    @property
+    def pools(self) -> list[BlockPool]:
+        return [self.pool] if self.bounded is None else [self.pool, self.bounded]
+
+    @property
+    def _slots_to_share(self) -> int:
+        slots = self.budget.max_running
+        return min(slots, self.bounded.most_sequences) if self.bounded else slots
+
     def add(self, sequence: Sequence) -> None:
-        self._set_surplus(sequence, self._shares.add(sequence, self.budget.max_running))
+        self._set_surplus(sequence, self._shares.add(sequence, self._slots_to_share))
         self._enqueue(sequence)
 
     def share_prompt(self, source: Sequence) -> None:
         """If the source has the prompt's KV, keep it for the other choices of its job."""
-        family, tokens = source.family, source.prompt_len - 1
+        family, tokens = source.family, self._shared_tokens(source)
         if family.blocks is None and len(family.choices) > 1 and source.computed >= tokens:
+            family.bounded = source.bounded and source.bounded.share_checkpoint()
             family.blocks = source.blocks[: -(-tokens // self.block_size)]
             self.pool.hold(family.blocks)
             self._sharing[family] = None
@@ -90,6 +122,8 @@ class Admission:
 
     def publish(self, sequence: Sequence) -> None:
         """Put the sequence's newly filled blocks in the prefix cache."""
+        if sequence.bounded is not None:
+            sequence.bounded.advance()
         if not self._caching:
             return
         first, full = sequence.published, sequence.computed // self.block_size
@@ -106,14 +140,14 @@ class Admission:
         del family.choices[sequence.choice]
         if not family.choices:
             self._release_prompt(family)
-        for heir in self._shares.remove(sequence, self.budget.max_running) if added else ():
+        for heir in self._shares.remove(sequence, self._slots_to_share) if added else ():
             self._set_surplus(heir, False)
 
     def retire(self) -> Step:
         """Remove the oldest step in flight, and release the blocks that waited for it."""
         step = self.in_flight.popleft()
-        for blocks in step.deferred_frees:
-            self.pool.release(blocks)
+        for pool, blocks in step.deferred_frees:
+            pool.release(blocks)
             self._hopeless = None
         return step
 
@@ -121,7 +155,8 @@ class Admission:
         """Admit reservations and forks, which use no token budget and need not wait for a step."""
         while self.waiting:
             num_admitted = self.num_admitted
-            if num_admitted and self._headroom() <= self._tried_headroom:
+            tried = self._tried_headroom
+            if num_admitted and tried and not self._headroom().exceeds(tried):
                 return  # none of them fitted, and there is no more room now
             for sequence in self.waiting[:LOOKAHEAD]:
                 if self.num_admitted >= self.budget.max_running:
@@ -138,8 +173,11 @@ class Admission:
         False if that must wait for the steps in flight: a preempted sequence can have none.
         """
         while head := next((s for s in self.waiting if not s.held_back), None):
+            headroom = self._headroom()
             has_slot = self.num_admitted < self.budget.max_running
-            if has_slot and self._wanted_blocks(head) <= self._headroom():
+            if self.bounded and self.bounded.most_wanted(head) > headroom.bounded:
+                has_slot = False  # as with a slot, each sequence that is preempted gives some back
+            if has_slot and self._wanted_blocks(head) <= headroom.paged:
                 break
             if has_slot and (outgrown := self._shares.outgrown()):
                 for sequence in outgrown:
@@ -176,9 +214,10 @@ class Admission:
         for family in self._sharing:
             if all(s.sort_key > edge for s in family.choices.values()):
                 held.update(family.blocks or ())
-        for block in self._cached_prefix(head)[1]:
+        for block in self._cached_prefix(head).hits:
             del held[block]  # the head would hold it again
-        fits = self._blocked[head][1] <= self._headroom() + len(worse) + self.pool.count_freed(held)
+        room = self._headroom().paged + len(worse) + self.pool.count_freed(held)
+        fits = self._blocked[head][1] <= room
         self._hopeless = None if fits else head
         return fits
 
@@ -207,11 +246,15 @@ class Admission:
         num_admitted, headroom = self.num_admitted, self._headroom()
         if num_admitted >= self.budget.max_running:
             return False
-        if num_admitted and sequence in self._blocked and headroom <= self._blocked[sequence][0]:
+        blocked = self._blocked.get(sequence)
+        if num_admitted and blocked and not headroom.exceeds(blocked[0]):
             return False  # matching a long prompt again at every step would slow decoding
-        borrowed, hits = self._cached_prefix(sequence)
-        new_blocks = self._wanted_blocks(sequence) - borrowed - len(hits)
-        if (needed := new_blocks + self.pool.count_unheld(hits)) > headroom:
+        borrowed, hits, seen = self._cached_prefix(sequence)
+        start = borrowed + len(hits)
+        holding = self.bounded and self.bounded.holding(sequence, start, seen, self._caching)
+        new_blocks = self._wanted_blocks(sequence) - start
+        needed = new_blocks + self.pool.count_unheld(hits)
+        if needed > headroom.paged or (holding and holding.cost > headroom.bounded):
             self._blocked[sequence] = headroom, needed
             if not num_admitted and not self.in_flight and self._release_idle_prompts():
                 return self._admit(sequence)
@@ -219,6 +262,9 @@ class Admission:
         self._dequeue(sequence)
         self._take_prefix(sequence, borrowed, hits)
         sequence.blocks += [self.pool.allocate() for _ in range(new_blocks)]
+        if holding:
+            holding.take()
+            sequence.bounded = holding
         sequence.family.admitted += 1
         if sequence.admitted_s is None:
             sequence.admitted_s = self._clock()
@@ -238,7 +284,7 @@ class Admission:
         sequence.blocks = (shared or [])[:borrowed] + hits
         sequence.borrowed, sequence.published = borrowed, len(sequence.blocks)
         sequence.computed = len(sequence.blocks) * self.block_size
-        if shared is not None and not hits:
+        if shared is not None and not hits and self.bounded is None:
             # It has all the prompt's KV but the last token's, once it has copied a partial block.
             sequence.computed = sequence.prompt_len - 1
             sequence.decoding = not sequence.output
@@ -247,42 +293,53 @@ class Admission:
                 self.pool.hold(shared[-1:])
         sequence.scheduled = sequence.computed
 
-    def _headroom(self) -> int:
+    def _headroom(self) -> _Headroom:
         """One spare block for each admitted sequence keeps a new one from being preempted soon."""
-        return self.pool.available - self.num_admitted
+        admitted, step_tokens = self.num_admitted, self.budget.max_num_batched_tokens
+        bounded = self.bounded.headroom(admitted, step_tokens) if self.bounded else 0
+        return _Headroom(self.pool.available - admitted, bounded)
+
+    def _shared_tokens(self, sequence: Sequence) -> int:
+        """Of the prompt, what a job's choices have in common."""
+        if self.bounded is None:
+            return sequence.prompt_len - 1
+        return checkpoint_blocks(sequence.prompt_len, self.block_size) * self.block_size
 
     def _wanted_blocks(self, sequence: Sequence) -> int:
         decodes_here = sequence.length + 1 < sequence.stop_at
         return -(-(sequence.length + decodes_here) // self.block_size)
 
-    def _cached_prefix(self, sequence: Sequence) -> tuple[int, list[int]]:
-        """How many full blocks its family holds, and the cached blocks that follow those."""
+    def _cached_prefix(self, sequence: Sequence) -> _Prefix:
         size = self.block_size
-        borrowed = 0 if sequence.family.blocks is None else (sequence.prompt_len - 1) // size
+        borrowed = 0 if sequence.family.blocks is None else self._shared_tokens(sequence) // size
         if not self._caching or sequence.prompt_logprobs is not None:
-            return borrowed, []
+            return _Prefix(borrowed, [], borrowed)
         # The worker that prefills must compute at least the last token, to have its logits.
         usable = (sequence.length - (not sequence.remote)) // size
-        return borrowed, self.pool.match(sequence.block_keys(borrowed, usable, size))
+        hits = self.pool.match(sequence.block_keys(borrowed, usable, size))
+        seen = borrowed + len(hits)
+        if self.bounded and not sequence.remote:  # a hand-over brings the bounded blocks
+            del hits[self.bounded.resumable(sequence, seen) - borrowed :]
+        return _Prefix(borrowed, hits, seen)
 
     def _enqueue(self, sequence: Sequence) -> None:
         sequence.state = State.WAITING
-        borrowed, hits = self._cached_prefix(sequence)
+        borrowed, hits, _ = self._cached_prefix(sequence)
         uncached = sequence.length - (borrowed + len(hits)) * self.block_size
         # At least a block, so that no flow of cached prompts can pass another for ever.
         sequence.uncached = sequence.patience = max(uncached, self.block_size)
         insort(self.waiting, sequence, key=_SORT_KEY)
-        self._tried_headroom = -math.inf
+        self._tried_headroom = None
 
     def _dequeue(self, sequence: Sequence) -> None:
         del self.waiting[bisect_left(self.waiting, sequence.sort_key, key=_SORT_KEY)]
         self._blocked.pop(sequence, None)
-        self._tried_headroom = -math.inf
+        self._tried_headroom = None
 
     def _forget_misfits(self) -> None:
         self._blocked.clear()
         self._hopeless = None
-        self._tried_headroom = -math.inf
+        self._tried_headroom = None
 
     def _set_surplus(self, sequence: Sequence, surplus: bool) -> None:
         if waits := sequence.state is State.WAITING:
@@ -312,20 +369,25 @@ class Admission:
         if sequence.copy_from is not None:
             blocks.append(sequence.copy_from)
             sequence.copy_from = None
-        self._release_blocks(blocks)
+        self._release_blocks(blocks, sequence.bounded and sequence.bounded.blocks)
+        sequence.bounded = None
 
-    def _release_blocks(self, blocks: list[int]) -> None:
+    def _release_blocks(self, blocks: list[int], bounded: dict[int, int] | None) -> None:
+        frees = [(self.pool, blocks)]
+        if self.bounded and bounded:
+            frees.append((self.bounded, list(bounded.values())))
         if self.in_flight:
-            self.in_flight[-1].deferred_frees.append(blocks)  # it may still use them
+            self.in_flight[-1].deferred_frees += frees  # it may still use them
         else:
-            self.pool.release(blocks)
+            for pool, freed in frees:
+                pool.release(freed)
             self._hopeless = None
 
     def _release_prompt(self, family: Family) -> None:
         assert not family.admitted
         if family.blocks is not None:
-            self._release_blocks(family.blocks)
-            family.blocks = None
+            self._release_blocks(family.blocks, family.bounded)
+            family.blocks = family.bounded = None
             del self._sharing[family]
             self._forget_misfits()
 

@@ -82,6 +82,7 @@ class Engine:
             self.send(Failed(job.id, "the job is empty, a duplicate, or too long for this worker"))
             return
         sequence.remote = sequence.prefill_reported = remote
+        sequence.prefill_only = prefill_only
         if prefill_only:
             sequence.stop_at = min(sequence.max_len, sequence.length + 1)
         else:

@@ -65,7 +65,7 @@ class BlockPool:
         self._references[block] = 1
         return block
 
-    def release(self, blocks: list[int]) -> None:
+    def release(self, blocks: list[int], evict_first: bool = False) -> None:
         """Drop a reference to each block. The tail is evicted first, as a hit needs the head."""
         for block in reversed(blocks):
             assert self._references[block] > 0
@@ -76,6 +76,8 @@ class BlockPool:
                 self._free.append(block)
             else:
                 self._cached[block] = None
+                if evict_first:
+                    self._cached.move_to_end(block, last=False)
 
     def publish(self, block: int, key: bytes) -> None:
         """Add a held, fully written block to the prefix cache, unless its key is there already."""

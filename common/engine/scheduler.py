@@ -7,6 +7,7 @@ from operator import attrgetter
 
 from kvrelay.common.config import Budget
 from kvrelay.common.engine.admission import LOOKAHEAD, Admission, Step
+from kvrelay.common.engine.bounded import BoundedPool
 from kvrelay.common.engine.pacer import Pace, Pacer
 from kvrelay.common.engine.pool import BlockPool
 from kvrelay.common.engine.prompt_order import in_order, oldest_begun
@@ -30,8 +31,9 @@ class Scheduler(Admission):
         max_rows: int,
         caching: bool,
         pacer: Pacer,
+        bounded: BoundedPool | None = None,
     ) -> None:
-        super().__init__(pool, block_size, budget, max_rows, caching, pacer.clock)
+        super().__init__(pool, block_size, budget, max_rows, caching, pacer.clock, bounded)
         self.pacer = pacer
         self.due_s = math.inf  # when `schedule` will have a step that it is holding back now
         self.paused = False  # that step is one of streams, whose cores are lent meanwhile
@@ -48,6 +50,8 @@ class Scheduler(Admission):
         sequence.mask_late = True
         sequence.scheduled -= 1
         sequence.samples_in_flight -= 1
+        if sequence.bounded is not None:
+            sequence.bounded.take_back()
 
     def schedule(self) -> Step | None:
         """Plan the next step and put it in flight: running decodes first, then prefill."""
@@ -71,7 +75,7 @@ class Scheduler(Admission):
         if prompts:
             self._plan_prefills(step, prompts, pace.within_s)
         if not step.sequences:
-            return None
+            return self.schedule() if self._unblock_windows(prompts) else None
         self._hurry = False
         self._steps += 1
         self.in_flight.append(step)
@@ -80,7 +84,6 @@ class Scheduler(Admission):
 
     def _schedulable_decodes(self) -> list[Sequence] | None:
         """The decodes of this step, or None if they must wait for the steps in flight."""
-        size = self.block_size
         while True:
             # A decode runs the token at `scheduled`, and samples the one after it.
             decodes = [s for s in self.running if s.decoding and s.scheduled + 1 < s.stop_at]
@@ -88,14 +91,35 @@ class Scheduler(Admission):
             if self._shares.any_surplus:
                 decodes = self._taking_turns(decodes)
             del decodes[self.budget.max_num_batched_tokens :]
-            if len(decodes) <= self.pool.available:
-                return decodes
-            if sum(s.scheduled == len(s.blocks) * size for s in decodes) <= self.pool.available:
+            if self._have_blocks(decodes):
                 return decodes
             if self.in_flight:
                 # Those steps may free blocks, and a preempted sequence must have none in flight.
                 return None
             self._free_blocks()
+
+    def _have_blocks(self, decodes: list[Sequence]) -> bool:
+        bounded, size, available = self.bounded, self.block_size, self.pool.available
+        if bounded and len(decodes) > bounded.available:
+            lacking = sum(s.bounded.lacking(s.scheduled + 1) for s in decodes if s.bounded)
+            if lacking > bounded.available:
+                return False
+        return (
+            len(decodes) <= available
+            or sum(s.scheduled == len(s.blocks) * size for s in decodes) <= available
+        )
+
+    def _unblock_windows(self, prompts: list[Sequence]) -> bool:
+        """Nothing could be planned. If prompts wait for one another's windows, one gives way.
+
+        A prompt that is alone waits instead: only transfers can hold what it lacks.
+        """
+        if self.in_flight or not any(s.bounded and s.bounded.lacking(s.length) for s in prompts):
+            return False
+        if self.num_admitted == 1:
+            return self._release_idle_prompts()
+        self._free_blocks()
+        return True
 
     def _taking_turns(self, decodes: list[Sequence]) -> list[Sequence]:
         """Leave out the surplus sequences that ran last, if all of them would make a long step.
@@ -136,6 +160,8 @@ class Scheduler(Admission):
             if not position % size and position == len(sequence.blocks) * size:
                 sequence.blocks.append(self.pool.allocate())
                 plan.table_writes.append((sequence.row, position // size, sequence.blocks[-1]))
+            if sequence.bounded is not None:
+                sequence.bounded.plan(plan, position, position + 1)
             rows.append(sequence.row)
             starts.append(position)
             sequence.scheduled = position + 1
@@ -163,6 +189,10 @@ class Scheduler(Admission):
                 continue
             left = sequence.length - sequence.scheduled
             count = min(left, budget, self.budget.long_prefill_token_threshold or budget)
+            if sequence.bounded is not None:
+                count = sequence.bounded.reach(sequence.scheduled + count) - sequence.scheduled
+                if not count:
+                    continue
             if times and within_s < math.inf:
                 fits = times.largest_chunk(plan.work, sequence.scheduled, count, within_s)
                 count, budget = max(fits, first), budget if fits == count else 0
@@ -183,6 +213,8 @@ class Scheduler(Admission):
         end = start + count
         if sequence.row < 0:
             self._assign_row(step, sequence)
+        if sequence.bounded is not None:
+            sequence.bounded.plan(plan, start, end)
         step.sequences.append(sequence)
         plan.rows.append(sequence.row)
         plan.starts.append(start)
@@ -216,5 +248,5 @@ class Scheduler(Admission):
         if sequence.copy_from is not None:
             copy = sequence.blocks[sequence.computed // self.block_size]
             step.plan.block_copies.append((sequence.copy_from, copy))
-            step.deferred_frees.append([sequence.copy_from])
+            step.deferred_frees.append((self.pool, [sequence.copy_from]))
             sequence.copy_from = None

@@ -2,11 +2,14 @@
 
 import enum
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from kvrelay.common.engine.matcher import Matcher
 from kvrelay.common.protocol.keys import chained_keys
 from kvrelay.common.protocol.request import Fork, Job, Logprobs, Token
+
+if TYPE_CHECKING:
+    from kvrelay.common.engine.bounded import Holding
 
 
 class State(enum.Enum):
@@ -57,18 +60,20 @@ class Family:
     admitted: int = 0  # choices that have a running slot
     # Held while there are several choices: the KV of all the prompt's tokens but the last.
     blocks: list[int] | None = None
+    # With a bounded pool, `blocks` end at the prompt's checkpoint, and these are its blocks there.
+    bounded: dict[int, int] | None = None
 
 
 class Sequence:
     """Tokens and a count of those computed, which prefill, cache hits and received KV advance."""
 
     __slots__ = (
-        "admitted_s", "blocks", "borrowed", "cached_tokens", "choice", "computed", "copy_from",
-        "created_s", "decoding", "family", "finished", "forks", "hooks", "job", "keys",
+        "admitted_s", "blocks", "borrowed", "bounded", "cached_tokens", "choice", "computed",
+        "copy_from", "created_s", "decoding", "family", "finished", "forks", "hooks", "job", "keys",
         "last_step", "length", "mask", "mask_late", "matcher", "max_len", "output", "patience",
-        "prefill_reported", "prompt_len", "prompt_logprobs", "published", "remote", "row",
-        "samples_in_flight", "scheduled", "sort_key", "state", "stop_at", "stop_ids", "uncached",
-        "unsent",
+        "prefill_only", "prefill_reported", "prompt_len", "prompt_logprobs", "published", "remote",
+        "row", "samples_in_flight", "scheduled", "sort_key", "state", "stop_at", "stop_ids",
+        "uncached", "unsent",
     )  # fmt: skip
 
     def __init__(
@@ -87,6 +92,7 @@ class Sequence:
         self.hooks = hooks
         self.state = State.COMPILING
         self.remote = False  # its KV is to come from another worker
+        self.prefill_only = False  # its KV is to go to another worker
 
         self.output = list(output)
         self.prompt_len = len(job.prompt)
@@ -113,6 +119,7 @@ class Sequence:
         self.row = -1
         self.blocks: list[int] = []
         self.borrowed = 0  # leading blocks that its family holds for it
+        self.bounded: Holding | None = None  # while it is admitted, if there is a bounded pool
         self.copy_from: int | None = None  # a fork's held source for its partial last block
         self.keys: list[bytes] = []  # those that follow its family's
         self.published = 0  # leading blocks that have been offered to the prefix cache
@@ -148,7 +155,15 @@ class Sequence:
     @property
     def needs_no_prefill(self) -> bool:
         """Of a waiting sequence: it is a reservation, or a fork that starts with a decode."""
-        return self.remote or (self.family.blocks is not None and not self.output)
+        family = self.family
+        rewinds = family.blocks is not None and family.bounded is None
+        return self.remote or (rewinds and not self.output)
+
+    @property
+    def keeps_checkpoint(self) -> bool:
+        """With a bounded pool: other choices, here or elsewhere, will start from its checkpoint."""
+        family, later = self.family, self.job.forks if self.prefill_only else self.forks
+        return family.blocks is None and (len(family.choices) > 1 or bool(later))
 
     @property
     def held_back(self) -> bool:

@@ -70,7 +70,8 @@ class Worker:
         self._open_links.clear()
         self.id = secrets.token_hex(4)
         self._last_serial = 0
-        self.engine.scheduler.pool.report_all_keys()
+        for pool in self.engine.scheduler.pools:
+            pool.report_all_keys()
         self.engine.send(m.Hello(self.id, self.role, self._identity, self._hardware, self.stats()))
 
     def handle(self, message: m.ToWorker) -> None:
@@ -124,9 +125,11 @@ class Worker:
     def _flush(self) -> None:
         for handler in self._handlers:
             handler.flush()
-        stored, removed = self.engine.scheduler.pool.take_changes()
-        if stored or removed:
-            self.engine.send(m.CacheChanges(stored, removed))
+        scheduler = self.engine.scheduler
+        for pool in scheduler.pools:
+            stored, removed = pool.take_changes()
+            if stored or removed:
+                self.engine.send(m.CacheChanges(stored, removed, pool is scheduler.bounded))
 
     def stats(self) -> m.Stats:
         scheduler = self.engine.scheduler
@@ -146,6 +149,16 @@ class Worker:
             blocks_held=scheduler.pool.held,
             blocks_reserved=len({block for s in scheduler.receiving for block in s.blocks}),
             blocks_cached=scheduler.pool.cached,
+            bounded_blocks_held=scheduler.bounded.held if scheduler.bounded else 0,
+            bounded_blocks_reserved=len(
+                {
+                    block
+                    for s in scheduler.receiving
+                    if s.bounded
+                    for block in s.bounded.blocks.values()
+                }
+            ),
+            bounded_blocks_cached=scheduler.bounded.cached if scheduler.bounded else 0,
             transfers=sum(handler.transfers for handler in self._handlers),
             preemptions=scheduler.preemptions,
             cpu_s=self._cpu_s(),

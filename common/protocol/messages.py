@@ -85,6 +85,7 @@ class Stats(Struct, kw_only=True):
     blocks_reserved: int = 0  # of those held, the ones that wait for another worker's KV
     blocks_cached: int = 0
     bounded_blocks_held: int = 0
+    bounded_blocks_reserved: int = 0
     bounded_blocks_cached: int = 0
     transfers: int = 0
     max_num_batched_tokens: Count = 1
@@ -163,6 +164,7 @@ class SetRole(Numbered):
 class CacheChanges(Numbered):
     stored: list[bytes]
     removed: list[bytes]
+    bounded: bool = False  # they are the bounded pool's: blocks of windows, or snapshots
 
 
 # Links
@@ -217,6 +219,7 @@ class Reserve(Numbered):
 class Granted(Numbered):
     job: int
     have: Index  # leading blocks that need not be sent
+    have_bounded: Index = 0  # the same, of the bounded blocks that a hand-over carries
 
 
 class Revoked(Numbered):
@@ -229,6 +232,7 @@ class Prefill(Numbered):
     job: Job
     link: int
     have: Index
+    have_bounded: Index = 0
 
 
 class Prefilled(Numbered):
@@ -245,7 +249,7 @@ class BlockRun(Struct, array_like=True, gc=False):
     """Consecutive blocks of one job."""
 
     job: int
-    first: Index  # index in the job's block table
+    first: Index  # in the job's block table, or among the bounded blocks of its hand-over
     count: Count
 
 
@@ -255,6 +259,7 @@ class Announce(Numbered):
     link: int
     number: int
     runs: list[BlockRun]  # in the order of the transfer's blocks
+    bounded: bool = False  # they are all of the bounded pool
 
 
 class Handover(Numbered):

@@ -17,6 +17,10 @@ class Retention(Struct, frozen=True):
 
     window: int = 0  # 0: the pool holds recurrent states
 
+    @property
+    def kind(self) -> str:
+        return "windows" if self.window else "states"
+
     def needed(self, tokens: int, block_size: int) -> range:
         """The blocks from which a sequence goes on after so many tokens."""
         stop = -(-tokens // block_size)

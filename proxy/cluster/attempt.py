@@ -83,7 +83,7 @@ class Attempt:
         for worker in (route.prefiller, route.decoder):
             worker.add_job(self.job)
             breakdown.workers = [*(w for w in breakdown.workers if w != worker.id), worker.id]
-        route.prefiller.add_prefill(route.prefill, self._phase_began_s)
+        route.prefiller.add_prefill(self.job, route.prefill, self._phase_began_s)
         route.decoder.count_decoding(self.job, 1)
         breakdown.attempts += 1
         breakdown.queue_ms += 1000 * (self._phase_began_s - self.task.queued_s)
@@ -94,7 +94,7 @@ class Attempt:
     def granted(self, message: m.Granted, now_s: float) -> None:
         if self.phase is Phase.RESERVING and self.route.link is not None:
             self._enter(Phase.PREFILLING, now_s)
-            prefill = m.Prefill(self.job, self.route.link.id, message.have)
+            prefill = m.Prefill(self.job, self.route.link.id, message.have, message.have_bounded)
             self.delivered = self.route.prefiller.send(prefill)
 
     def prefilled(self, message: m.Prefilled, now_s: float) -> None:
@@ -108,7 +108,7 @@ class Attempt:
                 prompt_state.report.logprobs = LogprobRows(message.prompt_logprobs)
         self._breakdown.queue_ms += 1000 * message.queue_s
         self._breakdown.prefill_ms += 1000 * message.prefill_s
-        self.route.prefiller.remove_prefill(self.route.prefill, now_s)
+        self.route.prefiller.remove_prefill(self.job, self.route.prefill, now_s)
         if self.route.link is None:
             self._start_decoding(now_s)
         else:
@@ -134,7 +134,7 @@ class Attempt:
         if route.link is not None and self.phase is Phase.PREFILLING:
             route.prefiller.send(cancel)
         if self.phase in (Phase.RESERVING, Phase.PREFILLING):
-            route.prefiller.remove_prefill(route.prefill, now_s)
+            route.prefiller.remove_prefill(self.job, route.prefill, now_s)
         route.decoder.count_decoding(self.job, -1)
         for worker in (route.prefiller, route.decoder):
             worker.remove_job(self.job)

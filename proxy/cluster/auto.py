@@ -20,10 +20,16 @@ class AutoChooser:
         self._estimates: dict[WorkerHandle, Estimates] = {}
 
     def choose(
-        self, usual: Route, routes: list[Route], length: int, uncached: dict[WorkerHandle, int]
+        self,
+        usual: Route,
+        routes: list[Route],
+        length: int,
+        uncached: dict[WorkerHandle, int],
+        lacks: dict[WorkerHandle, int],
     ) -> Route | None:
-        """`usual` is the route to take if none is better. `uncached` has every route's workers.
+        """`usual` is the route to take if none is better.
 
+        uncached, lacks: for every route's workers, the tokens to compute, and those to receive.
         None if every route has a full worker: no estimate counts the wait for a slot or for blocks.
         """
         workers, now_s = list(uncached), self._clock()
@@ -46,10 +52,10 @@ class AutoChooser:
                 return seconds
             decoder, chunk = route.decoder, route.prefiller.stats.max_num_batched_tokens
             token_bytes = decoder.hardware.block_bytes // decoder.identity.block_size
-            tokens = uncached[decoder]
+            tokens, at_end = lacks[decoder], decoder.bounded_bytes(length)
             # The transfer overlaps all of the prefill but its last chunk.
-            whole_s = route.link.transfer_s(tokens * token_bytes)
-            last_s = route.link.transfer_s(min(tokens, chunk) * token_bytes)
+            whole_s = route.link.transfer_s(tokens * token_bytes + at_end)
+            last_s = route.link.transfer_s(min(tokens, chunk) * token_bytes + at_end)
             return seconds + max(last_s, whole_s - of[route.prefiller].prefill_s(work[decoder]))
 
         def rank(route: Route) -> tuple[float, float]:

@@ -92,6 +92,8 @@ class Cluster:
         match message:
             case m.Tokens(tokens):
                 self.dispatcher.on_tokens(tokens)
+            case m.CacheChanges(bounded=True) if worker.bounded_cache is not None:
+                worker.bounded_cache.apply(message)
             case m.CacheChanges(stored, removed):
                 worker.cache.update(stored)
                 worker.cache.difference_update(removed)
@@ -211,8 +213,10 @@ class Cluster:
 
     def _on_link_message(self, worker: WorkerHandle, link: LinkHandle, message: m.ToProxy) -> None:
         match message:
-            case m.Announce(runs=runs):
-                link.kv_bytes += sum(run.count for run in runs) * worker.hardware.block_bytes
+            case m.Announce(runs=runs, bounded=bounded):
+                hardware = worker.hardware
+                block_bytes = hardware.bounded_block_bytes if bounded else hardware.block_bytes
+                link.kv_bytes += sum(run.count for run in runs) * block_bytes
                 link.receiver.send(message)
             case m.Handover():
                 link.receiver.send(message)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from kvrelay.common.config import Role
+from kvrelay.proxy.cluster.pools import fullest_pool
 from kvrelay.proxy.cluster.workers import WorkerHandle
 
 # A worker changes role only if its old role stays well below the load that would move it back,
@@ -66,8 +67,8 @@ class Rebalancer:
 def _fullness(worker: WorkerHandle) -> float:
     """Reservations do not count: they pile up when prefill is the bottleneck."""
     stats = worker.stats
-    blocks = (stats.blocks_held - stats.blocks_reserved) / worker.hardware.blocks_total
-    return max(stats.running / stats.max_num_seqs, blocks)
+    held, reserved = fullest_pool(stats, worker.hardware)
+    return max(stats.running / stats.max_num_seqs, held - reserved)
 
 
 def _with_one_less(load: float, workers: list[WorkerHandle]) -> float:

@@ -65,18 +65,23 @@ class Router:
         """`routes` are some of the `candidates` of these workers."""
         senders = _of_role(workers, "prefill") if any(route.link for route in routes) else []
         involved = dict.fromkeys([*senders, *(route.decoder for route in routes)])
-        uncached = {w: length - w.cached_tokens(keys, include_pending=True) for w in involved}
+        # A worker must receive the tokens that it lacks, or compute those that it cannot skip.
+        lacks = {w: length - w.cached_tokens(keys, include_pending=True) for w in involved}
+        uncached = {
+            w: length - w.skipped_tokens(keys, length, True) if w.bounded_cache else lacks[w]
+            for w in involved
+        }
         usual = [route for route in routes if not route.optional] or routes
-        route = self._cheapest(usual, senders, length, uncached)
+        route = self._cheapest(usual, senders, length, uncached, lacks)
         if self._auto is not None and not route.fallback:
-            lacking = length - route.decoder.cached_tokens(keys, include_pending=False)
+            lacking = length - route.decoder.skipped_tokens(keys, length, include_pending=False)
             others = self._alternatives(route, routes, senders)
             if route.link is not None and lacking <= self._config.local_prefill_tokens:
                 route = Route(route.decoder, route.decoder, optional=True)
                 others = [r for r in others if r.keeps and self._config.keep_short_prompts]
             if others:
-                chosen = self._auto.choose(route, others, length, uncached)
-                route = chosen or self._cheapest([route, *others], senders, length, uncached)
+                chosen = self._auto.choose(route, others, length, uncached, lacks)
+                route = chosen or self._cheapest([route, *others], senders, length, uncached, lacks)
         route.prefill = prefill_work(length, uncached[route.prefiller])
         if self._auto is not None:
             self._auto.routed(route, self._workers.all())
@@ -96,12 +101,13 @@ class Router:
         senders: list[WorkerHandle],
         length: int,
         uncached: dict[WorkerHandle, int],
+        lacks: dict[WorkerHandle, int],
     ) -> Route:
         """Of routes that cost the same, as all do in round-robin, the least recently used."""
         prefill = decode = dict.fromkeys(uncached, 0.0)
         if self._config.routing != "round-robin":
             prefill = {w: _prefill_cost(w, tokens) for w, tokens in uncached.items()}
-            decode = {w: _decode_cost(w, tokens, length) for w, tokens in uncached.items()}
+            decode = {w: _decode_cost(w, tokens, length) for w, tokens in lacks.items()}
         senders = sorted(senders, key=lambda w: (prefill[w], w.last_picked))
         linked = self._through_first(senders, [route.decoder for route in routes if route.link])
         return min(

@@ -13,6 +13,7 @@ from kvrelay.common.protocol import messages as m
 from kvrelay.common.protocol.fair_share import fair_slots, fair_tokens
 from kvrelay.common.protocol.request import Job
 from kvrelay.common.protocol.step_times import StepWork
+from kvrelay.proxy.cluster.pools import BoundedCache
 
 MIN_SPARE_SLOTS = 4
 LOST_SHOWN = 16
@@ -20,6 +21,7 @@ LOST_SHOWN_S = 60.0
 _GAUGES = (
     *("running", "waiting", "receiving"),
     *("blocks_held", "blocks_reserved", "blocks_cached", "transfers"),
+    *("bounded_blocks_held", "bounded_blocks_reserved", "bounded_blocks_cached"),
 )
 
 _ARITHMETIC_ADVICE = ". With --dtype float32 on every worker, any processors can work together"
@@ -58,6 +60,7 @@ class WorkerHandle:
     cache: set[bytes] = field(default_factory=set)
     # The block keys of its jobs, which it will soon have cached, with a count of jobs for each.
     pending_keys: dict[bytes, int] = field(default_factory=dict)
+    bounded_cache: BoundedCache | None = None
     jobs: dict[int, None] = field(default_factory=dict)  # job ids, oldest first
     prefill_tokens: int = 0  # routed to it and not yet computed
     prefill_pairs: int = 0  # the attention pairs of those tokens
@@ -104,13 +107,17 @@ class WorkerHandle:
         if not load.jobs:
             del self.loads[job.priority, job.request]
 
-    def add_prefill(self, work: StepWork, now_s: float) -> None:
+    def add_prefill(self, job: Job, work: StepWork, now_s: float) -> None:
+        if self.bounded_cache is not None:
+            self.bounded_cache.count_prefilling(job, 1)
         if not self.prefill_tokens:
             self.prefill_began_s = now_s
         self.prefill_tokens += work.prompt_tokens
         self.prefill_pairs += work.attention_pairs
 
-    def remove_prefill(self, work: StepWork, now_s: float) -> None:
+    def remove_prefill(self, job: Job, work: StepWork, now_s: float) -> None:
+        if self.bounded_cache is not None:
+            self.bounded_cache.count_prefilling(job, -1)
         self.prefill_began_s = now_s
         self.prefill_tokens -= work.prompt_tokens
         self.prefill_pairs -= work.attention_pairs
@@ -119,6 +126,12 @@ class WorkerHandle:
         """By what fraction one more prompt would exceed its running slots or its pool, or 0."""
         slots = (self.sequences + 1) / self.stats.max_num_seqs
         pool = (self.context_tokens + length) / (pool_share * self.pool_tokens)
+        if self.bounded_cache is not None:
+            mean_length = (self.context_tokens + length) // (self.sequences + 1)
+            each = self.bounded_cache.retention.sequence_blocks(
+                mean_length, self.identity.block_size
+            )
+            slots = max(slots, (self.sequences + 1) * each / self.hardware.bounded_blocks_total)
         return max(0.0, slots - 1, pool - 1)
 
     def cached_tokens(self, keys: list[bytes], include_pending: bool) -> int:
@@ -126,6 +139,21 @@ class WorkerHandle:
         pending = self.pending_keys if include_pending else {}
         misses = (i for i, key in enumerate(keys) if key not in self.cache and key not in pending)
         return next(misses, len(keys)) * self.identity.block_size
+
+    def skipped_tokens(self, keys: list[bytes], length: int, include_pending: bool) -> int:
+        """Of those, the ones that it would not compute: it needs their window or state too."""
+        tokens, size = self.cached_tokens(keys, include_pending), self.identity.block_size
+        if self.bounded_cache is None:
+            return tokens
+        blocks = min(tokens, length - 1) // size
+        return self.bounded_cache.resumable(keys, blocks, include_pending) * size
+
+    def bounded_bytes(self, length: int) -> int:
+        """The window or the state of a hand-over."""
+        if self.bounded_cache is None:
+            return 0
+        blocks = self.bounded_cache.retention.needed(length, self.identity.block_size)
+        return len(blocks) * self.hardware.bounded_block_bytes
 
     @property
     def takes_work(self) -> bool:
@@ -244,6 +272,8 @@ class WorkerRegistry:
 
     def add(self, worker: WorkerHandle) -> None:
         self.by_peer[worker.peer] = worker
+        if retention := self._model.spec.pools.retention:
+            worker.bounded_cache = BoundedCache(retention, worker.identity.block_size)
         self.identity = worker.identity
         self._update_max_model_len()
 
@@ -251,6 +281,8 @@ class WorkerRegistry:
         del self.by_peer[worker.peer]
         worker.unreachable = True
         worker.cache = set()
+        if worker.bounded_cache is not None:
+            worker.bounded_cache.keys.clear()
         if not worker.dismissed:
             worker.lost_at_s = now_s
             worker.stats = replace(worker.stats, **dict.fromkeys(_GAUGES, 0))

@@ -34,7 +34,7 @@ def statistics(report: Report, budget: MemoryBudget) -> dict[str, Any]:
         "prompt_tokens_per_s": report.prompt_tokens_per_s,
         "output_tokens_per_s": report.output_tokens_per_s,
         "cached_share": report.cached_share,
-        "kv_usage": max((w.blocks_held / w.blocks_total for w in workers), default=None),
+        "kv_usage": max((w.fullest_pool_held for w in workers), default=None),
         "ttft_p50_ms": report.ttft.p50_ms,
         "ttft_p99_ms": report.ttft.p99_ms,
         "itl_p50_ms": report.itl.p50_ms,

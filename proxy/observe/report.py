@@ -59,6 +59,10 @@ class WorkerReport(Struct, kw_only=True):
     blocks_held: int
     blocks_reserved: int
     blocks_cached: int
+    bounded_kind: str | None = None  # "windows" or "states", if the model has a bounded pool
+    bounded_blocks_total: int = 0
+    bounded_blocks_held: int = 0
+    bounded_blocks_cached: int = 0
     lends_cores: bool = False
     target_gap_ms: float | None = None
     prefill_step_ms: float | None = None  # the time that a step beside its streams may take
@@ -73,6 +77,11 @@ class WorkerReport(Struct, kw_only=True):
     flops_per_s: float
     memory_bytes_per_s: float
     preemptions: int
+
+    @property
+    def fullest_pool_held(self) -> float:
+        bounded = self.bounded_blocks_held / max(1, self.bounded_blocks_total)
+        return max(self.blocks_held / self.blocks_total, bounded)
 
 
 class ProxyReport(Struct, kw_only=True):

@@ -152,6 +152,12 @@ def _full_of_streams(worker: WorkerHandle, jobs: _Jobs) -> bool:
     slots = stats.running + min(jobs.reservations, stats.waiting)
     if slots >= SATURATED * stats.max_num_seqs and streams_dominate(streams, slots - streams):
         return True
+    if cache := worker.bounded_cache:
+        each = cache.retention.sequence_blocks(jobs.next_tokens, block_size)
+        held, reserved = stats.bounded_blocks_held, stats.bounded_blocks_reserved
+        full = held + each >= SATURATED * worker.hardware.bounded_blocks_total
+        if full and streams and streams_dominate(held - reserved, reserved):
+            return True
     blocks = min(jobs.stream_tokens / block_size, stats.blocks_held - stats.blocks_reserved)
     wanted = stats.blocks_held + slots + jobs.next_tokens / block_size  # with a spare for each
     return wanted >= SATURATED * worker.hardware.blocks_total and streams_dominate(

@@ -8,6 +8,7 @@ from kvrelay.common.protocol.messages import Stats
 from kvrelay.common.protocol.step_times import StepTimes, StepWork
 from kvrelay.proxy.cluster.cluster import Cluster
 from kvrelay.proxy.cluster.links import LinkHandle
+from kvrelay.proxy.cluster.pools import fullest_pool
 from kvrelay.proxy.cluster.workers import WorkerHandle
 from kvrelay.proxy.observe.histogram import quantile_s
 from kvrelay.proxy.observe.load import Absences, ClusterLoad, WorkerLoad
@@ -162,6 +163,10 @@ class Window:
             blocks_held=stats.blocks_held,
             blocks_reserved=stats.blocks_reserved,
             blocks_cached=stats.blocks_cached,
+            bounded_kind=worker.bounded_cache and worker.bounded_cache.retention.kind,
+            bounded_blocks_total=hardware.bounded_blocks_total,
+            bounded_blocks_held=stats.bounded_blocks_held,
+            bounded_blocks_cached=stats.bounded_blocks_cached,
             lends_cores=hardware.lends_cores,
             target_gap_ms=_ms(stats.target_gap_s) if streams else None,
             prefill_step_ms=_ms(stats.prefill_step_s) if streams else None,
@@ -193,8 +198,8 @@ class Window:
         beats = [beat for beat in self._heartbeats(worker) if beat.role == worker.role]
         first, last, elapsed_s = beats[0].stats, beats[-1].stats, beats[-1].at_s - beats[0].at_s
         running = fmean([beat.stats.running for beat in beats])
-        held = fmean([beat.stats.blocks_held for beat in beats]) / hardware.blocks_total
-        reserved = fmean([beat.stats.blocks_reserved for beat in beats]) / hardware.blocks_total
+        uses = [fullest_pool(beat.stats, hardware) for beat in beats]
+        held, reserved = fmean(use.held for use in uses), fmean(use.reserved for use in uses)
         busy = _busy(beats)
         if worker.role == "prefill":  # the streams that it keeps under `auto` are not prefill
             busy = max(0.0, busy - fmean([beat.only_streams for beat in beats]))

@@ -2,11 +2,12 @@
 
 The fake model's every token depends on all the KV before it, read through the block table at the
 moment when the step runs. So a block that is lost, stale, shared or freed too early changes the
-answer.
+answer. With a bounded pool, it depends on the window or on the recurrent state in the same way.
 """
 
 from collections import deque
 from concurrent.futures import Future
+from functools import reduce
 
 from kvrelay.common.engine.links import LinkClosed, LinkListening, LinkReady, TransferDone
 from kvrelay.common.engine.step import FED_FORWARD, StepResult
@@ -37,14 +38,22 @@ def _masked(token, mask):
     return token if mask is None else token % 994 // 7 * 7 + mask[0]
 
 
-def undisturbed(prompt, choice=0):
+def _bounded_view(context, retention):
+    """What the last token reads of a bounded pool that is as it should be."""
+    if retention is None:
+        return []
+    return context[-retention.window :] if retention.window else [reduce(_kv, context, 0)]
+
+
+def undisturbed(prompt, choice=0, retention=None):
     """The answer with no engine at all."""
     context, output, grammar = [], [], prompt.sampling.grammar
     for token in prompt.tokens:
         context.append(_kv(context[-1] if context else 0, token))
     while len(output) < prompt.sampling.max_tokens:
         mask = fake_mask(grammar, output) if grammar else None
-        output.append(_masked(_next_token(context, prompt.sampling.seed, choice), mask))
+        read = context + _bounded_view(context, retention)
+        output.append(_masked(_next_token(read, prompt.sampling.seed, choice), mask))
         if output[-1] in prompt.sampling.stop_token_ids or (grammar and fake_grammar_ends(output)):
             break
         context.append(_kv(context[-1], output[-1]))
@@ -58,8 +67,10 @@ class Crash(Exception):
 class FakeRunner:
     """Steps run in order, but only when the simulation says so."""
 
-    def __init__(self, num_blocks, poison):
-        self.num_blocks = num_blocks
+    def __init__(self, num_blocks, poison, retention=None, bounded_blocks=0):
+        self.num_blocks, self.bounded_blocks = num_blocks, bounded_blocks
+        self.bounded_pool = [[-1] * BLOCK for _ in range(bounded_blocks)]
+        self._retention, self._bounded_tables = retention, {}
         self.max_model_len = num_blocks * BLOCK
         self.pool = [[-1] * BLOCK for _ in range(num_blocks)]
         self.queue = deque()
@@ -88,6 +99,9 @@ class FakeRunner:
             self._tables[row][index] = block
         for source, destination in plan.block_copies:
             self.pool[destination] = list(self.pool[source])
+        for row, index, block in plan.bounded_writes:
+            self._bounded_tables[row, index] = block
+        snapshots, offset = dict(plan.snapshots), 0
         tokens, result = iter(plan.tokens), StepResult([])
         for entry, (row, start, count) in enumerate(
             zip(plan.rows, plan.starts, plan.counts, strict=True)
@@ -96,6 +110,12 @@ class FakeRunner:
             if setup.sampling.seed == self._poison:
                 raise Crash
             context = self._extend(row, start, [next(tokens) for _ in range(count)])
+            if self._retention and self._retention.window:
+                context += self._extend_window(row, start, context)
+            elif self._retention:
+                blocks = [snapshots.get(offset + index) for index in range(count)]
+                context.append(self._advance_state(row, start, context, blocks))
+            offset += count
             if entry < plan.num_decodes or entry in plan.sampled_chunks:
                 token = _next_token(context, setup.sampling.seed, setup.choice)
                 self._last[row] = _masked(token, masks.get(len(result.tokens)))
@@ -112,12 +132,35 @@ class FakeRunner:
             self.pool[table[position // BLOCK]][position % BLOCK] = context[-1]
         return context
 
+    def _extend_window(self, row, start, context):
+        def block(position):
+            return self.bounded_pool[self._bounded_tables[row, position // BLOCK]]
+
+        window = self._retention.window
+        for position in range(start, len(context)):
+            block(position)[position % BLOCK] = context[position]
+        first = max(0, start + 1 - window)
+        read = [block(position)[position % BLOCK] for position in range(first, len(context))]
+        assert read == context[first:]  # the chunk's earlier tokens read further back
+        return read[-window:]
+
+    def _advance_state(self, row, start, context, snapshots):
+        state = self.bounded_pool[self._bounded_tables[row, 0]][0] if start else 0
+        for value, snapshot in zip(context[start:], snapshots, strict=True):
+            state = _kv(state, value)
+            if snapshot is not None:
+                self.bounded_pool[snapshot][0] = state
+        self.bounded_pool[self._bounded_tables[row, 1]][0] = state
+        return state
+
 
 class FakeLinks:
     """Matches by order alone, as NCCL does, and touches blocks as late as the contract allows."""
 
     block_bytes = 100
     max_blocks = 3
+    bounded_block_bytes = 1000
+    max_bounded_blocks = 2
 
     def __init__(self, wires, runner, events):
         self.open = {}  # link: its queue of transfers
@@ -134,14 +177,14 @@ class FakeLinks:
         self.open[link] = deque()
         self._events.append(LinkReady(link))
 
-    def send(self, link, number, blocks):
-        assert 0 < len(blocks) <= self.max_blocks
+    def send(self, link, number, blocks, bounded=False):
+        assert 0 < len(blocks) <= (self.max_bounded_blocks if bounded else self.max_blocks)
         if link in self.open:
-            self.open[link].append((number, True, len(blocks), blocks))
+            self.open[link].append((number, True, len(blocks), blocks, bounded))
 
-    def receive(self, link, number, count, blocks):
+    def receive(self, link, number, count, blocks, bounded=False):
         if link in self.open:
-            self.open[link].append((number, False, count, blocks))
+            self.open[link].append((number, False, count, blocks, bounded))
 
     def close(self, link, error=None):
         if self.open.pop(link, None) is not None:
@@ -151,13 +194,14 @@ class FakeLinks:
         return [link for link, q in self.open.items() if q and (q[0][1] or self._wires[link])]
 
     def move(self, link):
-        number, sending, count, blocks = self.open[link].popleft()
+        number, sending, count, blocks, bounded = self.open[link].popleft()
+        pool = self._runner.bounded_pool if bounded else self._runner.pool
         if sending:
-            self._wires[link].append([list(self._runner.pool[block]) for block in blocks])
+            self._wires[link].append([list(pool[block]) for block in blocks])
         else:
             data = self._wires[link].popleft()
             assert len(data) == count
             for block, content in zip(blocks or [], data, strict=blocks is not None):
                 if block >= 0:  # otherwise it is discarded
-                    self._runner.pool[block] = content
+                    pool[block] = content
         self._events.append(TransferDone(link, number, 0.001))

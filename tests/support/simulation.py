@@ -4,12 +4,16 @@ import random
 from collections import deque
 from functools import partial
 
+from msgspec.structs import replace
+
 from kvrelay.common.config import Budget, ClusterConfig, ModelInfo
+from kvrelay.common.engine.bounded import BoundedPool
 from kvrelay.common.engine.engine import Engine
 from kvrelay.common.engine.pacer import Pacer
 from kvrelay.common.engine.pool import BlockPool
 from kvrelay.common.engine.scheduler import Scheduler
 from kvrelay.common.engine.worker import Worker
+from kvrelay.common.models.shapes import SHAPES
 from kvrelay.common.protocol import messages as m
 from kvrelay.common.protocol.codec import Codec
 from kvrelay.common.protocol.request import Sampling
@@ -33,17 +37,27 @@ MODEL = ModelInfo(
 )  # fmt: skip
 
 
+def windowed_model(window):
+    return replace(MODEL, spec=reshaped(MODEL.spec, window=window))
+
+
+def recurrent_model():
+    return replace(MODEL, spec=replace(SHAPES["shape:tiny-recurrent"], max_positions=1 << 20))
+
+
 class Node:
     """A worker process."""
 
     def __init__(
         self, sim, role, blocks=64, caching=True, policy="fcfs", identity=None, gpu="cpu",
-        step_times=None, cores=None, **budget,
+        step_times=None, cores=None, bounded_blocks=64, **budget,
     ):  # fmt: skip
         self.inbox, self.outbox, self.events = deque(), deque(), deque()
         self.frozen = self.device_paused = self.links_paused = self.exited = False
         self.refusal = None
-        self.runner = FakeRunner(blocks, sim.poison)
+        bounded_blocks = bounded_blocks if sim.retention else 0
+        self.runner = FakeRunner(blocks, sim.poison, sim.retention, bounded_blocks)
+        bounded = sim.retention and BoundedPool(bounded_blocks, sim.retention, BLOCK)
         self.links = FakeLinks(sim.wires, self.runner, self.events)
         self._sim = sim
         budget = Budget(
@@ -51,7 +65,7 @@ class Node:
         )
         pacer = Pacer(lambda: sim.now_s, cores, step_times)
         self.scheduler = Scheduler(
-            BlockPool(blocks), BLOCK, budget, budget.max_running, caching, pacer
+            BlockPool(blocks), BLOCK, budget, budget.max_running, caching, pacer, bounded
         )
         self.grammars = FakeGrammars(lambda: sim.now_s)
         engine = Engine(
@@ -78,6 +92,7 @@ class Node:
             m.Hardware(
                 host="here", pid=0, device="cpu", device_id=gpu, processor="fake", threads=1,
                 blocks_total=blocks, block_bytes=100, max_model_len=blocks * BLOCK,
+                bounded_blocks_total=bounded_blocks, bounded_block_bytes=1000 * bool(bounded),
             ),
         )  # fmt: skip
         self.join()
@@ -151,7 +166,8 @@ class Node:
 class Request:
     """A client that reads whenever it is asked for its answer."""
 
-    def __init__(self, generation, prompts):
+    def __init__(self, generation, prompts, retention):
+        self.retention = retention
         self.generation = generation
         self.prompts, self.prompt = prompts, prompts[0]
         self.report = generation.reports[0]
@@ -179,11 +195,14 @@ class Request:
 
     def assert_same(self):
         assert self.read().done and self.error is None
-        assert self.outputs == [undisturbed(p, n) for p in self.prompts for n in range(p.n)]
+        assert self.outputs == [
+            undisturbed(p, n, self.retention) for p in self.prompts for n in range(p.n)
+        ]
 
 
 class Simulation:
-    def __init__(self, *roles, seed=0, poison=None, node=None, **config):
+    def __init__(self, *roles, seed=0, poison=None, node=None, model=MODEL, **config):
+        self.retention = model.spec.pools.retention
         self.random = random.Random(seed)
         self.poison = poison  # the sampling seed that crashes a worker
         self.loses = lambda message: False  # whether the network drops it
@@ -192,7 +211,7 @@ class Simulation:
         self.wires, self.nodes, self.requests = {}, [], []
         self._deferred = deque()
         self._node_options = node or {}
-        self._config = ClusterConfig(model=MODEL, **config)
+        self._config = ClusterConfig(model=model, **config)
         self.restart_proxy()
         for role in roles:
             self.add(role)
@@ -219,7 +238,9 @@ class Simulation:
     def submit_batch(self, texts, max_tokens=6, n=1, priority=0, salt=None, **options):
         sampling = Sampling(max_tokens=max_tokens, **options)
         prompts = [Prompt(tokens, sampling, n, priority, salt) for tokens in texts]
-        self.requests.append(Request(self.cluster.dispatcher.submit(prompts), prompts))
+        self.requests.append(
+            Request(self.cluster.dispatcher.submit(prompts), prompts, self.retention)
+        )
         return self.requests[-1]
 
     def ask(self, tokens, *arguments, **options):
@@ -290,6 +311,9 @@ class Simulation:
             assert node.worker.idle
             assert (stats.running, stats.waiting, stats.blocks_held) == (0, 0, 0)
             assert len(handle.cache) == stats.blocks_cached
+            if cache := handle.bounded_cache:
+                assert (stats.bounded_blocks_held, cache.pending) == (0, {})
+                assert len(cache.keys) == stats.bounded_blocks_cached
             assert not (handle.jobs or handle.pending_keys or handle.loads)
             assert (handle.prefill_tokens, handle.sequences, handle.context_tokens) == (0, 0, 0)
             assert set(node.links.open) == {link.id for link in self.cluster.links.of(handle)}

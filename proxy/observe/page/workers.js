@@ -47,6 +47,12 @@ function updateCard(card, worker) {
     ["Compute", scaled(worker.flops_per_s, "FLOP/s")],
     ["Memory traffic", scaled(worker.memory_bytes_per_s, "B/s")],
   ];
+  if (worker.bounded_kind) {
+    const name = worker.bounded_kind === "states" ? "States" : "Windows";
+    const share = (count) => percent(count / worker.bounded_blocks_total);
+    rates.splice(2, 0, [`${name} held`, share(worker.bounded_blocks_held)],
+      [`${name} cached`, share(worker.bounded_blocks_cached)]);
+  }
   if (worker.preemptions) rates.push(["Preempted", figure(worker.preemptions)]);
   setFigures(part("rates"), rates);
   setText(part("steps"), describeSteps(worker));

@@ -56,6 +56,9 @@ _WORKER_GAUGES = MappingProxyType(
         "blocks_held": "KV blocks in use by a sequence or a transfer.",
         "blocks_reserved": "Of the blocks held, those that wait for another worker's KV.",
         "blocks_cached": "Evictable blocks in the prefix cache.",
+        "bounded_blocks_held": "Blocks of windows, or recurrent states, that are in use.",
+        "bounded_blocks_reserved": "Of those held, the ones that wait for another worker's.",
+        "bounded_blocks_cached": "Evictable blocks of windows, or snapshots of states.",
         "transfers": "KV transfers under way.",
     }
 )
@@ -161,6 +164,7 @@ class KvrelaySeries(Collector):
             lone_step_s = stats.step_times.lone_decode_s if stats.step_times else 0.0
             gauges += [
                 ("blocks", "KV blocks in the pool.", hardware.blocks_total),
+                ("bounded_blocks", "Of windows or states, or 0.", hardware.bounded_blocks_total),
                 ("target_gap_seconds", "Its streams' gap target, or 0.", stats.target_gap_s),
                 ("prefill_step_seconds", "A mixed step's time limit, or 0.", stats.prefill_step_s),
                 ("lone_step_seconds", "The modelled step of one stream, or 0.", lone_step_s),

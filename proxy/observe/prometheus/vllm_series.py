@@ -17,6 +17,7 @@ from prometheus_client.registry import Collector
 
 from kvrelay.common.config import Role
 from kvrelay.proxy.cluster.cluster import Cluster
+from kvrelay.proxy.cluster.pools import fullest_pool
 from kvrelay.proxy.cluster.workers import WorkerHandle
 from kvrelay.proxy.observe.finished import COUNT_BOUNDS, GAP_BOUNDS_S
 from kvrelay.proxy.observe.histogram import Histogram
@@ -162,4 +163,5 @@ def _full_names(name: str) -> list[str]:
 
 def _pool_usage(workers: list[WorkerHandle]) -> float:
     blocks = sum(worker.hardware.blocks_total for worker in workers)
-    return sum(worker.stats.blocks_held for worker in workers) / blocks if blocks else 0.0
+    held = sum(fullest_pool(w.stats, w.hardware).held * w.hardware.blocks_total for w in workers)
+    return held / blocks if blocks else 0.0

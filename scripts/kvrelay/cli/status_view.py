@@ -52,7 +52,9 @@ def _text(content: str, style: str = "") -> Text:
 def _workers(workers: list[WorkerReport], wide: bool) -> Table:
     names = ["worker", "role", *(["device"] if wide else [])]
     figures = ["run", "wait", *(["reserved"] if wide else [])]
-    figures += ["held", "cached", "busy", "tokens/s", "flops", "gb"]
+    bounded = next((worker.bounded_kind for worker in workers), None)  # "windows" or "states"
+    figures += ["held", "cached", *([bounded] if bounded else []), "busy", "tokens/s"]
+    figures += ["flops", "gb"]
     table = Table(
         *(Column(name, overflow="fold") for name in names),
         *(Column(_HEADINGS.get(name, name), justify="right", overflow="fold") for name in figures),
@@ -75,6 +77,8 @@ def _workers(workers: list[WorkerReport], wide: bool) -> Table:
             "flops": _scaled(worker.flops_per_s).strip(),
             "gb": f"{worker.memory_bytes_per_s / 1e9:,.2f}",
         }
+        if bounded:
+            cells[bounded] = f"{worker.bounded_blocks_held / worker.bounded_blocks_total:.0%}"
         style = "red" if worker.state == "lost" else None
         table.add_row(*(_text(cells[name]) for name in names + figures), style=style)
     return table

@@ -5,12 +5,12 @@ import random
 import pytest
 
 from support.fake_device import BLOCK, FakeLinks, undisturbed
-from support.simulation import STEP_TIMES, Simulation
+from support.simulation import MODEL, STEP_TIMES, Simulation, recurrent_model, windowed_model
 
 ROLES = ("prefill", "decode", "colocated")
 
 
-def random_cluster(seed):
+def random_cluster(seed, cache="paged"):
     rng = random.Random(seed)
     node = {
         "blocks": rng.choice([12, 20, 60]),
@@ -25,8 +25,16 @@ def random_cluster(seed):
     roles = ["prefill"] * rng.randint(1, 2) + ["decode"] * rng.randint(1, 2)
     roles += ["colocated"] * (rng.random() < 0.2)
     disaggregate = rng.choice(["always", "auto"])
+    model = MODEL
+    if cache != "paged":
+        model = (
+            recurrent_model() if cache == "recurrent" else windowed_model(rng.choice([3, 8, 13]))
+        )
+        least = model.spec.pools.retention.least_blocks(node["blocks"] * BLOCK, BLOCK)
+        node["bounded_blocks"] = least + rng.choice([0, 4, 40])
     return Simulation(
         *roles,
+        model=model,
         seed=seed,
         node=node,
         disaggregate=disaggregate,
@@ -96,7 +104,7 @@ def assert_answers(sim, cut):
         assert request.error is None
         for choice, output in enumerate(request.outputs):
             place, number = divmod(choice, request.prompt.n)
-            whole = undisturbed(request.prompts[place], number)
+            whole = undisturbed(request.prompts[place], number, sim.retention)
             assert output == (whole[: len(output)] if (request, choice) in cut else whole)
             if output and not place and request.prompt.sampling.prompt_logprobs is not None:
                 assert [-s.logprob for s in request.report.logprobs] == request.prompt.tokens[1:]
@@ -119,3 +127,17 @@ def test_random_traffic_and_faults(seed, monkeypatch):
     sim.wait(5)
     sim.assert_clean()
     assert_answers(sim, cut)
+
+
+@pytest.mark.parametrize("cache", ["windowed", "recurrent"])
+@pytest.mark.parametrize(
+    "seeds", [range(20), pytest.param(range(20, 1000), marks=pytest.mark.long)], ids=["few", "many"]
+)
+def test_random_traffic_with_a_bounded_pool(seeds, cache):
+    for seed in seeds:
+        print("seed", seed)
+        sim = random_cluster(seed, cache)
+        cut = drive(sim, 40, fault_rate=0.25 * (seed % 2))
+        sim.wait(5 * (seed % 2))
+        sim.assert_clean()
+        assert_answers(sim, cut)
