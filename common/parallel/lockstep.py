@@ -15,6 +15,7 @@ class LockstepRunner:
 
     def __init__(self, own: Runner, followers: Followers) -> None:
         self.num_blocks = own.num_blocks
+        self.bounded_blocks = own.bounded_blocks
         self.max_model_len = own.max_model_len
         self._own = own
         self._followers = followers

@@ -1,4 +1,4 @@
-"""Copies blocks within the KV pool, for choices that share a prompt's last, partial block."""
+"""Copies blocks within the paged pool, for choices that share a prompt's last, partial block."""
 
 import torch
 from torch import Tensor

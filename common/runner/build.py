@@ -12,9 +12,11 @@ import torch
 from kvrelay.common.config import RunnerConfig
 from kvrelay.common.errors import ConfigError
 from kvrelay.common.parallel.ranks import GlooRanks
+from kvrelay.common.runner.interface import bounded_block_bytes
 from kvrelay.common.runner.load import ChosenKernels, load_model
 from kvrelay.common.runner.pool_size import (
     PoolSize,
+    check_bounded_blocks,
     check_weights_fit,
     gpu_budget_bytes,
     host_budget_bytes,
@@ -28,6 +30,7 @@ from kvrelay.common.runner.warm_up import run_one_step, warm_up
 from kvrelay.kernels.interface import Ranks
 
 _TRIAL_BLOCKS = 16
+_TRIAL_BOUNDED_BLOCKS = 2  # a recurrent state can take hundreds of megabytes
 _SHARED_GPU_NOTICE = (
     "Ranks that share a GPU cannot use NCCL, so they all-reduce through gloo and host memory, with "
     "no CUDA graphs. That is slow: give each rank a GPU of its own."
@@ -44,6 +47,7 @@ def build_runner(
     """
     assert (ranks is None) == (config.shard.size == 1)
     _check_limits(config)
+    check_bounded_blocks(config)
     on_gpu = select_device(config.device)
     kernels, notices = choose_kernels(config, on_gpu)
     # Beside the C core or a GPU, torch's host work is too small to share out.
@@ -65,7 +69,8 @@ def build_runner(
         )  # fmt: skip
         if on_gpu:
             return start_on_gpu(config, lambda pool: make(pool=pool), ranks)
-        pool = _smallest_pool(config, ranks, size_host_pool(config, model.block_bytes))
+        pool = size_host_pool(config, model.block_bytes, bounded_block_bytes(model))
+        pool = _smallest_pool(config, ranks, pool)
         return _warmed(make(pool=pool), lambda runner: run_one_step(runner, config))
     except (torch.OutOfMemoryError, MemoryError) as error:
         pool_flag = "--gpu-memory-utilization" if on_gpu else "--num-blocks"
@@ -114,16 +119,19 @@ def start_on_gpu(
         warm_up(runner, config, sizes, runner.graph_buckets, deep=runner.kernels == "reference")
 
     _release_cached_memory()
-    with closing(make(PoolSize(_TRIAL_BLOCKS, wanted_context(config)))) as trial:
+    bounded_blocks = _TRIAL_BOUNDED_BLOCKS if config.model.spec.pools.bounded else 0
+    tiny = PoolSize(_TRIAL_BLOCKS, wanted_context(config), (), bounded_blocks)
+    with closing(make(tiny)) as trial:
         # The peak from here on has the weights and the graphs in it, but not their loading.
         torch.cuda.reset_peak_memory_stats(config.device)
         warm(trial)
-        block_bytes = trial.model.block_bytes
+        block_bytes, bounded_bytes = trial.model.block_bytes, bounded_block_bytes(trial.model)
         num_graphs = len(trial.graph_sizes) + len(trial.graph_buckets)
-        working_bytes = torch.cuda.max_memory_reserved(config.device) - _TRIAL_BLOCKS * block_bytes
+        pool_bytes = _TRIAL_BLOCKS * block_bytes + bounded_blocks * bounded_bytes
+        working_bytes = torch.cuda.max_memory_reserved(config.device) - pool_bytes
     del trial
     _release_cached_memory()
-    pool = size_gpu_pool(config, block_bytes, working_bytes, num_graphs)
+    pool = size_gpu_pool(config, block_bytes, bounded_bytes, working_bytes, num_graphs)
     return _warmed(make(_smallest_pool(config, ranks, pool)), warm)
 
 
@@ -146,8 +154,10 @@ def _agree_on_kernels(config: RunnerConfig, ranks: Ranks | None, kernels: Chosen
 
 def _smallest_pool(config: RunnerConfig, ranks: Ranks | None, own: PoolSize) -> PoolSize:
     """A block's id must be good on every rank. The rank with the least room has the notice."""
-    blocks, context = min(_from_every_rank(config, ranks, own.num_blocks, own.max_model_len))
-    return own if blocks == own.num_blocks else PoolSize(blocks, context)
+    sizes = _from_every_rank(config, ranks, own.num_blocks, own.max_model_len, own.bounded_blocks)
+    blocks, context, bounded_blocks = map(min, zip(*sizes, strict=True))
+    notices = own.notices if blocks == own.num_blocks else ()
+    return PoolSize(blocks, context, notices, bounded_blocks)
 
 
 def _warmed(runner: ModelRunner, warm: Callable[[ModelRunner], None]) -> ModelRunner:
@@ -169,6 +179,7 @@ def _check_limits(config: RunnerConfig) -> None:
         "--max-num-seqs": config.max_rows,
         "--max-num-batched-tokens": config.max_step_tokens,
         "--num-blocks": config.num_blocks,
+        "--num-bounded-blocks": config.num_bounded_blocks,
         "--max-model-len": config.max_model_len,
         "The number of threads": config.threads,
         "The number of workers on a device": config.workers_on_device,

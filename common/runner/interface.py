@@ -48,8 +48,12 @@ class Model(HeadStore, Protocol):
     def kv_layout(self) -> str:
         """Names the element type and order within a block. Equal at every parallel size."""
 
-    def allocate_pool(self, num_blocks: int) -> None:
-        """Replace the pool. Its contents may be anything, NaN included."""
+    @property
+    def bounded(self) -> HeadStore | None:
+        """The pool of windows or recurrent states, if the model has either."""
+
+    def allocate_pool(self, num_blocks: int, bounded_blocks: int = 0) -> None:
+        """Replace the pools. Their contents may be anything, NaN included."""
 
     def forward(self, batch: Batch, keep: Tensor | None) -> Tensor:
         """Write the batch's KV and return the final, normalised hidden states: [K, hidden].
@@ -69,3 +73,7 @@ class Model(HeadStore, Protocol):
         rows: [K] int32 into params, -1 for padding.
         positions: [K] int32, of the token that each row of logits came from.
         """
+
+
+def bounded_block_bytes(model: Model) -> int:
+    return model.bounded.block_bytes if model.bounded else 0

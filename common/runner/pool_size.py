@@ -1,4 +1,4 @@
-"""Decides how many KV blocks a worker has, and how long a context they allow."""
+"""Decides how many blocks each of a worker's pools has, and how long a context they allow."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +11,7 @@ from kvrelay.common.errors import ConfigError
 from kvrelay.common.models.costs import weight_bytes
 from kvrelay.common.models.partition import check_parallel_size, parallel_sizes
 from kvrelay.common.models.spec import DType
+from kvrelay.common.runner.pool_split import PoolSplit
 
 HOST_POOL_BYTES = 768 << 20
 
@@ -36,6 +37,7 @@ class PoolSize:
     num_blocks: int
     max_model_len: int
     notices: tuple[str, ...] = ()
+    bounded_blocks: int = 0
 
 
 def wanted_context(config: RunnerConfig) -> int:
@@ -88,53 +90,112 @@ def check_weights_fit(config: RunnerConfig, dtype: DType, budget_bytes: int) -> 
     )
 
 
-def size_host_pool(config: RunnerConfig, block_bytes: int) -> PoolSize:
-    memory_bytes = host_memory_bytes()
-    block_bytes = max(1, block_bytes)
-    if config.num_blocks is not None:
-        if config.num_blocks * block_bytes > memory_bytes:
-            raise ConfigError(
-                f"--num-blocks {config.num_blocks} takes {_size(config.num_blocks * block_bytes)}, "
-                f"but this host has {_size(memory_bytes)} of memory."
-            )
-        return _fit_context(config, config.num_blocks, "--num-blocks")
-    context_blocks = -(-wanted_context(config) // config.block_size)
-    ceiling_blocks = host_budget_bytes(config) // 4 // block_bytes
-    num_blocks = max(1, HOST_POOL_BYTES // block_bytes, min(context_blocks, ceiling_blocks))
-    num_blocks = min(num_blocks, config.max_rows * context_blocks)
-    return _fit_context(config, num_blocks, "--num-blocks")
+def check_bounded_blocks(config: RunnerConfig) -> None:
+    """Refuse before loading what is known to be wrong without the memory's size."""
+    if config.num_bounded_blocks is None:
+        return
+    if config.model.spec.pools.retention is None:
+        raise ConfigError(
+            f"--num-bounded-blocks sizes the pool of windows or recurrent states, and "
+            f"{config.model.name} has neither."
+        )
+    if config.num_blocks is not None or config.max_model_len is not None:
+        capacity = (config.num_blocks or _MAX_SLOTS) * config.block_size
+        _check_least(config, config.num_bounded_blocks, min(wanted_context(config), capacity))
+
+
+def size_host_pool(
+    config: RunnerConfig, block_bytes: int, bounded_block_bytes: int = 0
+) -> PoolSize:
+    split = _split(config, max(1, block_bytes), bounded_block_bytes)
+    num_blocks, bounded_blocks = config.num_blocks, config.num_bounded_blocks
+    room_bytes = host_budget_bytes(config)
+    if num_blocks is None:
+        given_bytes = split.size_bytes(0, bounded_blocks or 0)
+        context_bytes = split.size_bytes(split.context_blocks, 0)
+        if bounded_blocks is None:
+            context_bytes = split.full_context_bytes()
+        room_bytes = given_bytes + max(HOST_POOL_BYTES, min(context_bytes, room_bytes // 4))
+        num_blocks = max(1, split.paged_blocks(room_bytes, bounded_blocks))
+        num_blocks = min(num_blocks, config.max_rows * split.context_blocks)
+    bounded_blocks = bounded_blocks or split.bounded_blocks(room_bytes, num_blocks)
+    size_bytes, memory_bytes = split.size_bytes(num_blocks, bounded_blocks), host_memory_bytes()
+    if (flags := _given_flags(config)) and size_bytes > memory_bytes:
+        raise ConfigError(
+            f"{flags} takes {_size(size_bytes)}, but this host has {_size(memory_bytes)} of memory."
+        )
+    return _fit_context(config, num_blocks, bounded_blocks, "--num-blocks")
 
 
 def size_gpu_pool(
-    config: RunnerConfig, block_bytes: int, working_bytes: int, num_graphs: int
+    config: RunnerConfig,
+    block_bytes: int,
+    bounded_block_bytes: int,
+    working_bytes: int,
+    num_graphs: int,
 ) -> PoolSize:
-    """`working_bytes` is the most that torch held in this process without the pool.
+    """`working_bytes` is the most that torch held in this process without the pools.
 
     The size follows from the GPU's total and this process's own use. Free memory, which moves
     while other workers start, only decides whether to refuse.
     """
-    budget_bytes = gpu_budget_bytes(config)
+    split, budget_bytes = _split(config, block_bytes, bounded_block_bytes), gpu_budget_bytes(config)
     later_bytes = num_graphs * GRAPH_BYTES + HEADROOM_BYTES + config.reserved_bytes
+    later_bytes += bounded_block_bytes  # the links load their kernels by copying one block
     other_bytes = working_bytes + CONTEXT_BYTES + later_bytes
-    room_blocks = min((budget_bytes - other_bytes) // block_bytes, _MAX_SLOTS // config.block_size)
-    num_blocks = config.num_blocks or min(room_blocks, _plenty_blocks(config))
-    if not 0 < num_blocks <= room_blocks:
-        wanted = "a KV pool" if config.num_blocks is None else f"--num-blocks {num_blocks}"
+    room_bytes = budget_bytes - other_bytes
+    num_blocks = config.num_blocks or min(
+        split.paged_blocks(room_bytes, config.num_bounded_blocks),
+        _plenty_blocks(config),
+        _MAX_SLOTS // config.block_size,
+    )
+    bounded_blocks = config.num_bounded_blocks or split.bounded_blocks(room_bytes, num_blocks)
+    size_bytes = split.size_bytes(num_blocks, bounded_blocks)
+    if not num_blocks or size_bytes > room_bytes:
         raise ConfigError(
             f"This worker's share of {config.device} is {_size(budget_bytes)}. Weights, steps and "
-            f"links need {_size(other_bytes)} of it, which leaves no room for {wanted}. Raise "
-            "--gpu-memory-utilization, or lower --max-num-batched-tokens or --max-num-seqs."
+            f"links need {_size(other_bytes)} of it, which leaves no room for "
+            f"{_given_flags(config) or 'a KV pool'}. Raise --gpu-memory-utilization, or lower "
+            "--max-num-batched-tokens or --max-num-seqs."
         )
     free_bytes = torch.cuda.mem_get_info(config.device)[0]
     held_bytes = torch.cuda.memory_reserved(config.device)
-    needed_bytes = num_blocks * block_bytes + working_bytes - held_bytes + later_bytes
+    needed_bytes = size_bytes + working_bytes - held_bytes + later_bytes
     if needed_bytes > free_bytes:
         raise ConfigError(
             f"This worker needs {_size(needed_bytes)} more of {config.device}, but other programs "
             f"leave {_size(free_bytes)} free. Stop them, or lower --gpu-memory-utilization."
         )
     flag = "--gpu-memory-utilization" if config.num_blocks is None else "--num-blocks"
-    return _fit_context(config, num_blocks, flag)
+    return _fit_context(config, num_blocks, bounded_blocks, flag)
+
+
+def _split(config: RunnerConfig, block_bytes: int, bounded_block_bytes: int) -> PoolSplit:
+    return PoolSplit(
+        block_bytes=block_bytes,
+        bounded_block_bytes=bounded_block_bytes,
+        retention=config.model.spec.pools.retention if bounded_block_bytes else None,
+        block_size=config.block_size,
+        context=wanted_context(config),
+        context_is_given=config.max_model_len is not None,
+        max_rows=config.max_rows,
+        max_step_tokens=config.max_step_tokens,
+    )
+
+
+def _given_flags(config: RunnerConfig) -> str:
+    counts = {"--num-blocks": config.num_blocks, "--num-bounded-blocks": config.num_bounded_blocks}
+    return " with ".join(f"{flag} {count}" for flag, count in counts.items() if count is not None)
+
+
+def _check_least(config: RunnerConfig, bounded_blocks: int, context: int) -> None:
+    retention = config.model.spec.pools.retention
+    if retention and bounded_blocks < (least := retention.least_blocks(context, config.block_size)):
+        reach = f" at a context of {context} tokens" if retention.window else ""
+        raise ConfigError(
+            f"--num-bounded-blocks {bounded_blocks} is too few: one request of "
+            f"{config.model.name} can need {least}{reach}."
+        )
 
 
 def _plenty_blocks(config: RunnerConfig) -> int:
@@ -144,13 +205,18 @@ def _plenty_blocks(config: RunnerConfig) -> int:
     )
 
 
-def _fit_context(config: RunnerConfig, num_blocks: int, flag: str) -> PoolSize:
-    """`flag` is the setting that would make the pool larger."""
+def _fit_context(config: RunnerConfig, num_blocks: int, bounded_blocks: int, flag: str) -> PoolSize:
+    """`flag` is the setting that would make the paged pool larger."""
     capacity, wanted = num_blocks * config.block_size, wanted_context(config)
     if capacity > _MAX_SLOTS:
         raise ConfigError(f"A KV pool holds at most {_MAX_SLOTS} tokens. Lower --num-blocks.")
+    if bounded_blocks * config.block_size > _MAX_SLOTS:
+        most = _MAX_SLOTS // config.block_size
+        raise ConfigError(f"--num-bounded-blocks must be at most {most}.")
+    if bounded_blocks:
+        _check_least(config, bounded_blocks, min(wanted, capacity))
     if wanted <= capacity:
-        return PoolSize(num_blocks, wanted)
+        return PoolSize(num_blocks, wanted, (), bounded_blocks)
     if config.max_model_len is not None:
         raise ConfigError(
             f"The KV pool holds {capacity} tokens, which is too few for --max-model-len {wanted}. "
@@ -160,7 +226,7 @@ def _fit_context(config: RunnerConfig, num_blocks: int, flag: str) -> PoolSize:
         f"The context is {capacity} tokens, which is what the KV pool holds, and not the model's "
         f"{wanted}. Raise {flag} for more."
     )
-    return PoolSize(num_blocks, capacity, (notice,))
+    return PoolSize(num_blocks, capacity, (notice,), bounded_blocks)
 
 
 def _size(size_bytes: int) -> str:

@@ -1,4 +1,4 @@
-"""Each row's block table, sampling parameters and last token, kept on the device."""
+"""Each row's block tables, sampling parameters and last token, kept on the device."""
 
 import hashlib
 import struct
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from kvrelay.common.config import RunnerConfig
 from kvrelay.common.engine.step import FED_FORWARD, RowSetup, StepPlan
+from kvrelay.common.protocol.retention import Retention
 from kvrelay.common.runner.staging import Array, Staging, aligned
 from kvrelay.kernels.interface import SamplingRows
 
@@ -17,7 +18,7 @@ from kvrelay.kernels.interface import SamplingRows
 PARAMETER_LIMIT = 1e20
 _MIN_TEMPERATURE = 1e-5
 
-# The state's columns. The noise keys take the first two, and the block tables come last.
+# The state's columns. The noise keys take the first two, and each pool's tables come last.
 _TEMPERATURE, _TOP_K, _TOP_P, _MIN_P, _LAST_TOKEN, _TABLES = 2, 3, 4, 5, 6, 7
 
 
@@ -42,7 +43,9 @@ class RowState:
     twice in a step is uploaded with its final value both times.
     """
 
-    def __init__(self, config: RunnerConfig, max_model_len: int) -> None:
+    def __init__(
+        self, config: RunnerConfig, max_model_len: int, retention: Retention | None
+    ) -> None:
         rows = config.max_rows
         self.blank_row = rows  # padding reads its token here, and nothing writes it
         self.spare_row = rows + 1  # padding's samples go here, and nothing reads them
@@ -51,15 +54,21 @@ class RowState:
         self._width = -(-max_model_len // config.block_size)
         self._stride = stride = aligned(4 * (rows + 2)) // 4
         self._tables_at = _TABLES * stride
+        self._retention = retention
+        bounded_width = 0 if retention is None else self._width if retention.window else 2
+        paged = slice(self._tables_at, self._tables_at + rows * self._width)
+        self._bounded_at = aligned(4 * paged.stop) // 4
 
-        self._mirror = np.zeros(self._tables_at + rows * self._width, np.int32)
+        self._mirror = np.zeros(self._bounded_at + rows * bounded_width, np.int32)
         self._mirror_columns = self._mirror[: self._tables_at].reshape(_TABLES, stride)
-        self._mirror_tables = self._mirror[self._tables_at :].reshape(rows, self._width)
+        self._mirror_tables = self._mirror[paged].reshape(rows, self._width)
+        self._mirror_bounded = self._mirror[self._bounded_at :].reshape(rows, bounded_width)
         self._changed: list[Array] = []
 
         self._words = torch.zeros(len(self._mirror), dtype=torch.int32, device=config.device)
         columns = self._words[: self._tables_at].view(_TABLES, stride)
-        self.block_tables = self._words[self._tables_at :].view(rows, self._width)
+        self.block_tables = self._words[paged].view(rows, self._width)
+        self.bounded_tables = self._words[self._bounded_at :].view(rows, -1) if retention else None
         self.last_tokens = columns[_LAST_TOKEN]
         self.sampling = SamplingRows(
             temperature=columns[_TEMPERATURE, :rows].view(torch.float32),
@@ -73,10 +82,8 @@ class RowState:
         """Take in a plan's setups, its table writes and the tokens given for its decodes."""
         for setup in plan.setups:
             self._set_up(setup)
-        if plan.table_writes:
-            rows, indices, blocks = map(np.array, zip(*plan.table_writes, strict=True))
-            self._mirror_tables[rows, indices] = blocks
-            self._changed.append(self._tables_at + rows * self._width + indices)
+        self._write(self._mirror_tables, self._tables_at, plan.table_writes)
+        self._write(self._mirror_bounded, self._bounded_at, plan.bounded_writes)
         tokens = plan.tokens[: plan.num_decodes]
         if tokens.count(FED_FORWARD) < len(tokens):
             values = np.array(tokens)
@@ -87,8 +94,17 @@ class RowState:
 
     def slots(self, rows: Array, positions: Array) -> Array:
         """The slot mapping: the KV cache slot of each (row, position)."""
-        indices, offsets = np.divmod(positions, self._block_size)
-        slots: Array = self._mirror_tables[rows, indices] * self._block_size + offsets
+        return self._look_up(self._mirror_tables, rows, positions)
+
+    def bounded_slots(self, plan: StepPlan, rows: Array, positions: Array) -> Array | None:
+        """`Batch.bounded_slots` for the plan's tokens, which are at those rows and positions."""
+        if self._retention is None:
+            return None
+        if self._retention.window:
+            return self._look_up(self._mirror_bounded, rows, positions)
+        slots = np.full(len(positions), -1)
+        for index, block in plan.snapshots:
+            slots[index] = block
         return slots
 
     def pack_changes(self, staging: Staging) -> Patch | None:
@@ -101,6 +117,17 @@ class RowState:
 
     def apply(self, patch: Patch) -> None:
         self._words.index_copy_(0, patch.indices, patch.values)
+
+    def _look_up(self, tables: Array, rows: Array, positions: Array) -> Array:
+        indices, offsets = np.divmod(positions, self._block_size)
+        slots: Array = tables[rows, indices] * self._block_size + offsets
+        return slots
+
+    def _write(self, tables: Array, first_word: int, writes: list[tuple[int, int, int]]) -> None:
+        if writes:
+            rows, indices, blocks = map(np.array, zip(*writes, strict=True))
+            tables[rows, indices] = blocks  # numpy keeps the last value for a repeated place
+            self._changed.append(first_word + rows * tables.shape[1] + indices)
 
     def _set_up(self, setup: RowSetup) -> None:
         row, sampling, stride = setup.row, setup.sampling, self._stride

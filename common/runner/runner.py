@@ -12,7 +12,7 @@ from torch import Tensor
 from kvrelay.common.config import RunnerConfig
 from kvrelay.common.engine.step import StepPlan, StepResult
 from kvrelay.common.runner.block_copies import BlockCopier, CopyRound
-from kvrelay.common.runner.interface import Model
+from kvrelay.common.runner.interface import Model, bounded_block_bytes
 from kvrelay.common.runner.logprobs import CANDIDATE_STEP, SampleLogprobs, Scoring
 from kvrelay.common.runner.pool_size import PoolSize, size_host_pool
 from kvrelay.common.runner.precision import Precision, choose_precision
@@ -109,9 +109,11 @@ class ModelRunner:
         notices: Sequence[str] = (),
     ) -> None:
         device = torch.device(config.device)
-        pool = pool or size_host_pool(config, model.block_bytes)
+        pool = pool or size_host_pool(config, model.block_bytes, bounded_block_bytes(model))
         self.model = model
         self.num_blocks = pool.num_blocks
+        self.bounded_blocks = pool.bounded_blocks
+        self.retention = config.model.spec.pools.retention if model.bounded else None
         self.max_model_len = pool.max_model_len
         self.kernels = kernels or config.kernels
         self.precision = precision or choose_precision(config, self.kernels)
@@ -119,9 +121,9 @@ class ModelRunner:
         self.device_id = _device_id(device)
         self.notices = [*notices, *pool.notices]
 
-        model.allocate_pool(pool.num_blocks)
+        model.allocate_pool(pool.num_blocks, *filter(None, [pool.bounded_blocks]))
         self._token_limit = config.model.token_limit
-        self._rows = RowState(config, pool.max_model_len)
+        self._rows = RowState(config, pool.max_model_len, self.retention)
         self._sampler = Sampler(config, pool.max_model_len)
         self._copier = BlockCopier(model, device)
         self._stagings = _make_stagings(config)
@@ -298,7 +300,7 @@ def _make_stagings(config: RunnerConfig) -> list[Staging]:
     """A Staging for each step in flight, sized for the largest step that the budget allows."""
     rows, tokens = config.max_rows, config.max_step_tokens
     mask_bytes = -(-config.model.token_limit // 8)
-    input_bytes = aligned(32 * tokens + (256 + mask_bytes) * rows + _SETUP_BYTES)
+    input_bytes = aligned(36 * tokens + (256 + mask_bytes) * rows + _SETUP_BYTES)
     result_bytes = (tokens + rows) * (12 * CANDIDATE_STEP + 32)
     device_buffer = torch.empty(input_bytes, dtype=torch.uint8, device=config.device)
     return [Staging(device_buffer, result_bytes), Staging(device_buffer, result_bytes)]

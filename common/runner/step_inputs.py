@@ -48,6 +48,8 @@ def pack_decodes(plan: StepPlan, size: int, state: RowState, staging: Staging) -
         block_tables=state.block_tables,
         num_decodes=size,
         longest_chunk=0,
+        bounded_slots=_put_slots(state.bounded_slots(plan, rows, positions), size, staging),
+        bounded_tables=state.bounded_tables,
     )
     sources = staging.put_padded(rows, torch.int32, size, state.blank_row)
     destinations = staging.put_padded(rows, torch.int64, size, state.spare_row)
@@ -66,7 +68,8 @@ def pack_batch(plan: StepPlan, bucket: int | None, state: RowState, staging: Sta
     offsets = np.concatenate(([0], np.cumsum(counts)))
     starts = np.array(plan.starts, np.int64)
     positions = np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], counts)
-    slots = state.slots(np.repeat(rows, counts), positions)
+    token_rows = np.repeat(rows, counts)
+    slots = state.slots(token_rows, positions)
     tokens = bucket or len(positions)
     entries = min(bucket, len(state.block_tables) + 1) if bucket else len(rows)
     return Batch(
@@ -78,6 +81,8 @@ def pack_batch(plan: StepPlan, bucket: int | None, state: RowState, staging: Sta
         block_tables=state.block_tables,
         num_decodes=0 if bucket else plan.num_decodes,
         longest_chunk=bucket or max(plan.counts[plan.num_decodes :], default=0),
+        bounded_slots=_put_slots(state.bounded_slots(plan, token_rows, positions), tokens, staging),
+        bounded_tables=state.bounded_tables,
     )
 
 
@@ -113,3 +118,7 @@ def pack_mixed(plan: StepPlan, bucket: int | None, state: RowState, staging: Sta
     if not np.array_equal(keep, indices):
         inputs.picks = staging.put(keep.searchsorted(indices), torch.int32)
     return inputs
+
+
+def _put_slots(slots: Array | None, size: int, staging: Staging) -> Tensor | None:
+    return None if slots is None else staging.put_padded(slots, torch.int32, size, -1)

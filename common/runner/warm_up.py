@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from kvrelay.common.config import RunnerConfig
 from kvrelay.common.engine.step import PromptScoring, RowSetup, Runner, StepPlan
 from kvrelay.common.protocol.request import Sampling
+from kvrelay.common.protocol.retention import Retention
 
 _GREEDY = Sampling(max_tokens=1)
 _RANDOM = Sampling(max_tokens=1, temperature=0.8, top_k=2, top_p=0.9, min_p=0.01)
@@ -90,7 +91,21 @@ def _plan(
         plan.counts.append(count)
         plan.tokens += [0] * count
     plan.sampled_chunks = list(range(decodes, len(plan.rows)))
+    if runner.bounded_blocks and (retention := config.model.spec.pools.retention):
+        _add_bounded_blocks(plan, retention, runner.bounded_blocks)
     return plan
+
+
+def _add_bounded_blocks(plan: StepPlan, retention: Retention, pool_blocks: int) -> None:
+    """A state's snapshot goes to block 0, which no entry ends in."""
+    for setup in plan.setups:
+        if retention.window:
+            table = [index % pool_blocks for index in range(len(setup.blocks))]
+        else:
+            table = [1 + setup.row % (pool_blocks - 1)] * 2
+        plan.bounded_writes += [(setup.row, index, block) for index, block in enumerate(table)]
+    if not retention.window:
+        plan.snapshots.append((len(plan.tokens) - 1, 0))
 
 
 def _run(runner: Runner, config: RunnerConfig, plan: StepPlan) -> None:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from kvrelay.checks.null_cluster import Pace
 from kvrelay.common.config import RunnerConfig
+from kvrelay.common.models.spec import ModelSpec
 from kvrelay.common.runner.runner import ModelRunner
 from kvrelay.kernels.interface import Batch, SamplingRows
 from kvrelay.process.lifecycle import print_error, run_then_exit
@@ -20,18 +21,10 @@ from kvrelay.worker.leader import WorkerSpec, run_worker
 WORDS = range(2000, 3000)  # ids that are ordinary text in a real vocabulary
 
 
-class NullModel:
-    """Sleeps through a decode step, as the host does while a GPU runs it."""
+class NullStore:
+    """A pool that holds nothing."""
 
     block_bytes = 16
-    kv_layout = "null"
-
-    def __init__(self, vocab_size: int, pace: Pace) -> None:
-        self._logits = torch.zeros(1, vocab_size)
-        self._pace = pace
-
-    def allocate_pool(self, num_blocks: int) -> None:
-        """The null model has no KV."""
 
     def gather_blocks(self, blocks: Tensor, out: Tensor) -> None:
         """The staging buffer is sent as it is."""
@@ -44,6 +37,20 @@ class NullModel:
 
     def scatter_heads(self, blocks: Tensor, heads: range, data: Tensor) -> None:
         """As for whole blocks."""
+
+
+class NullModel(NullStore):
+    """Sleeps through a decode step, as the host does while a GPU runs it."""
+
+    kv_layout = "null"
+
+    def __init__(self, spec: ModelSpec, pace: Pace) -> None:
+        self.bounded = NullStore() if spec.pools.bounded else None
+        self._logits = torch.zeros(1, spec.vocab_size)
+        self._pace = pace
+
+    def allocate_pool(self, num_blocks: int, bounded_blocks: int = 0) -> None:
+        """The null model has no KV."""
 
     def forward(self, batch: Batch, keep: Tensor | None) -> Tensor:
         if batch.num_decodes not in (0, self._pace.unpaced_batch_size):
@@ -65,7 +72,7 @@ def main() -> None:
     torch.set_num_threads(1)
 
     def build(config: RunnerConfig) -> ModelRunner:
-        return ModelRunner(NullModel(config.model.spec.vocab_size, pace), config)
+        return ModelRunner(NullModel(config.model.spec, pace), config)
 
     run_then_exit(lambda: run_worker(spec, False, build), print_error)
 

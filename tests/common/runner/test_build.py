@@ -76,7 +76,7 @@ def test_weights_that_cannot_fit_are_refused_before_loading(closing):
 
 
 def test_running_out_of_memory_at_start_up_is_explained(closing, monkeypatch):
-    def allocate_pool(model, num_blocks):
+    def allocate_pool(model, *counts):
         raise torch.OutOfMemoryError
 
     monkeypatch.setattr(EagerExecutor, "allocate_pool", allocate_pool)

@@ -103,7 +103,7 @@ class Worker(TableModel):
     def free_bytes(self):
         return self.TOTAL - self.used_bytes() - self._others_bytes(self)
 
-    def allocate_pool(self, num_blocks):
+    def allocate_pool(self, num_blocks, bounded_blocks=0):
         self._pool_bytes = num_blocks * self.block_bytes
         assert self.free_bytes() >= 0
 

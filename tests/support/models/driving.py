@@ -69,6 +69,7 @@ class TableModel:
     """The logits after token t are `table[t]`. A block of its pool is one int32."""
 
     block_bytes = 4
+    bounded = None
     kv_layout = "none"
 
     def __init__(self, table: torch.Tensor, sample=reference_sample) -> None:
@@ -76,7 +77,7 @@ class TableModel:
         self.sample = sample
         self.most_logit_rows = 0
 
-    def allocate_pool(self, num_blocks):
+    def allocate_pool(self, num_blocks, bounded_blocks=0):
         self.pool = torch.arange(num_blocks, dtype=torch.int32)
 
     def forward(self, batch, keep):
@@ -106,14 +107,29 @@ class Seq:
     mask: bytes | None = None
     logprobs: list[Logprobs] = field(default_factory=list)
     set_up: bool = False
+    bounded: dict[int, int] = field(default_factory=dict)  # what its row's bounded table holds
+    # A recurrent model leaves a snapshot after each of these numbers of tokens, in `snapshots`.
+    snapshot_at: tuple[int, ...] = ()
+    snapshots: dict[int, int] = field(default_factory=dict)
+    source: int | None = None  # the snapshot that its next step starts from
+
+    def resumed(self, tokens: int, prompt: list[int], **fields) -> "Seq":
+        """A sequence that starts from this one's snapshot after whole blocks of `tokens`."""
+        blocks = self.blocks[: tokens // BLOCK_SIZE]
+        return Seq(prompt, blocks=blocks, computed=tokens, source=self.snapshots[tokens], **fields)
 
 
 class Driver:
-    """Keeps two steps in flight, unless told to read each before it plans the next."""
+    """Keeps two steps in flight, unless told to read each before it plans the next.
 
-    def __init__(self, runner, overlap: bool = True) -> None:
+    `step` frees the blocks that a window has passed, and fills them with NaN.
+    """
+
+    def __init__(self, runner, overlap: bool = True, device: str = "cpu") -> None:
         self.runner = runner
+        self._device = device
         self.free = list(range(runner.num_blocks))
+        self.free_bounded = list(reversed(range(runner.bounded_blocks)))  # unlike the paged ids
         self._depth = 1 if overlap else 0
         self._in_flight = []
 
@@ -134,6 +150,8 @@ class Driver:
             while len(seq.blocks) * BLOCK_SIZE < seq.computed + count:
                 seq.blocks.append(self.free.pop(0))
                 plan.table_writes.append((seq.row, len(seq.blocks) - 1, seq.blocks[-1]))
+            if self.runner.retention:
+                self._plan_bounded(plan, seq, count)
             if left[seq] <= 1:
                 plan.num_decodes += 1
             elif count == left[seq]:
@@ -147,17 +165,44 @@ class Driver:
             seq.computed += count
         return plan, sampled
 
+    def _plan_bounded(self, plan: StepPlan, seq: Seq, count: int) -> None:
+        if self.runner.retention.window:
+            indices = range(seq.computed // BLOCK_SIZE, -(-(seq.computed + count) // BLOCK_SIZE))
+            table = {i: self.free_bounded.pop(0) for i in indices if i not in seq.bounded}
+        else:
+            own = seq.bounded[1] if seq.bounded else self.free_bounded.pop(0)
+            table, seq.source = {0: own if seq.source is None else seq.source, 1: own}, None
+            for tokens in seq.snapshot_at:
+                if seq.computed < tokens <= seq.computed + count:
+                    seq.snapshots[tokens] = block = self.free_bounded.pop(0)
+                    plan.snapshots.append((len(plan.tokens) + tokens - 1 - seq.computed, block))
+        for index, block in table.items():
+            if seq.bounded.get(index) != block:
+                seq.bounded[index] = block
+                plan.bounded_writes.append((seq.row, index, block))
+
+    def _take_passed_blocks(self, seqs: list[Seq]) -> list[int]:
+        retention, passed = self.runner.retention, []
+        for seq in seqs if retention and retention.window else ():
+            first = retention.needed(seq.computed, BLOCK_SIZE).start
+            passed += [seq.bounded.pop(index) for index in list(seq.bounded) if index < first]
+        return passed
+
     def step(self, seqs: list[Seq], chunk: int = 1 << 30) -> None:
         plan, sampled = self.plan(seqs, chunk)
         self.runner.forward(plan)
         masks = {i: seq.mask for i, seq in enumerate(sampled) if seq.mask is not None}
-        self._in_flight.append((self.runner.sample(plan, masks), sampled))
+        future = self.runner.sample(plan, masks)
+        self._in_flight.append((future, sampled, self._take_passed_blocks(seqs)))
         self.drain(self._depth)
 
     def drain(self, leave: int = 0) -> None:
         while len(self._in_flight) > leave:
-            future, sampled = self._in_flight.pop(0)
+            future, sampled, passed = self._in_flight.pop(0)
             result = future.result()
+            if passed:
+                fill_with_nan(self.runner.model.bounded, passed, self._device)
+                self.free_bounded += passed
             for i, (seq, token) in enumerate(zip(sampled, result.tokens, strict=True)):
                 seq.output.append(token)
                 assert (i in result.logprobs) == (seq.sampling.logprobs is not None)
@@ -183,8 +228,21 @@ def run_plan(runner, plan: StepPlan, masks: dict[int, bytes] | None = None):
     return runner.sample(plan, masks or {}).result()
 
 
-def fill_pool_with_nan(runner, device: str = "cpu") -> None:
+def fill_with_nan(store, blocks, device: str = "cpu") -> None:
     """All bits set is NaN in every floating-point type."""
-    blocks = torch.arange(runner.num_blocks, dtype=torch.int32, device=device)
-    data = torch.full((len(blocks), runner.model.block_bytes), 255, dtype=torch.uint8)
-    runner.model.scatter_blocks(blocks, data.to(device))
+    data = torch.full((len(blocks), store.block_bytes), 255, dtype=torch.uint8, device=device)
+    store.scatter_blocks(torch.tensor(blocks, dtype=torch.int32, device=device), data)
+
+
+def fill_pool_with_nan(runner, device: str = "cpu") -> None:
+    """And the bounded pool, if there is one."""
+    fill_with_nan(runner.model, range(runner.num_blocks), device)
+    if runner.bounded_blocks:
+        fill_with_nan(runner.model.bounded, range(runner.bounded_blocks), device)
+
+
+def read_blocks(store, blocks, device: str = "cpu") -> torch.Tensor:
+    """[blocks, block_bytes] uint8 on the CPU."""
+    data = torch.empty(len(blocks), store.block_bytes, dtype=torch.uint8, device=device)
+    store.gather_blocks(torch.tensor(blocks, dtype=torch.int32, device=device), data)
+    return data.cpu()

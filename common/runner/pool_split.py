@@ -1,0 +1,92 @@
+"""Splits memory between the paged pool and the bounded one. Planners use it too, without torch."""
+
+from bisect import bisect_right
+from dataclasses import dataclass
+
+from kvrelay.common.protocol.retention import Retention
+
+# A windowed model's pools fill together when sequences are this many windows long.
+_PLAUSIBLE_WINDOWS = 8
+# States take at most this many bytes for each byte of the paged pool: 60% of the memory.
+_STATE_BYTES_RATIO = 1.5
+_STATES_PER_PROMPT = 3  # its own, the snapshot that it starts from, and the one that it leaves
+_TOKENS_PER_SNAPSHOT = 1024  # of cached prefixes
+# Up to this size, a bounded pool gets what it can use, however small the paged pool is.
+_SMALL_POOL_BYTES = 256 << 20
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class PoolSplit:
+    """What one rank's blocks cost, and what its sequences ask of them."""
+
+    block_bytes: int
+    bounded_block_bytes: int
+    retention: Retention | None  # None: there is no bounded pool
+    block_size: int
+    context: int  # the longest sequence, if the pools allow it
+    context_is_given: bool  # so that it must not be shortened
+    max_rows: int
+    max_step_tokens: int
+
+    @property
+    def context_blocks(self) -> int:
+        return -(-self.context // self.block_size)
+
+    def size_bytes(self, num_blocks: int, bounded_blocks: int) -> int:
+        return num_blocks * self.block_bytes + bounded_blocks * self.bounded_block_bytes
+
+    def least_bounded(self, num_blocks: int) -> int:
+        """With fewer, a job of the context that the paged pool allows might never finish."""
+        context = min(self.context, num_blocks * self.block_size)
+        return self.retention.least_blocks(context, self.block_size) if self.retention else 0
+
+    def suited_bounded(self, num_blocks: int) -> int:
+        """The bounded pool that goes with a paged one. It never falls as that grows."""
+        if self.retention is None:
+            return 0
+        small = _SMALL_POOL_BYTES // self.bounded_block_bytes
+        if window := self.retention.window:
+            length = min(self.context, _PLAUSIBLE_WINDOWS * window)
+            each = self.retention.sequence_blocks(length, self.block_size)
+            decoding = -(-num_blocks * each // -(-length // self.block_size))
+            chunks = 2 * -(-self.max_step_tokens // self.block_size)  # two steps are in flight
+            wanted = min(decoding + min(chunks, max(decoding, small)), num_blocks)
+        else:
+            running = _STATES_PER_PROMPT * min(self.max_rows, num_blocks)
+            cached = num_blocks * self.block_size // _TOKENS_PER_SNAPSHOT
+            most_bytes = int(_STATE_BYTES_RATIO * num_blocks * self.block_bytes)
+            wanted = min(running + cached, max(most_bytes // self.bounded_block_bytes, small))
+        return max(wanted, self.least_bounded(num_blocks))
+
+    def full_context_bytes(self) -> int:
+        """The least memory in which `paged_blocks` is sure to leave the context whole."""
+        blocks = self.context_blocks
+        return self.size_bytes(
+            blocks, max(self.suited_bounded(blocks) // 2, self.least_bounded(blocks))
+        )
+
+    def paged_blocks(self, room_bytes: int, bounded_blocks: int | None = None) -> int:
+        """The paged pool's part of the memory, beside a given bounded pool or one that suits it.
+
+        To hold a whole context it takes up to half of the bounded pool's part, and to hold one
+        that was given, all that the bounded pool can spare.
+        """
+        if bounded_blocks is not None:
+            return max(0, room_bytes - self.size_bytes(0, bounded_blocks)) // self.block_bytes
+        blocks = bisect_right(
+            range(1, room_bytes // self.block_bytes + 1),
+            room_bytes,
+            key=lambda count: self.size_bytes(count, self.suited_bounded(count)),
+        )
+        kept = 0 if self.context_is_given else self.suited_bounded(blocks) // 2
+        kept = max(kept, self.least_bounded(self.context_blocks))
+        if self.size_bytes(self.context_blocks, kept) <= room_bytes:
+            return max(blocks, self.context_blocks)
+        return blocks
+
+    def bounded_blocks(self, room_bytes: int, num_blocks: int) -> int:
+        """As much of the suited pool as fits beside the paged one, and never below the least."""
+        if self.retention is None:
+            return 0
+        fitting = (room_bytes - self.size_bytes(num_blocks, 0)) // self.bounded_block_bytes
+        return max(min(self.suited_bounded(num_blocks), fitting), self.least_bounded(num_blocks))
