@@ -12,7 +12,8 @@ from kvrelay.kernels.gpu.matmul import matmul
 from kvrelay.kernels.gpu.rope import write_kv
 from kvrelay.kernels.gpu.tiling import Gpu
 from kvrelay.kernels.interface import Batch, Matrix, Quantized, SamplingRows
-from kvrelay.kernels.tensor_kernels import AttentionPlans
+from kvrelay.kernels.operations import Glu, Routing
+from kvrelay.kernels.tensor_kernels import SILU, Plans
 
 
 class TritonKernels:
@@ -31,6 +32,9 @@ class TritonKernels:
         self._deterministic = deterministic
         self._counters = new_counters(device)
         self._grouped = GroupedMatmul(self._gpu, deterministic, self._counters)
+
+    def pack(self, matrix: Matrix, dtype: torch.dtype, gated: bool) -> Matrix:
+        return matrix
 
     def embed(self, tokens: Tensor, embedding: Matrix, first: int, dtype: torch.dtype) -> Tensor:
         return pointwise.embed(tokens, embedding, first, dtype, self._gpu)
@@ -66,7 +70,9 @@ class TritonKernels:
         rope: Tensor,
         cache: Tensor,
         batch: Batch,
+        **options: object,
     ) -> Tensor:
+        assert not any(options.values()), options
         return write_kv(qkv, q_norm, k_norm, eps, rope, cache, batch, self._gpu)
 
     def attend(
@@ -75,8 +81,10 @@ class TritonKernels:
         cache: Tensor,
         batch: Batch,
         window: int = 0,
-        plans: AttentionPlans | None = None,
+        plans: Plans | None = None,
+        **options: object,
     ) -> Tensor:
+        assert not any(options.values()), options
         plans = {} if plans is None else plans
         kind = (queries.shape, cache.shape, cache.dtype, window)
         if kind not in plans:
@@ -85,16 +93,31 @@ class TritonKernels:
             )
         return plans[kind](queries, cache)
 
-    def silu_mul(self, gate_up: Tensor) -> Tensor:
+    def glu(self, gate_up: Tensor, form: Glu) -> Tensor:
+        assert form == Glu()
         return pointwise.silu_mul(gate_up)
 
     def route(
-        self, logits: Tensor, per_token: int, normalise: bool, padding_mask: Tensor | None = None
+        self,
+        logits: Tensor,
+        form: Routing,
+        padding_mask: Tensor | None = None,
+        router_bias: Tensor | None = None,
+        selection_bias: Tensor | None = None,
+        expert_scales: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        return routing.route(logits, per_token, normalise, padding_mask)
+        return routing.route(logits, *form[:2], padding_mask)
 
     def mix_experts(
-        self, x: Tensor, chosen: Tensor, routing_weights: Tensor, gate_up: Matrix, down: Matrix
+        self,
+        x: Tensor,
+        chosen: Tensor,
+        routing_weights: Tensor,
+        gate_up: Matrix,
+        down: Matrix,
+        glu: Glu = SILU,
+        gate_up_bias: Tensor | None = None,
+        down_bias: Tensor | None = None,
     ) -> Tensor:
         groups = routing.group(chosen, gate_up.shape[0])
         inner = self._grouped.multiply(x, gate_up, x.dtype, groups=groups, gated=True)
