@@ -1,5 +1,7 @@
 """The tensor-parallel sizes that a model's declared cuts allow."""
 
+from dataclasses import replace
+
 from kvrelay.common.errors import ConfigError
 from kvrelay.common.models.cuts import Axis
 from kvrelay.common.models.spec import ModelSpec
@@ -24,10 +26,10 @@ def check_parallel_size(spec: ModelSpec, size: int, flag: str = "--tensor-parall
 
 def _split_axes(spec: ModelSpec) -> list[Axis]:
     axes = (
-        axis
+        replace(axis, unit_length=1)
         for layer in dict.fromkeys(spec.layers)
         for matrix in layer.tensors(spec.hidden_size).values()
         if isinstance(matrix, Linear)
-        for axis in (*matrix.outputs.values(), matrix.inputs)
+        for axis in (*(segment.axis for segment in matrix.outputs), matrix.inputs)
     )
     return list(dict.fromkeys(axis for axis in axes if axis.cut != "whole"))

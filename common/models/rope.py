@@ -23,6 +23,16 @@ class YarnRope(Struct, frozen=True, tag=True):
     truncate: bool = True
 
 
+class ProportionalRope(Struct, frozen=True, tag=True):
+    """Only a head's fastest pairs rotate, at the frequencies that they have in the whole head."""
+
+    fraction: float
+    factor: float = 1.0
+
+
+Scaling = Llama3Rope | LinearRope | YarnRope | ProportionalRope
+
+
 class Rope(Struct, frozen=True):
     theta: float
-    scaling: Llama3Rope | LinearRope | YarnRope | None = None
+    scaling: Scaling | None = None

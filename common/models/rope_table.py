@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvrelay.common.models.rope import LinearRope, Llama3Rope, Rope, YarnRope
+from kvrelay.common.models.rope import LinearRope, Llama3Rope, ProportionalRope, Rope, YarnRope
 
 _TILE_POSITIONS = 256
 
@@ -40,6 +40,9 @@ def _frequencies(rope: Rope, head_dim: int) -> Tensor:
     # A last bit here moves a late position's angle by 0.01, so each rounds as transformers' does.
     match scaling := rope.scaling:
         case LinearRope():
+            return plain / scaling.factor
+        case ProportionalRope():
+            plain[int(scaling.fraction * head_dim // 2) :] = 0
             return plain / scaling.factor
         case Llama3Rope():
             kept = _kept_by_llama3(scaling, plain)

@@ -7,11 +7,13 @@ from msgspec import Struct
 
 from kvrelay.common.checkpoint.formats import StoredFormat
 from kvrelay.common.checkpoint.formats.plain import Plain
-from kvrelay.common.models.caches import Pools, arrange_pools
+from kvrelay.common.models.caches import LatentCache, PagedCache, Pools, arrange_pools
 from kvrelay.common.models.cuts import WHOLE, Axis, Shard
+from kvrelay.common.models.layers.attention import Attention
 from kvrelay.common.models.layers.layer import Layer
+from kvrelay.common.models.layers.layer_inputs import LayerInputs
 from kvrelay.common.models.layers.norm import RmsNorm
-from kvrelay.common.models.tensors import Declarations, Fused, Linear, held_tensors
+from kvrelay.common.models.tensors import Declarations, Fused, Segment, Vector, held_tensors, linear
 
 DType = Literal["bfloat16", "float16", "float32"]
 
@@ -32,8 +34,13 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     layers: tuple[Layer, ...]
     final_norm: RmsNorm
     tied_embeddings: bool = False
+    embedding_scale: float = 1.0
+    layer_inputs: LayerInputs | None = None
+    logit_cap: float = 0.0  # logits are cap * tanh(logit / cap); 0: none
+    skipped_prefixes: tuple[str, ...] = ()  # of the tensors that are no part of the text model
     checkpoint_dtype: DType = "bfloat16"  # of the tensors that are not quantized
     weight_format: StoredFormat = Plain()
+    kv_scales: bool = False  # the checkpoint has scales for an FP8 cache
 
     @property
     def vocabulary(self) -> Axis:
@@ -43,6 +50,12 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     @property
     def pools(self) -> Pools:
         return arrange_pools([layer.mixer.cache for layer in self.layers])
+
+    def cache_owner(self, index: int) -> int:
+        """The layer whose cache this one uses."""
+        mixer = self.layers[index].mixer
+        source = mixer.kv_layer if isinstance(mixer, Attention) else None
+        return index if source is None else source
 
     @property
     def kv_heads(self) -> Axis:
@@ -57,17 +70,34 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
         """Those outside the layers. Their modules' names have no prefix."""
         modules = {"embedding": EMBEDDING_MODULE, "head": HEAD_MODULE}
         tables: Declarations = {
-            key: Linear(
-                {modules[key]: self.vocabulary},
+            key: linear(
+                modules[key],
+                self.vocabulary,
                 Axis(self.hidden_size),
                 kind="head" if key == self.head_key else "embedding",
             )
             for key in ("embedding", self.head_key)
         }
+        if self.layer_inputs:
+            tables |= self.layer_inputs.tensors(self.hidden_size, self.vocabulary)
         return tables | self.final_norm.tensors(self.hidden_size)
+
+    def layer_tensors(self, index: int, kv_scales: bool = True) -> Declarations:
+        """kv_scales: with the checkpoint's, if it has any."""
+        layer = self.layers[index]
+        tensors, cache = layer.tensors(self.hidden_size), layer.mixer.cache
+        if kv_scales and self.kv_scales and isinstance(cache, PagedCache | LatentCache):
+            parts = "kv" if isinstance(cache, PagedCache) else "kk"
+            scales = tuple(Segment(f"self_attn.{part}_scale", Axis(1)) for part in parts)
+            tensors["kv_scales"] = Vector(scales, float32=True)
+        return tensors
+
+    def skips(self, name: str) -> bool:
+        """Whether a checkpoint may hold this tensor although no layer declares it."""
+        return name.startswith(self.skipped_prefixes)
 
     def held_tensors(self, shard: Shard = WHOLE) -> Iterator[Fused]:
         """All that a rank reads of the checkpoint."""
-        for index, layer in enumerate(self.layers):
-            yield from held_tensors(layer.tensors(self.hidden_size), layer_prefix(index), shard)
+        for index in range(len(self.layers)):
+            yield from held_tensors(self.layer_tensors(index), layer_prefix(index), shard)
         yield from held_tensors(self.outer_tensors(), "", shard)

@@ -5,6 +5,13 @@ from kvrelay.common.models.hf_config.family import Family
 from kvrelay.common.models.hf_config.keys import Config
 from kvrelay.common.models.layers.layer import Layer
 
+WEIGHT_RENAMES = (
+    (".mlp.", ".block_sparse_moe."),
+    (".gate_proj.", ".w1."),
+    (".down_proj.", ".w2."),
+    (".up_proj.", ".w3."),
+)
+
 
 def _read_layer(config: Config, index: int) -> Layer:
     attention = parts.attention(config, window=parts.uniform_window(config))
@@ -16,10 +23,5 @@ FAMILY = Family(
     name="mixtral",
     architecture="MixtralForCausalLM",
     read_layer=_read_layer,
-    weight_renames=(
-        (".mlp.", ".block_sparse_moe."),
-        (".gate_proj.", ".w1."),
-        (".down_proj.", ".w2."),
-        (".up_proj.", ".w3."),
-    ),
+    weight_renames=WEIGHT_RENAMES,
 )

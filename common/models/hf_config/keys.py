@@ -30,5 +30,15 @@ def section(config: Config, key: str) -> Config:
     return value
 
 
+def count_or_zero(config: Config, key: str) -> int:
+    return count(config, key) if config.get(key) else 0
+
+
+def require(config: Config, key: str, implemented: object, *synonyms: object) -> None:
+    """For a key that may be absent, and of whose values one is implemented."""
+    if config.get(key) not in (None, implemented, *synonyms):
+        raise unimplemented(f"{key} {config[key]!r}", f"Only {implemented} is.")
+
+
 def unimplemented(feature: str, advice: str) -> ConfigError:
     return ConfigError(f"config.json asks for {feature}, which is not implemented. {advice}")

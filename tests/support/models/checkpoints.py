@@ -11,10 +11,12 @@
 | qwen3_moe | 3 of 8 experts, not normalised; a dense layer between two with experts; YaRN |
 | some_windows | a Qwen2 with a window of 24 in its first and last layers, and none between |
 
-Each divides among 4 ranks. `fp8_checkpoint` gives any of them in the published FP8 formats.
+`newer_configs.py` has those of NEWER_FAMILIES. Each divides among 4 ranks.
+`fp8_checkpoint` gives any of them in the published FP8 formats.
 """
 
 import atexit
+import copy
 import functools
 import json
 import re
@@ -26,8 +28,16 @@ from typing import Any
 import torch
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
-from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    GenerationConfig,
+    PreTrainedTokenizerFast,
+)
 from transformers.utils import logging as transformers_logging
+
+from support.models.newer_configs import NEWER_CONFIGS, WRAPPERS
 
 FAMILIES = (
     "llama",
@@ -39,6 +49,7 @@ FAMILIES = (
     "qwen3_moe",
     "some_windows",
 )
+NEWER_FAMILIES = tuple(NEWER_CONFIGS)
 FP8_FORMATS = ("block", "tensor", "ct-channel", "ct-tensor", "ct-block", "fbgemm")
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -133,13 +144,30 @@ def tiny_checkpoint(family: str, dtype: str = "float32", **config_overrides: Any
     return _build(family, dtype, json.dumps(config_overrides, sort_keys=True))
 
 
+def oracle_model(folder: Path, **options: Any) -> Any:
+    """transformers' model of a checkpoint, with its vision tower if it has one."""
+    return _auto_class(AutoConfig.from_pretrained(folder)).from_pretrained(folder, **options)
+
+
+def _auto_class(config: Any) -> Any:
+    return AutoModelForImageTextToText if hasattr(config, "text_config") else AutoModelForCausalLM
+
+
 @functools.cache
 def _build(family: str, dtype: str, overrides: str) -> Path:
     folder = _scratch() / f"tiny-{family}"
-    config = AutoConfig.for_model(**{**_BASE, **_CONFIGS[family], **json.loads(overrides)})
+    own = copy.deepcopy((_CONFIGS | NEWER_CONFIGS)[family])  # transformers changes what it is given
+    settings = {**_BASE, **own, **json.loads(overrides)}
+    if family in WRAPPERS:
+        outer = {"text_config": settings, "tie_word_embeddings": settings["tie_word_embeddings"]}
+        settings = copy.deepcopy(WRAPPERS[family]) | outer
+    config = AutoConfig.for_model(**settings)
     with torch.random.fork_rng(devices=[]):
-        model = AutoModelForCausalLM.from_config(config)
-    _randomise(model, seed=FAMILIES.index(family))
+        model = _auto_class(config).from_config(config)
+    if family in FAMILIES:
+        _randomise(model, seed=FAMILIES.index(family))
+    else:
+        _randomise_newer(model, seed=100 + NEWER_FAMILIES.index(family))
     model.generation_config = GenerationConfig(bos_token_id=BOS_ID, eos_token_id=list(EOS_IDS))
     transformers_logging.disable_progress_bar()
     shard_size = "150KB" if family == "llama" else "1GB"
@@ -257,6 +285,33 @@ def _randomise(model: torch.nn.Module, seed: int) -> None:
             if name.endswith("mlp.gate.weight"):
                 gain = 2  # scores far apart, so that rounding does not choose other experts
             parameter.copy_(gain * noise * parameter.shape[-1] ** -0.5)
+
+
+@torch.no_grad()
+def _randomise_newer(model: Any, seed: int) -> None:
+    """As `_randomise`, and then every vector is far enough from its default to be missed."""
+    _randomise(model, seed)
+    generator = torch.Generator().manual_seed(seed + 1000)
+    family = model.config.get_text_config().model_type
+    zero_centred = family.startswith(("qwen3_5", "qwen3_next", "gemma3"))
+    for name, tensor in sorted(model.state_dict().items()):
+        noise = torch.randn(tensor.shape, generator=generator)
+        if name.endswith("model.norm.weight"):
+            tensor.copy_((1 + 0.2 * noise) * (-1) ** torch.arange(len(noise)))
+        elif family.startswith("gemma4") and name.endswith(("q_norm.weight", "k_norm.weight")):
+            tensor.mul_(0.4)  # Gemma 4 does not scale its scores
+        elif name.endswith(("layer_scalar", "router.scale", "per_expert_scale")):
+            tensor.copy_(0.9 + 0.15 * noise)
+        elif name.endswith(("router.weight", "router.proj.weight")):
+            tensor.mul_(2 * tensor.shape[-1] ** 0.5 if "proj" in name else 2)  # as for mlp.gate
+        elif name.endswith("A_log"):
+            tensor.copy_(noise - 2.5)  # a state remembers from a few tokens to a hundred
+        elif name.endswith(("dt_bias", "sinks")):
+            tensor.copy_(noise + 2 * name.endswith("sinks"))
+        elif name.endswith("e_score_correction_bias"):
+            tensor.copy_(0.15 * noise)
+        if zero_centred and "norm" in name and tensor.dim() == 1 and "linear_attn" not in name:
+            tensor.sub_(1)
 
 
 def _tokenizer(adds_bos: bool) -> PreTrainedTokenizerFast:

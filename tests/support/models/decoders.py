@@ -3,13 +3,12 @@
 import functools
 
 import torch
-from transformers import AutoModelForCausalLM
 
 from kvrelay.common.checkpoint.resolve import resolve_model
 from kvrelay.common.config import RunnerConfig
 from kvrelay.common.runner.load import load_model
 from support.kernels.batches import DEVICE, PADDING, Entry, int32, make_batch, shuffled_tables
-from support.models.checkpoints import tiny_checkpoint
+from support.models.checkpoints import oracle_model, tiny_checkpoint
 
 BLOCK_SIZE = 4
 TABLES = shuffled_tables(3, 80, BLOCK_SIZE)
@@ -41,8 +40,7 @@ def step(decoder, entries, num_decodes=0, keep=None):
 @functools.cache
 @torch.no_grad()
 def oracle(family, **shape):
-    model = AutoModelForCausalLM.from_pretrained(tiny_checkpoint(family, **shape))
-    return model(TEXTS).logits
+    return oracle_model(tiny_checkpoint(family, **shape))(TEXTS).logits
 
 
 def check_against_transformers(decoder, expected, atol):

@@ -39,7 +39,7 @@ def loaded(weights, declarations, prefix="") -> dict:
 
 
 def layer_tensors(weights, spec, index) -> dict:
-    return loaded(weights, spec.layers[index].tensors(spec.hidden_size), layer_prefix(index))
+    return loaded(weights, spec.layer_tensors(index), layer_prefix(index))
 
 
 def everything(weights, spec) -> dict:

@@ -1,0 +1,23 @@
+"""Qwen3-Next: Qwen3.5's layers, with the DeltaNet's projections stored by key head."""
+
+from kvrelay.common.models.families import qwen3_5
+from kvrelay.common.models.hf_config import parts
+from kvrelay.common.models.hf_config.family import Family
+from kvrelay.common.models.hf_config.keys import Config
+from kvrelay.common.models.layers.layer import Layer
+
+
+def _read_layer(config: Config, index: int) -> Layer:
+    mixer = qwen3_5.read_mixer(config, index, grouped_projections=True)
+    if parts.is_dense(config, index):
+        return parts.layer(config, mixer, parts.mlp(config), qwen3_5.NORM_OFFSET)
+    experts = qwen3_5.read_experts(config, normalise=bool(config.get("norm_topk_prob")))
+    return parts.layer(config, mixer, experts, qwen3_5.NORM_OFFSET)
+
+
+FAMILY = Family(
+    name="qwen3_next",
+    architecture="Qwen3NextForCausalLM",
+    read_layer=_read_layer,
+    honours=frozenset({"partial_rotary_factor", "shared_expert_intermediate_size"}),
+)
