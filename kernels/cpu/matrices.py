@@ -9,9 +9,12 @@ from torch import Tensor
 from kvrelay.kernels.cpu import bindings
 from kvrelay.kernels.cpu.shared_weights import SharedWeights
 from kvrelay.kernels.cpu.tensors import address_of, type_name
-from kvrelay.kernels.cpu.weight_bindings import GLU_KINDS, Weights
-from kvrelay.kernels.interface import Matrix, Quantized
+from kvrelay.kernels.cpu.weight_bindings import E2M1, GLU_KINDS, INT4, SCALE_TYPES, Weights
+from kvrelay.kernels.interface import FourBit, Matrix, Quantized
 from kvrelay.kernels.operations import Glu
+
+_WORD_CODES = 8
+_LARGEST_ZERO = 16
 
 
 class PackedMatrix(NamedTuple):
@@ -29,19 +32,23 @@ class Packer:
         self,
         library: CDLL,
         core: int,
-        dtype: torch.dtype,
+        int8_inputs: bool,
         bfloat16_dot: bool,
         shared: SharedWeights | None,
     ) -> None:
+        """int8_inputs: for 4-bit matrices. bfloat16_dot: for those in bfloat16."""
         self._library, self._core, self._shared = library, core, shared
-        self._dtype, self._bfloat16_dot = dtype, bfloat16_dot
+        self._int8_inputs, self._bfloat16_dot = int8_inputs, bfloat16_dot
 
     def pack(self, matrix: Matrix, bias: Tensor | None, glu: Glu | None) -> PackedMatrix:
         if isinstance(glu, bool):
             glu = Glu() if glu else None
         *stack, rows, inputs = matrix.shape
         (experts,), outputs = stack or (0,), rows // 2 if glu else rows
-        native = _weights(matrix, self._bfloat16_dot)
+        if isinstance(matrix, FourBit):
+            native = _four_bit_weights(matrix, self._int8_inputs)
+        else:
+            native = _weights(matrix, self._bfloat16_dot)
         native.count, native.outputs, native.inputs = experts or 1, outputs, inputs
         if glu:
             native.glu, native.limit = GLU_KINDS.index(glu.kind), glu.limit
@@ -61,7 +68,7 @@ class Packer:
         return PackedMatrix(address, experts, native.outputs, native.inputs, bool(native.glu))
 
 
-def _weights(matrix: Matrix, bfloat16_dot: bool) -> Weights:
+def _weights(matrix: Tensor | Quantized, bfloat16_dot: bool) -> Weights:
     shape = matrix.shape
     values = matrix if isinstance(matrix, Tensor) else matrix.values
     int8_dot = isinstance(matrix, Quantized) and matrix.int8_inputs
@@ -79,4 +86,39 @@ def _weights(matrix: Matrix, bfloat16_dot: bool) -> Weights:
             raise ValueError(f"A matmul of int8 inputs takes one scale for a row, not {groups}.")
         native.scales = address_of(matrix.scales, torch.float32, *shape[:-1], groups)
         native.group = matrix.group
+    return native
+
+
+def _four_bit_weights(matrix: FourBit, int8_inputs: bool) -> Weights:
+    *stack, rows, inputs = matrix.shape
+    groups, scale_type = matrix.scales.shape[-1], type_name(matrix.scales.dtype, False)
+    if not groups or inputs % (groups * _WORD_CODES):
+        raise ValueError(
+            f"{groups} scales do not divide a row of {inputs} weights in 4 bits into groups that "
+            f"are a multiple of {_WORD_CODES}."
+        )
+    if scale_type not in SCALE_TYPES or matrix.floats != (matrix.scales.itemsize == 1):
+        kind = "floats" if matrix.floats else "integers"
+        raise ValueError(f"The CPU core cannot take 4-bit {kind} with scales of {scale_type}.")
+    native = Weights(
+        values=address_of(matrix.codes, torch.uint8, *stack, rows, inputs // 2),
+        group_scales=address_of(matrix.scales, matrix.scales.dtype, *stack, rows, groups),
+        type=bindings.ELEMENT_TYPES.index("int8 dot" if int8_inputs else "float32"),
+        group=matrix.group,
+    )
+    form = native.four_bit
+    form.codes, form.scale_type = E2M1 if matrix.floats else INT4, SCALE_TYPES.index(scale_type)
+    if matrix.zeros is not None:
+        native.zeros = address_of(matrix.zeros, torch.uint8, *stack, rows, groups)
+        form.has_zeros = True
+        if matrix.floats or matrix.zeros.max() > _LARGEST_ZERO:
+            raise ValueError(f"Only 4-bit integers have zeros, and none above {_LARGEST_ZERO}.")
+    if matrix.row_scales is not None:
+        native.scales = address_of(matrix.row_scales, torch.float32, *stack, rows)
+        form.has_row_scales = True
+    if matrix.order is not None:
+        native.order = address_of(matrix.order, torch.int32, *stack, inputs)
+        form.has_order = True
+        if (matrix.order.sort().values != torch.arange(inputs, device="cpu")).any():
+            raise ValueError("The activation order of a 4-bit matrix must name each input once.")
     return native

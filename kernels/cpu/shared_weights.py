@@ -25,9 +25,8 @@ log = logging.getLogger(__name__)
 
 _HUGE_PAGE_BYTES = 2 << 20
 # The file is a header, then packed matrices, then the next header. A header fills whole cache
-# lines, and holds the number of experts and these fields of `Weights`.
-_FIELDS = ("type", "group", "count", "outputs", "inputs", "biased", "glu", "limit")
-_HEADER = struct.Struct("8if92x")
+# lines, and holds the number of experts and a `Weights` without its addresses.
+_HEADER = struct.Struct("i124s")
 _POLL_S = 0.02
 
 
@@ -57,13 +56,13 @@ class SharedWeights:
         if self._used_bytes > self._size_bytes:
             raise MemoryError("The packed weights are larger than the host's memory.")
         self._back(self._used_bytes)
-        header = _HEADER.pack(experts, *(getattr(weights, name) for name in _FIELDS))
+        header = _HEADER.pack(experts, bytes(weights.without_addresses()))
         os.pwrite(self._file, header, header_at)
 
     def read_next(self) -> tuple[Weights, int]:
         """What `append` was given, in the same order, with no values."""
-        experts, *fields = _HEADER.unpack(os.pread(self._file, _HEADER.size, self._used_bytes))
-        weights = Weights(**dict(zip(_FIELDS, fields, strict=True)))
+        experts, fields = _HEADER.unpack(os.pread(self._file, _HEADER.size, self._used_bytes))
+        weights = Weights.from_buffer_copy(fields)
         self._place(weights)
         return weights, experts
 

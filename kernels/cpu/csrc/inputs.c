@@ -1,7 +1,5 @@
-// Rounds a matmul's inputs to bfloat16, or scales and rounds them to int8.
+// Puts a matmul's inputs in order, and rounds them to bfloat16 or scales and rounds them to int8.
 #include "inputs.h"
-
-#include "rows.h"
 
 #define TASK_ROWS 4
 #define QUARTER (INT8_GROUP / 4)
@@ -66,24 +64,71 @@ static void quantize_row(const float *x, int count, Int8Group *out) {
     if (count) quantize_group(x, count, out);
 }
 
+// The compiler vectorises these loops, given a constant count.
+INLINE void quantize_block(const float *x, int count, Int8Block *restrict out) {
+    uint32_t bits[LARGEST_BLOCK], largest = 0;  // as bits, a NaN is the largest of all
+    memcpy(bits, x, count * sizeof(float));
+    for (int i = 0; i < count; i++) largest = MAX(largest, bits[i] & 0x7fffffff);
+    float size, rounded[LARGEST_BLOCK];
+    memcpy(&size, &largest, sizeof size);
+    const float inverse = 127 / MAX(size, 0x1p-100f);
+    for (int i = 0; i < count; i++) rounded[i] = x[i] * inverse + 0x1.8p23f;
+    memcpy(bits, rounded, count * sizeof(float));  // the low 16 bits are the nearest integer's
+    for (int i = 0; i < count; i++) out->values[i] = (int8_t)bits[i];
+    uint32_t sums[4] = {0};
+    UNROLL for (int i = 0; i < count; i += 4)
+        for (int j = 0; j < 4; j++) sums[j] -= bits[i + j];
+    out->negated_sums[0] = (int16_t)(sums[0] + sums[1]);
+    out->negated_sums[1] = (int16_t)(sums[2] + sums[3]);
+    out->scale = size / 127;
+}
+
+INLINE void quantize_blocks(const Matrix *m, const float *x, int block, char *out) {
+    for (int first = 0; first < m->inputs; first += block, out += block_bytes(block)) {
+        float ordered[LARGEST_BLOCK];
+        for (int i = 0; m->four_bit.has_order && i < block; i++) ordered[i] = x[m->order[first + i]];
+        quantize_block(m->four_bit.has_order ? ordered : x + first, block, (Int8Block *)out);
+    }
+}
+
+static void prepare_for_four_bits(const Matrix *m, const float *x, float *out) {
+    if (m->type == FLOAT32) {
+        for (int i = 0; i < m->inputs; i++) out[i] = x[m->order[i]];
+        return;
+    }
+    switch (block_inputs(m)) {
+    case 8: quantize_blocks(m, x, 8, (char *)out); break;
+    case 16: quantize_blocks(m, x, 16, (char *)out); break;
+    default: quantize_blocks(m, x, LARGEST_BLOCK, (char *)out);
+    }
+}
+
 typedef struct {
     const Matrix *matrix;
     Rows x, out;
+    const int *picks;  // or NULL
     int count;
 } Job;
 
 static void run_task(const void *argument, int index, int thread) {
     const Job *job = argument;
+    const Matrix *m = job->matrix;
     for (int row = index * TASK_ROWS; row < MIN(job->count, (index + 1) * TASK_ROWS); row++) {
-        float *x = row_at(job->x, row), *out = row_at(job->out, row);
-        if (job->matrix->type == INT8_DOT) quantize_row(x, job->matrix->inputs, (Int8Group *)out);
-        else round_row(x, job->matrix->inputs, out);
+        float *x = row_at(job->x, job->picks ? job->picks[row] : row), *out = row_at(job->out, row);
+        if (is_four_bit(m)) prepare_for_four_bits(m, x, out);
+        else if (m->type == INT8_DOT) quantize_row(x, m->inputs, (Int8Group *)out);
+        else round_row(x, m->inputs, out);
     }
 }
 
-Rows round_inputs(Team *team, const Matrix *m, Rows x, int count, Rows room) {
-    if (step_inputs(m->type) == 1) return x;
-    room.stride = row_stride(rounded_width(m->inputs));
-    team_run(team, run_task, &(Job){m, x, room, count}, CEIL_DIV(count, TASK_ROWS));
+Rows round_picked_inputs(Team *team, const Matrix *m, Rows x, const int *picks, int count,
+                         Rows room) {
+    room.stride = rounded_stride(m);
+    team_run(team, run_task, &(Job){m, x, room, picks, count}, CEIL_DIV(count, TASK_ROWS));
     return room;
+}
+
+Rows round_inputs(Team *team, const Matrix *m, Rows x, int count, Rows room) {
+    if (step_inputs(m->type) == 1 && !m->four_bit.has_order) return x;
+    return round_picked_inputs(team, m, x, NULL, count, room);
 }

@@ -2,10 +2,12 @@
 //
 // An output is one chain of multiply-adds in one lane, from its bias through the inputs in order.
 // In 8 bits each group of weights is such a chain from 0, and their scaled sums are one from the
-// bias. Tiles, blocks and threads only decide when the links of that chain are computed.
+// bias. In 4 bits the chain's links are widened weights, or the exact sums of blocks of rounded
+// inputs. Tiles, blocks and threads only decide when the links of a chain are computed.
 #include "matmul.h"
 
-#include "tile.h"
+#include "activations.h"
+#include "four_bit.h"
 
 // A task takes a block of rows through a few panels, a chunk of steps at a time. The chunk of its
 // rows and one of a panel then stay in the L2 cache, however many inputs there are.
@@ -13,6 +15,7 @@
 #define CHUNK_STEPS 768
 #define L1_CHUNK_STEPS 64
 #define CACHED_ROWS_BYTES (256 << 10)  // whole rows up to this size stay there between tasks
+#define FOUR_BIT_CHUNK_INPUTS 2048  // for rounded inputs
 #define BLOCK_PANELS 8
 #define TASKS_PER_THREAD 8
 #define LEAST_WIDENED_TILES 8  // with fewer, storing the widened weights costs what it saves
@@ -52,19 +55,26 @@ INLINE vec bias_of(const Matrix *m, int panel, int v) {
     return m->biased ? vec_load(m->bias + panel * TILE_COLS + v * LANES) : vec_splat(0);
 }
 
-INLINE vec silu(vec x) {
-    vec small = vec_exp2(-vec_abs(x) * LOG2_E);  // exp(-|x|) cannot overflow
-    return vec_select(x < 0, x * small, x) / (small + 1);
+INLINE vec at_most(vec x, float limit) { return vec_select(x > limit, vec_splat(limit), x); }
+
+INLINE vec join_halves(GluKind glu, float limit, vec gate, vec up) {
+    if (glu == GLU_SILU) return vec_silu(gate) * up;
+    if (glu == GLU_GELU) return vec_gelu(gate) * up;
+    gate = at_most(gate, limit);
+    return vec_gated(gate, gate * 1.702f) * (1 - at_most(-at_most(up, limit), limit));
 }
 
 static void write_rows(const Linear *op, PanelRow *sums, int panel, int row, int rows) {
     const Matrix *m = op->matrix;
-    const bool gated = m->gated, accumulate = op->accumulate;
+    const GluKind glu = m->glu;
+    const float limit = m->limit;
+    const bool accumulate = op->accumulate;
     int column = panel * panel_outputs(m), left = MIN(panel_outputs(m), m->outputs - column);
     for (int v = 0; left > 0; v++, column += LANES, left -= LANES) {
         for (int r = 0; r < rows; r++) {
             float *to = row_at(op->out, row + r) + column;
-            vec y = gated ? silu(sums[r][v]) * sums[r][v + TILE_VECS / 2] : sums[r][v];
+            vec y = sums[r][v];
+            if (glu) y = join_halves(glu, limit, y, sums[r][v + TILE_VECS / 2]);
             vec_store_first(to, accumulate ? y + vec_load_first(to, left, 0) : y, left);
         }
     }
@@ -141,9 +151,83 @@ static void run_chunk(const Block *b, int index, int panels) {
     }
 }
 
+static bool takes_blocks(const Matrix *m) { return is_four_bit(m) && m->type == INT8_DOT; }
+
+static int most_tile_rows(const Matrix *m) {
+    return takes_blocks(m) ? FOUR_BIT_TILE_ROWS : tile_rows(m->type);
+}
+
+static int most_tile_panels(const Matrix *m, int rows) {
+    return takes_blocks(m) ? four_bit_tile_panels(rows) : tile_panels(rows);
+}
+
+static void finish_four_bit(const Block *b, int index, int row, int rows) {
+    const Matrix *m = b->matmul->op.matrix;
+    const int panel = panel_at(b, index);
+    PanelRow *sums = b->scratch->sums + index * b->rows + row;
+    for (int v = 0; (m->biased || m->four_bit.has_row_scales) && v < TILE_VECS; v++) {
+        vec scale = vec_splat(1), bias = bias_of(m, panel, v);
+        if (m->four_bit.has_row_scales) scale = vec_load(group_scales(m, panel, 0) + v * LANES);
+        for (int r = 0; r < rows; r++) sums[r][v] = vec_fma(sums[r][v], scale, bias);
+    }
+    write_rows(&b->matmul->op, sums, panel, b->row + row, rows);
+}
+
+// As `run_chunk`, with a block whose steps are inputs. For float32, the chunk is widened first.
+static void run_four_bit_chunk(const Block *b, int index, int panels) {
+    const Matmul *p = b->matmul;
+    const Matrix *m = p->op.matrix;
+    const int inputs = b->end - b->step, panel = panel_at(b, index);
+    int tiles = CEIL_DIV(b->rows, most_tile_rows(m));
+    Tile t = {.weights = group_at(m, panel, b->step)};
+    t.panels_apart = group_at(m, p->column_blocks, 0) - m->panels;
+    t.ahead = index + 1 < b->panels ? t.weights + t.panels_apart : group_at(m, b->panel, b->end);
+    size_t first_input = b->step;
+    if (takes_blocks(m)) {
+        t.steps = inputs / WORD_CODES;
+        first_input = b->step / block_inputs(m) * block_bytes(block_inputs(m)) / sizeof(float);
+    } else {
+        for (int i = 0; i < panels; i++)
+            four_bit_widen(m, panel_at(b, index + i), b->step, b->end,
+                           b->scratch->widened + i * inputs);
+        t.steps = inputs;
+        t.weights = (const char *)b->scratch->widened;
+        t.panels_apart = inputs * sizeof(PanelRow);
+    }
+    t.ahead_bytes = CEIL_DIV(group_bytes(m) * inputs, m->group * t.steps * tiles);
+    for (int row = 0; tiles > 0; tiles--, t.ahead += t.ahead_bytes * t.steps) {
+        int rows = (b->rows - row) / tiles;
+        for (int r = 0, at = b->row + row; r < rows; r++, at++)
+            t.in[r] = row_at(p->op.x, p->picks ? p->picks[at] : at) + first_input;
+        t.sums = b->scratch->sums + index * b->rows + row;
+        t.start = b->step ? t.sums : ZEROS;
+        for (int i = index; b->last && i < index + panels; i++) fetch_outputs(b, i, row, rows);
+        if (takes_blocks(m)) four_bit_tile_run(&t, m, rows, panels);
+        else tile_run(&t, FLOAT32, rows, panels);
+        for (int i = index; b->last && i < index + panels; i++) finish_four_bit(b, i, row, rows);
+        row += rows;
+    }
+}
+
+static void run_four_bit_block(Block *b) {
+    const Matrix *m = b->matmul->op.matrix;
+    int together = most_tile_panels(m, b->rows);
+    int chunk = ROUND_DOWN(CHUNK_STEPS / 2 / together, WORD_CODES);  // widened, it stays in L1
+    if (takes_blocks(m)) {
+        int chunks = b->rows > FOUR_BIT_TILE_ROWS ? CEIL_DIV(m->inputs, FOUR_BIT_CHUNK_INPUTS) : 1;
+        chunk = ROUND_UP(CEIL_DIV(m->inputs, chunks), m->group);
+    }
+    for (; b->step < m->inputs; b->step = b->end) {
+        b->end = MIN(b->step + chunk, m->inputs);
+        b->last = b->end == m->inputs;
+        for (int i = 0; i < b->panels; i += together)
+            run_four_bit_chunk(b, i, MIN(together, b->panels - i));
+    }
+}
+
 // Row blocks start on whole tiles, so only the last has short ones.
 static int first_row(const Matmul *p, int block) {
-    int rows = tile_rows(p->op.matrix->type);
+    int rows = most_tile_rows(p->op.matrix);
     return MIN(p->count, CEIL_DIV(p->count, rows) * block / p->row_blocks * rows);
 }
 
@@ -159,6 +243,10 @@ static void run_block(const Matmul *p, int index, Scratch *scratch) {
     Block b = {p, scratch, first_row(p, row_block), .panel = index % p->column_blocks};
     b.rows = first_row(p, row_block + 1) - b.row;
     b.panels = CEIL_DIV(panel_count(m) - b.panel, p->column_blocks);
+    if (is_four_bit(m)) {
+        run_four_bit_block(&b);
+        return;
+    }
     int group_steps = steps / MAX(group_count(m), 1), together = tile_panels(b.rows);
     int chunks = CEIL_DIV(group_steps, chunk_steps(m->type, b.rows));
     int chunk = ROUND_UP(CEIL_DIV(group_steps, chunks), INT8_GROUP / 4);
@@ -194,7 +282,7 @@ static int block_panels(const Matmul *p, int threads) {
     size_t rows_bytes = CEIL_DIV(p->count, p->row_blocks) * sizeof(float) * step_count(m);
     int plenty = panel_count(m) * p->row_blocks / (threads * TASKS_PER_THREAD);
     int panels = rows_bytes > CACHED_ROWS_BYTES ? MIN(plenty, BLOCK_PANELS) : 1;
-    return MAX(panels, tile_panels(p->count));
+    return MAX(panels, most_tile_panels(m, p->count));
 }
 
 void matmul_many(const Multiplier *multiplier, Matmul *matmuls, int count) {

@@ -13,7 +13,7 @@ typedef struct {
 Multiplier multiplier_create(Team *team, Arena *arena);
 
 typedef struct {
-    Linear op;  // its x is from `round_inputs`. A gated matrix gives silu(gate) * value.
+    Linear op;  // its x is from `round_inputs`. A gated matrix joins its halves by its GLU.
     int count;
     const int *picks;  // which rows of x to take; NULL: the first `count`
     int first_task, row_blocks, column_blocks;  // filled in by `matmul_many`

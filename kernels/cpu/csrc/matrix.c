@@ -1,6 +1,7 @@
 // Packs weights into panels, and reads single rows back.
 #include "matrix.h"
 
+#include "four_bit.h"
 #include "reserve.h"
 
 #define ROUND_BYTES (1 << 20)  // what each thread packs before its source is discarded
@@ -10,11 +11,22 @@ static size_t column_bytes(const Matrix *m) {
     return ROUND_UP((size_t)panel_count(m) * TILE_COLS * sizeof(float), CACHE_LINE);
 }
 
+static size_t order_bytes(const Matrix *m) {
+    return m->four_bit.has_order * ROUND_UP(m->inputs * sizeof(int32_t), CACHE_LINE);
+}
+
+static size_t any_panel_bytes(const Matrix *m) {
+    return is_four_bit(m) ? m->inputs / m->group * group_bytes(m) : panel_bytes(m);
+}
+
 size_t matrix_bytes(const Matrix *m) {
-    return column_bytes(m) * (m->biased + group_count(m)) + panel_count(m) * panel_bytes(m);
+    size_t vectors = order_bytes(m) + column_bytes(m) * (m->biased + group_count(m));
+    return vectors + panel_count(m) * any_panel_bytes(m);
 }
 
 void matrix_place(Matrix *m, char *memory) {
+    m->order = (int32_t *)memory;
+    memory += order_bytes(m);
     m->bias = (float *)memory;
     m->scales = (float *)(memory + column_bytes(m) * m->biased);
     m->panels = (char *)m->scales + column_bytes(m) * group_count(m);
@@ -44,9 +56,8 @@ static int source_row(const Matrix *m, int panel, int column) {
 
 typedef struct {
     const Matrix *matrix;
-    const char *weights;
-    const float *bias, *scales;
-    int first_panel;
+    const Weights *from;
+    int first_row, first_panel;  // the matrix's in its stack, and the first task's in the matrix
 } Packing;
 
 INLINE void pack_column(char *to, const char *from, size_t inputs, ElementType type) {
@@ -57,23 +68,14 @@ INLINE void pack_column(char *to, const char *from, size_t inputs, ElementType t
     }
 }
 
-static void pack_panel(const void *job, int index, int thread) {
-    const Packing *packing = job;
-    int panel = packing->first_panel + index;
-    const Matrix *m = packing->matrix;
-    size_t size = element_bytes(m->type), groups = group_count(m);
-    float unit = m->type == FLOAT8 ? FP8_UNIT : m->type == INT8 ? INT8_UNIT : 1;
+static void pack_values(const Matrix *m, int panel, const int *rows, const char *values) {
+    size_t size = element_bytes(m->type);
     char *packed = m->panels + panel * panel_bytes(m);
     memset(packed, m->type == INT8_DOT ? INT8_OFFSET : 0, panel_bytes(m));
     for (int column = 0; column < TILE_COLS; column++) {
-        int row = source_row(m, panel, column);
-        if (m->biased) m->bias[panel * TILE_COLS + column] = row >= 0 ? packing->bias[row] : 0;
-        float *scales = group_scales(m, panel, 0) + column;
-        for (size_t g = 0; g < groups; g++)
-            scales[g * TILE_COLS] = row >= 0 ? packing->scales[row * groups + g] * unit : 0;
-        if (row < 0) continue;
+        if (rows[column] < 0) continue;
         char *to = packed + column_place(m->type, column) * size;
-        const char *from = packing->weights + row * size * m->inputs;
+        const char *from = values + rows[column] * size * m->inputs;
         if (m->type == INT8_DOT) pack_column(to, from, m->inputs, INT8_DOT);
         else if (m->type == BFLOAT16_DOT) pack_column(to, from, m->inputs, BFLOAT16_DOT);
         else if (size == 1) pack_column(to, from, m->inputs, INT8);
@@ -82,17 +84,41 @@ static void pack_panel(const void *job, int index, int thread) {
     }
 }
 
-void matrix_pack(Team *team, const Matrix *m, void *weights, const float *bias,
-                 const float *scales) {
-    int panels = panel_count(m), round = CEIL_DIV(ROUND_BYTES, panel_bytes(m)) * team_size(team);
-    size_t row_bytes = (size_t)m->inputs * element_bytes(m->type);
+static void pack_panel(const void *job, int index, int thread) {
+    const Packing *packing = job;
+    const Matrix *m = packing->matrix;
+    const Weights *from = packing->from;
+    int panel = packing->first_panel + index, rows[TILE_COLS];
+    size_t groups = group_count(m);
+    float unit = m->type == FLOAT8 ? FP8_UNIT : m->type == INT8 ? INT8_UNIT : 1;
+    for (int column = 0; column < TILE_COLS; column++) {
+        int row = source_row(m, panel, column);
+        rows[column] = row = row < 0 ? row : packing->first_row + row;
+        if (m->biased) m->bias[panel * TILE_COLS + column] = row >= 0 ? from->bias[row] : 0;
+        float *scales = group_scales(m, panel, 0) + column;
+        for (size_t g = 0; g < groups; g++)
+            scales[g * TILE_COLS] = row >= 0 ? from->scales[row * groups + g] * unit : 0;
+    }
+    if (is_four_bit(m)) four_bit_pack_panel(m, panel, rows, from);
+    else pack_values(m, panel, rows, from->values);
+}
+
+void matrix_pack(Team *team, const Matrix *m, const Weights *from, int index) {
+    int panels = panel_count(m), first_row = index * m->outputs * (m->gated ? 2 : 1);
+    int round = CEIL_DIV(ROUND_BYTES, any_panel_bytes(m)) * team_size(team);
+    size_t inputs = m->inputs;
+    size_t row_bytes = is_four_bit(m) ? inputs / 2 : inputs * element_bytes(m->type);
+    char *values = (char *)from->values + first_row * row_bytes;
+    if (m->four_bit.has_order)
+        memcpy(m->order, from->order + index * inputs, inputs * sizeof(int32_t));
     for (int first = 0; first < panels; first += round) {
-        Packing packing = {m, weights, bias, scales, first};
+        Packing packing = {m, from, first_row, first};
         team_run(team, pack_panel, &packing, MIN(round, panels - first));
         size_t done = MIN((first + round) * panel_outputs(m), m->outputs) * row_bytes;
-        discard_bytes(weights, done);
-        if (m->gated) discard_bytes((char *)weights + m->outputs * row_bytes, done);
+        discard_bytes(values, done);
+        if (m->gated) discard_bytes(values + m->outputs * row_bytes, done);
     }
+    discard_bytes(from->values, first_row * row_bytes);  // the pages that two matrices shared
 }
 
 static float weight_at(ElementType type, const char *panel, int column, int input) {
@@ -103,6 +129,10 @@ static float weight_at(ElementType type, const char *panel, int column, int inpu
 }
 
 void matrix_row(const Matrix *m, int output, float *out) {
+    if (is_four_bit(m)) {
+        four_bit_row(m, output, out);
+        return;
+    }
     int panel = output / TILE_COLS, column = output % TILE_COLS;
     for (int k = 0; k < m->inputs; k++)
         out[k] = weight_at(m->type, m->panels + panel * panel_bytes(m), column, k);

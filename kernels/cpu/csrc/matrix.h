@@ -2,7 +2,7 @@
 //
 // A panel is TILE_COLS outputs wide and holds, for each step in turn, the weights of those outputs.
 // A step is one input, or as many as a dot product takes in one lane. Zeros pad the last panel and
-// the last steps.
+// the last steps. four_bit.h has the layout of a panel in 4 bits.
 #pragma once
 
 #include "dot.h"
@@ -12,19 +12,23 @@
 #define INT8_GROUP 64  // inputs of an INT8_DOT matrix that are rounded with one scale
 
 struct Matrix {
-    ElementType type;
+    ElementType type;  // in 4 bits, that of the arithmetic: FLOAT32 or INT8_DOT
     int outputs, inputs;
     // There are two rows of weights for each output, a gate and a value. The first half of a
     // panel is gates, and the second half their values.
     bool gated;
     bool biased;
-    int group;  // in 8 bits, how many inputs share a scale
+    int group;  // in 8 or 4 bits, how many inputs share a scale
     GluKind glu;
     float limit;
     char *panels;
     float *bias;  // [panels, TILE_COLS], if biased
-    float *scales;  // in 8 bits: [panels, groups, TILE_COLS]
+    float *scales;  // in 8 bits: [panels, groups, TILE_COLS]. In 4 bits, any row scales likewise.
+    FourBitForm four_bit;
+    int32_t *order;  // [inputs], if `four_bit.has_order`
 };
+
+INLINE bool is_four_bit(const Matrix *m) { return m->four_bit.codes != NO_CODES; }
 
 INLINE bool is_scaled(ElementType type) { return element_bytes(type) == 1; }
 
@@ -43,12 +47,17 @@ INLINE int step_count(const Matrix *m) {
     return CEIL_DIV(inputs, step_inputs(m->type));
 }
 
-INLINE int group_count(const Matrix *m) { return is_scaled(m->type) ? m->inputs / m->group : 0; }
+// Of the floats in `scales`, for each column.
+INLINE int group_count(const Matrix *m) {
+    if (is_four_bit(m)) return m->four_bit.has_row_scales;
+    return is_scaled(m->type) ? m->inputs / m->group : 0;
+}
 
 INLINE int panel_outputs(const Matrix *m) { return m->gated ? TILE_COLS / 2 : TILE_COLS; }
 
 INLINE int panel_count(const Matrix *m) { return CEIL_DIV(m->outputs, panel_outputs(m)); }
 
+// Not for a matrix in 4 bits, and neither is `step_count`.
 INLINE size_t panel_bytes(const Matrix *m) { return step_count(m) * step_bytes(m->type); }
 
 INLINE float *group_scales(const Matrix *m, int panel, int group) {
@@ -70,11 +79,9 @@ INLINE vec load_weights(ElementType type, const char *weights, int index) {
 size_t matrix_bytes(const Matrix *m);
 void matrix_place(Matrix *m, char *memory);
 
-// weights: [outputs, inputs] of the matrix's type; if it is gated, all gates and then all values.
-// bias: one for each row of weights, or NULL. scales: [rows of weights, groups], in 8 bits.
-// The weights are discarded on the way, so that the matrix is never in memory twice.
-void matrix_pack(Team *team, const Matrix *m, void *weights, const float *bias,
-                 const float *scales);
+// Packs matrix `index` of a stack, after those before it. Its values are discarded on the way, so
+// that it is never in memory twice.
+void matrix_pack(Team *team, const Matrix *m, const Weights *from, int index);
 
 // Widens one output's weights into out: [inputs]. This is how an embedding is looked up.
 void matrix_row(const Matrix *m, int output, float *out);

@@ -5,7 +5,7 @@
 
 static Matrix unplaced(const Weights *w) {
     return (Matrix){w->type, w->outputs, w->inputs, w->glu != NOT_GATED, w->biased,
-                    .group = w->group, .glu = w->glu, .limit = w->limit};
+                    .group = w->group, .glu = w->glu, .limit = w->limit, .four_bit = w->four_bit};
 }
 
 size_t core_packed_bytes(const Weights *w) {
@@ -22,12 +22,7 @@ const Matrix *core_pack(Core *core, const Weights *w) {
         char *memory = w->packed ? w->packed + i * bytes : arena_take(&core->arena, bytes);
         if (!memory) return NULL;
         matrix_place(m, memory);
-        if (!w->values) continue;
-        size_t row = (size_t)i * w->outputs * (m->gated ? 2 : 1);
-        size_t start = row * w->inputs * element_bytes(m->type);
-        matrix_pack(core->team, m, (char *)w->values + start, w->biased ? w->bias + row : NULL,
-                    w->scales ? w->scales + row * group_count(m) : NULL);
-        discard_bytes(w->values, start);  // the pages that two matrices shared
+        if (w->values) matrix_pack(core->team, m, w, i);
     }
     core->most_inputs = MAX(core->most_inputs, w->inputs);
     return matrices;

@@ -6,6 +6,16 @@
 // How a gated matrix joins its halves, as in kernels/operations.py.
 typedef enum { NOT_GATED, GLU_SILU, GLU_GELU, GLU_CLAMPED } GluKind;
 
+typedef enum { NO_CODES, INT4, E2M1 } CodeType;
+
+// INT4 has scales of the first three types, and E2M1 of the last two.
+typedef enum { SCALE_BFLOAT16, SCALE_FLOAT16, SCALE_FLOAT32, SCALE_E4M3, SCALE_E8M0 } ScaleType;
+
+// What a matrix in 4 bits is made of: see `FourBit` in kernels/interface.py. All 0 for any other.
+typedef struct {
+    int32_t codes, scale_type, has_zeros, has_order, has_row_scales;
+} FourBitForm;
+
 // Matrices to pack. The values are used up: their pages go back to the system as they are packed.
 typedef struct {
     void *values;         // [count, rows, inputs]; a gated matrix has 2 * outputs rows, gates first
@@ -15,8 +25,14 @@ typedef struct {
     int32_t count, outputs, inputs, biased;
     int32_t glu;  // a GluKind
     float limit;  // of GLU_CLAMPED
+    // In 4 bits, `values` holds the codes and `scales` the row scales. `type` is the arithmetic:
+    // FLOAT32, or INT8_DOT to round the inputs.
+    FourBitForm four_bit;
+    const void *group_scales;  // [count, rows, inputs / group]
+    const uint8_t *zeros;      // the same shape
+    const int32_t *order;      // [count, inputs], each a permutation
     // Where they go: `core_packed_bytes` from the start of a cache line, or NULL for the core's own
-    // memory. If `values` is NULL they are there already, and neither bias nor scales is read.
+    // memory. If `values` is NULL they are there already, and no other tensor is read.
     char *packed;
 } Weights;
 
