@@ -53,6 +53,7 @@ class OpenRankLink(RankMessage, frozen=True):
     rank_link: int
     transport: Transport
     heads: tuple[int, int]  # start and stop, among the whole model's KV heads
+    bounded_heads: tuple[int, int]  # the same for the bounded pool. One of the two may be empty
     address: str | None  # None: listen
 
 
@@ -66,6 +67,7 @@ class Send(RankMessage, frozen=True):
     rank_link: int
     number: int
     blocks: list[int]
+    bounded: bool = False
 
 
 class Receive(RankMessage, frozen=True):
@@ -73,6 +75,7 @@ class Receive(RankMessage, frozen=True):
     number: int
     count: int
     blocks: list[int] | None
+    bounded: bool = False
 
 
 class CloseRankLink(RankMessage, frozen=True):

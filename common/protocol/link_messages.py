@@ -7,8 +7,10 @@ class LinkHello(msgspec.Struct, tag="Hello", frozen=True):
     """This end has its staging buffers and is about to create the process group."""
 
     transport: str
-    block_bytes: int
+    block_bytes: int  # 0 if the link carries nothing of that pool
     max_blocks: int
+    bounded_block_bytes: int = 0
+    max_bounded_blocks: int = 0
     shares_memory: bool = False  # the one field in which the ends may differ
 
 
@@ -34,6 +36,7 @@ class Begin(TransferMessage, tag=True, frozen=True):
     """This end has a staging buffer ready, and posts the transfer as soon as the wire is free."""
 
     count: int
+    bounded: bool = False
 
 
 class Received(TransferMessage, tag=True, frozen=True):

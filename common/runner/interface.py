@@ -38,7 +38,15 @@ class HeadStore(BlockStore, Protocol):
         """The inverse of `gather_heads`. Other heads are left alone."""
 
 
-class Model(HeadStore, Protocol):
+class PoolStores(HeadStore, Protocol):
+    """A rank's pools. Its own methods are those of the paged one."""
+
+    @property
+    def bounded(self) -> HeadStore | None:
+        """The pool of windows or recurrent states, if the model has either."""
+
+
+class Model(PoolStores, Protocol):
     """One rank's part of a decoder, with its weights and its KV pool.
 
     Hidden states, logits and samples are whole, and the same bits on every rank.
@@ -47,10 +55,6 @@ class Model(HeadStore, Protocol):
     @property
     def kv_layout(self) -> str:
         """Names the element type and order within a block. Equal at every parallel size."""
-
-    @property
-    def bounded(self) -> HeadStore | None:
-        """The pool of windows or recurrent states, if the model has either."""
 
     def allocate_pool(self, num_blocks: int, bounded_blocks: int = 0) -> None:
         """Replace the pools. Their contents may be anything, NaN included."""
@@ -75,5 +79,5 @@ class Model(HeadStore, Protocol):
         """
 
 
-def bounded_block_bytes(model: Model) -> int:
+def bounded_block_bytes(model: PoolStores) -> int:
     return model.bounded.block_bytes if model.bounded else 0

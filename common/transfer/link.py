@@ -10,12 +10,11 @@ from msgspec.structs import replace
 
 from kvrelay.common.engine.links import LinkClosed, LinkEvent, LinkReady, TransferDone
 from kvrelay.common.protocol.link_messages import LinkHello
-from kvrelay.common.runner.interface import BlockStore
 from kvrelay.common.transfer.channel import PEER_CLOSED, Channel, LinkError, describe
 from kvrelay.common.transfer.device import Device
 from kvrelay.common.transfer.pipeline import Communicator, Pipeline, Transfer
 from kvrelay.common.transfer.shared import SharedPipeline, share_memory
-from kvrelay.common.transfer.staging import LinkStaging
+from kvrelay.common.transfer.staging import LinkParts, LinkStaging
 
 _GRACE_S = 1.0
 
@@ -23,7 +22,7 @@ _GRACE_S = 1.0
 class LinkResources(Protocol):
     """Provides the staging buffers and the communicator for a link's transport and device."""
 
-    def take_staging(self, channel: Channel, transport: str, store: BlockStore) -> LinkStaging: ...
+    def take_staging(self, channel: Channel, transport: str, size_bytes: int) -> LinkStaging: ...
 
     def return_staging(self, staging: LinkStaging) -> None: ...
 
@@ -47,12 +46,12 @@ class LinkEnd:
         address: str | None,
         resources: LinkResources,
         on_event: Callable[[LinkEvent], None],
-        store: BlockStore,
+        parts: LinkParts,
     ) -> None:
         """address: where to connect and send. None: receive, on the listening channel."""
         self.sends = address is not None
         self._id = link
-        self._store = store
+        self._parts = parts
         self._hello = hello
         self._channel = channel
         self._address = address
@@ -82,12 +81,13 @@ class LinkEnd:
     def enqueue(self, transfer: Transfer) -> None:
         """Queue a transfer. Its values come from a peer, so bad ones fail only the link."""
         number, count, blocks = transfer.number, transfer.count, transfer.blocks
+        part = self._parts[transfer.bounded]
         if number != self._next_number:
             self.fail(f"transfer {number} came where {self._next_number} was expected")
-        elif not 0 <= count <= self._hello.max_blocks:
-            self.fail(
-                f"transfer {number} has {count} blocks; the limit is {self._hello.max_blocks}"
-            )
+        elif part is None:
+            self.fail(f"transfer {number} is of a pool that this link does not carry")
+        elif not 0 <= count <= part.max_blocks:
+            self.fail(f"transfer {number} has {count} blocks; the limit is {part.max_blocks}")
         elif blocks is not None and len(blocks) != count:
             self.fail(f"transfer {number} has {count} blocks, but {len(blocks)} destinations")
         else:
@@ -182,29 +182,29 @@ class LinkEnd:
 
     def _open(self) -> Pipeline:
         channel, transport = self._channel, self._hello.transport
-        staging = self._staging = self._resources.take_staging(channel, transport, self._store)
+        size_bytes = self._parts.buffer_bytes
+        staging = self._staging = self._resources.take_staging(channel, transport, size_bytes)
         channel.send(self._hello)
         theirs = channel.expect(LinkHello)
         if replace(theirs, shares_memory=self._hello.shares_memory) != self._hello:
             raise LinkError(f"the ends differ: this one has {self._hello}, the other {theirs}")
         with self._unless_closed():
             self._hello_matched = True
-        block_bytes, capacity = self._hello.block_bytes, self._hello.max_blocks
         kind, memory = Pipeline, None
         if self._hello.shares_memory and theirs.shares_memory:
-            memory = share_memory(channel, self.sends, 2 * capacity * block_bytes)
+            memory = share_memory(channel, self.sends, 2 * size_bytes)
         if memory is not None:
-            kind, staging = SharedPipeline, LinkStaging(self._store, Device(), capacity, memory)
+            kind, staging = SharedPipeline, LinkStaging(Device(), size_bytes, memory)
         else:
             self._communicator = self._resources.make_communicator(
                 channel, transport, self.sends, staging
             )
             self._communicator.open()
         pipeline = kind(
-            channel, self._communicator, staging, self.sends, block_bytes,
+            channel, self._communicator, staging, self.sends, self._parts,
             self._unless_closed, self._done,
         )  # fmt: skip
-        pipeline.probe(block_bytes * capacity)
+        pipeline.probe()
         with self._unless_closed():
             self._ready = True
             self._on_event(LinkReady(self._id))

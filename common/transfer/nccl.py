@@ -21,9 +21,6 @@ from kvrelay.common.transfer.device import Device, DeviceStream, PairGroup, nccl
 from kvrelay.common.transfer.multicast import prepare_multicast
 from kvrelay.common.transfer.staging import LinkStaging
 
-# An allowance, not a measurement: a communicator's memory is outside torch's allocator.
-COMMUNICATOR_BYTES = 128 << 20
-
 # For checks only. NCCL refuses two ranks on one GPU unless it takes them to be on different hosts,
 # and then it sends through sockets.
 SHARE_GPU_VARIABLE = "KVRELAY_NCCL_SHARE_GPU"

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from kvrelay.common.protocol.link_messages import Begin, Checksum, Confirmed, Received
 from kvrelay.common.transfer.channel import Channel, LinkError, describe
-from kvrelay.common.transfer.staging import LinkStaging, StagingBuffer
+from kvrelay.common.transfer.staging import LinkParts, LinkStaging, StagingBuffer
 
 _PROBE_BYTES = 1 << 20
 _PROBE_NUMBER = -1
@@ -44,6 +44,7 @@ class Transfer:
     number: int
     count: int
     blocks: list[int] | None  # None: received into staging and left there
+    bounded: bool = False
 
 
 class Pipeline:
@@ -59,7 +60,7 @@ class Pipeline:
         communicator: Communicator | None,
         staging: LinkStaging,
         sends: bool,
-        block_bytes: int,
+        parts: LinkParts,
         lock_pool: Callable[[], AbstractContextManager[None]],
         on_done: Callable[[int, float], None],
     ) -> None:
@@ -71,7 +72,7 @@ class Pipeline:
         self._communicator = communicator
         self._buffers = staging.buffers
         self._sends = sends
-        self._block_bytes = block_bytes
+        self._parts = parts
         self._lock_pool = lock_pool
         self._on_done = on_done
         self._wire = _Turns(first=_PROBE_NUMBER)
@@ -79,9 +80,9 @@ class Pipeline:
         self._taking = threading.Lock()
         self._last_done_s = 0.0
 
-    def probe(self, most_bytes: int) -> None:
+    def probe(self) -> None:
         """Test the link with fresh random bytes, so that stale staging contents cannot pass."""
-        size, buffer = min(_PROBE_BYTES, most_bytes), self._buffers[0]
+        size, buffer = min(_PROBE_BYTES, self._parts.buffer_bytes), self._buffers[0]
         if self._sends:
             probe = torch.from_numpy(np.random.default_rng().integers(256, size=size, dtype="u1"))
             buffer.write(probe)
@@ -123,14 +124,16 @@ class Pipeline:
 
     def _move(self, transfer: Transfer, buffer: StagingBuffer) -> None:
         started_s = time.perf_counter()
+        part = self._parts[transfer.bounded]
+        assert part is not None
         if self._sends and transfer.blocks:
             with self._lock_pool():
-                buffer.gather(transfer.blocks)
-        data = buffer.wire_bytes(transfer.count * self._block_bytes)
-        self._exchange(Begin(transfer.number, transfer.count), data)
+                buffer.gather(part.store, transfer.blocks)
+        data = buffer.wire_bytes(transfer.count * part.store.block_bytes)
+        self._exchange(Begin(transfer.number, transfer.count, transfer.bounded), data)
         with self._reports.take(transfer.number), self._lock_pool():
             if not self._sends:
-                buffer.scatter(transfer.blocks or [])
+                buffer.scatter(part.store, transfer.blocks or [])
                 self._scattered(transfer.number)
             since_s = max(started_s, self._last_done_s)  # so that no time is counted twice
             self._last_done_s = time.perf_counter()
@@ -142,8 +145,8 @@ class Pipeline:
     def _expect_same(self, begin: Begin) -> None:
         if (theirs := self._channel.expect(Begin, begin.number)) != begin:
             raise LinkError(
-                f"the ends are out of step: transfer {begin.number} has {begin.count} blocks here, "
-                f"and {theirs.count} there"
+                f"the ends are out of step: transfer {begin.number} has {_cargo(begin)} here, "
+                f"and {_cargo(theirs)} there"
             )
 
     def _exchange(self, begin: Begin, data: Tensor) -> None:
@@ -164,6 +167,10 @@ class Pipeline:
         if len(data) and not self._sends:
             # A sender's abort can let the receive end on bytes that were never sent.
             channel.expect(Confirmed, number)
+
+
+def _cargo(begin: Begin) -> str:
+    return f"{begin.count} {'bounded' if begin.bounded else 'paged'} blocks"
 
 
 class _Turns:

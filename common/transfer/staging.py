@@ -1,8 +1,10 @@
-"""A link's staging buffers and streams, and the copies between them and the KV pool."""
+"""A link's staging buffers and streams, and the copies between them and the pools."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from itertools import groupby
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,56 +12,62 @@ from torch import Tensor
 from kvrelay.common.engine.links import DISCARD
 from kvrelay.common.runner.interface import BlockStore
 from kvrelay.common.transfer.device import Device, DeviceStream
+from kvrelay.common.transfer.sizes import MAX_BLOCKS
 
-BUFFER_BYTES = 64 << 20
-STAGING_BYTES = 2 * BUFFER_BYTES
-_MAX_BLOCKS = 1024
+_ALIGN_BYTES = 16
 
 
-def blocks_per_transfer(block_bytes: int) -> int:
-    return max(1, min(BUFFER_BYTES // block_bytes, _MAX_BLOCKS))
+@dataclass(frozen=True, slots=True)
+class LinkPart:
+    """What a link carries of one pool: whole blocks, or some heads of each."""
+
+    store: BlockStore
+    max_blocks: int  # in one transfer
+
+
+class LinkParts(NamedTuple):
+    """Indexed by whether a transfer is of the bounded pool. None: the link carries none of it."""
+
+    paged: LinkPart | None
+    bounded: LinkPart | None = None
+
+    @property
+    def buffer_bytes(self) -> int:
+        """The largest transfer. A shared buffer lies right after another, so this is aligned."""
+        most_bytes = max(part.max_blocks * part.store.block_bytes for part in self if part)
+        return -(-most_bytes // _ALIGN_BYTES) * _ALIGN_BYTES
 
 
 class LinkStaging:
     """Two buffers, so that one can be copied while the other is sent or received."""
 
-    def __init__(
-        self, store: BlockStore, device: Device, capacity: int, memory: Tensor | None = None
-    ) -> None:
-        """capacity: of each buffer, in blocks. memory: [2 * size_bytes] uint8, to use for both."""
-        self.size_bytes = capacity * store.block_bytes  # of each buffer
+    def __init__(self, device: Device, size_bytes: int, memory: Tensor | None = None) -> None:
+        """size_bytes: of each buffer. memory: [2 * size_bytes] uint8, to use for both."""
+        self.size_bytes = size_bytes
         self.wire_stream = device.new_stream()  # waits for NCCL, so no copy is queued on it
         copy_stream = device.new_stream()
         halves = (None, None) if memory is None else memory.chunk(2)
-        self.buffers = [StagingBuffer(store, device, copy_stream, capacity, h) for h in halves]
+        self.buffers = [StagingBuffer(device, copy_stream, size_bytes, half) for half in halves]
 
 
 class StagingBuffer:
     """Allocates only in `__init__` and `configure`. Methods return once the device has finished."""
 
     def __init__(
-        self,
-        store: BlockStore,
-        device: Device,
-        stream: DeviceStream,
-        capacity: int,
-        memory: Tensor | None = None,
+        self, device: Device, stream: DeviceStream, size_bytes: int, memory: Tensor | None = None
     ) -> None:
-        """capacity: in blocks. memory: [capacity * block_bytes] uint8, to use as the buffer."""
+        """memory: [size_bytes] uint8, to use as the buffer."""
         self._stream = stream
-        self._store = store
         self._device = device
         with device.use(stream):
-            self._host_ids = device.pinned(capacity, torch.int32)
-            self._ids = device.empty(capacity, torch.int32)
-            size = capacity * store.block_bytes
-            self._data = device.empty(size, torch.uint8) if memory is None else memory
+            self._host_ids = device.pinned(MAX_BLOCKS, torch.int32)
+            self._ids = device.empty(MAX_BLOCKS, torch.int32)
+            self._data = device.empty(size_bytes, torch.uint8) if memory is None else memory
         self._host_data: Tensor | None = None
         self._wire = self._data
 
-    def configure(self, through_host: bool, store: BlockStore) -> None:
+    def configure(self, through_host: bool) -> None:
         """through_host: the pool is on a GPU, and the transport can use only host memory."""
-        self._store = store
         if not through_host:
             self._wire = self._data
             return
@@ -72,22 +80,22 @@ class StagingBuffer:
         """[size] uint8: what is sent, or received into."""
         return self._wire[:size]
 
-    def gather(self, blocks: list[int]) -> None:
+    def gather(self, store: BlockStore, blocks: list[int]) -> None:
         with self._on_stream():
-            ids, data = self._select(blocks)
-            self._store.gather_blocks(ids, data)
+            ids, data = self._select(blocks, store.block_bytes)
+            store.gather_blocks(ids, data)
             self._to_wire(data.numel())
 
-    def scatter(self, blocks: list[int]) -> None:
+    def scatter(self, store: BlockStore, blocks: list[int]) -> None:
         start = 0
         for discarded, group in groupby(blocks, lambda block: block == DISCARD):
             run = list(group)
             if not discarded:
                 with self._on_stream():
-                    ids, data = self._select(run, start)
+                    ids, data = self._select(run, store.block_bytes, start)
                     self._from_wire(data.numel(), start)
-                    self._store.scatter_blocks(ids, data)
-            start += len(run) * self._store.block_bytes
+                    store.scatter_blocks(ids, data)
+            start += len(run) * store.block_bytes
 
     def write(self, source: Tensor) -> None:
         """Stage host bytes by the path that gathered blocks take."""
@@ -112,9 +120,9 @@ class StagingBuffer:
             finally:
                 self._stream.synchronize()
 
-    def _select(self, blocks: list[int], start: int = 0) -> tuple[Tensor, Tensor]:
+    def _select(self, blocks: list[int], block_bytes: int, start: int = 0) -> tuple[Tensor, Tensor]:
         """The blocks' ids on the device, and their bytes from `start` in the buffer."""
-        count, block_bytes = len(blocks), self._store.block_bytes
+        count = len(blocks)
         self._host_ids.numpy()[:count] = blocks
         self._device.copy(self._ids[:count], self._host_ids[:count])
         data = self._data[start : start + count * block_bytes]

@@ -194,8 +194,7 @@ def test_a_gpus_steps_follow_from_its_peak_rates():
         ("shape:qwen3-30b-a3b", 8, 1, {"gpu_memory_utilization": 0.5}),
     ],
 )
-def test_pools_and_transfers_have_their_real_sizes(model, size, workers, engine):
-    from kvrelay.common.transfer.staging import blocks_per_transfer
+def test_pools_have_their_real_sizes(model, size, workers, engine):
     from kvrelay.launch.gpu_plan import GpuPlanner
 
     planner = GpuPlanner(
@@ -207,9 +206,6 @@ def test_pools_and_transfers_have_their_real_sizes(model, size, workers, engine)
     )
     worker = named_gpu("h100", model, **engine).worker(size, workers, 8)
     assert f"about {round(worker.pool_tokens, -2):,} tokens" in planner.explain(planner.choose())
-    for block_bytes in (worker.token_bytes * 16, 64):
-        links = VirtualLinks(Events(), {}, worker.link, block_bytes, print)
-        assert links.max_blocks == blocks_per_transfer(block_bytes)
 
 
 def test_a_profile_takes_small_steps_from_the_decoder_and_large_ones_from_the_prefiller():

@@ -12,7 +12,7 @@ from kvrelay.common.models.partition import parallel_sizes
 from kvrelay.common.models.spec import ModelSpec
 from kvrelay.common.parallel.ranks import group_reserve_bytes
 from kvrelay.common.runner.pool_size import CONTEXT_BYTES, HEADROOM_BYTES
-from kvrelay.common.transfer.rank_links import worker_link_reserve_bytes
+from kvrelay.common.transfer.sizes import worker_link_reserve_bytes
 from kvrelay.settings import configs
 from kvrelay.settings.options import EngineOptions, WorkerOptions
 
@@ -86,7 +86,14 @@ class GpuPlanner:
         quantization = configs.quantization(engine)
         self._weight_bytes = {n: weight_bytes(spec, dtype, quantization, n) for n in self._sizes}
         self._token_bytes = {n: kv_bytes * token_kv_elements(spec, n) for n in self._sizes}
-        self._link_bytes = functools.cache(functools.partial(worker_link_reserve_bytes, spec))
+        self._link_bytes = functools.cache(
+            functools.partial(
+                worker_link_reserve_bytes,
+                spec,
+                block_size=engine.block_size,
+                element_bytes=kv_bytes,
+            )
+        )
         self._least_tokens = max(
             engine.max_model_len or 0, (engine.num_blocks or 0) * engine.block_size or LEAST_TOKENS
         )

@@ -71,7 +71,7 @@ class InProcessEngine:
         )
         # A colocated worker is never asked to open a link.
         block_bytes = whole_block_bytes(self._runner.model, config)
-        links = WorkerLinks(model.spec, [], block_bytes, 1, lambda _: None)
+        links = WorkerLinks(model.spec, [], *block_bytes, lambda _: None)
         self._worker = assemble_worker(
             self._runner, links, self._grammars, config, options, budgets, "colocated",
             self._send, self._woken.set, self._followers,
@@ -91,7 +91,8 @@ class InProcessEngine:
 
     def reset_prefix_cache(self) -> None:
         self._deliver()  # a sequence whose cancel still waited could publish blocks afterwards
-        self._worker.engine.scheduler.pool.forget_prefixes()
+        for pool in self._worker.engine.scheduler.pools:
+            pool.forget_prefixes()
 
     def close(self) -> None:
         self._grammars.close()

@@ -8,7 +8,6 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from kvrelay.common.checkpoint.formats import Quantization, format_in_memory
-from kvrelay.common.checkpoint.formats.fp8 import Fp8
 from kvrelay.common.config import (
     DEFAULT_GPU_MEMORY_UTILIZATION,
     DEFAULT_LOCAL_PREFILL_TOKENS,
@@ -22,6 +21,7 @@ from kvrelay.common.config import (
     RunnerConfig,
 )
 from kvrelay.common.errors import ConfigError
+from kvrelay.common.models.costs import element_bytes
 from kvrelay.common.models.cuts import Shard
 from kvrelay.common.models.partition import check_parallel_size
 from kvrelay.common.models.spec import DType, ModelSpec
@@ -46,13 +46,23 @@ _DTYPES: dict[str, DType | None] = {
     "float32": "float32",
     "float": "float32",
 }
-_FP8_METHODS = ("compressed-tensors", "fbgemm_fp8")  # with these, vLLM names a checkpoint's format
+# With these, vLLM names a checkpoint's format. Each has the labels of the formats that it may mean.
+_STORED_METHODS = {
+    "compressed-tensors": ("FP8", "int4", "NVFP4", "MXFP4"),
+    "fbgemm_fp8": ("FP8",),
+    "modelopt": ("FP8", "NVFP4"),
+    "modelopt_fp4": ("NVFP4",),
+    "modelopt_mixed": ("FP8", "NVFP4"),
+    "mxfp4": ("MXFP4",),
+    **dict.fromkeys(("awq", "awq_marlin"), ("AWQ int4",)),
+    **dict.fromkeys(("gptq", "gptq_marlin"), ("GPTQ int4",)),
+}
 _QUANTIZATIONS: dict[str | None, Quantization | None] = {
     None: None,
     "int8": "int8",
     "w8a8": "w8a8",
     "fp8": "fp8",
-    **dict.fromkeys(_FP8_METHODS, "fp8"),
+    **dict.fromkeys(_STORED_METHODS),
 }
 _KV_CACHE_DTYPES: dict[str, KvCacheDType] = {"auto": "auto", "fp8": "fp8", "fp8_e4m3": "fp8"}
 
@@ -62,7 +72,7 @@ def check_engine(engine: EngineOptions, worker: WorkerOptions, on_gpu: bool) -> 
     if engine.quantization not in _QUANTIZATIONS:
         raise ConfigError(
             f"--quantization {engine.quantization} is not supported: use int8, w8a8 or fp8 with "
-            "a 16-bit checkpoint. An FP8 checkpoint needs no flag"
+            "a 16-bit checkpoint. A quantized checkpoint needs no flag"
         )
     if engine.kv_cache_dtype not in _KV_CACHE_DTYPES:
         raise ConfigError(
@@ -183,11 +193,24 @@ def quantization(engine: EngineOptions) -> Quantization | None:
 
 def check_quantization(spec: ModelSpec, engine: EngineOptions) -> None:
     format_in_memory(spec.weight_format, quantization(engine))
-    if engine.quantization in _FP8_METHODS and not isinstance(spec.weight_format, Fp8):
+    meant, label = _STORED_METHODS.get(engine.quantization or ""), spec.weight_format.label
+    if meant and set(meant).isdisjoint((label or "").split(" and ")):
+        advice = "Leave the flag out" if label else "--quantization fp8 quantizes it while it loads"
         raise ConfigError(
             f"--quantization {engine.quantization} names a checkpoint's format, and this one is "
-            "not quantized. --quantization fp8 quantizes it while it loads"
+            f"{f'in {label}' if label else 'not quantized'}. {advice}"
         )
+
+
+def _made_at_load(spec: ModelSpec, engine: EngineOptions) -> Quantization | None:
+    """None also where the flag asks for what the checkpoint is in already."""
+    stored, asked = spec.weight_format, quantization(engine)
+    return None if format_in_memory(stored, asked) is stored else asked
+
+
+def gpu_kv_element_bytes(spec: ModelSpec, engine: EngineOptions) -> int:
+    dtype, cache = element_types(spec, engine)
+    return element_bytes(dtype if cache == "auto" else cache)
 
 
 def element_types(spec: ModelSpec, engine: EngineOptions) -> tuple[DType, KvCacheDType]:
@@ -206,6 +229,7 @@ def runner_config(
         kernels=engine.kernels,
         block_size=engine.block_size,
         num_blocks=engine.num_blocks,
+        num_bounded_blocks=engine.num_bounded_blocks,
         max_model_len=engine.max_model_len,
         max_rows=max(budget.max_running for budget in roles),
         max_step_tokens=max(budget.max_num_batched_tokens for budget in roles),
@@ -218,7 +242,7 @@ def runner_config(
         compile=engine.compile,
         shard=Shard(0, len(place.devices)),
         # An FP8 checkpoint's workers are alike, whether or not they were given the flag.
-        quantization=None if model.spec.weight_format.label else quantization(engine),
+        quantization=_made_at_load(model.spec, engine),
         kv_cache_dtype=_KV_CACHE_DTYPES[engine.kv_cache_dtype],
     )
 

@@ -124,6 +124,14 @@ class EngineOptions(Struct, frozen=True, kw_only=True):
     num_blocks: Annotated[
         int | None, _count("KV pool", "KV blocks in each worker. Default: sized from memory.")
     ] = None
+    num_bounded_blocks: Annotated[
+        int | None,
+        _count(
+            "KV pool",
+            "Blocks in each worker's pool of attention windows or recurrent states, for a model "
+            "that has one. Default: to suit the KV pool.",
+        ),
+    ] = None
     gpu_memory_utilization: Annotated[
         float | None,
         flag(

@@ -39,8 +39,10 @@ class TimedRunner:
         num_blocks: int,
         max_model_len: int,
         on_step_end: Callable[[], None],
+        bounded_blocks: int = 0,
     ) -> None:
         self.num_blocks, self.max_model_len = num_blocks, max_model_len
+        self.bounded_blocks = bounded_blocks
         self._events, self._step_times, self._on_step_end = events, step_times, on_step_end
         self._seeds: dict[int, int] = {}  # by row
         self._steps: deque[_Outcome] = deque()

@@ -12,12 +12,9 @@ from kvrelay.common.engine.links import (
     LinkReady,
     TransferDone,
 )
+from kvrelay.common.transfer.sizes import blocks_per_transfer
 from kvrelay.simulate.events import Events
 from kvrelay.simulate.machine import LinkSpeed
-
-# As `blocks_per_transfer` has them, whose module imports torch.
-_BUFFER_BYTES = 64 << 20
-_MAX_BLOCKS = 1024
 
 
 @dataclass(slots=True)
@@ -26,7 +23,7 @@ class Wire:
 
     receiver: "VirtualLinks"
     sender: "VirtualLinks | None" = None
-    sent: deque[tuple[int, int]] = field(default_factory=deque)  # number, blocks
+    sent: deque[tuple[int, int]] = field(default_factory=deque)  # number, bytes
     awaited: int = 0
     free_s: float = 0.0
 
@@ -41,9 +38,12 @@ class VirtualLinks:
         speed: LinkSpeed,
         block_bytes: int,
         on_event: Callable[[LinkEvent], None],
+        bounded_block_bytes: int = 0,
     ) -> None:
         self.block_bytes = block_bytes
-        self.max_blocks = max(1, min(_BUFFER_BYTES // block_bytes, _MAX_BLOCKS))
+        self.max_blocks = blocks_per_transfer(block_bytes)
+        self.bounded_block_bytes = bounded_block_bytes
+        self.max_bounded_blocks = blocks_per_transfer(bounded_block_bytes)
         self._events, self._wires, self._speed, self._on_event = events, wires, speed, on_event
         self._open: set[int] = set()
         self._out_free_s = self._in_free_s = 0.0
@@ -60,11 +60,14 @@ class VirtualLinks:
         for end in (self, wire.receiver):
             self._events.after(0.0, end._report, LinkReady(link))
 
-    def send(self, link: int, number: int, blocks: list[int]) -> None:
-        self._wires[link].sent.append((number, len(blocks)))
+    def send(self, link: int, number: int, blocks: list[int], bounded: bool = False) -> None:
+        block_bytes = self.bounded_block_bytes if bounded else self.block_bytes
+        self._wires[link].sent.append((number, len(blocks) * block_bytes))
         self._move(link)
 
-    def receive(self, link: int, number: int, count: int, blocks: list[int] | None) -> None:
+    def receive(
+        self, link: int, number: int, count: int, blocks: list[int] | None, bounded: bool = False
+    ) -> None:
         self._wires[link].awaited += 1
         self._move(link)
 
@@ -78,11 +81,10 @@ class VirtualLinks:
         sender, receiver = wire.sender, wire.receiver
         if sender is None or not (wire.sent and wire.awaited):
             return
-        number, blocks = wire.sent.popleft()
+        number, size_bytes = wire.sent.popleft()
         wire.awaited -= 1
         ready_s = max(self._events.now_s, wire.free_s)
         start_s = max(ready_s, sender._out_free_s, receiver._in_free_s)
-        size_bytes = blocks * self.block_bytes
         sender._out_free_s = start_s + size_bytes / sender._speed.bytes_per_s
         receiver._in_free_s = start_s + size_bytes / receiver._speed.bytes_per_s
         wire.free_s = max(sender._out_free_s, receiver._in_free_s) + self._speed.latency_s

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
 from kvrelay.common.config import Budget, Role, RunnerConfig
+from kvrelay.common.engine.bounded import BoundedPool
 from kvrelay.common.engine.engine import Engine
 from kvrelay.common.engine.grammars import Grammars
 from kvrelay.common.engine.links import Links
@@ -48,6 +49,9 @@ def assemble_worker(
         runner.model.share_cores(cores.ledger)
     else:
         cores = None
+    bounded = None
+    if runner.retention:
+        bounded = BoundedPool(runner.bounded_blocks, runner.retention, config.block_size)
     scheduler = Scheduler(
         BlockPool(runner.num_blocks),
         config.block_size,
@@ -55,6 +59,7 @@ def assemble_worker(
         config.max_rows,
         options.enable_prefix_caching,
         Pacer(time.monotonic, cores),
+        bounded,
     )
     steps = LockstepRunner(runner, followers) if followers else runner
     engine = Engine(scheduler, steps, grammars, options.scheduling_policy == "priority", send, wake)
@@ -87,6 +92,8 @@ def assemble_worker(
         lends_cores=cores is not None,
         blocks_total=runner.num_blocks,
         block_bytes=links.block_bytes,
+        bounded_blocks_total=runner.bounded_blocks,
+        bounded_block_bytes=links.bounded_block_bytes,
         max_model_len=runner.max_model_len,
         notices=tuple(all_notices(runner, followers)),
         followers=followers.ranks if followers else (),

@@ -22,6 +22,7 @@ from kvrelay.common.parallel.followers import Followers
 from kvrelay.common.parallel.messages import RankLinkCommand, Setup
 from kvrelay.common.parallel.rendezvous import RankLost
 from kvrelay.common.protocol.endpoint import ClusterKeys, Endpoint
+from kvrelay.common.transfer.sizes import worker_link_reserve_bytes
 from kvrelay.process.imports import import_torch
 from kvrelay.settings import configs
 from kvrelay.settings.operation import LogOptions
@@ -105,7 +106,7 @@ def _lead(
     from kvrelay.common.engine.grammars import Grammars
     from kvrelay.common.engine.loop import WorkerLoop
     from kvrelay.common.transfer.nccl import configure_nccl
-    from kvrelay.common.transfer.rank_links import RankLinks
+    from kvrelay.common.transfer.rank_links import RankLinks, whole_block_bytes
     from kvrelay.common.transfer.worker_links import WorkerLinks
     from kvrelay.worker.assembly import all_notices, assemble_worker
     from kvrelay.worker.rank import build_rank
@@ -140,9 +141,8 @@ def _lead(
     own = RankLinks(runner.model, config, host, on_rank_link_event)
     ranks: list[Callable[[RankLinkCommand], None]] = [own.execute]
     ranks += [partial(followers.tell, rank) for rank in range(1, config.shard.size)]
-    links = WorkerLinks(
-        spec.model.spec, ranks, own.block_bytes, own.max_blocks, loop.post_link_event
-    )
+    block_bytes = whole_block_bytes(runner.model, config)
+    links = WorkerLinks(spec.model.spec, ranks, *block_bytes, loop.post_link_event)
     worker = assemble_worker(
         runner, links, grammars, config, spec.engine, budgets, spec.role,
         loop.send, loop.wake, followers, cores,
@@ -162,7 +162,6 @@ def _lead(
 def reserved_bytes(spec: WorkerSpec) -> int:
     """The GPU memory that each rank leaves for its rank links and for its collectives."""
     from kvrelay.common.parallel.ranks import group_reserve_bytes
-    from kvrelay.common.transfer.rank_links import worker_link_reserve_bytes
 
     if not spec.place.on_gpu:
         return 0
@@ -170,7 +169,8 @@ def reserved_bytes(spec: WorkerSpec) -> int:
     named = {configs.given_parallel_size(spec.engine, spec.worker, r) for r in get_args(Role)}
     peer_sizes = {1, size, *spec.peer_sizes, *(n for n in parallel_sizes(model) if n in named)}
     links = configs.max_links(spec.worker, spec.peers)
-    link_bytes = worker_link_reserve_bytes(model, size, peer_sizes)
+    block_size, kv_bytes = spec.engine.block_size, configs.gpu_kv_element_bytes(model, spec.engine)
+    link_bytes = worker_link_reserve_bytes(model, size, peer_sizes, block_size, kv_bytes)
     return links * link_bytes + group_reserve_bytes(spec.place.devices)
 
 

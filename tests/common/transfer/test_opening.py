@@ -9,8 +9,6 @@ import pytest
 
 from kvrelay.common.engine.links import LinkReady
 from kvrelay.common.transfer.channel import Channel
-from kvrelay.common.transfer.pair_links import link_reserve_bytes
-from kvrelay.common.transfer.staging import BUFFER_BYTES, blocks_per_transfer
 from support.link_ends import HOST, PATIENCE_S, join, ship, until
 
 TOKEN = "0" * 32
@@ -184,6 +182,7 @@ def test_a_transfer_behind_a_stalled_one_does_not_put_off_its_deadline(make_end)
         (lambda end: end.receive(1, 0, -1, None), "the limit is"),
         (lambda end: end.receive(1, 0, 2, [0]), "but 1 destinations"),
         (lambda end: end.send(1, 0, [0]), "direction"),
+        (lambda end: end.receive(1, 0, 1, [0], True), "a pool that this link does not carry"),
     ],
 )
 def test_an_impossible_transfer_ends_the_link(make_end, call, cause):
@@ -198,8 +197,3 @@ def test_the_largest_transfer_fits(make_end):
     join(sender, receiver, 1)
     blocks = list(range(sender.max_blocks))
     ship(sender, receiver, 1, 0, blocks, blocks[::-1])
-
-
-@pytest.mark.parametrize("block_bytes", [8, 737_280, 2 << 20, BUFFER_BYTES + 8])
-def test_the_reserve_covers_the_staging(block_bytes):
-    assert 0 < 2 * blocks_per_transfer(block_bytes) * block_bytes < link_reserve_bytes()

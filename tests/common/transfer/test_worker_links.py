@@ -1,5 +1,6 @@
 """Links between workers of any sizes, whose ranks are pools in this process."""
 
+import functools
 import itertools
 import queue
 import random
@@ -9,12 +10,15 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from msgspec.structs import replace
 
-from kvrelay.common.engine.links import LinkClosed, LinkListening, LinkReady, TransferDone
+from kvrelay.common.engine.links import DISCARD, LinkClosed, LinkListening, LinkReady, TransferDone
 from kvrelay.common.models.cuts import Shard
 from kvrelay.common.parallel import messages as pm
+from kvrelay.common.transfer import link as link_module
+from kvrelay.common.transfer import sizes as link_sizes
 from kvrelay.common.transfer.link import LinkEnd
-from kvrelay.common.transfer.rank_links import RankLinks
+from kvrelay.common.transfer.rank_links import RankLinks, whole_block_bytes
 from kvrelay.common.transfer.worker_links import WorkerLinks
 from support.fake_nccl import Fabric, FakeGpu
 from support.link_ends import HOST, NO_DEADLINE_S, Events, until
@@ -22,10 +26,20 @@ from support.models.driving import config_for, described_model
 
 HEADS, HEAD_BYTES, BLOCKS = 6, 32, 8
 MODEL = described_model(32, 32, heads=12, kv_heads=HEADS, width=48)
+BOUNDED_HEAD_BYTES = 200
+
+
+def windowed_model(heads, window_heads):
+    """Its two pools have those numbers of heads."""
+    first, second = (described_model(32, 32, heads=12, kv_heads=n, width=48, window=window)
+                     for n, window in ((heads, 0), (window_heads, 8)))  # fmt: skip
+    return replace(first, spec=replace(first.spec, layers=first.spec.layers + second.spec.layers))
 
 
 class HeadPool:
-    """A `HeadStore`. On a fake GPU, each count of heads is a kernel of its own."""
+    """A `HeadStore`. On a fake GPU, each shape of block is a kernel of its own."""
+
+    bounded = None
 
     def __init__(self, data, gpu):
         self.data = data  # [blocks, heads, bytes]
@@ -40,12 +54,12 @@ class HeadPool:
 
     def gather_heads(self, blocks, heads, out):
         part = self.data[:, heads.start : heads.stop]
-        self._run(f"gather {len(heads)}", lambda: out.copy_(part[blocks].flatten(1)), blocks, out)
+        self._run(f"gather {part.shape}", lambda: out.copy_(part[blocks].flatten(1)), blocks, out)
 
     def scatter_heads(self, blocks, heads, data):
         part = self.data[:, heads.start : heads.stop]
-        rows = data.view(len(blocks), len(heads), HEAD_BYTES)
-        self._run(f"scatter {len(heads)}", lambda: part.index_put_((blocks,), rows), blocks, data)
+        rows = data.view(len(blocks), len(heads), part.shape[2])
+        self._run(f"scatter {part.shape}", lambda: part.index_put_((blocks,), rows), blocks, data)
 
     def _run(self, kernel, work, *arguments):
         self._gpu.launch(kernel, work, *arguments) if self._gpu else work()
@@ -54,34 +68,47 @@ class HeadPool:
 class Side:
     """A worker with nothing but pools and links. One thread plays its loop."""
 
-    def __init__(self, size, seed, fabric, timeout_s):
+    def __init__(self, model, size, seed, fabric, timeout_s):
         self.size, self.events = size, Events()
-        generator = torch.Generator().manual_seed(seed)
-        whole = torch.randint(256, (BLOCKS, HEADS, HEAD_BYTES), generator=generator).byte()
-        self._heads = [MODEL.spec.kv_heads.held_units(Shard(rank, size)) for rank in range(size)]
         self.gpus = [fabric and FakeGpu(fabric) for _ in range(size)]
-        self.pools = [HeadPool(whole[:, h], g) for h, g in zip(self._heads, self.gpus, strict=True)]
+        self._caches = [model.spec.pools.paged, model.spec.pools.bounded]
+        self._generator = torch.Generator().manual_seed(seed)
+        self.pools = self._deal(False, HEAD_BYTES)
+        if model.spec.pools.bounded:
+            for pool, bounded in zip(self.pools, self._deal(True, BOUNDED_HEAD_BYTES), strict=True):
+                pool.bounded = bounded
         self._calls = queue.SimpleQueue()
         self._ranks = []
         for rank, (pool, gpu) in enumerate(zip(self.pools, self.gpus, strict=True)):
-            config = config_for(MODEL, shard=Shard(rank, size))
+            config = config_for(model, shard=Shard(rank, size))
             self._ranks.append(RankLinks(pool, config, HOST, self.rank_link_event, gpu, timeout_s))
-        lead, commands = self._ranks[0], [rank.execute for rank in self._ranks]
-        self.links = WorkerLinks(
-            MODEL.spec, commands, lead.block_bytes, lead.max_blocks, self.events.put
-        )
+        commands, sizes = [rank.execute for rank in self._ranks], whole_block_bytes(pool, config)
+        self.links = WorkerLinks(model.spec, commands, *sizes, self.events.put)
         threading.Thread(target=self._loop, daemon=True).start()
 
     def __getattr__(self, method):
         return lambda *arguments: self._calls.put((getattr(self.links, method), arguments))
 
-    def holds(self, whole):
-        pairs = zip(self.pools, self._heads, strict=True)
-        return all(torch.equal(pool.data, whole[:, heads]) for pool, heads in pairs)
+    def holds(self, whole, bounded=False):
+        pairs = zip(self._data(bounded), self._heads(bounded), strict=True)
+        return all(torch.equal(data, whole[:, heads]) for data, heads in pairs)
 
-    def whole(self):
-        step = max(1, self.size // HEADS)
-        return torch.cat([pool.data for pool in self.pools[::step]], dim=1)
+    def whole(self, bounded=False):
+        step = max(1, self.size // self._caches[bounded].heads.units)
+        return torch.cat(self._data(bounded)[::step], dim=1)
+
+    def _deal(self, bounded, head_bytes):
+        shape = (BLOCKS, self._caches[bounded].heads.units, head_bytes)
+        whole = torch.randint(256, shape, generator=self._generator).byte()
+        pairs = zip(self._heads(bounded), self.gpus, strict=True)
+        return [HeadPool(whole[:, heads], gpu) for heads, gpu in pairs]
+
+    def _heads(self, bounded):
+        axis = self._caches[bounded].heads
+        return [axis.held_units(Shard(rank, self.size)) for rank in range(self.size)]
+
+    def _data(self, bounded):
+        return [(pool.bounded if bounded else pool).data for pool in self.pools]
 
     def shutdown(self):
         self._calls.put(None)
@@ -99,14 +126,20 @@ def transport(request):
 
 
 @pytest.fixture
-def make(transport):
+def make(make_on, transport):
+    return functools.partial(make_on, transport)
+
+
+@pytest.fixture
+def make_on():
     fabric, sides, seeds = Fabric(), [], itertools.count()
 
-    def make(size, timeout_s=NO_DEADLINE_S):
-        sides.append(Side(size, next(seeds), fabric if transport == "nccl" else None, timeout_s))
+    def make_on(transport, size, timeout_s=NO_DEADLINE_S, model=MODEL):
+        gpus = fabric if transport == "nccl" else None
+        sides.append(Side(model, size, next(seeds), gpus, timeout_s))
         return sides[-1]
 
-    yield make
+    yield make_on
     for side in sides:
         side.shutdown()
     fabric.destroy()
@@ -135,6 +168,63 @@ def test_every_rank_gets_its_own_heads_and_nothing_else_changes(make, transport,
         sender.events.done(7, number)
         receiver.events.done(7, number)
     assert receiver.holds(expected) and sender.holds(source)
+
+
+@pytest.fixture(params=["gloo", "shared memory", "nccl"])
+def wire(request, monkeypatch):
+    """The transport, with gloo once over TCP and once through shared memory."""
+    if request.param == "gloo":
+        monkeypatch.setattr(link_module, "share_memory", lambda *_: None)
+    return request.param.replace("shared memory", "gloo")
+
+
+@pytest.mark.parametrize(
+    ("heads", "sizes"), [((2, 12), (4, 1)), ((2, 12), (2, 4)), ((6, 1), (3, 2))], ids=str
+)
+def test_both_pools_travel_in_any_order_though_their_heads_differ(make_on, wire, heads, sizes):
+    sender, receiver = (make_on(wire, size, model=windowed_model(*heads)) for size in sizes)
+    for links in (sender.links, receiver.links):
+        assert links.block_bytes == heads[0] * HEAD_BYTES
+        assert links.bounded_block_bytes == heads[1] * BOUNDED_HEAD_BYTES
+    join(sender, receiver, 7, wire)
+    rng, pools = random.Random(0), [True, False, False, True, True, False, True]
+    source, expected = ([side.whole(), side.whole(True)] for side in (sender, receiver))
+    for number, bounded in enumerate(pools):
+        taken, given = rng.sample(range(BLOCKS), 3), rng.sample(range(BLOCKS), 3)
+        sender.send(7, number, taken, bounded)
+        receiver.receive(7, number, 3, [DISCARD, *given[1:]], bounded)
+        expected[bounded][given[1:]] = source[bounded][taken[1:]]
+    for number in range(len(pools)):
+        sender.events.done(7, number)
+        receiver.events.done(7, number)
+    for bounded in (False, True):
+        assert receiver.holds(expected[bounded], bounded) and sender.holds(source[bounded], bounded)
+
+
+def test_a_block_that_is_larger_than_a_buffer_travels_alone(make_on, wire, monkeypatch):
+    monkeypatch.setattr(link_sizes, "BUFFER_BYTES", 4 * 2 * HEAD_BYTES)
+    sender, receiver = (make_on(wire, size, model=windowed_model(2, 12)) for size in (1, 2))
+    assert (sender.links.max_blocks, sender.links.max_bounded_blocks) == (4, 1)
+    join(sender, receiver, 1, wire)
+    for block in range(BLOCKS):
+        sender.send(1, block, [block], True)
+        receiver.receive(1, block, 1, [block], True)
+    for block in range(BLOCKS):
+        receiver.events.done(1, block)
+    assert receiver.holds(sender.whole(True), True)
+    receiver.receive(1, BLOCKS, 2, [0, 1], True)
+    assert "the limit is 1" in receiver.events.closed(1)
+
+
+@pytest.mark.parametrize("bounded", [False, True])
+def test_ends_that_disagree_on_a_transfers_pool_both_close(make_on, wire, bounded):
+    sender, receiver = (make_on(wire, size, model=windowed_model(1, 2)) for size in (2, 1))
+    join(sender, receiver, 1, wire)
+    for number in range(2):  # a rank link with one pool pairs the first with the second
+        sender.send(1, number, [0], bounded != number)
+        receiver.receive(1, number, 1, [0], bounded == number)
+    errors = [side.events.closed(1) for side in (sender, receiver)]  # no transfer came first
+    assert all(errors) and "1 bounded blocks" in "".join(errors)
 
 
 def test_a_rank_that_fails_closes_the_link_at_both_ends_and_the_next_one_works(make, transport):
@@ -208,7 +298,7 @@ def test_ends_that_were_told_different_sizes_do_not_open(make, transport):
 def script():
     """Three ranks that only record their commands, with rank links 0 to 2 to a one-rank worker."""
     commands, events = [], []
-    links = WorkerLinks(MODEL.spec, [commands.append] * 3, 1, 4, events.append)
+    links = WorkerLinks(MODEL.spec, [commands.append] * 3, 1, 0, events.append)
     return SimpleNamespace(
         links=links, hear=links.rank_link_event, commands=commands, events=events
     )
@@ -219,7 +309,7 @@ def test_rank_links_open_in_turn_and_early_transfers_wait_for_the_last(script):
     script.links.send(9, 0, [5])
     for rank_link, address in enumerate("abc"):
         assert script.commands[rank_link:] == [
-            pm.OpenRankLink(rank_link, "nccl", (2 * rank_link, 2 * rank_link + 2), address)
+            pm.OpenRankLink(rank_link, "nccl", (2 * rank_link, 2 * rank_link + 2), (0, 0), address)
         ]
         assert script.events == []
         script.hear(LinkReady(rank_link))
@@ -239,6 +329,8 @@ def test_a_link_reports_only_what_is_true_of_every_rank_link(script):
             assert script.events == []
             script.hear(event(rank_link))
         assert script.events.pop() == whole
+        if whole == LinkReady(9):
+            script.links.receive(9, 0, 1, [5])
     assert script.commands[-2:] == [pm.CloseRankLink(0), pm.CloseRankLink(1)]
 
 
@@ -251,3 +343,35 @@ def test_closing_a_link_that_is_opening_opens_no_more_of_it(script):
     assert script.commands[1:] == [pm.CloseRankLink(0)] and script.events == []
     script.hear(LinkClosed(0, "the other end closed the link or died"))
     assert script.events == [LinkClosed(9, None)]
+
+
+def test_each_rank_link_numbers_its_own_transfers_and_they_are_reported_in_order():
+    commands, events = [], []
+    links = WorkerLinks(windowed_model(1, 2).spec, [commands.append], 1, 1, events.append)
+    links.listen(0, "gloo", 2)
+    assert [(c.heads, c.bounded_heads) for c in commands] == [((0, 1), (0, 1)), ((0, 0), (1, 2))]
+    for rank_link in (0, 1):
+        links.rank_link_event(LinkReady(rank_link))
+    commands.clear()
+    for number, bounded in enumerate([False, True, False]):
+        links.receive(0, number, 1, None, bounded)
+    assert [(c.rank_link, c.number) for c in commands] == [(0, 0), (0, 1), (1, 0), (0, 2)]
+    for number in range(3):
+        links.rank_link_event(TransferDone(0, number, 0.1))
+    assert events[1:] == [TransferDone(0, 0, 0.1)]
+    links.rank_link_event(TransferDone(1, 0, 0.2))
+    assert events[2:] == [TransferDone(0, 1, 0.2), TransferDone(0, 2, 0.1)]
+
+
+@pytest.mark.parametrize(
+    ("number", "bounded", "cause"), [(1, False, "where 0 was expected"), (0, True, "model lacks")]
+)
+def test_an_impossible_transfer_closes_every_rank_link(script, number, bounded, cause):
+    script.links.listen(9, "gloo", 1)
+    for rank_link in range(3):
+        script.hear(LinkReady(rank_link))
+    script.links.receive(9, number, 1, None, bounded)
+    assert script.commands[-3:] == [pm.CloseRankLink(rank_link) for rank_link in range(3)]
+    for rank_link in range(3):
+        script.hear(LinkClosed(rank_link, None))
+    assert cause in script.events[-1].error
