@@ -13,10 +13,10 @@ from kvrelay.common.config import Budget
 from kvrelay.common.engine.bounded import BoundedPool
 from kvrelay.common.engine.fair_shares import FairShares
 from kvrelay.common.engine.pool import BlockPool
+from kvrelay.common.engine.prefixes import Prefixes
 from kvrelay.common.engine.prompt_order import may_pass
 from kvrelay.common.engine.sequence import Family, Sequence, State
 from kvrelay.common.engine.step import StepPlan, StepResult
-from kvrelay.common.protocol.retention import checkpoint_blocks
 
 LOOKAHEAD = 64  # how far down the queue a sequence can be and still pass its head
 
@@ -49,12 +49,6 @@ class _Headroom(NamedTuple):
         return self.paged > other.paged or self.bounded > other.bounded
 
 
-class _Prefix(NamedTuple):
-    borrowed: int  # full blocks that the sequence's family holds
-    hits: list[int]  # cached blocks that follow those, as far as the sequence can skip them
-    seen: int  # all the leading blocks that this worker has, skipped or not
-
-
 class Admission:
     def __init__(
         self,
@@ -76,6 +70,7 @@ class Admission:
         self.in_flight: deque[Step] = deque()
         self.preemptions = 0
         self._caching = caching
+        self._prefixes = Prefixes(pool, bounded, block_size, caching)
         self._clock = clock
         self._shares = FairShares(pool.total * block_size)
         self._sharing: dict[Family, None] = {}  # those that hold blocks
@@ -104,7 +99,7 @@ class Admission:
 
     def share_prompt(self, source: Sequence) -> None:
         """If the source has the prompt's KV, keep it for the other choices of its job."""
-        family, tokens = source.family, self._shared_tokens(source)
+        family, tokens = source.family, self._prefixes.shared_tokens(source)
         if family.blocks is None and len(family.choices) > 1 and source.computed >= tokens:
             family.bounded = source.bounded and source.bounded.share_checkpoint()
             family.blocks = source.blocks[: -(-tokens // self.block_size)]
@@ -214,7 +209,7 @@ class Admission:
         for family in self._sharing:
             if all(s.sort_key > edge for s in family.choices.values()):
                 held.update(family.blocks or ())
-        for block in self._cached_prefix(head).hits:
+        for block in self._prefixes.find(head).hits:
             del held[block]  # the head would hold it again
         room = self._headroom().paged + len(worse) + self.pool.count_freed(held)
         fits = self._blocked[head][1] <= room
@@ -249,7 +244,7 @@ class Admission:
         blocked = self._blocked.get(sequence)
         if num_admitted and blocked and not headroom.exceeds(blocked[0]):
             return False  # matching a long prompt again at every step would slow decoding
-        borrowed, hits, seen = self._cached_prefix(sequence)
+        borrowed, hits, seen = self._prefixes.find(sequence)
         start = borrowed + len(hits)
         holding = self.bounded and self.bounded.holding(sequence, start, seen, self._caching)
         new_blocks = self._wanted_blocks(sequence) - start
@@ -260,7 +255,7 @@ class Admission:
                 return self._admit(sequence)
             return False
         self._dequeue(sequence)
-        self._take_prefix(sequence, borrowed, hits)
+        self._prefixes.take(sequence, borrowed, hits)
         sequence.blocks += [self.pool.allocate() for _ in range(new_blocks)]
         if holding:
             holding.take()
@@ -278,53 +273,19 @@ class Admission:
         sequence.hooks.admitted(sequence)
         return True
 
-    def _take_prefix(self, sequence: Sequence, borrowed: int, hits: list[int]) -> None:
-        shared = sequence.family.blocks
-        self.pool.hold(hits)
-        sequence.blocks = (shared or [])[:borrowed] + hits
-        sequence.borrowed, sequence.published = borrowed, len(sequence.blocks)
-        sequence.computed = len(sequence.blocks) * self.block_size
-        if shared is not None and not hits and self.bounded is None:
-            # It has all the prompt's KV but the last token's, once it has copied a partial block.
-            sequence.computed = sequence.prompt_len - 1
-            sequence.decoding = not sequence.output
-            if len(shared) > borrowed:
-                sequence.copy_from = shared[-1]
-                self.pool.hold(shared[-1:])
-        sequence.scheduled = sequence.computed
-
     def _headroom(self) -> _Headroom:
         """One spare block for each admitted sequence keeps a new one from being preempted soon."""
         admitted, step_tokens = self.num_admitted, self.budget.max_num_batched_tokens
         bounded = self.bounded.headroom(admitted, step_tokens) if self.bounded else 0
         return _Headroom(self.pool.available - admitted, bounded)
 
-    def _shared_tokens(self, sequence: Sequence) -> int:
-        """Of the prompt, what a job's choices have in common."""
-        if self.bounded is None:
-            return sequence.prompt_len - 1
-        return checkpoint_blocks(sequence.prompt_len, self.block_size) * self.block_size
-
     def _wanted_blocks(self, sequence: Sequence) -> int:
         decodes_here = sequence.length + 1 < sequence.stop_at
         return -(-(sequence.length + decodes_here) // self.block_size)
 
-    def _cached_prefix(self, sequence: Sequence) -> _Prefix:
-        size = self.block_size
-        borrowed = 0 if sequence.family.blocks is None else self._shared_tokens(sequence) // size
-        if not self._caching or sequence.prompt_logprobs is not None:
-            return _Prefix(borrowed, [], borrowed)
-        # The worker that prefills must compute at least the last token, to have its logits.
-        usable = (sequence.length - (not sequence.remote)) // size
-        hits = self.pool.match(sequence.block_keys(borrowed, usable, size))
-        seen = borrowed + len(hits)
-        if self.bounded and not sequence.remote:  # a hand-over brings the bounded blocks
-            del hits[self.bounded.resumable(sequence, seen) - borrowed :]
-        return _Prefix(borrowed, hits, seen)
-
     def _enqueue(self, sequence: Sequence) -> None:
         sequence.state = State.WAITING
-        borrowed, hits, _ = self._cached_prefix(sequence)
+        borrowed, hits, _ = self._prefixes.find(sequence)
         uncached = sequence.length - (borrowed + len(hits)) * self.block_size
         # At least a block, so that no flow of cached prompts can pass another for ever.
         sequence.uncached = sequence.patience = max(uncached, self.block_size)

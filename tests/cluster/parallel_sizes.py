@@ -47,7 +47,7 @@ def arrange(cluster, prefill_size, decode_size):
     cluster.wait_ready(2)
 
 
-def assert_hand_over_matches_transformers(cluster, prompt):
+def assert_hand_over_matches_transformers(cluster, prompt, bounded_blocks=0):
     """The decode worker computes none of the prompt, so all rests on the KV that it was sent."""
     (before,) = cluster.workers("decode")
     assert_greedy_matches(cluster, prompt, 24)
@@ -55,5 +55,6 @@ def assert_hand_over_matches_transformers(cluster, prompt):
     (after,) = cluster.workers("decode")
     assert after["tokens_prefilled"] == before["tokens_prefilled"]
     blocks = -(-len(prompt) // after["block_size"])
-    assert after["kv_bytes_received"] - before["kv_bytes_received"] == blocks * after["block_bytes"]
+    size_bytes = blocks * after["block_bytes"] + bounded_blocks * after["bounded_block_bytes"]
+    assert after["kv_bytes_received"] - before["kv_bytes_received"] == size_bytes
     assert {worker["block_bytes"] for worker in cluster.workers()} == {after["block_bytes"]}

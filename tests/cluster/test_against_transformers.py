@@ -2,16 +2,16 @@
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
 from support.cluster import Cluster
-from support.models.checkpoints import fp8_checkpoint, tiny_checkpoint
+from support.models.checkpoints import fp8_checkpoint, oracle_model, tiny_checkpoint
 
 
 def assert_greedy_matches(cluster, prompt, max_tokens, oracle=None):
     choice = cluster.complete(prompt, max_tokens, logprobs=0)["choices"][0]
     output = choice["token_ids"]
-    model = AutoModelForCausalLM.from_pretrained(oracle or cluster.model, dtype=torch.float32)
+    model = oracle_model(oracle or cluster.model)
     with torch.no_grad():
         logits = model(torch.tensor([prompt + output])).logits[0, len(prompt) - 1 : -1]
     known_ids = len(AutoTokenizer.from_pretrained(cluster.model))

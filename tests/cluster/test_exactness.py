@@ -20,8 +20,8 @@ _dice = random.Random(0)
 PROMPTS = [[_dice.randrange(4, TOKENIZER_SIZE) for _ in range(n)] for n in (1, 15, 16, 33, 70, 129)]
 
 
-def engine(**options):
-    model = resolve_model(str(tiny_checkpoint("llama")))
+def engine(family="llama", **options):
+    model = resolve_model(str(tiny_checkpoint(family)))
     return contextlib.closing(InProcessEngine(model, EngineOptions(device="cpu", **options)))
 
 

@@ -116,7 +116,7 @@ class Client:
 
         def clean():
             now = self.describe()
-            gauges = ("running", "waiting", "blocks_held", "transfers")
+            gauges = ("running", "waiting", "blocks_held", "bounded_blocks_held", "transfers")
             return not now["requests_open"] and not any(
                 w[g] for w in now["workers"] for g in gauges
             )
