@@ -5,6 +5,7 @@ prefill tile for the others. A program attends for one work item (see `attention
 KV head. The last of a tile's splits to finish merges them, which saves a launch.
 """
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -36,15 +37,22 @@ from kvrelay.kernels.gpu.tiling import Gpu, Splitting, Tile, dot_width, power_of
 from kvrelay.kernels.interface import Batch
 
 _COUNTERS = 1 << 14
+_LOG2_E = tl.constexpr(math.log2(math.e))
 
 
-@triton.jit(do_not_specialize=["table_width"], do_not_specialize_on_alignment=["tables_ptr"])
+@triton.jit(
+    do_not_specialize=["table_width"],
+    do_not_specialize_on_alignment=["tables_ptr", "sinks_ptr", "kv_scales_ptr"],
+)
 def _attention_kernel(
     queries_ptr,
     cache_ptr,
     out_ptr,
+    sinks_ptr,  # may be None, as may kv_scales_ptr
+    kv_scales_ptr,
+    scale,  # makes a product of q and k a base-2 score
     items_ptr,
-    partials_ptr,  # [programs, ROWS, HEAD_DIM]: attention over one split; None if none is split
+    partials_ptr,  # [programs, ROWS, VALUE_DIM]: attention over one split; None if none is
     log_totals_ptr,  # [programs, ROWS]: log2 of that split's summed weights
     counters_ptr,  # [programs]: at a tile's first split, those finished; 0 between launches
     tables_ptr,
@@ -52,8 +60,10 @@ def _attention_kernel(
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,  # less than HEAD_DIM in a latent cache
     BLOCK_SIZE: tl.constexpr,
-    DIMS: tl.constexpr,
+    DIMS: tl.constexpr,  # holds VALUE_DIM
+    END_DIMS: tl.constexpr,  # holds the rest of a latent key
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     WINDOW: tl.constexpr,
@@ -71,54 +81,70 @@ def _attention_kernel(
 
     rows = first_row + tl.arange(0, ROWS)
     dims = tl.arange(0, DIMS)[None, :]
-    first_token = tl.load(item_ptr + FIRST_TOKEN).to(tl.int64)
-    base = (first_token * KV_HEADS + kv_head) * (GROUP * HEAD_DIM)
-    offsets = _row_offsets(rows, KV_HEADS, GROUP, HEAD_DIM)[:, None] + dims
-    mask = (rows[:, None] < stop_row) & (dims < HEAD_DIM)
-    queries = tl.load(queries_ptr + base + offsets, mask, other=0.0)
-    positions = tl.load(item_ptr + POSITION) + rows // GROUP
+    first_head = (tl.load(item_ptr + FIRST_TOKEN).to(tl.int64) * KV_HEADS + kv_head) * GROUP
+    queries_ptr += first_head * HEAD_DIM
+    offsets, in_tile = _row_offsets(rows, KV_HEADS, GROUP, HEAD_DIM)[:, None], rows < stop_row
+    queries = tl.load(queries_ptr + (offsets + dims), in_tile[:, None] & (dims < VALUE_DIM), 0.0)
+    query_ends = queries  # not read unless the cache is latent
+    if VALUE_DIM < HEAD_DIM:
+        ends = VALUE_DIM + tl.arange(0, END_DIMS)[None, :]
+        query_ends = tl.load(
+            queries_ptr + (offsets + ends), in_tile[:, None] & (ends < HEAD_DIM), 0
+        )
+    if kv_scales_ptr is not None:
+        scale *= tl.load(kv_scales_ptr)
+    position = tl.load(item_ptr + POSITION)
     table_ptr = tables_ptr + tl.load(item_ptr + TABLE).to(tl.int64) * table_width
     head_ptr = cache_ptr + kv_head * (BLOCK_SIZE * HEAD_DIM)
+    positions, oldest = position + rows // GROUP, position + 1 - WINDOW
+    query = (queries, query_ends, positions, oldest, scale, head_ptr, table_ptr)
 
-    weighted = tl.full((ROWS, DIMS), 0.0, tl.float32)
     row_max = tl.full((ROWS,), INITIAL_MAX, tl.float32)
     total = tl.full((ROWS,), 0.0, tl.float32)
+    if sinks_ptr is not None:
+        # A sink is a key with no value, which comes before all others. So the first split has it.
+        has_sink = tl.load(item_ptr + SPLIT) == 0
+        sinks = tl.load(sinks_ptr + kv_head * GROUP + rows % GROUP) * _LOG2_E
+        row_max = tl.where(has_sink, tl.maximum(sinks, row_max), row_max)
+        total = tl.where(has_sink, 1.0, total)
+    softmax = (tl.full((ROWS, DIMS), 0.0, tl.float32), row_max, total)
     done = tl.load(item_ptr + FIRST_KEY)
     if not ONE_LOOP:
         if WINDOW:
             in_all_windows = tl.load(item_ptr + FIRST_UNMASKED)
-            weighted, row_max, total = attend_keys(
-                queries, positions, weighted, row_max, total, head_ptr, table_ptr,
-                done, in_all_windows,
-                KV_HEADS, HEAD_DIM, BLOCK_SIZE, DIMS, KEYS // 2, WINDOW, HAS_FP8, MASKED=True,
+            softmax = attend_keys(
+                query, softmax, done, in_all_windows,
+                KV_HEADS, HEAD_DIM, VALUE_DIM, BLOCK_SIZE, KEYS // 2, WINDOW, HAS_FP8, MASKED=True,
             )  # fmt: skip
             done = in_all_windows
         diagonal = tl.load(item_ptr + STOP_UNMASKED)
-        weighted, row_max, total = attend_keys(
-            queries, positions, weighted, row_max, total, head_ptr, table_ptr, done, diagonal,
-            KV_HEADS, HEAD_DIM, BLOCK_SIZE, DIMS, KEYS, WINDOW, HAS_FP8, MASKED=False,
+        softmax = attend_keys(
+            query, softmax, done, diagonal,
+            KV_HEADS, HEAD_DIM, VALUE_DIM, BLOCK_SIZE, KEYS, WINDOW, HAS_FP8, MASKED=False,
         )  # fmt: skip
         done = diagonal
     # Along the diagonal a shorter step wastes less, and leaves registers for the masks.
     weighted, row_max, total = attend_keys(
-        queries, positions, weighted, row_max, total, head_ptr, table_ptr,
-        done, tl.load(item_ptr + STOP_KEY),
-        KV_HEADS, HEAD_DIM, BLOCK_SIZE, DIMS, KEYS if ONE_LOOP else KEYS // 2,
+        query, softmax, done, tl.load(item_ptr + STOP_KEY),
+        KV_HEADS, HEAD_DIM, VALUE_DIM, BLOCK_SIZE, KEYS if ONE_LOOP else KEYS // 2,
         WINDOW, HAS_FP8, MASKED=True,
     )  # fmt: skip
     # Padding sees no key, and a row may see none of a split's.
     attended = weighted / tl.where(total == 0, 1.0, total)[:, None]
+    if kv_scales_ptr is not None:
+        attended *= tl.load(kv_scales_ptr + (0 if VALUE_DIM < HEAD_DIM else 1))
+    out_ptr += first_head * VALUE_DIM
     # A load that the compiler cannot match with the first, so that the rows' offsets and masks are
     # computed again and take no registers in the loops.
     rows = tl.load(item_ptr + FIRST_ROW, cache_modifier=".ca") + tl.arange(0, ROWS)
-    mask = (rows[:, None] < stop_row) & (dims < HEAD_DIM)
+    mask = (rows[:, None] < stop_row) & (dims < VALUE_DIM)
     splits = tl.load(item_ptr + NUM_SPLITS)
     if splits == 1:
-        out_offsets = _row_offsets(rows, KV_HEADS, GROUP, HEAD_DIM)[:, None] + dims
-        tl.store(out_ptr + base + out_offsets, attended, mask)
+        out_offsets = _row_offsets(rows, KV_HEADS, GROUP, VALUE_DIM)[:, None] + dims
+        tl.store(out_ptr + out_offsets, attended, mask)
     elif partials_ptr is not None:
         slots = program * ROWS + tl.arange(0, ROWS)
-        tl.store(partials_ptr + slots[:, None] * HEAD_DIM + dims, attended, mask)
+        tl.store(partials_ptr + slots[:, None] * VALUE_DIM + dims, attended, mask)
         tl.store(log_totals_ptr + slots, row_max + tl.log2(total), rows < stop_row)
         first = program - tl.load(item_ptr + SPLIT) * KV_HEADS
         # One thread runs the atomic. The barrier puts every thread's stores before its release.
@@ -128,9 +154,9 @@ def _attention_kernel(
             for row in range(first_row, stop_row, MERGE_ROWS):
                 slot = first * ROWS + row - first_row
                 _merge(
-                    partials_ptr + slot * HEAD_DIM, log_totals_ptr + slot, out_ptr + base,
+                    partials_ptr + slot * VALUE_DIM, log_totals_ptr + slot, out_ptr,
                     splits, row, stop_row,
-                    KV_HEADS, GROUP, HEAD_DIM, DIMS, KV_HEADS * ROWS, MERGE_SPLITS, MERGE_ROWS,
+                    KV_HEADS, GROUP, VALUE_DIM, DIMS, KV_HEADS * ROWS, MERGE_SPLITS, MERGE_ROWS,
                 )  # fmt: skip
 
 
@@ -207,12 +233,12 @@ class _Launch:
 
 
 class PlannedAttention:
-    """Attention for one batch, in any layer that has these shapes and this window.
+    """Attention for one batch, in any layer of a pool that has these shapes and this window.
 
     With `deterministic`, one loop of one compiled kernel reads every token's keys in the same
     steps, counted from position 0, whether the token is decoded or is anywhere in a chunk.
 
-    queries: [T, heads, head_dim]. cache: [blocks, 2, kv_heads, block_size, head_dim].
+    queries: [T, heads, head_dim]. cache: [blocks, parts, kv_heads, block_size, head_dim].
     """
 
     def __init__(
@@ -221,11 +247,13 @@ class PlannedAttention:
         cache: Tensor,
         batch: Batch,
         window: int,
+        latent_rank: int,
         gpu: Gpu,
         counters: Tensor,
         deterministic: bool,
     ) -> None:
         _, _, kv_heads, block_size, head_dim = cache.shape
+        value_dim = latent_rank or head_dim
         group, widens = queries.shape[1] // kv_heads, cache.itemsize == 1
         self._batch, self._counters, self._deterministic = batch, counters, deterministic
         self._most_keys = batch.block_tables.shape[1] * block_size
@@ -233,14 +261,16 @@ class PlannedAttention:
             "KV_HEADS": kv_heads,
             "GROUP": group,
             "HEAD_DIM": head_dim,
+            "VALUE_DIM": value_dim,
             "BLOCK_SIZE": block_size,
-            "DIMS": dot_width(head_dim),
+            "DIMS": dot_width(value_dim),
+            "END_DIMS": dot_width(head_dim - value_dim),
             "WINDOW": window,
             "HAS_FP8": gpu.has_fp8 and cache.dtype == torch.float8_e4m3fn,
         }
         self._launches: list[_Launch] = []
 
-        tile = tiling.decode_tile(gpu, group, head_dim, queries.itemsize)
+        tile = tiling.decode_tile(gpu, group, value_dim, queries.itemsize)
         few, longest = tile.rows // group, max(batch.longest_chunk, 1)
         if deterministic or (len(batch.rows) == 1 and longest > few):
             few = 0
@@ -250,21 +280,29 @@ class PlannedAttention:
                 tile,
                 tiling.decode_splitting(gpu, kv_heads),
                 ONE_LOOP=True,
-                **_merge_shape(tile, power_of_two(group), head_dim, per_thread=32),
-                maxnreg=tiling.decode_registers(tile, head_dim),
+                **_merge_shape(tile, power_of_two(group), value_dim, per_thread=32),
+                maxnreg=tiling.decode_registers(tile, value_dim),
             )
         if longest > few:
-            tile = tiling.prefill_tile(gpu, head_dim, queries.itemsize, deterministic, widens)
+            tile = tiling.prefill_tile(gpu, value_dim, queries.itemsize, deterministic, widens)
             self._plan(
                 range(few + 1, longest + 1),
                 tile,
                 tiling.prefill_splitting(gpu, kv_heads),
-                ONE_LOOP=deterministic,
-                **_merge_shape(tile, 32, head_dim, per_thread=64),
+                ONE_LOOP=deterministic or value_dim > tiling.WIDE_HEAD,
+                **_merge_shape(tile, min(tile.rows, 32), value_dim, per_thread=64),
             )
 
-    def __call__(self, queries: Tensor, cache: Tensor) -> Tensor:
-        out = torch.empty_like(queries)
+    def __call__(
+        self,
+        queries: Tensor,
+        cache: Tensor,
+        scale: float | None = None,
+        sinks: Tensor | None = None,
+        kv_scales: Tensor | None = None,
+    ) -> Tensor:
+        out = queries.new_empty((*queries.shape[:2], self._constants["VALUE_DIM"]))
+        scale = queries.shape[2] ** -0.5 if scale is None else scale
         for one in self._launches:
             launch.launch(
                 _attention_kernel,
@@ -272,6 +310,9 @@ class PlannedAttention:
                 queries,
                 as_bytes(cache),
                 out,
+                sinks,
+                kv_scales,
+                _LOG2_E.value * scale,
                 *one.arguments,
                 **one.constants,
             )
@@ -304,6 +345,6 @@ class PlannedAttention:
             return None, None, None
         programs = max(items.split_items, 1) * self._constants["KV_HEADS"]
         assert programs <= len(self._counters)
-        shape = (programs, tile.rows, self._constants["HEAD_DIM"])
+        shape = (programs, tile.rows, self._constants["VALUE_DIM"])
         partials = items.fields.new_empty(shape, dtype=torch.float32)
         return partials, partials.new_empty(shape[:2]), self._counters

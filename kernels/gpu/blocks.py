@@ -27,21 +27,23 @@ def _copy_blocks_kernel(
     first_head,
     num_heads,
     LAYERS: tl.constexpr,
+    PARTS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_WORDS: tl.constexpr,
     ALIGNMENT: tl.constexpr,
     WORDS: tl.constexpr,
     GATHER: tl.constexpr,
 ):
-    index = tl.program_id(0).to(tl.int64)
-    words = tl.program_id(1) * WORDS + tl.arange(0, WORDS)
-    half = words // HEAD_WORDS // num_heads  # a layer's keys, or its values
+    pieces = (num_heads * (PARTS * LAYERS * HEAD_WORDS) + WORDS - 1) // WORDS
+    index = (tl.program_id(0) // pieces).to(tl.int64)
+    words = tl.program_id(0) % pieces * WORDS + tl.arange(0, WORDS)
+    part = words // HEAD_WORDS // num_heads  # a layer's keys, its values, or its state
     head = first_head + words // HEAD_WORDS % num_heads
-    mask = half < 2 * LAYERS
-    layer_block = (half // 2).to(tl.int64) * pool_blocks + tl.load(blocks_ptr + index)
-    pooled_head = (layer_block * 2 + half % 2) * KV_HEADS + head
+    mask = part < PARTS * LAYERS
+    layer_block = (part // PARTS).to(tl.int64) * pool_blocks + tl.load(blocks_ptr + index)
+    pooled_head = (layer_block * PARTS + part % PARTS) * KV_HEADS + head
     pooled = pool_ptr + pooled_head * HEAD_WORDS + words % HEAD_WORDS
-    packed = packed_ptr + (index * num_heads * (2 * LAYERS * HEAD_WORDS) + words)
+    packed = packed_ptr + (index * num_heads * (PARTS * LAYERS * HEAD_WORDS) + words)
     packed = tl.multiple_of(packed, ALIGNMENT)
     if GATHER:
         tl.store(packed, tl.load(pooled, mask), mask)
@@ -53,19 +55,23 @@ def copy_blocks(
     pool: Tensor, blocks: Tensor, packed: Tensor, heads: range | None, *, gather: bool
 ) -> None:
     """As `TensorKernels.gather_blocks`, which gives the shapes."""
-    layers, pool_blocks, _, kv_heads, block_size, head_dim = pool.shape
+    layers, pool_blocks, parts, kv_heads, block_size, head_dim = pool.shape
     heads = range(kv_heads) if heads is None else heads
     head_bytes = block_size * head_dim * pool.itemsize
-    row_bytes, alignment = 2 * layers * len(heads) * head_bytes, math.gcd(head_bytes, 16)
+    row_bytes, alignment = parts * layers * len(heads) * head_bytes, math.gcd(head_bytes, 16)
     assert heads.step == 1 and 0 <= heads.start < heads.stop <= kv_heads
     assert packed.shape == (len(blocks), row_bytes) and packed.is_contiguous()
     if len(blocks) == 0:
         return
     assert packed.data_ptr() % alignment == 0
-    word = torch.int32 if head_bytes % 4 == 0 else torch.int16
+    word = {4: torch.int32, 2: torch.int16, 1: torch.uint8}[math.gcd(head_bytes, 4)]
+    row_words = row_bytes // word.itemsize
+    # A recurrent state is hundreds of megabytes, and a grid's second axis ends at 65,535.
+    pieces = ceil_div(row_words, _WORDS_PER_PROGRAM)
+    assert row_words + _WORDS_PER_PROGRAM < 2**31
     launch.launch(
         _copy_blocks_kernel,
-        (len(blocks), ceil_div(row_bytes // word.itemsize, _WORDS_PER_PROGRAM)),
+        (len(blocks) * pieces,),
         pool.view(-1).view(word),
         packed.view(word),
         blocks,
@@ -73,6 +79,7 @@ def copy_blocks(
         heads.start,
         len(heads),
         LAYERS=layers,
+        PARTS=parts,
         KV_HEADS=kv_heads,
         HEAD_WORDS=head_bytes // word.itemsize,
         ALIGNMENT=alignment,

@@ -1,18 +1,23 @@
 """The Triton kernels, with cuBLAS for plain matmuls that need not be exact."""
 
+from typing import Literal
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from kvrelay.kernels.executor import StateShape
 from kvrelay.kernels.gpu import blocks as block_copies
-from kvrelay.kernels.gpu import pointwise, ptxas, routing, sampling
+from kvrelay.kernels.gpu import pointwise, ptxas, qk_norm, routing, sampling
 from kvrelay.kernels.gpu.attention import PlannedAttention, new_counters
+from kvrelay.kernels.gpu.delta_rule import PlannedDeltaRule
 from kvrelay.kernels.gpu.grouped_matmul import GroupedMatmul
+from kvrelay.kernels.gpu.latent import write_latent
 from kvrelay.kernels.gpu.matmul import matmul
 from kvrelay.kernels.gpu.rope import write_kv
 from kvrelay.kernels.gpu.tiling import Gpu
 from kvrelay.kernels.interface import Batch, Matrix, Quantized, SamplingRows
-from kvrelay.kernels.operations import Glu, Routing
+from kvrelay.kernels.operations import DeltaWeights, Glu, Routing
 from kvrelay.kernels.tensor_kernels import SILU, Plans
 
 
@@ -40,9 +45,21 @@ class TritonKernels:
         return pointwise.embed(tokens, embedding, first, dtype, self._gpu)
 
     def add_norm(
-        self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float
+        self, x: Tensor, residual: Tensor | None, weight: Tensor | None, eps: float
     ) -> tuple[Tensor, Tensor]:
         return pointwise.norm(x, residual, weight, eps)
+
+    def scale(self, x: Tensor, factor: Tensor | float) -> Tensor:
+        return pointwise.scale(x, factor)
+
+    def gate(self, x: Tensor, gate: Tensor, activation: Literal["sigmoid", "gelu"]) -> Tensor:
+        return pointwise.gate(x, gate, activation)
+
+    def glu(self, gate_up: Tensor, form: Glu) -> Tensor:
+        return pointwise.glu(gate_up, form)
+
+    def cap(self, logits: Tensor, cap: float) -> Tensor:
+        return pointwise.cap(logits, cap)
 
     def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None) -> Tensor:
         if isinstance(weight, Quantized):
@@ -61,6 +78,14 @@ class TritonKernels:
         # cuBLAS writes its float32 sums as they are, which saves a launch and a rounding.
         return torch.mm(x, weight.t(), out_dtype=torch.float32)
 
+    def qk_squares(self, qkv: Tensor, q_width: int, k_width: int) -> Tensor:
+        return qk_norm.qk_squares(qkv, q_width, k_width)
+
+    def norm_qk(
+        self, qkv: Tensor, squares: Tensor, q_norm: Tensor, k_norm: Tensor, eps: float
+    ) -> Tensor:
+        return qk_norm.norm_qk(qkv, squares, q_norm, k_norm, eps)
+
     def write_kv(
         self,
         qkv: Tensor,
@@ -70,10 +95,39 @@ class TritonKernels:
         rope: Tensor,
         cache: Tensor,
         batch: Batch,
-        **options: object,
+        *,
+        v_norm: bool = False,
+        keys_as_values: bool = False,
+        kv_scales: Tensor | None = None,
     ) -> Tensor:
-        assert not any(options.values()), options
-        return write_kv(qkv, q_norm, k_norm, eps, rope, cache, batch, self._gpu)
+        heads = qkv.unflatten(1, (-1, cache.shape[-1]))
+        return write_kv(
+            heads, q_norm, k_norm, eps, rope, cache, batch, self._gpu,
+            v_norm=v_norm, keys_as_values=keys_as_values, kv_scales=kv_scales,
+        )  # fmt: skip
+
+    def rotate_queries(
+        self, queries: Tensor, q_norm: Tensor | None, eps: float, rope: Tensor, batch: Batch
+    ) -> Tensor:
+        return write_kv(queries, q_norm, q_norm, eps, rope, None, batch, self._gpu)
+
+    def write_latent(
+        self,
+        queries: Tensor,
+        latent: Tensor,
+        norm: Tensor,
+        eps: float,
+        rope: Tensor,
+        cache: Tensor,
+        batch: Batch,
+        *,
+        interleaved: bool,
+        kv_scales: Tensor | None = None,
+    ) -> Tensor:
+        return write_latent(
+            queries, latent, norm, eps, rope, cache, batch, self._gpu,
+            interleaved=interleaved, kv_scales=kv_scales,
+        )  # fmt: skip
 
     def attend(
         self,
@@ -82,20 +136,38 @@ class TritonKernels:
         batch: Batch,
         window: int = 0,
         plans: Plans | None = None,
-        **options: object,
+        *,
+        scale: float | None = None,
+        sinks: Tensor | None = None,
+        kv_scales: Tensor | None = None,
+        latent_rank: int = 0,
     ) -> Tensor:
-        assert not any(options.values()), options
         plans = {} if plans is None else plans
         kind = (queries.shape, cache.shape, cache.dtype, window)
         if kind not in plans:
             plans[kind] = PlannedAttention(
-                queries, cache, batch, window, self._gpu, self._counters, self._deterministic
-            )
-        return plans[kind](queries, cache)
+                queries, cache, batch, window, latent_rank,
+                self._gpu, self._counters, self._deterministic,
+            )  # fmt: skip
+        planned: PlannedAttention = plans[kind]
+        return planned(queries, cache, scale, sinks, kv_scales)
 
-    def glu(self, gate_up: Tensor, form: Glu) -> Tensor:
-        assert form == Glu()
-        return pointwise.silu_mul(gate_up)
+    def delta_rule(
+        self,
+        qkvz: Tensor,
+        ba: Tensor,
+        weights: DeltaWeights[Tensor],
+        eps: float,
+        states: Tensor,
+        shape: StateShape,
+        batch: Batch,
+        plans: Plans | None = None,
+    ) -> Tensor:
+        plans = {} if plans is None else plans
+        if shape not in plans:
+            plans[shape] = PlannedDeltaRule(shape, batch, self._gpu)
+        planned: PlannedDeltaRule = plans[shape]
+        return planned(qkvz, ba, weights, eps, states)
 
     def route(
         self,

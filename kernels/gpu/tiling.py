@@ -12,6 +12,7 @@ import torch
 from kvrelay.kernels.gpu import launch
 
 MAX_SPLITS = 32  # one program merges a tile's splits, so more would lengthen that tail
+WIDE_HEAD = 256  # past this, a warp's registers cannot hold the sums of 16 whole rows
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -62,6 +63,8 @@ class Tile:
 def decode_tile(gpu: Gpu, group: int, head_dim: int, itemsize: int) -> Tile:
     """A tile small enough that three programs fit on one SM of an H100, which hides latency."""
     head_bytes = dot_width(head_dim) * itemsize
+    if head_dim > WIDE_HEAD:
+        return _wide_tile(gpu, head_bytes)
     step = 64 if head_bytes <= 256 and itemsize == 2 else 32
     warps = 4 if itemsize == 2 else 8
     return _attention_tile(gpu, head_bytes, dot_width(group), step, warps)
@@ -80,6 +83,10 @@ def prefill_tile(gpu: Gpu, head_dim: int, itemsize: int, deterministic: bool, wi
     head_bytes = dot_width(head_dim) * itemsize
     # Hopper's tensor cores read shared memory directly, which frees registers for a longer step.
     step = 128 if gpu.capability == 90 else 64
+    if head_dim > WIDE_HEAD:
+        if gpu.capability == 90 and itemsize == 2:
+            return Tile(rows=64, step=32, warps=8, stages=3)
+        return _wide_tile(gpu, head_bytes)
     if itemsize == 4:  # exact float32 matmuls do not use tensor cores
         return _attention_tile(gpu, head_bytes, rows=32, step=32, warps=8)
     if head_bytes > 256:
@@ -89,6 +96,11 @@ def prefill_tile(gpu: Gpu, head_dim: int, itemsize: int, deterministic: bool, wi
     if widens and gpu.capability == 89:  # the conversions of an 8-bit cache would spill
         step //= 2
     return _attention_tile(gpu, head_bytes, rows=128, step=step, warps=8)
+
+
+def _wide_tile(gpu: Gpu, head_bytes: int) -> Tile:
+    """With fewer rows than keys, Triton gives each warp some columns of every row."""
+    return _attention_tile(gpu, head_bytes, rows=16, step=32, warps=8)
 
 
 def _attention_tile(gpu: Gpu, head_bytes: int, rows: int, step: int, warps: int) -> Tile:
@@ -129,3 +141,12 @@ def _splitting(
     """
     most = min(resident * gpu.multiprocessors // kv_heads, MAX_SPLITS)
     return Splitting(programs * gpu.multiprocessors // kv_heads, max(most, 1), least_steps)
+
+
+def state_columns(gpu: Gpu, heads: int, value_dim: int) -> int:
+    """The columns of a recurrent matrix that one warp holds.
+
+    Narrow tiles let one prompt keep an SM's four schedulers busy. Eight are a sector of memory.
+    """
+    columns = 16 if heads * value_dim >= 16 * 4 * gpu.multiprocessors else 8
+    return min(columns, power_of_two(value_dim))

@@ -52,7 +52,7 @@ def test_a_decode_step_takes_nine_launches_a_layer_and_six_more(deterministic):
         "write_kv": LAYERS,
         "plan_attention": 1,
         "attention": LAYERS,
-        "silu_mul": LAYERS,
+        "glu": LAYERS,
         "reduce_chunks": 1,
         "choose": 1,
     }

@@ -1,6 +1,7 @@
 """Builds batches and sampling rows as a runner would."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -65,6 +66,20 @@ def make_batch(
     )
 
 
+def state_batch(
+    entries: Sequence[Entry],
+    tables: Sequence[Sequence[int]],
+    snapshots: Mapping[int, int] | None = None,
+) -> Batch:
+    """A batch as a pool of states sees it.
+
+    tables: each row's source and destination. snapshots: blocks, by a token's index in the batch.
+    """
+    batch = make_batch(entries, 0, torch.zeros((len(tables), 1), dtype=torch.int32), 1 << 20)
+    slots = [(snapshots or {}).get(token, -1) for token in range(len(batch.tokens))]
+    return replace(batch, slots=int32(slots), block_tables=int32(tables))
+
+
 class Filters(NamedTuple):
     temperature: float = 1.0
     top_k: int = 0
@@ -84,5 +99,5 @@ def make_rows(filters: Sequence[Filters], device: str = DEVICE) -> SamplingRows:
     )
 
 
-def int32(values: Sequence[int], device: str = DEVICE) -> Tensor:
+def int32(values: Sequence[int] | Sequence[Sequence[int]], device: str = DEVICE) -> Tensor:
     return torch.tensor(values, dtype=torch.int32, device=device)
