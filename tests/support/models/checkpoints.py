@@ -172,6 +172,13 @@ def _build(family: str, dtype: str, overrides: str) -> Path:
     transformers_logging.disable_progress_bar()
     shard_size = "150KB" if family == "llama" else "1GB"
     model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard_size)
+    if family == "kimi_k25":  # transformers saves the text model's layers as if they were a tower's
+        stored = load_file(folder / "model.safetensors")
+        published = {
+            name.replace(".model.blocks.", ".model.layers."): stored[name] for name in stored
+        }
+        save_file(published, folder / "published", {"format": "pt"})
+        (folder / "published").replace(folder / "model.safetensors")
     _tokenizer(adds_bos=family == "llama3").save_pretrained(folder)
     return folder
 

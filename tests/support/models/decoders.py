@@ -1,6 +1,8 @@
 """Loads tiny decoders, runs steps on them and compares them with transformers."""
 
 import functools
+import weakref
+from dataclasses import replace
 
 import torch
 
@@ -15,14 +17,20 @@ TABLES = shuffled_tables(3, 80, BLOCK_SIZE)
 TEXTS = torch.randint(4, 384, (3, 80), generator=torch.Generator().manual_seed(0))
 FORMS = ["reference", "triton"]
 
+_RETENTIONS = weakref.WeakKeyDictionary()  # by decoder
+
 
 def load(kernels, family="qwen3", shape=None, ranks=None, folder=None, **settings):
-    model = resolve_model(str(folder or tiny_checkpoint(family, **(shape or {}))))
+    """folder: in place of the family's checkpoint. A built-in shape gets dummy weights."""
+    name = str(folder or tiny_checkpoint(family, **(shape or {})))
+    model = resolve_model(name, dummy=name.startswith("shape:"))
     config = RunnerConfig(model=model, device=DEVICE, block_size=BLOCK_SIZE, **settings)
     decoder = load_model(config, kernels, ranks)
-    decoder.allocate_pool(TABLES.numel())
-    nan = torch.full((TABLES.numel(), decoder.block_bytes), 0xFF, dtype=torch.uint8, device=DEVICE)
-    decoder.scatter_blocks(TABLES.flatten().to(DEVICE), nan)
+    decoder.allocate_pool(TABLES.numel(), TABLES.numel() if decoder.bounded else 0)
+    for pool in filter(None, (decoder, decoder.bounded)):
+        nan = torch.full((TABLES.numel(), pool.block_bytes), 0xFF, dtype=torch.uint8, device=DEVICE)
+        pool.scatter_blocks(TABLES.flatten().to(DEVICE), nan)
+    _RETENTIONS[decoder] = model.spec.pools.retention
     return decoder
 
 
@@ -34,6 +42,13 @@ def step(decoder, entries, num_decodes=0, keep=None):
     batch = make_batch(
         entries, num_decodes, TABLES, BLOCK_SIZE, of_entries(TEXTS, entries).tolist()
     )
+    retention = _RETENTIONS.get(decoder)
+    if retention and retention.window:
+        batch = replace(batch, bounded_slots=batch.slots, bounded_tables=batch.block_tables)
+    elif retention:  # each row keeps its state in one block, and asks for no snapshot
+        states = batch.block_tables[:, :1].repeat(1, 2)
+        no_slots = torch.full_like(batch.slots, -1)
+        batch = replace(batch, bounded_slots=no_slots, bounded_tables=states)
     return decoder.logits(decoder.forward(batch, None if keep is None else int32(keep))).cpu()
 
 
