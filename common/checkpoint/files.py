@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import msgspec
 
@@ -36,11 +36,21 @@ ELEMENT_TYPES = MappingProxyType(
         "F8_E4M3": ElementType("float8_e4m3fn", 1),
         "F8_E8M0": ElementType("float8_e8m0fnu", 1),
         "I8": ElementType("int8", 1),
+        "I32": ElementType("int32", 4),
+        "U8": ElementType("uint8", 1),
     }
 )
 FLOAT_DTYPES = ("BF16", "F16", "F32")
 
 _MAX_HEADER_BYTES = 100 << 20
+
+
+class Strides(NamedTuple):
+    """Element [row, column] is at `first + row * rows + column * columns`, counted in elements."""
+
+    first: int
+    rows: int
+    columns: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +61,15 @@ class StoredTensor:
     shape: tuple[int, ...]
     offset: int
     size_bytes: int
+    strides: Strides | None = None  # if it is transposed, or shares those bytes with another
+
+
+class Headers(Protocol):
+    def shape(self, name: str) -> tuple[int, ...] | None:
+        """None if there is no such tensor."""
+
+    def dtype(self, name: str) -> str:
+        """As safetensors spells it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,6 +78,12 @@ class StoredTensors:
 
     by_name: dict[str, StoredTensor]
     stored_name: Callable[[str], str]  # how the files would spell a declared name
+
+    def shape(self, name: str) -> tuple[int, ...] | None:
+        return self.by_name[name].shape if name in self.by_name else None
+
+    def dtype(self, name: str) -> str:
+        return self.by_name[name].dtype
 
     def find(
         self, name: str, dtypes: Collection[str], shape: tuple[int, ...] | None = None
@@ -74,7 +99,8 @@ class StoredTensors:
                 f"the tensor {tensor.name} is stored as {tensor.dtype}. "
                 f"Supported with this config.json: {', '.join(dtypes)}."
             )
-        if tensor.size_bytes != math.prod(tensor.shape) * ELEMENT_TYPES[tensor.dtype].size_bytes:
+        size_bytes = math.prod(tensor.shape) * ELEMENT_TYPES[tensor.dtype].size_bytes
+        if tensor.strides is None and tensor.size_bytes != size_bytes:
             raise ConfigError(
                 f"{tensor.path} is damaged: {tensor.name} has the wrong number of bytes."
             )

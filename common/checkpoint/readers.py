@@ -28,13 +28,7 @@ _MOST_CHUNKS_PER_READ = 8
 _NOISE_PERIOD = 1_048_573
 
 
-class Reader(Protocol):
-    def shape(self, name: str) -> tuple[int, ...] | None:
-        """None if there is no such tensor."""
-
-    def dtype(self, name: str) -> str:
-        """As safetensors spells it."""
-
+class Reader(files.Headers, Protocol):
     def check_unchanged(self) -> None:
         """Raise ConfigError unless all that was read so far is of the model that was asked for."""
 
@@ -88,6 +82,10 @@ class Files:
     def chunks(self, part: TensorSlice) -> Iterator[tuple[slice, Tensor]]:
         stored = self._tensors[part.name]
         dtype, length, columns = torch_dtype(stored.dtype), part.row_length, part.columns
+        if stored.strides:
+            held = self._read_strided(stored, stored.strides, part)
+            yield from ((place, held[place]) for place, _ in _runs(part, len(columns)))
+            return
         # Stepping over other ranks' columns would take a read for each row.
         for place, rows in _runs(part, max(len(columns), length // _MOST_CHUNKS_PER_READ, 1)):
             chunk = self._scratch(dtype, len(rows), length)
@@ -98,6 +96,7 @@ class Files:
         stored = self._tensors[part.name]
         if (
             out.is_cpu
+            and stored.strides is None
             and out.dtype == torch_dtype(stored.dtype)
             and len(part.columns) == part.row_length
         ):
@@ -105,6 +104,17 @@ class Files:
                 _read(stored, out[place], rows.start * part.row_length)
         else:
             _copy(self.chunks(part), out)
+
+    def _read_strided(
+        self, stored: files.StoredTensor, strides: files.Strides, part: TensorSlice
+    ) -> Tensor:
+        """The whole slice in one read, since each of its rows may be spread over all its bytes."""
+        rows, columns = part.rows, part.columns
+        span = (len(rows) - 1) * strides.rows + (len(columns) - 1) * strides.columns + 1
+        elements = self._scratch(torch_dtype(stored.dtype), span)
+        start = strides.first + rows.start * strides.rows + columns.start * strides.columns
+        _read(stored, elements, start)
+        return elements.as_strided((len(rows), len(columns)), (strides.rows, strides.columns))
 
     def _scratch(self, dtype: torch.dtype, *shape: int) -> Tensor:
         size_bytes = math.prod(shape) * dtype.itemsize
@@ -125,9 +135,8 @@ class Noise:
         self._device = device
         self._dummies: dict[str, Dummy] = {}
         for fused in spec.held_tensors():
-            for part in fused.slices:
-                self._dummies |= spec.weight_format.dummies(part, fused.kind)
-        self._matrix_noise: dict[tuple[int, float, str], Tensor] = {}
+            self._dummies |= spec.weight_format.dummies(fused)
+        self._matrix_noise: dict[tuple[int, Dummy], Tensor] = {}
 
     def shape(self, name: str) -> tuple[int, ...] | None:
         return self._dummies[name].shape if name in self._dummies else None
@@ -142,7 +151,7 @@ class Noise:
         length, dummy = part.row_length, self._dummies[part.name]
         for place, rows in _runs(part, length):
             start, count = _phase(part, rows.start * length), len(rows) * length
-            if dummy.mean or len(part.shape) == 1:  # these are small
+            if (dummy.mean and dummy.dtype == "F32") or len(part.shape) == 1:  # these are small
                 places = torch.arange(start, start + count, device="cpu") % _NOISE_PERIOD
                 chunk = dummy.deviation * self._noise[places] + dummy.mean
             else:
@@ -155,11 +164,19 @@ class Noise:
     def _tiled(self, length: int, dummy: Dummy) -> Tensor:
         """Noise for rows of this length, repeated so that any chunk is a view of it."""
         repeats = 2 + max(length, CHUNK_ELEMENTS) // _NOISE_PERIOD
-        key = repeats, dummy.deviation, dummy.dtype
+        key, dtype = (repeats, dummy._replace(shape=())), torch_dtype(dummy.dtype)
         if key not in self._matrix_noise:
-            noise = (self._noise * dummy.deviation).to(torch_dtype(dummy.dtype))
+            if dummy.codes:
+                noise = _random_codes(_NOISE_PERIOD * dtype.itemsize).view(dtype)
+            else:
+                noise = (self._noise * dummy.deviation + dummy.mean).to(dtype)
             self._matrix_noise[key] = noise.repeat(repeats).to(self._device)
         return self._matrix_noise[key]
+
+
+def _random_codes(size_bytes: int) -> Tensor:
+    low, high = np.random.default_rng(0).integers(1, 16, (2, size_bytes), dtype=np.uint8)
+    return torch.from_numpy(low | high << 4)
 
 
 def _phase(part: TensorSlice, element: int) -> int:

@@ -8,13 +8,16 @@ from msgspec.structs import replace
 
 from kvrelay.common.checkpoint import files
 from kvrelay.common.checkpoint.fingerprint import tokenizer_digest, weights_digest
-from kvrelay.common.checkpoint.formats.config import ADVICE, refuse_kv_scales
+from kvrelay.common.checkpoint.formats.config import MODELOPT_FILE, read_recipe, with_modelopt_file
+from kvrelay.common.checkpoint.formats.recipe import Recipe
 from kvrelay.common.checkpoint.generation import (
     eos_ids,
     read_generation_config,
     sampling_defaults,
 )
+from kvrelay.common.checkpoint.kv_scales import check_kv_scale, is_kv_scale
 from kvrelay.common.checkpoint.matching import EMBEDDING, HEAD, check_tensors, locate_tensors
+from kvrelay.common.checkpoint.placing import format_by_config, format_by_files
 from kvrelay.common.checkpoint.sources import CONFIG_FILE, Source, find_source
 from kvrelay.common.checkpoint.tokenizer import (
     TokenizerIds,
@@ -24,12 +27,12 @@ from kvrelay.common.checkpoint.tokenizer import (
 )
 from kvrelay.common.config import OWN_GENERATION_CONFIG, ModelInfo, ModelSource
 from kvrelay.common.errors import ConfigError
+from kvrelay.common.models.hf_config.overrides import with_overrides
 from kvrelay.common.models.hf_config.read import read_config
 from kvrelay.common.models.hf_config.rope import refuse_repeated_rope
 from kvrelay.common.models.shapes import SHAPE_PREFIX, SHAPES
-from kvrelay.common.models.spec import ModelSpec
+from kvrelay.common.models.spec import HEAD_MODULE, ModelSpec
 
-_MODELOPT_FILE = "hf_quant_config.json"
 _AS_PUBLISHED = ModelSource()
 
 
@@ -78,11 +81,11 @@ def _resolve_checkpoint(name: str, dummy: bool, options: ModelSource) -> ModelIn
     # Everything small is checked first, so that no refusal follows a long download.
     source = find_source(name, options.revision, options.download_dir)
     written = files.read_json(source.folder / CONFIG_FILE, refuse_repeated_rope)
+    if MODELOPT_FILE in source.files:
+        source.fetch([MODELOPT_FILE])
+        written = with_modelopt_file(written, files.read_json(source.folder / MODELOPT_FILE))
     spec, config = read_config(written, options.hf_overrides)
-    if _MODELOPT_FILE in source.files:
-        raise ConfigError(
-            f"ModelOpt's quantization ({_MODELOPT_FILE}) is not implemented. {ADVICE}"
-        )
+    recipe = read_recipe(with_overrides(written, options.hf_overrides))
 
     generation = read_generation_config(source, options.generation_config)
     defaults = {} if options.generation_config == "vllm" else sampling_defaults(generation)
@@ -99,9 +102,11 @@ def _resolve_checkpoint(name: str, dummy: bool, options: ModelSource) -> ModelIn
         raise _lacking(source, f"it has no tokenizer ({files.TOKENIZER_FILE}).")
 
     digest = ""
-    if not dummy:
+    if dummy:
+        spec = replace(spec, weight_format=format_by_config(spec, recipe))
+    else:
         _fetch_weights(source)
-        spec, tensors = _match_weights(spec, source.folder)
+        spec, tensors = _match_weights(spec, recipe, source.folder)
         digest = weights_digest(tensors)
     return ModelInfo(
         name=name,
@@ -124,7 +129,6 @@ def _fetch_weights(source: Source) -> None:
         source.fetch([files.SINGLE_FILE])
     elif files.INDEX_FILE in source.files:
         source.fetch([files.INDEX_FILE])
-        refuse_kv_scales(files.read_index(source.folder))
         source.fetch(files.weight_files(source.folder))
     elif any(file.startswith("pytorch_model") and file.endswith(".bin") for file in source.files):
         raise ConfigError(
@@ -140,18 +144,37 @@ def _fetch_weights(source: Source) -> None:
         raise _lacking(source, f"it has no weights ({files.SINGLE_FILE} or {files.INDEX_FILE}).")
 
 
-def _match_weights(spec: ModelSpec, folder: Path) -> tuple[ModelSpec, list[files.StoredTensor]]:
-    """Check the tensors, and believe them over the config about their type and the tied head."""
+def _match_weights(
+    spec: ModelSpec, recipe: Recipe, folder: Path
+) -> tuple[ModelSpec, list[files.StoredTensor]]:
+    """Check the tensors, and believe them over the config about types, scales and the tied head."""
     stored = locate_tensors(folder, spec)
-    head, embedding = stored.by_name.get(HEAD), stored.by_name.get(EMBEDDING)
-    if spec.tied_embeddings and head and embedding and head is not embedding:
-        tied = weights_digest([head]) == weights_digest([embedding])  # as transformers does
-        spec = replace(spec, tied_embeddings=tied)
+    spec = replace(
+        spec,
+        tied_embeddings=spec.tied_embeddings and _is_tied(stored, bool(recipe.schemes)),
+        kv_scales=any(map(is_kv_scale, stored.by_name)),
+    )
     used = check_tensors(spec, stored)
+    for name in filter(is_kv_scale, used):
+        check_kv_scale(used[name])
     projection = next(fused for fused in spec.held_tensors() if fused.kind == "projection")
-    names = (projection.slices[0].name, EMBEDDING, *used)
-    dtype = next(used[name].dtype for name in names if used[name].dtype in files.FLOAT_DTYPES)
-    return replace(spec, checkpoint_dtype=files.ELEMENT_TYPES[dtype].torch_name), [*used.values()]
+    tensors = (used[name] for name in (projection.slices[0].name, EMBEDDING, *used) if name in used)
+    dtype = next(tensor.dtype for tensor in tensors if tensor.dtype in files.FLOAT_DTYPES)
+    spec = replace(
+        spec,
+        checkpoint_dtype=files.ELEMENT_TYPES[dtype].torch_name,
+        weight_format=format_by_files(spec, recipe, stored),
+    )
+    return spec, [*used.values()]
+
+
+def _is_tied(stored: files.StoredTensors, quantized: bool) -> bool:
+    """For a config that ties the head. As in transformers, a stored head that differs is used."""
+    head, embedding = stored.by_name.get(HEAD), stored.by_name.get(EMBEDDING)
+    if head and embedding and head is not embedding:
+        return weights_digest([head]) == weights_digest([embedding])
+    packed = (f"{HEAD_MODULE}.qweight", f"{HEAD}_packed")
+    return not (quantized and any(name in stored.by_name for name in packed))
 
 
 def _fingerprint(spec: ModelSpec, digest: str) -> str:

@@ -8,8 +8,9 @@ from kvrelay.common.models.spec import DType
 
 class Precision(NamedTuple):
     dtype: DType  # the flag's, or what the kernels take for auto
-    weights: DType  # in memory, of the matrices that are not in 8 bits
-    arithmetic: DType  # what activations are rounded to before they are multiplied
+    weights: DType  # in memory, of the matrices that are not quantized
+    # What activations are rounded to before they are multiplied. int8: only for 4-bit matrices.
+    arithmetic: Literal[DType, "int8"]
     kv: Literal[DType, "fp8"]
 
 
@@ -24,7 +25,7 @@ def choose_precision(config: RunnerConfig, kernels: str) -> Precision:
 
 
 def _on_the_core(config: RunnerConfig) -> Precision:
-    """The core rounds activations only where that is faster: for bfloat16 dot products."""
+    """The core rounds activations only where that is faster: for narrow dot products."""
     from kvrelay.kernels.cpu.build import load_core
 
     spec, has_dot = config.model.spec, load_core().core_has_bfloat16_dot()
@@ -32,8 +33,10 @@ def _on_the_core(config: RunnerConfig) -> Precision:
     # Weight-only 8-bit formats are multiplied in float32, and so by default is all else with them.
     plain = not config.quantization and not spec.weight_format.label
     narrow = stored == "bfloat16" and (config.quantization == "w8a8" or (plain and has_dot))
-    kv = config.dtype or ("bfloat16" if narrow else "float32")
     dtype = config.dtype or stored
     # Widening is exact, so it can wait until a weight is used. Dummy weights are made in float32.
     weights = stored if dtype == "float32" and config.model.weights_dir else dtype
+    if spec.weight_format.four_bit and config.dtype != "float32":
+        return Precision(dtype, weights, "int8", dtype)
+    kv = config.dtype or ("bfloat16" if narrow else "float32")
     return Precision(dtype, weights, "bfloat16" if kv == "bfloat16" and has_dot else "float32", kv)

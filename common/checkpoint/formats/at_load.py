@@ -1,10 +1,11 @@
-"""8-bit weights with a scale for each row, made at load from a plain checkpoint."""
+"""8-bit weights with a scale for each row, made at load from plain ones."""
 
 import math
 from dataclasses import replace
 from typing import TYPE_CHECKING, ClassVar
 
 from kvrelay.common.checkpoint.formats.plain import Plain
+from kvrelay.common.checkpoint.formats.scheme import QuantizedFormat
 from kvrelay.common.models.tensors import Fused, Kind
 
 if TYPE_CHECKING:
@@ -62,3 +63,19 @@ class RowFp8(RowScaled, frozen=True):
     kinds: ClassVar[tuple[Kind, ...]] = ("projection",)
     dtype: ClassVar[str] = "F8_E4M3"
     largest: ClassVar[int] = 448
+
+
+class Int8Head(Plain, frozen=True):
+    """A 4-bit checkpoint whose output head goes to int8, unless it is quantized already."""
+
+    stored: Plain
+
+    def size_bytes(self, fused: Fused, element_bytes: int) -> int:
+        return self._format_of(fused).size_bytes(fused, element_bytes)
+
+    def load(self, fused: Fused, loader: "Loader") -> "Matrix":
+        return self._format_of(fused).load(fused, loader)
+
+    def _format_of(self, fused: Fused) -> Plain:
+        assert isinstance(self.stored, QuantizedFormat)
+        return Int8() if fused.kind == "head" and not self.stored.scheme_of(fused) else self.stored
