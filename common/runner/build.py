@@ -16,7 +16,6 @@ from kvrelay.common.runner.interface import bounded_block_bytes
 from kvrelay.common.runner.load import ChosenKernels, load_model
 from kvrelay.common.runner.pool_size import (
     PoolSize,
-    check_bounded_blocks,
     check_weights_fit,
     gpu_budget_bytes,
     host_budget_bytes,
@@ -24,6 +23,7 @@ from kvrelay.common.runner.pool_size import (
     size_host_pool,
     wanted_context,
 )
+from kvrelay.common.runner.pool_split import check_bounded_blocks, known_context
 from kvrelay.common.runner.precision import choose_precision
 from kvrelay.common.runner.runner import GraphsFactory, ModelRunner
 from kvrelay.common.runner.warm_up import run_one_step, warm_up
@@ -47,7 +47,6 @@ def build_runner(
     """
     assert (ranks is None) == (config.shard.size == 1)
     _check_limits(config)
-    check_bounded_blocks(config)
     on_gpu = select_device(config.device)
     kernels, notices = choose_kernels(config, on_gpu)
     # Beside the C core or a GPU, torch's host work is too small to share out.
@@ -198,6 +197,9 @@ def _check_limits(config: RunnerConfig) -> None:
             f"--max-model-len {config.max_model_len} is past the "
             f"{config.model.spec.max_positions} positions of {config.model.name}."
         )
+    spec, block_size = config.model.spec, config.block_size
+    context = known_context(spec, config.max_model_len, config.num_blocks, block_size)
+    check_bounded_blocks(spec, config.num_bounded_blocks, context, block_size)
 
 
 def select_device(name: str) -> bool:

@@ -11,7 +11,7 @@ from kvrelay.common.errors import ConfigError
 from kvrelay.common.models.costs import weight_bytes
 from kvrelay.common.models.partition import check_parallel_size, parallel_sizes
 from kvrelay.common.models.spec import DType
-from kvrelay.common.runner.pool_split import PoolSplit
+from kvrelay.common.runner.pool_split import PoolSplit, check_bounded_blocks
 
 HOST_POOL_BYTES = 768 << 20
 
@@ -88,20 +88,6 @@ def check_weights_fit(config: RunnerConfig, dtype: DType, budget_bytes: int) -> 
         f"{whose}'s share of the memory of {config.device} is {_size(budget_bytes)}. "
         f"Try {', '.join(remedies)}."
     )
-
-
-def check_bounded_blocks(config: RunnerConfig) -> None:
-    """Refuse before loading what is known to be wrong without the memory's size."""
-    if config.num_bounded_blocks is None:
-        return
-    if config.model.spec.pools.retention is None:
-        raise ConfigError(
-            f"--num-bounded-blocks sizes the pool of windows or recurrent states, and "
-            f"{config.model.name} has neither."
-        )
-    if config.num_blocks is not None or config.max_model_len is not None:
-        capacity = (config.num_blocks or _MAX_SLOTS) * config.block_size
-        _check_least(config, config.num_bounded_blocks, min(wanted_context(config), capacity))
 
 
 def size_host_pool(
@@ -188,16 +174,6 @@ def _given_flags(config: RunnerConfig) -> str:
     return " with ".join(f"{flag} {count}" for flag, count in counts.items() if count is not None)
 
 
-def _check_least(config: RunnerConfig, bounded_blocks: int, context: int) -> None:
-    retention = config.model.spec.pools.retention
-    if retention and bounded_blocks < (least := retention.least_blocks(context, config.block_size)):
-        reach = f" at a context of {context} tokens" if retention.window else ""
-        raise ConfigError(
-            f"--num-bounded-blocks {bounded_blocks} is too few: one request of "
-            f"{config.model.name} can need {least}{reach}."
-        )
-
-
 def _plenty_blocks(config: RunnerConfig) -> int:
     context_blocks = -(-wanted_context(config) // config.block_size)
     return max(
@@ -213,8 +189,8 @@ def _fit_context(config: RunnerConfig, num_blocks: int, bounded_blocks: int, fla
     if bounded_blocks * config.block_size > _MAX_SLOTS:
         most = _MAX_SLOTS // config.block_size
         raise ConfigError(f"--num-bounded-blocks must be at most {most}.")
-    if bounded_blocks:
-        _check_least(config, bounded_blocks, min(wanted, capacity))
+    spec, context = config.model.spec, min(wanted, capacity)
+    check_bounded_blocks(spec, config.num_bounded_blocks, context, config.block_size)
     if wanted <= capacity:
         return PoolSize(num_blocks, wanted, (), bounded_blocks)
     if config.max_model_len is not None:

@@ -3,6 +3,8 @@
 from bisect import bisect_right
 from dataclasses import dataclass
 
+from kvrelay.common.errors import ConfigError
+from kvrelay.common.models.spec import ModelSpec
 from kvrelay.common.protocol.retention import Retention
 
 # A windowed model's pools fill together when sequences are this many windows long.
@@ -13,6 +15,39 @@ _STATES_PER_PROMPT = 3  # its own, the snapshot that it starts from, and the one
 _TOKENS_PER_SNAPSHOT = 1024  # of cached prefixes
 # Up to this size, a bounded pool gets what it can use, however small the paged pool is.
 _SMALL_POOL_BYTES = 256 << 20
+
+
+def describe_bounded(retention: Retention, blocks: int, block_size: int) -> str:
+    if retention.window:
+        return f"{blocks * block_size:,} tokens of windows"
+    return f"{blocks:,} recurrent states"
+
+
+def known_context(
+    spec: ModelSpec, max_model_len: int | None, num_blocks: int | None, block_size: int
+) -> int | None:
+    """The context, if these settings fix it whatever the memory's size."""
+    return max_model_len or (num_blocks and min(spec.max_positions, num_blocks * block_size))
+
+
+def check_bounded_blocks(
+    spec: ModelSpec, given: int | None, context: int | None, block_size: int
+) -> None:
+    """Refuse a --num-bounded-blocks that cannot work. Without a context, one that never could."""
+    if given is None:
+        return
+    if (retention := spec.pools.retention) is None:
+        raise ConfigError(
+            "--num-bounded-blocks sizes the pool of attention windows or recurrent states, and "
+            "this model has no such pool."
+        )
+    least = retention.least_blocks(context or spec.max_positions, block_size)
+    if given < (least if context else retention.least_blocks(1, block_size)):
+        remedy = ", or lower --max-model-len below the window" if retention.window else ""
+        raise ConfigError(
+            f"--num-bounded-blocks {given} is too few: one request can need {least}. "
+            f"Raise it{remedy}."
+        )
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -71,8 +106,8 @@ class PoolSplit:
         To hold a whole context it takes up to half of the bounded pool's part, and to hold one
         that was given, all that the bounded pool can spare.
         """
-        if bounded_blocks is not None:
-            return max(0, room_bytes - self.size_bytes(0, bounded_blocks)) // self.block_bytes
+        if bounded_blocks is not None or self.retention is None:
+            return max(0, room_bytes - self.size_bytes(0, bounded_blocks or 0)) // self.block_bytes
         blocks = bisect_right(
             range(1, room_bytes // self.block_bytes + 1),
             room_bytes,
@@ -90,3 +125,7 @@ class PoolSplit:
             return 0
         fitting = (room_bytes - self.size_bytes(num_blocks, 0)) // self.bounded_block_bytes
         return max(min(self.suited_bounded(num_blocks), fitting), self.least_bounded(num_blocks))
+
+    def planned_bounded(self, room_bytes: int, num_blocks: int | None, given: int | None) -> int:
+        """The bounded pool of a worker with that much room, whose flags may give either size."""
+        return given or self.bounded_blocks(room_bytes, num_blocks or self.paged_blocks(room_bytes))

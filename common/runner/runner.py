@@ -121,7 +121,7 @@ class ModelRunner:
         self.device_id = _device_id(device)
         self.notices = [*notices, *pool.notices]
 
-        model.allocate_pool(pool.num_blocks, *filter(None, [pool.bounded_blocks]))
+        model.allocate_pool(pool.num_blocks, pool.bounded_blocks)
         self._token_limit = config.model.token_limit
         self._rows = RowState(config, pool.max_model_len, self.retention)
         self._sampler = Sampler(config, pool.max_model_len)

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 
 from kvrelay.common.config import Role
 from kvrelay.common.errors import ConfigError
-from kvrelay.common.models.costs import element_bytes, token_kv_elements, weight_bytes
+from kvrelay.common.models.costs import token_kv_elements, weight_bytes
 from kvrelay.common.models.partition import parallel_sizes
 from kvrelay.common.models.spec import ModelSpec
 from kvrelay.common.parallel.ranks import group_reserve_bytes
 from kvrelay.common.runner.pool_size import CONTEXT_BYTES, HEADROOM_BYTES
+from kvrelay.common.runner.pool_split import describe_bounded
 from kvrelay.common.transfer.sizes import worker_link_reserve_bytes
 from kvrelay.settings import configs
 from kvrelay.settings.options import EngineOptions, WorkerOptions
@@ -80,12 +81,16 @@ class GpuPlanner:
         configs.check_parallel_sizes(spec, engine, worker, self._roles)
         self._utilization = configs.gpu_memory_utilization(engine)
         self._memory_bytes = memory_bytes
-        dtype, cache = configs.element_types(spec, engine)
-        kv_bytes = element_bytes(dtype if cache == "auto" else cache)
+        dtype, _ = configs.element_types(spec, engine)
+        kv_bytes = configs.gpu_kv_element_bytes(spec, engine)
         self._sizes = parallel_sizes(spec)
         quantization = configs.quantization(engine)
         self._weight_bytes = {n: weight_bytes(spec, dtype, quantization, n) for n in self._sizes}
         self._token_bytes = {n: kv_bytes * token_kv_elements(spec, n) for n in self._sizes}
+        roles = configs.budgets(engine, worker, on_gpu=True).values()
+        self._splits = {
+            n: configs.pool_split(spec, engine, roles, n, kv_bytes) for n in self._sizes
+        }
         self._link_bytes = functools.cache(
             functools.partial(
                 worker_link_reserve_bytes,
@@ -120,7 +125,8 @@ class GpuPlanner:
             tokens = round(self._pool_tokens(plan, group), -2)
             lines.append(
                 f"  {group.role}: a rank's weights take {_gib(self._weight_bytes[group.size])}, "
-                f"which leaves room for about {tokens:,} tokens of KV. "
+                f"which leaves room for about {tokens:,} tokens of KV"
+                + f"{self._describe_bounded(plan, group)}. "
                 + self._why_this_size(plan, group)
             )
         if plan.shared:
@@ -174,13 +180,28 @@ class GpuPlanner:
         smallest = min(self._memory_bytes[index] for index in group.gpus)
         return int(smallest * self._utilization) // (2 if plan.shared else 1)
 
-    def _pool_tokens(self, plan: GpuPlan, group: RoleGroup) -> int:
+    def _room_bytes(self, plan: GpuPlan, group: RoleGroup) -> int:
+        """For a rank's pools. Below 0 if not even the rest fits."""
         links = configs.max_links(self._worker, len(plan.sizes) - 1)
         reserved_bytes = links * self._link_bytes(group.size, frozenset([1, *plan.sizes]))
         reserved_bytes += group_reserve_bytes(tuple(f"cuda:{i}" for i in range(group.size)))
         other_bytes = CONTEXT_BYTES + HEADROOM_BYTES + STEP_BYTES + reserved_bytes
-        room_bytes = self._rank_bytes(plan, group) - self._weight_bytes[group.size] - other_bytes
-        return room_bytes // self._token_bytes[group.size]
+        return self._rank_bytes(plan, group) - self._weight_bytes[group.size] - other_bytes
+
+    def _bounded_blocks(self, plan: GpuPlan, group: RoleGroup) -> int:
+        given = self._engine.num_blocks, self._engine.num_bounded_blocks
+        return self._splits[group.size].planned_bounded(self._room_bytes(plan, group), *given)
+
+    def _pool_tokens(self, plan: GpuPlan, group: RoleGroup) -> int:
+        """What the paged pool can hold beside the bounded one."""
+        bounded_bytes = self._splits[group.size].size_bytes(0, self._bounded_blocks(plan, group))
+        return (self._room_bytes(plan, group) - bounded_bytes) // self._token_bytes[group.size]
+
+    def _describe_bounded(self, plan: GpuPlan, group: RoleGroup) -> str:
+        split, blocks = self._splits[group.size], self._bounded_blocks(plan, group)
+        if split.retention is None:
+            return ""
+        return f", and {describe_bounded(split.retention, blocks, split.block_size)}"
 
     def _fits(self, plan: GpuPlan, group: RoleGroup) -> bool:
         return self._pool_tokens(plan, group) >= self._least_tokens
@@ -189,10 +210,8 @@ class GpuPlanner:
         """A pool or a size that the user set has only to fit."""
         if self._engine.num_blocks or (self._given_size(group.role) and not plan.shared):
             return self._fits(plan, group)
-        by_fraction = (
-            USEFUL_FRACTION * self._rank_bytes(plan, group) / self._token_bytes[group.size]
-        )
-        return self._pool_tokens(plan, group) >= max(self._least_tokens, USEFUL_TOKENS, by_fraction)
+        roomy = self._room_bytes(plan, group) >= USEFUL_FRACTION * self._rank_bytes(plan, group)
+        return roomy and self._pool_tokens(plan, group) >= max(self._least_tokens, USEFUL_TOKENS)
 
     def _preference(self, plan: GpuPlan) -> tuple[float, ...]:
         """Lower is better. Among equals the first wins, which gives decode the larger GPUs."""
@@ -228,7 +247,7 @@ class GpuPlanner:
             f"{' '.join(nearest.flags(name_gpus=False))}, a rank has "
             f"{_gib(self._rank_bytes(nearest, group))} and its weights take "
             f"{_gib(self._weight_bytes[group.size])}, which leaves no room for its steps and "
-            f"{self._least_tokens:,} tokens of KV. Try 8-bit weights, a higher "
+            f"{self._least_tokens:,} tokens of KV. Try 8-bit or 4-bit weights, a higher "
             "--gpu-memory-utilization, fewer workers or more GPUs"
         )
 

@@ -12,6 +12,8 @@ from rich.table import Table
 
 from kvrelay.common.config import ApiConfig
 from kvrelay.common.models.spec import ModelSpec
+from kvrelay.common.protocol.retention import Retention
+from kvrelay.common.runner.pool_split import describe_bounded
 from kvrelay.process.logs import logs_json
 
 log = logging.getLogger(__name__)
@@ -28,7 +30,17 @@ def print_summary(
     notices = dict.fromkeys(notice for worker in workers for notice in worker["notices"])
     if logs_json():
         fields = {"model": api.served_model_names[0], "url": url, "join_address": join_address}
-        shown = ("id", "role", "host", "pid", "device", "kernels", "arithmetic", "blocks_total")
+        shown: tuple[str, ...] = (
+            "id",
+            "role",
+            "host",
+            "pid",
+            "device",
+            "kernels",
+            "arithmetic",
+            "blocks_total",
+        )
+        shown += ("bounded_blocks_total",)
         listed = [{name: worker[name] for name in shown} for worker in workers]
         more = {"max_model_len": cluster["max_model_len"], "workers": listed}
         more["formats"] = cluster.get("formats")
@@ -39,7 +51,7 @@ def print_summary(
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, width=200)
     transports = sorted({link["transport"] for link in cluster["links"]})
     console.print(f"\nServing {api.served_model_names[0]} at {url}\n", style="bold")
-    console.print(_table(workers))
+    console.print(_table(workers, api.model.spec.pools.retention))
     console.print(f"\nKV transport: {', '.join(transports) or 'none, as no KV moves'}")
     console.print(f"Context: {cluster['max_model_len']:,} tokens")
     if weights := _weights(api.model.spec, workers[0]):
@@ -62,7 +74,7 @@ def print_summary(
     console.print(f"\n{_curl(api, url, cluster['max_model_len'])}\n")
 
 
-def _table(workers: list[dict[str, Any]]) -> Table:
+def _table(workers: list[dict[str, Any]], retention: Retention | None) -> Table:
     rows = []
     for worker in sorted(workers, key=lambda w: (w["role"] != "prefill", w["host"], w["pid"])):
         ranks, blocks = [worker, *worker["followers"]], worker["blocks_total"]
@@ -84,6 +96,11 @@ def _table(workers: list[dict[str, Any]]) -> Table:
                 f"{blocks * worker['block_bytes'] / 2**20:,.0f} MiB",
             }
         )
+        if retention:
+            blocks = worker["bounded_blocks_total"]
+            held = describe_bounded(retention, blocks, worker["block_size"])
+            mib = blocks * worker["bounded_block_bytes"] / 2**20
+            rows[-1]["bounded pool"] = f"{held}, {mib:,.0f} MiB"
     usual = {"host": socket.gethostname(), "ranks": "1"}
     shown = [name for name in rows[0] if any(row[name] != usual.get(name) for row in rows)]
     table = Table(*shown, box=None)

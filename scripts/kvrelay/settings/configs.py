@@ -25,6 +25,7 @@ from kvrelay.common.models.costs import element_bytes
 from kvrelay.common.models.cuts import Shard
 from kvrelay.common.models.partition import check_parallel_size
 from kvrelay.common.models.spec import DType, ModelSpec
+from kvrelay.common.runner.pool_split import PoolSplit, check_bounded_blocks, known_context
 from kvrelay.decode_node.policy import colocated_budget, decode_budget
 from kvrelay.prefill_node.policy import prefill_budget
 from kvrelay.settings.options import (
@@ -182,9 +183,16 @@ def spec_check(
         check_parallel_size(spec, all_gpus, "--gpus all: a parallel size of")
         check_parallel_sizes(spec, engine, worker, ROLES)
         check_quantization(spec, engine)
+        check_bounded_flag(spec, engine)
 
     sizes = (parallel_size(engine, worker, role) for role in ROLES)
-    return check if engine.quantization or max(all_gpus, *sizes) > 1 else None
+    depends = engine.quantization or engine.num_bounded_blocks or max(all_gpus, *sizes) > 1
+    return check if depends else None
+
+
+def check_bounded_flag(spec: ModelSpec, engine: EngineOptions) -> None:
+    context = known_context(spec, engine.max_model_len, engine.num_blocks, engine.block_size)
+    check_bounded_blocks(spec, engine.num_bounded_blocks, context, engine.block_size)
 
 
 def quantization(engine: EngineOptions) -> Quantization | None:
@@ -211,6 +219,27 @@ def _made_at_load(spec: ModelSpec, engine: EngineOptions) -> Quantization | None
 def gpu_kv_element_bytes(spec: ModelSpec, engine: EngineOptions) -> int:
     dtype, cache = element_types(spec, engine)
     return element_bytes(dtype if cache == "auto" else cache)
+
+
+def pool_split(
+    spec: ModelSpec,
+    engine: EngineOptions,
+    roles: Collection[Budget],
+    size: int,
+    kv_element_bytes: int,
+) -> PoolSplit:
+    """How a rank of a worker that is only planned would split its memory."""
+    pools, block = spec.pools, (Shard(0, size), engine.block_size, kv_element_bytes)
+    return PoolSplit(
+        block_bytes=pools.paged_block_bytes(*block),
+        bounded_block_bytes=pools.bounded_block_bytes(*block),
+        retention=pools.retention,
+        block_size=engine.block_size,
+        context=engine.max_model_len or spec.max_positions,
+        context_is_given=engine.max_model_len is not None,
+        max_rows=max(budget.max_running for budget in roles),
+        max_step_tokens=max(budget.max_num_batched_tokens for budget in roles),
+    )
 
 
 def element_types(spec: ModelSpec, engine: EngineOptions) -> tuple[DType, KvCacheDType]:

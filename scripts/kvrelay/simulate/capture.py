@@ -34,6 +34,8 @@ class _Worker(Struct, kw_only=True):
     tokens_prefilled: int
     tokens_decoded: int
     step_times: StepTimes | None
+    bounded_blocks_total: int = 0
+    bounded_block_bytes: int = 0
 
 
 class _Cluster(Struct):
@@ -79,6 +81,7 @@ def make_profile(description: Any, runs: list[Run]) -> Profile:
         token_bytes=decoder.block_bytes // decoder.block_size,
         step_times=merge_step_times(decoder.step_times, prefiller.step_times),
         link=_link_speed(runs),
+        bounded_pool_bytes=min(w.bounded_blocks_total * w.bounded_block_bytes for w in workers),
     )
 
 

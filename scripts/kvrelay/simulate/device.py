@@ -9,6 +9,7 @@ from typing import cast
 from kvrelay.common.engine.step import StepPlan, StepResult
 from kvrelay.common.protocol.step_times import StepTimes
 from kvrelay.simulate.events import Events
+from kvrelay.simulate.machine import WindowTimes
 
 
 class _Outcome:
@@ -40,10 +41,12 @@ class TimedRunner:
         max_model_len: int,
         on_step_end: Callable[[], None],
         bounded_blocks: int = 0,
+        window_times: WindowTimes | None = None,
     ) -> None:
         self.num_blocks, self.max_model_len = num_blocks, max_model_len
         self.bounded_blocks = bounded_blocks
         self._events, self._step_times, self._on_step_end = events, step_times, on_step_end
+        self._window_times = window_times
         self._seeds: dict[int, int] = {}  # by row
         self._steps: deque[_Outcome] = deque()
         self._speed = 1.0
@@ -61,6 +64,8 @@ class TimedRunner:
             rows.append(plan.rows[entry])
         tokens = list(map(self._seeds.__getitem__, rows))
         step = _Outcome(self._step_times.seconds(plan.work), tokens)
+        if self._window_times:
+            step.seconds += self._window_times.seconds(plan)
         self._steps.append(step)
         if len(self._steps) == 1:
             self._run(step.seconds)

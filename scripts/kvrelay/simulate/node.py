@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from kvrelay.common.config import Budget, ModelInfo, Role
+from kvrelay.common.engine.bounded import BoundedPool
 from kvrelay.common.engine.engine import Engine
 from kvrelay.common.engine.grammars import Grammars
 from kvrelay.common.engine.links import LinkEvent
@@ -52,8 +53,14 @@ class Node:
         self._timer_s = math.inf
         model, options = spec.model, spec.options
         runner = TimedRunner(
-            events, model.step_times, spec.num_blocks, spec.max_model_len, self.advance
-        )
+            events, model.step_times, spec.num_blocks, spec.max_model_len, self.advance,
+            model.bounded_blocks, model.window_times,
+        )  # fmt: skip
+        bounded = None
+        if retention := info.spec.pools.retention:
+            bounded = BoundedPool(model.bounded_blocks, retention, options.block_size)
+        # Where the step-time model is not the whole truth, the worker fits one as real workers do.
+        known_times = None if model.window_times else model.step_times
         cores = VirtualCores(host, model.threads, runner) if model.lends_cores else None
         scheduler = Scheduler(
             BlockPool(spec.num_blocks),
@@ -61,12 +68,20 @@ class Node:
             spec.budgets[spec.role],
             max(budget.max_running for budget in spec.budgets.values()),
             options.enable_prefix_caching,
-            Pacer(events.clock, cores, model.step_times),
+            Pacer(events.clock, cores, known_times),
+            bounded,
         )
         by_priority = options.scheduling_policy == "priority"
         self._engine = Engine(scheduler, runner, Grammars(info), by_priority, send, lambda: None)
         block_bytes = model.token_bytes * options.block_size
-        links = VirtualLinks(events, wires, model.link or _UNUSED, block_bytes, self._link_event)
+        links = VirtualLinks(
+            events,
+            wires,
+            model.link or _UNUSED,
+            block_bytes,
+            self._link_event,
+            model.bounded_block_bytes,
+        )
         handlers: list[Handler] = [Outbound(self._engine, links), Inbound(self._engine, links)]
         identity, hardware = _identity(info, options), _hardware(spec, block_bytes)
         self.worker = Worker(
@@ -139,6 +154,8 @@ def _hardware(spec: NodeSpec, block_bytes: int) -> m.Hardware:
         lends_cores=spec.model.lends_cores,
         blocks_total=spec.num_blocks,
         block_bytes=block_bytes,
+        bounded_blocks_total=spec.model.bounded_blocks,
+        bounded_block_bytes=spec.model.bounded_block_bytes,
         max_model_len=spec.max_model_len,
         followers=tuple(m.Rank(0, device, device) for device in followers),
     )

@@ -2,16 +2,21 @@
 
 import re
 from pathlib import Path
+from typing import Annotated
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from kvrelay.common.config import ModelInfo
 from kvrelay.common.errors import ConfigError
 from kvrelay.common.models.costs import token_kv_elements
+from kvrelay.common.models.cuts import WHOLE
 from kvrelay.common.protocol.request import Count
 from kvrelay.common.protocol.step_times import StepTimes
+from kvrelay.common.runner.pool_split import PoolSplit
+from kvrelay.settings import configs
+from kvrelay.settings.options import EngineOptions, WorkerOptions
 from kvrelay.simulate.machine import LinkSpeed, WorkerModel
 
 PROFILE_VERSION = 1
@@ -31,6 +36,7 @@ class Profile(Struct, frozen=True, kw_only=True):
     token_bytes: Count
     step_times: StepTimes
     link: LinkSpeed | None = None  # None: no KV was moved while it was taken
+    bounded_pool_bytes: Annotated[int, Meta(ge=0)] = 0  # the smallest pool of windows or states
 
 
 class _Header(Struct):
@@ -62,8 +68,15 @@ def load_profile(path: Path) -> Profile:
 class Profiled:
     """Implements `Machine`. Every worker is like the one that was measured."""
 
-    def __init__(self, profile: Profile, info: ModelInfo, threads: int | None) -> None:
-        elements = token_kv_elements(info.spec)
+    def __init__(
+        self, profile: Profile, info: ModelInfo, engine: EngineOptions, worker: WorkerOptions
+    ) -> None:
+        spec, pools = info.spec, info.spec.pools
+        paged_elements = elements = token_kv_elements(spec)
+        # A profile from before windows had a pool of their own counts them in every token.
+        one_pool = pools.retention and pools.retention.window and not profile.bounded_pool_bytes
+        if one_pool:
+            elements += pools.bounded_block_bytes(WHOLE, block_size=1, element_bytes=1)
         if _short_name(profile.model) != _short_name(info.name):
             raise ConfigError(f"the profile is of {profile.model}, not of {info.name}")
         if profile.token_bytes not in (elements, 2 * elements, 4 * elements):
@@ -71,7 +84,21 @@ class Profiled:
         self.on_gpu = profile.on_gpu
         self.name = profile.processor
         self.cores = 0 if profile.on_gpu else profile.cores
-        self._profile, self._threads = profile, threads
+        self._profile, self._threads = profile, engine.threads
+
+        kv_bytes, roles = (
+            profile.token_bytes // elements,
+            configs.budgets(engine, worker, self.on_gpu),
+        )
+        split = configs.pool_split(spec, engine, roles.values(), 1, kv_bytes)
+        self._token_bytes = paged_elements * kv_bytes
+        self._bounded_block_bytes = split.bounded_block_bytes
+        self._bounded_blocks = engine.num_bounded_blocks or _bounded_blocks(profile, split, engine)
+        self._pool_tokens = profile.pool_tokens
+        if one_pool:
+            paged_bytes = profile.pool_tokens * profile.token_bytes
+            paged_bytes -= split.size_bytes(0, self._bounded_blocks)
+            self._pool_tokens = max(0, paged_bytes) // self._token_bytes
 
     def parallel_sizes(self) -> list[int]:
         return [self._profile.tensor_parallel_size]
@@ -94,8 +121,10 @@ class Profiled:
             )
         return WorkerModel(
             step_times=_on_fewer_threads(profile.step_times, threads, profile.threads),
-            pool_tokens=profile.pool_tokens,
-            token_bytes=profile.token_bytes,
+            pool_tokens=self._pool_tokens,
+            token_bytes=self._token_bytes,
+            bounded_blocks=self._bounded_blocks,
+            bounded_block_bytes=self._bounded_block_bytes,
             link=profile.link,
             threads=threads,
             lends_cores=lends,
@@ -103,6 +132,16 @@ class Profiled:
 
     def is_roomy(self, model: WorkerModel, size: int) -> bool:
         return True
+
+
+def _bounded_blocks(profile: Profile, split: PoolSplit, engine: EngineOptions) -> int:
+    """Those that were measured, though in blocks of this simulation's size."""
+    if engine.num_blocks:
+        return split.suited_bounded(engine.num_blocks)
+    if not (profile.bounded_pool_bytes and split.retention):
+        return split.planned_bounded(profile.pool_tokens * profile.token_bytes, None, None)
+    least = split.least_bounded(profile.pool_tokens // engine.block_size)
+    return max(profile.bounded_pool_bytes // split.bounded_block_bytes, least)
 
 
 def _short_name(model: str) -> str:

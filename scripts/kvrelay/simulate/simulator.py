@@ -18,6 +18,7 @@ from kvrelay.bench.results import Limits, Run
 from kvrelay.bench.shapes import ClusterShape, ParallelSizes
 from kvrelay.common.config import ClusterConfig, ModelInfo, Role
 from kvrelay.common.errors import ConfigError
+from kvrelay.common.runner.pool_split import check_bounded_blocks
 from kvrelay.settings import configs
 from kvrelay.settings.options import EngineOptions, WorkerOptions
 from kvrelay.simulate.cluster import VirtualCluster
@@ -48,13 +49,14 @@ class Simulator:
             configs.check_engine(engine, worker, on_gpu=True)
             self.machine = NamedGpu(gpu, model.spec, engine, worker)
         elif os.path.exists(hardware):
-            self.machine = Profiled(load_profile(Path(hardware)), model, engine.threads)
+            self.machine = Profiled(load_profile(Path(hardware)), model, engine, worker)
             configs.check_engine(engine, worker, self.machine.on_gpu)
         else:
             raise ConfigError(
                 f"--hardware takes {', '.join(GPUS)} or a profile's path; not {hardware!r}"
             )
         configs.check_parallel_sizes(model.spec, engine, worker, configs.ROLES)
+        configs.check_bounded_flag(model.spec, engine)
         if (engine.max_model_len or 0) > model.spec.max_positions:
             raise ConfigError(
                 f"--max-model-len {engine.max_model_len} is past the "
@@ -155,9 +157,13 @@ class Simulator:
                 "few. Try more GPUs, --quantization int8, or a lower --max-model-len or "
                 "--num-blocks"
             )
-        if tokens // engine.block_size > MOST_BLOCKS:
+        if max(tokens // engine.block_size, model.bounded_blocks) > MOST_BLOCKS:
             raise ConfigError(f"a pool of over {MOST_BLOCKS:,} blocks cannot be simulated")
-        return tokens // engine.block_size, engine.max_model_len or min(positions, tokens)
+        context = engine.max_model_len or min(positions, tokens)
+        check_bounded_blocks(
+            self._model.spec, engine.num_bounded_blocks, context, engine.block_size
+        )
+        return tokens // engine.block_size, context
 
 
 class Simulation:

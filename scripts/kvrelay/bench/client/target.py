@@ -31,6 +31,7 @@ _ID_CEILINGS = (8000, 1000, 250)
 WORKER_FACTS = (
     *("id", "pid", "role", "device", "followers", "kernels", "threads", "quantization"),
     *("blocks_total", "block_size", "block_bytes", "kv_cache_dtype", "arithmetic", "kv_dtype"),
+    *("bounded_blocks_total", "bounded_block_bytes"),
 )
 
 
