@@ -1,18 +1,16 @@
 """Records a model's operations once, as the program that the C core runs at every step."""
 
-import ctypes
-from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from kvrelay.kernels.cpu import bindings
 from kvrelay.kernels.cpu.matrices import PackedMatrix
-from kvrelay.kernels.executor import PoolShape
-from kvrelay.kernels.operations import Routing
+from kvrelay.kernels.cpu.recording import Buffer, Call, Recording, SymbolicRows, lay_out
+from kvrelay.kernels.executor import BoundedShape, PoolShape, StateShape
+from kvrelay.kernels.operations import DeltaWeights, Routing
 
 _INT32_MAX = 2**31 - 1
 
@@ -20,48 +18,14 @@ _INT32_MAX = 2**31 - 1
 CoreWeight = Tensor | PackedMatrix  # a tensor is contiguous float32, and is read in place
 
 
-@dataclass(eq=False, slots=True)
-class _Buffer:
-    """Memory that is needed from one operation to a later one."""
-
-    width: int
-    all_reduced: bool = False
-
-
-@dataclass(eq=False, slots=True)
-class SymbolicRows:
-    """The first `width` floats of each of a buffer's rows."""
-
-    buffer: _Buffer
-    width: int
-    used_up: bool = False
-
-
-class _Call(NamedTuple):
-    kind: str
-    arguments: dict[str, Any]
-
-    @property
-    def buffers(self) -> list[_Buffer]:
-        return [x.buffer for x in self.arguments.values() if isinstance(x, SymbolicRows)]
-
-
-@dataclass(slots=True)
-class Recording:
-    ops: "ctypes.Array[bindings.Op]"
-    positions: int  # that every RoPE table covers
-    output_width: int
-    # For each all-reduce, by its index in `ops`: [SLICE_TOKENS, width].
-    all_reduces: dict[int, Tensor] = field(default_factory=dict)
-
-
 class Recorder:
     """Implements `Operations`. The core trusts a program, so every size is checked here."""
 
-    def __init__(self, pool: PoolShape, parallel: bool) -> None:
+    def __init__(self, pool: PoolShape, bounded: BoundedShape | None, parallel: bool) -> None:
         self.parallel = parallel
-        self._pool = pool
-        self._calls: list[_Call] = []
+        self._pool, self._bounded = pool, bounded
+        self._derived: list[Tensor] = []
+        self._calls: list[Call] = []
         self._positions = _INT32_MAX
 
     def embed(self, table: CoreWeight, first_token: int) -> SymbolicRows:
@@ -70,9 +34,23 @@ class Recorder:
         self._record("embed", table=matrix.address, out=out, first_token=first_token)
         return out
 
-    def norm(self, x: SymbolicRows, weight: CoreWeight, eps: float) -> SymbolicRows:
+    def norm(self, x: SymbolicRows, weight: CoreWeight | None, eps: float) -> SymbolicRows:
         out = _new_rows(x.width)
-        self._record("norm", x=x, out=out, weight=_vector(weight, x.width), eps=eps)
+        self._record("norm", x=x, out=out, weight=_optional_vector(weight, x.width), eps=eps)
+        return out
+
+    def scale(self, x: SymbolicRows, factor: CoreWeight | float) -> SymbolicRows:
+        out = _new_rows(x.width)
+        (number,) = [factor] if isinstance(factor, int | float) else _numbers(factor, 1)
+        self._record("scale", x=x, out=out, factor=number)
+        return out
+
+    def gate(
+        self, x: SymbolicRows, gate: SymbolicRows, activation: Literal["sigmoid", "gelu"]
+    ) -> SymbolicRows:
+        assert gate.width in (1, x.width) and activation in ("sigmoid", "gelu")
+        out = _new_rows(x.width)
+        self._record("gate", x=x, gate=gate, out=out, gelu=activation == "gelu")
         return out
 
     def add(self, x: SymbolicRows, into: SymbolicRows) -> SymbolicRows:
@@ -101,6 +79,28 @@ class Recorder:
         self._record("linear", matrix=matrix.address, x=x, out=out, accumulate=out is into)
         return out
 
+    def head_linear(self, x: SymbolicRows, matrices: CoreWeight) -> SymbolicRows:
+        assert isinstance(matrices, PackedMatrix) and matrices.experts and not matrices.gated
+        heads = matrices.experts
+        assert x.width % heads == 0 and x.width >= heads * matrices.inputs
+        out = _new_rows(x.width + heads * (matrices.outputs - matrices.inputs))
+        self._record("head_linear", matrices=matrices.address, x=x, out=out, heads=heads)
+        return out
+
+    def norm_qk(
+        self, qkv: SymbolicRows, cache: int, q_norm: CoreWeight, k_norm: CoreWeight, eps: float
+    ) -> SymbolicRows:
+        shape, _ = self._kv_cache(cache)
+        k_width = shape.kv_heads * shape.head_dim
+        q_width = qkv.width - 2 * k_width
+        sums = _new_rows(3)
+        common = {"qkv": qkv, "sums": sums, "q_width": q_width, "k_width": k_width}
+        self._record("mean_squares", **common)
+        self.all_reduce(sums)
+        norms = {"q_norm": _vector(q_norm, q_width), "k_norm": _vector(k_norm, k_width)}
+        self._record("norm_qk", **common, **norms, eps=eps)
+        return _use_up(qkv, qkv.width)
+
     def write_kv(
         self,
         qkv: SymbolicRows,
@@ -109,39 +109,144 @@ class Recorder:
         q_norm: CoreWeight | None,
         k_norm: CoreWeight | None,
         eps: float,
+        *,
+        v_norm: bool = False,
+        keys_as_values: bool = False,
+        kv_scales: CoreWeight | None = None,
     ) -> SymbolicRows:
-        head_dim = self._pool.head_dim
-        queries = SymbolicRows(qkv.buffer, qkv.width - 2 * self._pool.kv_heads * head_dim)
-        self._check_heads(queries, cache)
-        assert isinstance(rope, Tensor) and rope.shape[1:] == (head_dim,)
-        self._positions = min(self._positions, len(rope))
-        norms = {
-            name: None if norm is None else _vector(norm, head_dim)
-            for name, norm in {"q_norm": q_norm, "k_norm": k_norm}.items()
-        }
-        self._record("write_kv", qkv=qkv, rope=rope.data_ptr(), eps=eps, cache=cache, **norms)
-        qkv.used_up = True
-        return queries
-
-    def attend(self, queries: SymbolicRows, cache: int, window: int) -> SymbolicRows:
-        self._check_heads(queries, cache)
-        out = _new_rows(queries.width)
+        shape, place = self._kv_cache(cache)
+        dim = shape.head_dim
+        width = qkv.width - (1 if keys_as_values else 2) * shape.kv_heads * dim
+        assert _query_heads(width, shape) and not shape.latent_rank
         self._record(
-            "attend", queries=queries, out=out, cache=cache, window=min(window, _INT32_MAX)
-        )
+            "write_kv", qkv=qkv, rope=self._rope(rope, dim), eps=eps, **place,
+            q_norm=_optional_vector(q_norm, dim), k_norm=_optional_vector(k_norm, dim),
+            v_norm=v_norm, keys_as_values=keys_as_values, **_kv_scales(kv_scales, shape),
+        )  # fmt: skip
+        return _use_up(qkv, width)
+
+    def rotate_queries(
+        self,
+        queries: SymbolicRows,
+        cache: int,
+        rope: CoreWeight,
+        q_norm: CoreWeight | None,
+        eps: float,
+    ) -> SymbolicRows:
+        shape, _ = self._kv_cache(cache)
+        dim = shape.head_dim
+        assert _query_heads(queries.width, shape) and not shape.latent_rank
+        self._record(
+            "rotate_queries", queries=queries, rope=self._rope(rope, dim), head_dim=dim,
+            q_norm=_optional_vector(q_norm, dim), eps=eps,
+        )  # fmt: skip
+        return _use_up(queries, queries.width)
+
+    def write_latent(
+        self,
+        queries: SymbolicRows,
+        latent: SymbolicRows,
+        cache: int,
+        rope: CoreWeight,
+        norm: CoreWeight,
+        eps: float,
+        *,
+        interleaved: bool,
+        kv_scales: CoreWeight | None = None,
+    ) -> SymbolicRows:
+        shape, _ = self._kv_cache(cache)
+        assert shape is self._pool and shape.latent_rank and shape.kv_heads == 1
+        assert _query_heads(queries.width, shape) and latent.width == shape.head_dim
+        angles = self._rope(rope, shape.head_dim)
+        assert shape.latent_rank + angles.width == shape.head_dim
+        self._record(
+            "write_latent", queries=queries, latent=latent, rope=angles, cache=cache,
+            norm=_vector(norm, shape.latent_rank), eps=eps, interleaved=interleaved,
+            key_scale=_kv_scales(kv_scales, shape)["key_scale"],
+        )  # fmt: skip
+        latent.used_up = True
+        return _use_up(queries, queries.width)
+
+    def attend(
+        self,
+        queries: SymbolicRows,
+        cache: int,
+        window: int,
+        *,
+        scale: float | None = None,
+        sinks: CoreWeight | None = None,
+        kv_scales: CoreWeight | None = None,
+    ) -> SymbolicRows:
+        shape, place = self._kv_cache(cache)
+        heads = _query_heads(queries.width, shape)
+        assert heads and window >= 0 and scale != 0
+        out = _new_rows(heads * (shape.latent_rank or shape.head_dim))
+        self._record(
+            "attend", queries=queries, out=out, **place, window=min(window, _INT32_MAX),
+            scale=scale or 0, sinks=_optional_vector(sinks, heads), **_kv_scales(kv_scales, shape),
+        )  # fmt: skip
         return out
 
-    def _check_heads(self, queries: SymbolicRows, cache: int) -> None:
-        assert 0 <= cache < self._pool.caches
-        assert queries.width > 0 == queries.width % (self._pool.kv_heads * self._pool.head_dim)
+    def delta_rule(
+        self,
+        qkvz: SymbolicRows,
+        ba: SymbolicRows,
+        cache: int,
+        weights: DeltaWeights[CoreWeight],
+        eps: float,
+    ) -> SymbolicRows:
+        shape, cache = self._bounded, cache - self._pool.caches
+        assert isinstance(shape, StateShape) and 0 <= cache < shape.caches, "expected a state"
+        heads = shape.kv_heads * shape.group
+        out = _new_rows(heads * shape.value_dim)
+        channels, convolution = 2 * shape.kv_heads * shape.key_dim + out.width, weights.convolution
+        assert qkvz.width == channels + out.width and ba.width == 2 * heads
+        assert isinstance(convolution, Tensor) and convolution.shape == (channels, shape.taps)
+        self._derived.append(convolution.T.contiguous())
+        self._record(
+            "delta_rule", qkvz=qkvz, ba=ba, out=out, convolved=_new_rows(channels), cache=cache,
+            convolution=self._derived[-1].data_ptr(), log_decay=_vector(weights.log_decay, heads),
+            time_bias=_vector(weights.time_bias, heads),
+            norm=_vector(weights.norm, shape.value_dim), eps=eps,
+        )  # fmt: skip
+        qkvz.used_up = True
+        return out
+
+    def _kv_cache(self, cache: int) -> tuple[PoolShape, dict[str, int]]:
+        """Its pool's shape, and the arguments that name it to the core."""
+        shape, pool = self._pool, bindings.PAGED
+        if cache >= shape.caches and isinstance(self._bounded, PoolShape):
+            shape, pool, cache = self._bounded, bindings.BOUNDED, cache - shape.caches
+        assert 0 <= cache < shape.caches, "expected a cache of keys and values"
+        return shape, {"pool": pool, "cache": cache}
+
+    def _rope(self, table: CoreWeight, head_dim: int) -> bindings.Rope:
+        assert isinstance(table, Tensor) and table.ndim == 2
+        positions, width = table.shape
+        assert width % 2 == 0 and width <= head_dim
+        self._positions = min(self._positions, positions)
+        return bindings.Rope(table.data_ptr(), width)
 
     def route(
-        self, x: SymbolicRows, router: CoreWeight, routing: Routing
+        self,
+        x: SymbolicRows,
+        router: CoreWeight,
+        routing: Routing,
+        selection_bias: CoreWeight | None = None,
+        expert_scales: CoreWeight | None = None,
     ) -> tuple[SymbolicRows, SymbolicRows]:
-        per_token, normalise = routing[:2]
-        scores, chosen, weights = self.linear(x, router), _new_rows(per_token), _new_rows(per_token)
-        assert per_token <= scores.width
-        self._record("route", scores=scores, chosen=chosen, weights=weights, normalise=normalise)
+        scores, settings = self.linear(x, router), routing._asdict()
+        per_token = settings.pop("per_token")
+        group_size, rest = divmod(scores.width, routing.groups)
+        assert not rest and (routing.groups == 1 or group_size >= 2), "uneven groups of experts"
+        assert routing.top_groups <= routing.groups
+        assert 0 < per_token <= routing.top_groups * group_size
+        chosen, weights = _new_rows(per_token), _new_rows(per_token)
+        self._record(
+            "route", scores=scores, chosen=chosen, weights=weights, **settings,
+            selection_bias=_optional_vector(selection_bias, scores.width),
+            expert_scales=_optional_vector(expert_scales, scores.width),
+        )  # fmt: skip
         return chosen, weights
 
     def mix_experts(
@@ -170,70 +275,40 @@ class Recorder:
     def _record(self, kind: str, **arguments: Any) -> None:
         for name, value in arguments.items():
             assert not (isinstance(value, SymbolicRows) and value.used_up), f"{name} was used up"
-        self._calls.append(_Call(kind, arguments))
+        self._calls.append(Call(kind, arguments))
 
     def finish(self, output: SymbolicRows, take_rows: Callable[[int], bindings.Rows]) -> Recording:
         """`take_rows` gives the core's memory for rows of a width."""
         self._record("output", rows=output)
-        calls = _drop_unkept_tokens(self._calls)
-        recording = Recording((bindings.Op * len(calls))(), self._positions, output.width)
-        places = _place_buffers(calls, take_rows)
-        for index, (kind, arguments) in enumerate(calls):
-            native = {
-                name: places[x.buffer].first(x.width) if isinstance(x, SymbolicRows) else x
-                for name, x in arguments.items()
-            }
-            recording.ops[index] = bindings.make_op(kind, native)
-            if kind == "all_reduce":
-                recording.all_reduces[index] = places[arguments["rows"].buffer].shared
-        return recording
-
-
-def _drop_unkept_tokens(calls: list[_Call]) -> list[_Call]:
-    """After the last KV write, only the tokens whose hidden states are wanted go on."""
-    cut = max((i + 1 for i, call in enumerate(calls) if call.kind == "write_kv"), default=0)
-    later = {buffer for call in calls[cut:] for buffer in call.buffers}
-    live = dict.fromkeys(b for call in calls[:cut] for b in call.buffers if b in later)
-    moves = [_Call("keep_rows", {"rows": SymbolicRows(buffer, buffer.width)}) for buffer in live]
-    return [*calls[:cut], *moves, _Call("keep_tokens", {}), *calls[cut:]]
-
-
-class _Place(NamedTuple):
-    rows: bindings.Rows
-    shared: Tensor  # the same memory if it is to be all-reduced, or else empty
-
-    def first(self, width: int) -> bindings.Rows:
-        return bindings.Rows(self.rows.data, self.rows.stride, width)
-
-
-def _place_buffers(
-    calls: list[_Call], take_rows: Callable[[int], bindings.Rows]
-) -> dict[_Buffer, _Place]:
-    """A buffer reuses the memory of one that is no longer read, so few are needed in all."""
-
-    def new_place(buffer: _Buffer) -> _Place:
-        if not buffer.all_reduced:
-            return _Place(take_rows(buffer.width), torch.empty(0))
-        shared = torch.empty(bindings.SLICE_TOKENS, buffer.width, dtype=torch.float32, device="cpu")
-        return _Place(bindings.Rows(shared.data_ptr(), buffer.width, buffer.width), shared)
-
-    last_use = {buffer: index for index, call in enumerate(calls) for buffer in call.buffers}
-    places: dict[_Buffer, _Place] = {}
-    free: defaultdict[tuple[int, bool], list[_Place]] = defaultdict(list)
-    for index, call in enumerate(calls):
-        buffers = dict.fromkeys(call.buffers)
-        for buffer in buffers:
-            if buffer not in places:
-                spare = free[buffer.width, buffer.all_reduced]
-                places[buffer] = spare.pop() if spare else new_place(buffer)
-        for buffer in buffers:
-            if last_use[buffer] == index:
-                free[buffer.width, buffer.all_reduced].append(places[buffer])
-    return places
+        return lay_out(self._calls, take_rows, self._positions, self._derived)
 
 
 def _new_rows(width: int) -> SymbolicRows:
-    return SymbolicRows(_Buffer(width), width)
+    return SymbolicRows(Buffer(width), width)
+
+
+def _use_up(rows: SymbolicRows, width: int) -> SymbolicRows:
+    """The result of an operation that works in place."""
+    rows.used_up = True
+    return SymbolicRows(rows.buffer, width)
+
+
+def _query_heads(width: int, shape: PoolShape) -> int:
+    """0 unless every KV head has equally many."""
+    fits = width > 0 and width % (shape.kv_heads * shape.head_dim) == 0
+    return width // shape.head_dim if fits else 0
+
+
+def _kv_scales(scales: CoreWeight | None, shape: PoolShape) -> dict[str, float]:
+    """A wider type than FP8 has the range for keys and values as they are."""
+    scaled = scales is not None and shape.dtype == torch.float8_e4m3fn
+    key, value = _numbers(scales, 2) if scaled else (1, 1)
+    return {"key_scale": key, "value_scale": key if shape.latent_rank else value}
+
+
+def _numbers(weight: CoreWeight | None, count: int) -> list[float]:
+    assert isinstance(weight, Tensor) and weight.numel() == count, f"expected {count} floats"
+    return weight.flatten().tolist()
 
 
 def _destination(width: int, into: SymbolicRows | None) -> SymbolicRows:
@@ -244,6 +319,10 @@ def _destination(width: int, into: SymbolicRows | None) -> SymbolicRows:
 def _vector(weight: CoreWeight, length: int) -> int:
     assert isinstance(weight, Tensor) and weight.shape == (length,), f"expected {length} floats"
     return weight.data_ptr()
+
+
+def _optional_vector(weight: CoreWeight | None, length: int) -> int | None:
+    return None if weight is None else _vector(weight, length)
 
 
 def _matrix(

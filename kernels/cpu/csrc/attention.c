@@ -1,18 +1,20 @@
-// Causal attention over the paged pool, shared out among threads.
+// Causal attention over a pool, shared out among threads.
 //
 // A query's result is its spans' partials, merged from first to last. Usually one task walks all
 // the spans. When that would leave threads idle, as in one long decode, each span is a task and
 // the merge follows. The operations are the same either way, and so are the bits.
 #include "attention.h"
 
+#include <math.h>
 #include <stdlib.h>
 
-#include "reserve.h"
+#include "rows.h"
 #include "span.h"
 
 #define RUN_ROWS (16 * TILE_ROWS)
 #define TASKS_PER_THREAD 4        // with fewer, spans become tasks
 #define SPLIT_BYTES (8 << 20)     // for their partials
+#define LATENT_SPLIT_BYTES (128 << 20)  // with one KV head, a decode has hardly any other tasks
 
 // Queries of one sequence that share a KV head, and so each read of a span. Row r of consecutive
 // tokens is the token r / sharing, and that token's query head r % sharing of the KV head.
@@ -26,30 +28,33 @@ typedef struct {
 struct Attention {
     Team *team;
     const KvPool *pool;
+    int heads, value_dim;  // the pool's
     char *scratch;
     size_t scratch_bytes;  // of each thread
     Partial *split_partials;
+    size_t split_bytes;
 
     // The rest is of the operation that is running.
+    const Attend *op;
     const Token *tokens;
+    float query_scale;
     int sharing;  // query heads per KV head
     int window;
     QueryRun *runs;
     int run_count;
     int splits;  // 0 if not split
-    int cache;
-    Rows queries, out;
 };
 
 Attention *attention_create(Team *team, const KvPool *pool, int query_heads) {
     Attention *a = calloc(1, sizeof *a);
     if (!a) return NULL;
-    *a = (Attention){.team = team, .pool = pool};
-    a->scratch_bytes = (RUN_ROWS + TILE_ROWS) * partial_bytes(pool->head_dim) +
+    *a = (Attention){team, pool, pool->blocks.heads, .value_dim = value_dim(pool)};
+    a->scratch_bytes = (RUN_ROWS + TILE_ROWS) * partial_bytes(a->value_dim) +
                        span_scratch_bytes(pool->head_dim);
     a->scratch = reserve_bytes(team_size(team) * a->scratch_bytes);
-    a->split_partials = reserve_bytes(SPLIT_BYTES);
-    size_t per_token = CEIL_DIV(query_heads / pool->heads, RUN_ROWS);
+    a->split_bytes = pool->latent_rank ? LATENT_SPLIT_BYTES : SPLIT_BYTES;
+    a->split_partials = reserve_bytes(a->split_bytes);
+    size_t per_token = CEIL_DIV(query_heads / a->heads, RUN_ROWS);
     a->runs = calloc(SLICE_TOKENS * per_token, sizeof(QueryRun));
     if (a->scratch && a->split_partials && a->runs) return a;
     attention_destroy(a);
@@ -83,9 +88,13 @@ static Keys within(Keys keys, int start) {
     return (Keys){MAX(keys.first - start, 0), MIN(keys.end - start, SPAN_KEYS)};
 }
 
-static float *row_head(const Attention *a, const QueryRun *b, int row, int head, Rows rows) {
-    int query_head = head * a->sharing + (b->first_row + row) % a->sharing;
-    return row_at(rows, row_token(a, b, row)) + query_head * a->pool->head_dim;
+static int query_head(const Attention *a, const QueryRun *b, int row, int head) {
+    return head * a->sharing + (b->first_row + row) % a->sharing;
+}
+
+static const float *row_query(const Attention *a, const QueryRun *b, int row, int head) {
+    const float *queries = row_at(a->op->queries, row_token(a, b, row));
+    return queries + query_head(a, b, row, head) * a->pool->head_dim;
 }
 
 // Divides the work for the first `count` tokens.
@@ -96,7 +105,7 @@ static void plan(Attention *a, int count) {
     size_t partials = 0;
     for (int token = 0, end; token < count; token = end) {
         for (end = token + 1; end < count; end++)
-            if (tokens[end].table != tokens[token].table ||
+            if (tokens[end].entry != tokens[token].entry ||
                 tokens[end].position <= tokens[end - 1].position)
                 break;
         for (int row = 0, rows = (end - token) * a->sharing; row < rows; row += RUN_ROWS) {
@@ -106,13 +115,13 @@ static void plan(Attention *a, int count) {
             b->first_span = keys.first / SPAN_KEYS;
             b->spans = CEIL_DIV(keys.end, SPAN_KEYS) - b->first_span;
             splits += b->spans;
-            partials += (size_t)b->spans * b->rows * a->pool->heads;
+            partials += (size_t)b->spans * b->rows * a->heads;
             longest = MAX(longest, b->spans);
         }
     }
     int threads = team_size(a->team);
-    bool lopsided = longest * threads * TASKS_PER_THREAD > splits * a->pool->heads;
-    bool fits = partials * partial_bytes(a->pool->head_dim) <= SPLIT_BYTES;
+    bool lopsided = longest * threads * TASKS_PER_THREAD > splits * a->heads;
+    bool fits = partials * partial_bytes(a->value_dim) <= a->split_bytes;
     a->splits = threads > 1 && longest > 1 && lopsided && fits ? splits : 0;
 }
 
@@ -124,14 +133,14 @@ static Partial *thread_partials(const Attention *a, int thread) {
 static SpanPlace span_place(const Attention *a, const QueryRun *b, int head, int index) {
     int start = (b->first_span + index) * SPAN_KEYS;
     Keys keys = within(run_keys(a, b), start);
-    return (SpanPlace){a->tokens[b->token].table, a->cache, head, start, keys};
+    return (SpanPlace){a->tokens[b->token].tables[a->op->pool], a->op->cache, head, start, keys};
 }
 
 // The span that follows in the order of the tasks, which this thread will most likely run next.
 static SpanPlace next_place(const Attention *a, const QueryRun *b, int head, int index) {
     if (index + 1 < b->spans) return span_place(a, b, head, index + 1);
     if (b + 1 < a->runs + a->run_count) return span_place(a, b + 1, head, 0);
-    return span_place(a, a->runs, (head + 1) % a->pool->heads, 0);
+    return span_place(a, a->runs, (head + 1) % a->heads, 0);
 }
 
 // Stores each row's partial for one span in `partials`, or with `merge`, folds it into the one
@@ -139,7 +148,7 @@ static SpanPlace next_place(const Attention *a, const QueryRun *b, int head, int
 static void attend_span(const Attention *a, const QueryRun *b, int head, int index, int thread,
                         Partial *partials, bool merge) {
     SpanPlace place = span_place(a, b, head, index);
-    int dim = a->pool->head_dim, start = place.start, row = 0, end = b->rows;
+    int dim = a->value_dim, start = place.start, row = 0, end = b->rows;
     while (row_keys(a, b, row).end <= start) row++;
     while (row_keys(a, b, end - 1).first >= start + SPAN_KEYS) end--;
     if (row >= end) return;
@@ -150,10 +159,10 @@ static void attend_span(const Attention *a, const QueryRun *b, int head, int ind
     for (int tiles = CEIL_DIV(end - row, TILE_ROWS); tiles > 0; tiles--) {
         int rows = (end - row) / tiles;
         const float *queries[TILE_ROWS];
-        _Alignas(CACHE_LINE) float scaled[TILE_ROWS][ROUND_UP(dim, 2 * LANES)];
+        _Alignas(CACHE_LINE) float scaled[TILE_ROWS][ROUND_UP(a->pool->head_dim, 2 * LANES)];
         Keys seen[TILE_ROWS], visible[TILE_ROWS];
         for (int r = 0; r < rows; r++) {
-            span_query(a->pool, row_head(a, b, row + r, head, a->queries), scaled[r]);
+            span_query(a->pool, row_query(a, b, row + r, head), a->query_scale, scaled[r]);
             queries[r] = scaled[r];
             seen[r] = row_keys(a, b, row + r);
             visible[r] = within(seen[r], start);
@@ -168,10 +177,20 @@ static void attend_span(const Attention *a, const QueryRun *b, int head, int ind
     }
 }
 
+// What the sum is multiplied by once a sink, a score with no value, has joined the softmax.
+static float scale_with_sink(const Partial *total, float sink) {
+    float top = MAX(total->top, sink);
+    vec weights = vec_exp2((vec){total->top - top, sink - top});
+    return weights[0] / (total->weight * weights[0] + weights[1]);
+}
+
 static void write_result(const Attention *a, const QueryRun *b, int row, int head,
                          const Partial *total) {
-    int dim = a->pool->head_dim;
-    float *out = row_head(a, b, row, head, a->out), scale = 1 / total->weight;
+    const Attend *op = a->op;
+    int dim = a->value_dim, index = query_head(a, b, row, head);
+    float *out = row_at(op->out, row_token(a, b, row)) + index * dim;
+    float scale = op->sinks ? scale_with_sink(total, op->sinks[index] * LOG2_E) : 1 / total->weight;
+    scale *= op->value_scale;
     for (int d = 0; d < dim; d += LANES)
         vec_store_first(out + d, vec_load(total->sum + d) * scale, dim - d);
 }
@@ -184,12 +203,12 @@ static void attend_run(const void *job, int index, int thread) {
     for (int span = 0; span < b->spans; span++)
         attend_span(a, b, head, span, thread, totals, span > 0);
     for (int row = 0; row < b->rows; row++)
-        write_result(a, b, row, head, partial_at(totals, row, a->pool->head_dim));
+        write_result(a, b, row, head, partial_at(totals, row, a->value_dim));
 }
 
 static Partial *split_partials(const Attention *a, const QueryRun *b, int head, int span) {
     size_t index = b->first_partial + ((size_t)head * b->spans + span) * b->rows;
-    return partial_at(a->split_partials, index, a->pool->head_dim);
+    return partial_at(a->split_partials, index, a->value_dim);
 }
 
 static void attend_split(const void *job, int index, int thread) {
@@ -204,7 +223,7 @@ static void attend_split(const void *job, int index, int thread) {
 static void merge_splits(const void *job, int index, int thread) {
     const Attention *a = job;
     const QueryRun *b = &a->runs[index % a->run_count];
-    int head = index / a->run_count, dim = a->pool->head_dim;
+    int head = index / a->run_count, dim = a->value_dim;
     for (int row = 0; row < b->rows; row++) {
         Keys keys = row_keys(a, b, row);
         int span = keys.first / SPAN_KEYS - b->first_span;
@@ -216,13 +235,13 @@ static void merge_splits(const void *job, int index, int thread) {
 }
 
 void attention_run(Attention *a, const Attend *op, const Token *tokens, int count) {
+    a->op = op;
     a->tokens = tokens;
-    a->sharing = op->queries.width / a->pool->head_dim / a->pool->heads;
-    a->window = op->window ? op->window : INT32_MAX;
-    a->cache = op->cache;
-    a->queries = op->queries;
-    a->out = op->out;
+    a->sharing = op->queries.width / a->pool->head_dim / a->heads;
+    a->window = window_of(op);
+    a->query_scale = op->scale ? LOG2_E * op->scale : LOG2_E / sqrtf(a->pool->head_dim);
+    a->query_scale *= op->key_scale;
     plan(a, count);
-    team_run(a->team, attend_split, a, a->splits * a->pool->heads);
-    team_run(a->team, a->splits ? merge_splits : attend_run, a, a->run_count * a->pool->heads);
+    team_run(a->team, attend_split, a, a->splits * a->heads);
+    team_run(a->team, a->splits ? merge_splits : attend_run, a, a->run_count * a->heads);
 }

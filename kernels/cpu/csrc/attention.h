@@ -1,15 +1,13 @@
-// Causal attention over the paged pool, shared out among threads.
+// Causal attention over a pool, shared out among threads.
 #pragma once
 
 #include "kv_pool.h"
-#include "matmul.h"
-
-typedef struct {
-    int id, position, slot;
-    const int32_t *table;  // its sequence's blocks
-} Token;
+#include "team.h"
+#include "token.h"
 
 typedef struct Attention Attention;
+
+INLINE int window_of(const Attend *op) { return op->window ? op->window : INT32_MAX; }
 
 // Working memory for a slice of tokens with up to `query_heads` heads. Gives NULL without memory.
 Attention *attention_create(Team *team, const KvPool *pool, int query_heads);

@@ -1,33 +1,10 @@
-// The paged KV pool: its memory, single tokens in, and whole blocks in and out.
+// A pool of keys and values: its size, and the write of one token.
 #include "kv_pool.h"
 
-#include <stdlib.h>
-
-#include "reserve.h"
-
-static size_t head_bytes(const KvPool *pool) {
-    return element_bytes(pool->type) * 2 * pool->block_size * pool->head_dim;
-}
-
-bool kv_allocate(KvPool *pool, int blocks) {
-    // An odd count of heads spreads one head's blocks over all the sets of a cache. The columns
-    // at the end are there because attention reads values a whole tile wide.
-    pool->block_stride = head_bytes(pool) * (pool->caches * pool->heads | 1);
-    pool->block_stride += ROUND_UP(TILE_COLS * sizeof(float), CACHE_LINE);
-    free(pool->data);
-    pool->data = reserve_bytes(blocks * pool->block_stride);
-    pool->blocks = pool->data ? blocks : 0;
-    return pool->data != NULL;
-}
-
-bool kv_has_blocks(const KvPool *pool, const int32_t *blocks, int count) {
-    for (int i = 0; i < count; i++)
-        if (blocks[i] < 0 || blocks[i] >= pool->blocks) return false;
-    return true;
-}
-
-bool kv_has_heads(const KvPool *pool, int first, int count) {
-    return first >= 0 && count >= 0 && count <= pool->heads - first;
+KvPool kv_pool(const PoolShape *s) {
+    size_t token_bytes = element_bytes(s->type) * (s->latent_rank ? 1 : 2) * s->head_dim;
+    Blocks blocks = {s->caches, s->kv_heads, .head_bytes = token_bytes * s->block_size};
+    return (KvPool){blocks, s->head_dim, s->block_size, s->latent_rank, s->type};
 }
 
 INLINE uvec encode(ElementType type, const float *from, int count) {
@@ -61,18 +38,15 @@ void kv_write(const KvPool *pool, int slot, int cache, int head, const float *ke
     FOR_POOL_TYPE(pool->type, WRITE);
 }
 
-void kv_gather(const KvPool *pool, const int32_t *blocks, int count, int first_head, int heads,
-               char *packed) {
-    size_t bytes = heads * head_bytes(pool);
-    for (int i = 0; i < count; i++)
-        for (int cache = 0; cache < pool->caches; cache++, packed += bytes)
-            memcpy(packed, kv_group(pool, blocks[i], 0, cache, first_head), bytes);
+INLINE void write_key(ElementType type, char *to, int dim, const float *key) {
+    for (int d = 0; d < dim; d += LANES) {
+        uvec codes = encode(type, key + d, dim - d);
+        for (int i = 0; i < MIN(LANES, dim - d); i++) put(type, to, d + i, codes[i]);
+    }
 }
 
-void kv_scatter(const KvPool *pool, const int32_t *blocks, int count, int first_head, int heads,
-                const char *packed) {
-    size_t bytes = heads * head_bytes(pool);
-    for (int i = 0; i < count; i++)
-        for (int cache = 0; cache < pool->caches; cache++, packed += bytes)
-            memcpy(kv_group(pool, blocks[i], 0, cache, first_head), packed, bytes);
+void kv_write_latent(const KvPool *pool, int slot, int cache, const float *key) {
+    char *to = latent_key(pool, slot / pool->block_size, slot % pool->block_size, cache);
+#define WRITE_KEY(type) write_key(type, to, pool->head_dim, key)
+    FOR_POOL_TYPE(pool->type, WRITE_KEY);
 }

@@ -1,59 +1,58 @@
 // Runs a program over one step's tokens.
+#include "batch.h"
+#include "head_linear.h"
+#include "heads.h"
 #include "pointwise.h"
 #include "state.h"
 
-// Attention and experts each have one working memory, which is sized for the largest of them.
+// Operations of one kind share a working memory, which is sized for the largest of them.
 Status core_load_program(Core *core, const Program *program) {
-    int query_heads = 0;
+    int query_widths[POOLS] = {0};
     MixtureSize most = {0};
+    size_t head_bytes = 0;
+    core->widest_window = 1;
     for (const Op *op = program->ops; op < program->ops + program->count; op++) {
-        if (op->kind == ATTEND)
-            query_heads = MAX(query_heads, op->attend.queries.width / core->pool.head_dim);
         if (op->kind == MIX_EXPERTS) most = mixture_size_with(most, &op->mix_experts);
+        if (op->kind == HEAD_LINEAR)
+            head_bytes = MAX(head_bytes, head_linear_bytes(&op->head_linear));
+        if (op->kind != ATTEND) continue;
+        int pool = op->attend.pool;
+        query_widths[pool] = MAX(query_widths[pool], op->attend.queries.width);
+        if (pool == BOUNDED) core->widest_window = MAX(core->widest_window, window_of(&op->attend));
     }
     if (most.experts) core->mixture = mixture_create(&core->multiplier, &core->arena, most);
     core->rounded = take_rows(&core->arena, SLICE_TOKENS, rounded_width(core->most_inputs));
-    if (query_heads) core->attention = attention_create(core->team, &core->pool, query_heads);
-    if (core->arena.failed || (query_heads && !core->attention)) return NO_MEMORY;
+    core->head_room = arena_take(&core->arena, head_bytes);
+    if (core->arena.failed) return NO_MEMORY;
+    for (int pool = 0; pool < POOLS; pool++) {
+        if (!query_widths[pool]) continue;
+        const KvPool *kv = &core->kv[pool];
+        core->attention[pool] = attention_create(core->team, kv, query_widths[pool] / kv->head_dim);
+        if (!core->attention[pool]) return NO_MEMORY;
+    }
     core->program = *program;
     return OK;
-}
-
-static const int32_t *entry_table(const Batch *b, int entry) {
-    return b->block_tables + (size_t)b->rows[entry] * b->table_width;
-}
-
-static Status check_entry(const Core *core, const Batch *b, int entry) {
-    int block_size = core->pool.block_size, blocks = 0;
-    if (b->rows[entry] < 0 || b->rows[entry] >= b->table_rows) return BAD_ROW;
-    for (int t = b->offsets[entry]; t < b->offsets[entry + 1]; t++) {
-        if (b->tokens[t] < 0 || b->tokens[t] >= core->program.vocab_size) return BAD_TOKEN;
-        if (b->positions[t] < 0 || b->positions[t] >= core->program.positions) return BAD_POSITION;
-        if (b->slots[t] < 0 || b->slots[t] / block_size >= core->pool.blocks) return BAD_BLOCK;
-        blocks = MAX(blocks, b->positions[t] / block_size + 1);
-    }
-    if (blocks > b->table_width) return BAD_POSITION;
-    return kv_has_blocks(&core->pool, entry_table(b, entry), blocks) ? OK : BAD_BLOCK;
-}
-
-// Every index is checked before it is used, so a caller's mistake is an error and not a crash.
-static Status check_batch(const Core *core, const Batch *b) {
-    if (b->offsets[0] != 0 || b->offsets[b->num_entries] != b->num_tokens) return BAD_LAYOUT;
-    for (int entry = 0; entry < b->num_entries; entry++)
-        if (b->offsets[entry] > b->offsets[entry + 1]) return BAD_LAYOUT;
-    for (int i = 0; b->keep && i < b->num_kept; i++)
-        if (b->keep[i] <= (i ? b->keep[i - 1] : -1) || b->keep[i] >= b->num_tokens)
-            return BAD_LAYOUT;
-    Status status = OK;
-    for (int entry = 0; entry < b->num_entries && status == OK; entry++)
-        status = check_entry(core, b, entry);
-    return status;
 }
 
 Status core_begin(Core *core, const Batch *batch, float *result) {
     Status status = check_batch(core, batch);
     core->step = status == OK ? (Step){.batch = *batch, .result = result} : (Step){0};
     return status;
+}
+
+// Token t of the batch, for the slice that starts at `slice_start`.
+static Token describe_token(const Core *core, int entry, int t, int slice_start) {
+    const Batch *b = &core->step.batch;
+    Token token = {.id = b->tokens[t], .position = b->positions[t], .entry = entry};
+    for (int pool = 0; pool < POOLS && core->blocks[pool]; pool++) {
+        token.slots[pool] = b->places[pool].slots[t];
+        token.tables[pool] = entry_table(b, pool, entry);
+    }
+    if (!has_states(core)) return token;
+    // An entry that an earlier slice began goes on from its destination.
+    if (b->offsets[entry] < slice_start) token.source = token.tables[BOUNDED][1];
+    else token.source = b->positions[b->offsets[entry]] ? token.tables[BOUNDED][0] : NO_BLOCK;
+    return token;
 }
 
 static void start_slice(Core *core) {
@@ -65,8 +64,7 @@ static void start_slice(Core *core) {
     for (int i = 0; i < step->count; i++) {
         int t = step->next_token++;
         while (t >= b->offsets[step->next_entry + 1]) step->next_entry++;
-        core->tokens[i] =
-            (Token){b->tokens[t], b->positions[t], b->slots[t], entry_table(b, step->next_entry)};
+        core->tokens[i] = describe_token(core, step->next_entry, t, t - i);
         if (step->next_kept < b->num_kept && (!b->keep || b->keep[step->next_kept] == t)) {
             step->keep[step->kept++] = i;
             step->next_kept++;
@@ -86,11 +84,18 @@ static void run_tokens(const void *argument, int index, int thread) {
     const Op *op = job->op;
     int end = MIN(core->step.count, (index + 1) * job->task_tokens);
     for (int row = index * job->task_tokens; row < end; row++) {
+        const Token *token = &core->tokens[row];
         switch (op->kind) {
-        case EMBED: embed_token(&op->embed, row, &core->tokens[row]); break;
+        case EMBED: embed_token(&op->embed, row, token); break;
         case NORM: norm_token(&op->norm, row); break;
+        case SCALE: scale_token(&op->scale, row); break;
+        case GATE: gate_token(&op->gate, row); break;
         case ADD: add_token(&op->add, row); break;
-        case WRITE_KV: write_token_kv(&op->write_kv, row, &core->tokens[row], &core->pool); break;
+        case MEAN_SQUARES: mean_squares_token(&op->mean_squares, row); break;
+        case NORM_QK: norm_qk_token(&op->norm_qk, row); break;
+        case WRITE_KV: write_token_kv(&op->write_kv, row, token, core->kv); break;
+        case ROTATE_QUERIES: rotate_token_queries(&op->rotate_queries, row, token); break;
+        case WRITE_LATENT: write_token_latent(&op->write_latent, row, token, core->kv); break;
         case ROUTE: route_token(&op->route, row); break;
         }
     }
@@ -123,11 +128,25 @@ static void run_op(Core *core, const Op *op) {
     switch ((OpKind)op->kind) {
     case EMBED:
     case NORM:
+    case SCALE:
+    case GATE:
     case ADD:
+    case MEAN_SQUARES:
+    case NORM_QK:
     case WRITE_KV:
+    case ROTATE_QUERIES:
+    case WRITE_LATENT:
     case ROUTE: for_each_token(core, op); break;
     case LINEAR: matmul(&core->multiplier, op->linear, step->count, core->rounded); break;
-    case ATTEND: attention_run(core->attention, &op->attend, core->tokens, step->count); break;
+    case HEAD_LINEAR:
+        head_linear_run(&core->multiplier, &op->head_linear, step->count, core->head_room);
+        break;
+    case ATTEND:
+        attention_run(core->attention[op->attend.pool], &op->attend, core->tokens, step->count);
+        break;
+    case DELTA_RULE:
+        delta_run(core->team, &core->states, &op->delta_rule, core->tokens, step->count);
+        break;
     case MIX_EXPERTS: mixture_run(&core->mixture, &op->mix_experts, step->count); break;
     case KEEP_ROWS: keep_rows(step, op->rows); break;
     case KEEP_TOKENS: keep_tokens(step, core->tokens); break;

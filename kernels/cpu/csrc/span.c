@@ -3,11 +3,15 @@
 
 #include <math.h>
 
+#include "latent.h"
+
 #define LEAST_WIDENED_ROWS (4 * TILE_ROWS)
 
+// In a latent cache, the key itself.
 static const char *find_group(const KvPool *pool, SpanPlace place, int key) {
     int position = place.start + key, size = pool->block_size;
     int block = place.table[position >> __builtin_ctz(size)];
+    if (pool->latent_rank) return latent_key(pool, block, position & (size - 1), place.cache);
     return kv_group(pool, block, position & (size - 1), place.cache, place.head);
 }
 
@@ -36,50 +40,52 @@ INLINE void regroup(const KvPool *pool, SpanPlace place, char *scratch, ElementT
 // be wide enough to read it, and those scores are masked.
 static int nearest(Keys keys, int key) { return MIN(MAX(key, keys.first), keys.end - 1); }
 
-// Vector `index` from `from`, to be multiplied by `unit`.
-INLINE vec load(ElementType type, const char *from, int index) {
-    if (type == FLOAT8) return vec_load_fp8(from, index);
-    if (type == FLOAT16) return vec_load_half(from + index * sizeof(hvec));
-    if (type == BFLOAT16) return vec_load_bfloat16(from + index * sizeof(hvec));
-    return vec_load(from + index * sizeof(vec));
-}
-
 // Widens the groups once, which many queries would otherwise do in every tile.
 INLINE void widen_span(Span *span, Keys keys, float *scratch, ElementType type) {
     const size_t floats = GROUP_KEYS * 2 * span->head_dim;
     for (int g = keys.first / GROUP_KEYS; g < CEIL_DIV(keys.end, GROUP_KEYS); g++) {
         const char *from = span->groups[g];
         for (size_t i = 0; i < floats / LANES; i++)
-            vec_store(scratch + g * floats + i * LANES, load(type, from, i));
+            vec_store(scratch + g * floats + i * LANES, kv_load(type, from, i));
     }
     for (int g = 0; g < SPAN_GROUPS; g++)
         span->groups[g] = (char *)(scratch + nearest(keys, g * GROUP_KEYS) / GROUP_KEYS * floats);
     span->type = FLOAT32;
 }
 
+static void unfold_span(const KvPool *pool, SpanPlace place, char *scratch, size_t group_bytes) {
+    for (int g = place.keys.first / GROUP_KEYS; g < CEIL_DIV(place.keys.end, GROUP_KEYS); g++) {
+        const char *keys[GROUP_KEYS];
+        for (int t = 0; t < GROUP_KEYS; t++)
+            keys[t] = find_group(pool, place, nearest(place.keys, g * GROUP_KEYS + t));
+        latent_unfold(pool, keys, scratch + g * group_bytes);
+    }
+}
+
 void span_find(Span *span, const KvPool *pool, SpanPlace place, SpanPlace next, int rows,
                char *scratch) {
-    bool small = pool->block_size < GROUP_KEYS;
-    size_t group_bytes = GROUP_KEYS * 2 * pool->head_dim * element_bytes(pool->type);
+    bool copied = pool->latent_rank || pool->block_size < GROUP_KEYS;
     span->head_dim = pool->head_dim;
-    span->type = pool->type;
+    span->value_dim = value_dim(pool);
+    span->type = pool->latent_rank ? unfolded_type(pool->type) : pool->type;
     span->cached = false;
+    size_t group_bytes = GROUP_KEYS * 2 * pool->head_dim * element_bytes(span->type);
 #define REGROUP(type) regroup(pool, place, scratch, type)
-    if (small) FOR_POOL_TYPE(pool->type, REGROUP);
+    if (pool->latent_rank) unfold_span(pool, place, scratch, group_bytes);
+    else if (copied) FOR_POOL_TYPE(pool->type, REGROUP);
     for (int g = 0; g < SPAN_GROUPS; g++) {
         int key = nearest(place.keys, g * GROUP_KEYS);
         span->groups[g] =
-            small ? scratch + key / GROUP_KEYS * group_bytes : find_group(pool, place, key);
+            copied ? scratch + key / GROUP_KEYS * group_bytes : find_group(pool, place, key);
         span->upcoming[g] = find_group(pool, next, nearest(next.keys, g * GROUP_KEYS));
     }
-    if (small || rows < LEAST_WIDENED_ROWS) return;
+    if (copied || rows < LEAST_WIDENED_ROWS) return;
     if (pool->type == BFLOAT16) widen_span(span, place.keys, (float *)scratch, BFLOAT16);
     if (pool->type == FLOAT16) widen_span(span, place.keys, (float *)scratch, FLOAT16);
 }
 
-void span_query(const KvPool *pool, const float *query, float *out) {
+void span_query(const KvPool *pool, const float *query, float scale, float *out) {
     int dim = pool->head_dim;
-    float scale = LOG2_E / sqrtf(dim);
     for (int d = 0; d < dim; d += 2 * LANES) {
         vec first = vec_load_first(query + d, dim - d, 0) * scale;
         vec second = vec_load_first(query + d + LANES, dim - d - LANES, 0) * scale;
@@ -89,8 +95,6 @@ void span_query(const KvPool *pool, const float *query, float *out) {
 }
 
 typedef float Scores[SPAN_KEYS];
-
-INLINE float unit(ElementType type) { return type == FLOAT8 ? FP8_UNIT : 1; }
 
 // How many terms of a sum a lane holds. Below, `d` in `score` and `key` in `mix` count lanes.
 INLINE int depth(ElementType type) { return type == BFLOAT16_DOT ? 2 : 1; }
@@ -118,7 +122,7 @@ INLINE void score(const Span *span, const float *const *queries, Keys keys, Scor
             UNROLL for (int i = 0; i < dims; i++) {
                 vec k[TILE_VECS];
                 UNROLL for (int v = 0; v < TILE_VECS; v++)
-                    k[v] = load(type, columns[v] + d * step, i + v % GROUP_VECS);
+                    k[v] = kv_load(type, columns[v] + d * step, i + v % GROUP_VECS);
                 UNROLL for (int r = 0; r < rows; r++)
                     UNROLL for (int v = 0; v < TILE_VECS; v++)
                         sums[r][v] =
@@ -127,7 +131,7 @@ INLINE void score(const Span *span, const float *const *queries, Keys keys, Scor
         }
         UNROLL for (int r = 0; r < rows; r++)
             UNROLL for (int v = 0; v < TILE_VECS; v++)
-                vec_store(scores[r] + key + v * LANES, sums[r][v] * unit(type));
+                vec_store(scores[r] + key + v * LANES, sums[r][v] * kv_unit(type));
     }
 }
 
@@ -162,7 +166,7 @@ static void round_weights(float *weights, Keys keys) {
 INLINE void mix_key(vec sums[][TILE_VECS], const char *value, Scores *weights, size_t key,
                     uint32_t mask, int rows, ElementType type) {
     vec x[TILE_VECS];
-    UNROLL for (int v = 0; v < TILE_VECS; v++) x[v] = (vec)((uvec)load(type, value, v) & mask);
+    UNROLL for (int v = 0; v < TILE_VECS; v++) x[v] = (vec)((uvec)kv_load(type, value, v) & mask);
     UNROLL for (int r = 0; r < rows; r++)
         UNROLL for (int v = 0; v < TILE_VECS; v++)
             sums[r][v] = vec_multiply_add(depth(type) > 1, weights[r] + key, x[v], sums[r][v]);
@@ -181,7 +185,8 @@ INLINE void mix(const Span *span, Scores *weights, Keys keys, Partial *out, int 
     const size_t group = GROUP_KEYS / depth(type);
     const size_t first = CEIL_DIV(keys.first, depth(type)), last = keys.end / depth(type);
     size_t next_group = 0, next_element = 0;  // how far the upcoming keys have been fetched
-    for (size_t d = 0; d < dim; d += TILE_COLS) {
+    const size_t value_dim = span->value_dim;
+    for (size_t d = 0; d < value_dim; d += TILE_COLS) {
         vec sums[TILE_ROWS][TILE_VECS];
         UNROLL for (int r = 0; r < rows; r++)
             UNROLL for (int v = 0; v < TILE_VECS; v++) sums[r][v] = vec_splat(0);
@@ -205,7 +210,8 @@ INLINE void mix(const Span *span, Scores *weights, Keys keys, Partial *out, int 
             mix_key(sums, value_at(span, last, d, type), weights, last, 0xffff, rows, type);
         UNROLL for (int r = 0; r < rows; r++)
             UNROLL for (int v = 0; v < TILE_VECS; v++)
-                vec_store(partial_at(out, r, dim)->sum + d + v * LANES, sums[r][v] * unit(type));
+                vec_store(partial_at(out, r, value_dim)->sum + d + v * LANES,
+                          sums[r][v] * kv_unit(type));
     }
 }
 
@@ -217,7 +223,7 @@ INLINE void attend(const Span *span, const float *const *queries, const Keys *vi
 #define SCORE(type) score(span, queries, keys, scores, rows, type)
     FOR_POOL_TYPE(span->type, SCORE);
     for (int r = 0; r < rows; r++) {
-        weigh(scores[r], visible[r], pairs, partial_at(out, r, span->head_dim));
+        weigh(scores[r], visible[r], pairs, partial_at(out, r, span->value_dim));
         if (span->type == BFLOAT16_DOT) round_weights(scores[r], keys);
     }
 #define MIX(type) mix(span, scores, keys, out, rows, type)
@@ -237,13 +243,13 @@ void span_attend(Span *span, const float *const *queries, const Keys *visible, i
     span->cached = true;
 }
 
-void partial_merge(Partial *total, const Partial *next, int head_dim) {
+void partial_merge(Partial *total, const Partial *next, int value_dim) {
     float top = MAX(total->top, next->top);
     vec scales = vec_exp2((vec){total->top - top, next->top - top});
     vec before = vec_splat(scales[0]), after = vec_splat(scales[1]);
     total->top = top;
     total->weight = total->weight * scales[0] + next->weight * scales[1];
-    for (int d = 0; d < head_dim; d += LANES)
+    for (int d = 0; d < value_dim; d += LANES)
         vec_store(total->sum + d,
                   vec_fma(vec_load(next->sum + d), after, vec_load(total->sum + d) * before));
 }

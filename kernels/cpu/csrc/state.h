@@ -3,6 +3,7 @@
 
 #include "attention.h"
 #include "core.h"
+#include "delta.h"
 #include "experts.h"
 
 // How far a step has come. Its tokens go through the whole program a slice at a time.
@@ -17,15 +18,19 @@ typedef struct {
 
 struct Core {
     Team *team;
-    KvPool pool;
+    KvPool kv[POOLS];
+    StatePool states;
+    Blocks *blocks[POOLS];  // of those that are in use, or NULL
     Arena arena;  // the weights and the activations
 
     Multiplier multiplier;
     int most_inputs;  // of any matrix
     Rows rounded;     // room for `round_inputs`
+    float *head_room;  // for `head_linear_run`
 
     Program program;
-    Attention *attention;
+    int widest_window;  // of its attention over the bounded pool
+    Attention *attention[POOLS];
     Mixture mixture;
 
     Step step;
@@ -34,3 +39,5 @@ struct Core {
     void *sampler_scratch;
     size_t sampler_bytes;
 };
+
+INLINE bool has_states(const Core *core) { return core->blocks[BOUNDED] == &core->states.blocks; }

@@ -1,7 +1,7 @@
 """Loads tiny models on the C core and feeds them steps, as a runner would."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,15 +14,22 @@ from transformers import AutoModelForCausalLM
 from kvrelay.common.checkpoint.resolve import resolve_model
 from kvrelay.common.config import RunnerConfig
 from kvrelay.common.runner.load import load_model
+from kvrelay.kernels.executor import Executor, PoolShape, StateShape
 from kvrelay.kernels.interface import Batch, Ranks
 from support.link_ends import until
 from support.models.checkpoints import tiny_checkpoint
+
+SPARE_STATES = 8
 
 
 class Chunk(NamedTuple):
     row: int
     start: int
     tokens: Sequence[int]
+    # With recurrent states: the block to start from, if not the row's own, and by position the
+    # blocks that get the state after that token.
+    source: int | None = None
+    snapshots: Mapping[int, int] = {}
 
 
 def int32(values: Sequence[int]) -> Tensor:
@@ -64,8 +71,72 @@ def load_oracle(folder: Path) -> torch.nn.Module:
     return AutoModelForCausalLM.from_pretrained(folder, **settings).requires_grad_(False)
 
 
-class Stepper:
-    """A model whose pool is full of NaN and dealt out to `rows` sequences in a shuffled order."""
+class Steps:
+    """A model whose pools are full of NaN and dealt out to `rows` sequences in a shuffled order.
+
+    Of recurrent states each row has one, and the blocks below `SPARE_STATES` are left over.
+    """
+
+    def __init__(self, model: Executor, rows: int = 1, length: int = 1024, seed: int = 0) -> None:
+        self.model, self.bounded = model, model._bounded_shape
+        self.block_size = model._pool_shape.block_size
+        self.tables = _shuffled(range(rows * -(-length // self.block_size)), seed).view(rows, -1)
+        self.bounded_tables, bounded_blocks = None, 0
+        if isinstance(self.bounded, PoolShape):
+            bounded_blocks = self.tables.numel()
+            self.bounded_tables = _shuffled(range(bounded_blocks), seed + 100).view(rows, -1)
+        elif self.bounded:
+            bounded_blocks = SPARE_STATES + rows
+            own = _shuffled(range(SPARE_STATES, bounded_blocks), seed)
+            self.bounded_tables = torch.stack([own, own], dim=1)
+        model.allocate_pool(self.tables.numel(), bounded_blocks)
+        self.poison(self.tables.flatten())
+        if self.bounded:
+            self.poison(int32(range(bounded_blocks)), bounded=True)
+
+    def poison(self, blocks: Tensor, bounded: bool = False) -> None:
+        store = self.model.bounded if bounded else self.model
+        nans = torch.full((len(blocks), store.block_bytes), 255, dtype=torch.uint8)
+        store.scatter_blocks(blocks, nans)
+
+    def batch(self, chunks: Sequence[Chunk]) -> Batch:
+        places = [(c, c.start + i) for c in chunks for i in range(len(c.tokens))]
+
+        def slots(tables: Tensor) -> Tensor:
+            size, blocks = self.block_size, tables.tolist()
+            return int32([blocks[c.row][at // size] * size + at % size for c, at in places])
+
+        bounded_slots, bounded_tables = None, self.bounded_tables
+        if isinstance(self.bounded, StateShape):
+            bounded_slots = int32([chunk.snapshots.get(at, -1) for chunk, at in places])
+            bounded_tables = bounded_tables.clone()
+            for chunk in chunks:
+                if chunk.source is not None:
+                    bounded_tables[chunk.row, 0] = chunk.source
+        elif self.bounded:
+            bounded_slots = slots(bounded_tables)
+        return Batch(
+            tokens=int32([token for chunk in chunks for token in chunk.tokens]),
+            positions=int32([position for _, position in places]),
+            slots=slots(self.tables),
+            rows=int32([chunk.row for chunk in chunks]),
+            offsets=int32([0, *accumulate(len(chunk.tokens) for chunk in chunks)]),
+            block_tables=self.tables,
+            num_decodes=0,
+            longest_chunk=max(len(chunk.tokens) for chunk in chunks),
+            bounded_slots=bounded_slots,
+            bounded_tables=bounded_tables,
+        )
+
+    def hidden(self, *chunks: Chunk, keep: Sequence[int] | None = None) -> Tensor:
+        return self.model.forward(self.batch(chunks), None if keep is None else int32(keep))
+
+    def logits(self, *chunks: Chunk, keep: Sequence[int] | None = None) -> Tensor:
+        return self.model.logits(self.hidden(*chunks, keep=keep))
+
+
+class Stepper(Steps):
+    """The steps of a checkpoint."""
 
     def __init__(
         self,
@@ -77,35 +148,13 @@ class Stepper:
         **settings: Any,
     ) -> None:
         config = RunnerConfig(model=resolve_model(str(folder)), **settings)
-        self.model = load_model(config, "cpu", ranks)
-        self.block_size = config.block_size
-        blocks = list(range(rows * -(-length // config.block_size)))
-        random.Random(seed).shuffle(blocks)
-        self.tables = int32(blocks).view(rows, -1)
-        self.model.allocate_pool(len(blocks))
-        self.poison(int32(blocks))
+        super().__init__(load_model(config, "cpu", ranks), rows, length, seed)
 
-    def poison(self, blocks: Tensor) -> None:
-        nans = torch.full((len(blocks), self.model.block_bytes), 255, dtype=torch.uint8)
-        self.model.scatter_blocks(blocks, nans)
 
-    def batch(self, chunks: Sequence[Chunk]) -> Batch:
-        size, tables = self.block_size, self.tables.tolist()
-        places = [(c.row, c.start + i) for c in chunks for i in range(len(c.tokens))]
-        return Batch(
-            tokens=int32([token for chunk in chunks for token in chunk.tokens]),
-            positions=int32([position for _, position in places]),
-            slots=int32([tables[row][at // size] * size + at % size for row, at in places]),
-            rows=int32([chunk.row for chunk in chunks]),
-            offsets=int32([0, *accumulate(len(chunk.tokens) for chunk in chunks)]),
-            block_tables=self.tables,
-            num_decodes=0,
-            longest_chunk=max(len(chunk.tokens) for chunk in chunks),
-        )
-
-    def logits(self, *chunks: Chunk, keep: Sequence[int] | None = None) -> Tensor:
-        hidden = self.model.forward(self.batch(chunks), None if keep is None else int32(keep))
-        return self.model.logits(hidden)
+def _shuffled(blocks: range, seed: int) -> Tensor:
+    order = list(blocks)
+    random.Random(seed).shuffle(order)
+    return int32(order)
 
 
 def thread_ids() -> set[int]:
