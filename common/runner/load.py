@@ -59,7 +59,16 @@ def load_model(
     dot, int8_inputs = precision.arithmetic == "bfloat16", precision.arithmetic == "int8"
     with open_shared_weights(config, precision, core) if share else nullcontext() as shared:
         executor = CpuExecutor(
-            core, threads, pool, vocab_size, dtype, ranks, dot, shared, bounded, int8_inputs
+            core,
+            threads,
+            pool,
+            vocab_size,
+            dtype,
+            ranks,
+            dot,
+            shared,
+            bounded=bounded,
+            int8_inputs=int8_inputs,
         )
         next_packed = executor.take_shared_matrix if shared and shared.sealed else None
         return _fill(executor, config, precision, weights, next_packed)
