@@ -16,6 +16,7 @@ EMBEDDING, HEAD = f"{EMBEDDING_MODULE}.weight", f"{HEAD_MODULE}.weight"
 
 # How a name starts in a text model, and in a multimodal checkpoint that wraps one.
 _WRAPPED = (
+    ("model.layers.", "language_model.model.blocks."),  # as transformers saves Kimi K2.5
     ("model.", "model.language_model."),
     ("model.", "language_model.model."),
     (f"{HEAD_MODULE}.", f"language_model.{HEAD_MODULE}."),
@@ -63,14 +64,9 @@ def check_tensors(spec: ModelSpec, stored: StoredTensors) -> dict[str, StoredTen
 
 def module_spellings(spec: ModelSpec, weight_name: str) -> set[str]:
     """The names that a config's lists of modules may have for a declared weight's module."""
-    names = {weight_name, _rename(FAMILIES[spec.family].weight_renames, weight_name)}
-    names |= {
-        wrapped + name.removeprefix(bare)
-        for name in names
-        for bare, wrapped in _WRAPPED
-        if name.startswith(bare)
-    }
-    return {name.removesuffix(".weight") for name in names}
+    name = _rename(FAMILIES[spec.family].weight_renames, weight_name).removesuffix(".weight")
+    prefixes = ((bare, wrapped) for bare, wrapped in _WRAPPED if name.startswith(bare))
+    return {name, *(wrapped + name.removeprefix(bare) for bare, wrapped in prefixes)}
 
 
 def _unwrap(name: str) -> str:

@@ -158,7 +158,7 @@ class Gptq(Int4, frozen=True, kw_only=True):
 
     def shapes(self, part: TensorSlice) -> tuple[_Shape, _Shape, _Shape]:
         rows, groups = self.scales_shape(part)
-        return (self.words(part, 1), rows), (groups, rows), (groups, self.words(part, 0))
+        return (self.words(part, 1), rows), (groups, rows), (groups, -(-rows // WORD_CODES))
 
     def unpack(self, part: TensorSlice, loader: "Loader") -> Unpacked:
         codes = loader.rectangle(_beside(part, self.codes_name), None, part.rows).T

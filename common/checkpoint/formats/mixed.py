@@ -74,10 +74,13 @@ def arrange(
         reads_all = not isinstance(only, Fp8) or only == stored[0]
         if reads_all and all(only.scheme_of(fused) == scheme for fused, scheme in matrices):
             return only
-    layers = defaultdict(list)
+    by_place = defaultdict(set)
     for fused, scheme in matrices:
-        if scheme:
-            name, layer = _place(fused)
+        by_place[_place(fused)].add(scheme)
+    layers = defaultdict(list)
+    for (name, layer), schemes in by_place.items():
+        # Two matrices may start with the same stored tensor. If they differ, both are widened.
+        if len(schemes) == 1 and (scheme := schemes.pop()):
             layers[name, scheme].append(layer)
     placements = (Placement(name, tuple(found), scheme) for (name, scheme), found in layers.items())
     return Mixed(tuple(stored), tuple(placements))

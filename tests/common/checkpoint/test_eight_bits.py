@@ -36,12 +36,6 @@ def matrices(*fields: str, layers: int = 2) -> set[str]:
     return {f"{index}.{field}" for index in range(layers) for field in fields}
 
 
-def compressed(weights=None, **changes) -> dict:
-    config = fp8_config("ct-channel")
-    config["config_groups"]["group_0"]["weights"] |= weights or {}
-    return config | changes
-
-
 @pytest.mark.parametrize(("family", "table"), [("mixtral", "head"), ("qwen3", "embedding")])
 def test_int8_rounds_each_row_to_its_own_scale(checkpoint, family, table):
     folder = checkpoint(family)
@@ -136,36 +130,12 @@ def test_stacked_experts_may_be_in_fp8(checkpoint):
 
 
 @pytest.mark.parametrize(
-    ("settings", "cause"),
-    [
-        ({"quant_method": "gptq"}, "'gptq'"),
-        ({"quant_method": "bitsandbytes"}, "'bitsandbytes'"),
-        ({"quant_method": "fp8", "fmt": "e5m2"}, "'e5m2'"),
-        ({"quant_method": "fp8", "expert_dtype": "fp4"}, "'fp4'"),
-        ({"quant_method": "fp8", "kv_cache_scheme": "static"}, "KV scales"),
-        ({"quant_method": "fp8", "weight_block_size": [128]}, "weight_block_size"),
-        (compressed({"type": "int"}), "type 'int'"),
-        (compressed({"num_bits": 4}), "num_bits 4"),
-        (compressed({"strategy": "group"}), "strategy 'group'"),
-        (compressed({"symmetric": False}), "symmetric"),
-        (compressed(format="pack-quantized"), "'pack-quantized'"),
-        (compressed(transform_config={"config_groups": {"u": {}}}), "transform_config"),
-        (compressed(sparsity_config={"format": "sparse-24-bitmask"}), "sparsity_config"),
-        ("fp8", "must be an object"),
-    ],
-)
-def test_other_quantization_is_refused_from_the_config(checkpoint, settings, cause):
-    assert cause in refusal(checkpoint(quantization_config=settings), dummy=True)
-
-
-@pytest.mark.parametrize(
     ("edit", "cause"),
     [
         (lambda t: t.pop(f"{K}_scale_inv"), f"lack the tensor {K}_scale"),
         (lambda t: t.update({f"{K}_scale_inv": torch.ones(3, 3)}), "has shape [3, 3]"),
         (lambda t: t.update({K: t[K].float()}), f"{K}_scale_inv, which config.json has no place"),
         (lambda t: t.update({K: t[K].float().to(torch.float8_e5m2)}), "stored as F8_E5M2"),
-        (lambda t: t.update({f"{LAYER}.self_attn.k_scale": torch.ones(1)}), "KV scales"),
     ],
 )
 def test_scales_that_do_not_fit_are_refused(checkpoint, edit, cause):

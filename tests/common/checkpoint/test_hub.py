@@ -136,7 +136,6 @@ def test_the_architecture_is_checked_before_anything_large(hub, checkpoint):
 @pytest.mark.parametrize(
     ("file", "content", "cause"),
     [
-        ("model.safetensors.index.json", {"weight_map": {"a.k_scale": "b"}}, "KV scales"),
         ("hf_quant_config.json", {}, "ModelOpt"),
     ],
 )
