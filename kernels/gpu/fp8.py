@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvrelay.kernels.interface import FP8_MAX, Matrix
+from kvrelay.kernels.interface import FP8_MAX, Matrix, Quantized
 
 _MAX = tl.constexpr(FP8_MAX)
 
@@ -23,6 +23,7 @@ def unpack(matrix: Matrix) -> tuple[Tensor, Tensor | None, int]:
     """A weight's values as the kernels take them, its scales if any, and their group size."""
     if isinstance(matrix, Tensor):
         return matrix, None, matrix.shape[-1]
+    assert isinstance(matrix, Quantized)
     return as_bytes(matrix.values), matrix.scales, matrix.group
 
 

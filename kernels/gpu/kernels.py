@@ -8,15 +8,24 @@ from torch.nn import functional
 
 from kvrelay.kernels.executor import StateShape
 from kvrelay.kernels.gpu import blocks as block_copies
-from kvrelay.kernels.gpu import pointwise, ptxas, qk_norm, routing, sampling
+from kvrelay.kernels.gpu import (
+    four_bit,
+    four_bit_layout,
+    pointwise,
+    ptxas,
+    qk_norm,
+    routing,
+    sampling,
+)
 from kvrelay.kernels.gpu.attention import PlannedAttention, new_counters
 from kvrelay.kernels.gpu.delta_rule import PlannedDeltaRule
 from kvrelay.kernels.gpu.grouped_matmul import GroupedMatmul
+from kvrelay.kernels.gpu.head_matmul import head_linear
 from kvrelay.kernels.gpu.latent import write_latent
 from kvrelay.kernels.gpu.matmul import matmul
 from kvrelay.kernels.gpu.rope import write_kv
 from kvrelay.kernels.gpu.tiling import Gpu
-from kvrelay.kernels.interface import Batch, Matrix, Quantized, SamplingRows
+from kvrelay.kernels.interface import Batch, FourBit, Matrix, SamplingRows
 from kvrelay.kernels.operations import DeltaWeights, Glu, Routing
 from kvrelay.kernels.tensor_kernels import SILU, Plans
 
@@ -39,9 +48,11 @@ class TritonKernels:
         self._grouped = GroupedMatmul(self._gpu, deterministic, self._counters)
 
     def pack(self, matrix: Matrix, dtype: torch.dtype, gated: bool) -> Matrix:
-        return matrix
+        return four_bit_layout.pack(matrix, dtype, gated, self._gpu)
 
     def embed(self, tokens: Tensor, embedding: Matrix, first: int, dtype: torch.dtype) -> Tensor:
+        if isinstance(embedding, FourBit):
+            return four_bit.embed(tokens, embedding, first, dtype)
         return pointwise.embed(tokens, embedding, first, dtype, self._gpu)
 
     def add_norm(
@@ -62,14 +73,14 @@ class TritonKernels:
         return pointwise.cap(logits, cap)
 
     def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None) -> Tensor:
-        if isinstance(weight, Quantized):
+        if not isinstance(weight, Tensor):
             return self._grouped.multiply(x, weight, x.dtype, bias=bias)
         if self._deterministic:
             return matmul(x, weight, bias, x.dtype)
         return functional.linear(x, weight, bias)
 
     def logits(self, x: Tensor, weight: Matrix) -> Tensor:
-        if isinstance(weight, Quantized):
+        if not isinstance(weight, Tensor):
             return self._grouped.multiply(x, weight, torch.float32)
         if self._deterministic:
             return matmul(x, weight, None, torch.float32)
@@ -77,6 +88,9 @@ class TritonKernels:
             return functional.linear(x, weight).float()
         # cuBLAS writes its float32 sums as they are, which saves a launch and a rounding.
         return torch.mm(x, weight.t(), out_dtype=torch.float32)
+
+    def head_linear(self, x: Tensor, matrices: Tensor) -> Tensor:
+        return head_linear(x, matrices)
 
     def qk_squares(self, qkv: Tensor, q_width: int, k_width: int) -> Tensor:
         return qk_norm.qk_squares(qkv, q_width, k_width)
@@ -178,7 +192,7 @@ class TritonKernels:
         selection_bias: Tensor | None = None,
         expert_scales: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        return routing.route(logits, *form[:2], padding_mask)
+        return routing.route(logits, form, padding_mask, router_bias, selection_bias, expert_scales)
 
     def mix_experts(
         self,
@@ -191,10 +205,8 @@ class TritonKernels:
         gate_up_bias: Tensor | None = None,
         down_bias: Tensor | None = None,
     ) -> Tensor:
-        groups = routing.group(chosen, gate_up.shape[0])
-        inner = self._grouped.multiply(x, gate_up, x.dtype, groups=groups, gated=True)
-        return routing.combine(
-            self._grouped.multiply(inner, down, x.dtype, groups=groups), routing_weights
+        return self._grouped.mix_experts(
+            x, chosen, routing_weights, gate_up, down, glu, gate_up_bias, down_bias
         )
 
     def gather_blocks(

@@ -6,8 +6,9 @@ from typing import Literal, Self
 import torch
 from torch import Tensor
 
+from kvrelay.kernels.gpu import four_bit_layout
 from kvrelay.kernels.gpu.tiling import Gpu, ceil_div, dot_width
-from kvrelay.kernels.interface import ACTIVATION_GROUP, Matrix
+from kvrelay.kernels.interface import ACTIVATION_GROUP, FourBit, Matrix
 
 # direct: the weights are converted to the inputs' type in registers, by every tile of tokens.
 # widened: they are converted once, into scratch memory, and no value is rounded either.
@@ -41,8 +42,8 @@ class MatmulShape:
     per_token: int
     out_width: int
     in_width: int
-    group: int  # inputs that share one of the weight's scales
-    weight_dtype: torch.dtype
+    group: int  # inputs whose sum is multiplied by one of the weight's scales
+    weight_dtype: torch.dtype  # int32 for words of 4-bit codes
     int8_inputs: bool
     dtype: torch.dtype  # of the inputs
     out_dtype: torch.dtype
@@ -53,7 +54,13 @@ class MatmulShape:
         sizes = experts, per_token, out_width, in_width
         if isinstance(weight, Tensor):
             return cls(*sizes, in_width, weight.dtype, False, dtype, out_dtype)
+        if isinstance(weight, FourBit):  # its groups' scales are applied as it is unpacked
+            return cls(*sizes, in_width, torch.int32, False, dtype, out_dtype)
         return cls(*sizes, weight.group, weight.values.dtype, weight.int8_inputs, dtype, out_dtype)
+
+    @property
+    def in_4_bits(self) -> bool:
+        return self.weight_dtype == torch.int32
 
     def programs(self, tile: MatmulTile, num_rows: int, columns: int) -> int:
         """How many tiles cover that many of the result's columns, under the worst routing."""
@@ -74,6 +81,13 @@ def matmul_tile(itemsize: int) -> MatmulTile:
     return MatmulTile(128, 128, 64, warps=8, stages=4)
 
 
+def head_tile(itemsize: int) -> MatmulTile:
+    """The one tile of the matmul by heads, whose matrices are small and many."""
+    if itemsize == 4:
+        return matmul_tile(itemsize)
+    return MatmulTile(64, 64, 64, warps=4, stages=3)
+
+
 def matmul_tiles(gpu: Gpu, shape: MatmulShape, deterministic: bool) -> list[MatmulTile]:
     """The grouped matmul's tiles, fewest rows first.
 
@@ -85,16 +99,20 @@ def matmul_tiles(gpu: Gpu, shape: MatmulShape, deterministic: bool) -> list[Matm
     sizes = [(16, 32, 2), (32, 64, 2), (64, 128, 8), (128, 128, 8)]
     if shape.dtype.itemsize == 4 and not shape.int8_inputs:  # these use no tensor cores
         sizes = [(16, 64, 4), (64, 64, 8)]
+    if shape.in_4_bits:
+        sizes = _4_bit_sizes(gpu, shape)
     tiles = []
     for rows, columns, warps in sizes:
         method = _method(gpu, shape, rows)
         step, stages = _step_and_stages(gpu, shape, method, rows)
         splits = rows <= 64 and not deterministic
         # The order of a tensor core's sum changes with the tile, and only integers do not mind.
-        if rows == 64 or method == "int8" or not deterministic:
+        if rows == min(64, sizes[-1][0]) or method == "int8" or not deterministic:
             tiles.append(MatmulTile(rows, columns, step, warps, stages, splits, method))
     # Logits are in float32, and a prefill takes few of them.
-    converts = (shape.weight_dtype.itemsize, shape.out_dtype.itemsize) == (1, 2)
+    converts = (
+        shape.weight_dtype.itemsize == 1 or shape.in_4_bits
+    ) and shape.out_dtype.itemsize == 2
     if converts and tiles[-1].method == "direct" and not deterministic:
         # Scales that change along the sum need registers for a second set of sums.
         rows = 256 if shape.group == shape.in_width else 128
@@ -104,6 +122,18 @@ def matmul_tiles(gpu: Gpu, shape: MatmulShape, deterministic: bool) -> list[Matm
         if shape.slab_columns(widened):
             tiles.append(widened)
     return tiles
+
+
+def _4_bit_sizes(gpu: Gpu, shape: MatmulShape) -> list[tuple[int, int, int]]:
+    """Rows, columns and warps. A warp takes many columns, since it unpacks its own weights.
+
+    The codes' layout suits one kind of tensor core instruction, so on Hopper all tiles use wgmma.
+    """
+    if shape.dtype.itemsize == 4:
+        return [(16, 32, 8)]
+    if gpu.capability == 90:
+        return [(16, 128, 4), (32, 128, 4), (64, 128, 8), (128, 128, 8)]
+    return [(16, 64, 2), (32, 128, 4), (64, 128, 8)]
 
 
 def _method(gpu: Gpu, shape: MatmulShape, rows: int) -> Method:
@@ -120,6 +150,8 @@ def _step_and_stages(gpu: Gpu, shape: MatmulShape, method: Method, rows: int) ->
     on_hopper = gpu.capability == 90
     if method == "int8":
         return ACTIVATION_GROUP, 4 if on_hopper or rows < 128 else 3
+    if shape.in_4_bits:
+        return four_bit_layout.STEP, 2 if shape.dtype.itemsize == 4 else 4 if rows < 64 else 3
     if shape.dtype.itemsize == 4:
         return min(32, dot_width(shape.group)), 2
     # Only Hopper's tensor cores read shared memory, so elsewhere a large tile's long step spills.

@@ -1,4 +1,4 @@
-"""Passes that bring a matmul's operands to one type: quantizing inputs, and widening weights."""
+"""Passes that prepare a matmul's operands: quantizing or ordering inputs, and widening weights."""
 
 import torch
 import triton
@@ -81,6 +81,47 @@ def quantize(x: Tensor, dtype: torch.dtype, group: int, gpu: Gpu) -> tuple[Tenso
         num_warps=8,
     )
     return values, scales
+
+
+@triton.jit
+def _reorder_kernel(
+    x_ptr,
+    order_ptr,
+    chosen_ptr,  # None, or each row's expert
+    out_ptr,
+    WIDTH: tl.constexpr,
+    COPIES: tl.constexpr,  # rows that are made from each of x's
+    LANES: tl.constexpr,
+):
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * LANES + tl.arange(0, LANES)
+    if chosen_ptr is not None:
+        order_ptr += tl.load(chosen_ptr + row) * WIDTH
+    inputs = tl.load(order_ptr + columns, columns < WIDTH, other=0)
+    x = tl.load(x_ptr + row // COPIES * WIDTH + inputs)
+    tl.store(out_ptr + row * WIDTH + columns, x, columns < WIDTH)
+
+
+def reorder(x: Tensor, order: Tensor, chosen: Tensor | None) -> Tensor:
+    """Put the inputs in the order of a matrix's columns: see `FourBit.order`.
+
+    With `chosen`, each expert has its own order, and the result has a row for each assignment.
+    x has one for each token, or for each assignment.
+    """
+    rows, width = len(x) if chosen is None else chosen.numel(), x.shape[1]
+    out, lanes = x.new_empty((rows, width)), min(power_of_two(width), 1024)
+    launch.launch(
+        _reorder_kernel,
+        (rows, ceil_div(width, lanes)),
+        x,
+        order,
+        chosen,
+        out,
+        WIDTH=width,
+        COPIES=rows // len(x),
+        LANES=lanes,
+    )
+    return out
 
 
 @triton.jit

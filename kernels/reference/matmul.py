@@ -10,10 +10,10 @@ from torch.nn import functional
 from kvrelay.kernels.interface import ACTIVATION_GROUP, FP8_MAX, FourBit, Matrix, Quantized
 from kvrelay.kernels.operations import Glu, Routing
 from kvrelay.kernels.reference.glu import join_halves
+from kvrelay.kernels.tensor_kernels import SILU
 
 _WEIGHTS_AT_ONCE = 1 << 22  # widened to float32
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # the codes from 8 on are their negatives
-_SILU = Glu()
 
 
 def select(matrix: Matrix, index: slice | Tensor) -> Tensor:
@@ -96,8 +96,6 @@ def route(
     expert_scales: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """As `TensorKernels.route`, which gives the shapes."""
-    if isinstance(routing, int):  # OLD FORM
-        routing, padding_mask = Routing(routing, padding_mask), None
     if padding_mask is not None:
         logits = logits.where(padding_mask[:, None] >= 0, logits[:1])
     if router_bias is not None:
@@ -131,7 +129,7 @@ def mix_experts(
     routing_weights: Tensor,
     gate_up: Matrix,
     down: Matrix,
-    glu: Glu = _SILU,
+    glu: Glu = SILU,
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
 ) -> Tensor:

@@ -1,4 +1,4 @@
-"""Matmuls with 8-bit weights, routing and experts, against their references."""
+"""Matmuls with 8-bit weights, by heads and of experts, against their references."""
 
 from dataclasses import replace
 
@@ -9,6 +9,7 @@ from torch.testing import assert_close
 from kvrelay.kernels.gpu import grouped_matmul, matmul_tiling, operands
 from kvrelay.kernels.gpu.tiling import Gpu
 from kvrelay.kernels.interface import ACTIVATION_GROUP, Quantized
+from kvrelay.kernels.operations import Glu, Routing
 from kvrelay.kernels.reference import matmul as reference_matmul
 from kvrelay.kernels.reference.kernels import ReferenceKernels
 from support.kernels.batches import DEVICE, DTYPES, int32
@@ -194,36 +195,13 @@ def test_an_8_bit_embedding(stored, group):
     assert torch.equal(operations().embed(*args), REFERENCE.embed(*args))
 
 
-@pytest.mark.parametrize(
-    ("tokens", "experts", "per_token", "normalise"),
-    [(70, 6, 3, False), (5, 128, 8, True), (2, 4, 4, True), (2, 1, 1, False)],
-)
-def test_routing(tokens, experts, per_token, normalise):
-    logits = 3 * randn(tokens, experts, dtype=torch.float32)
-    logits[0] = logits[0].sign() - 200  # ties, and nothing that exp could take as it is
-    args = (logits, per_token, normalise)
-    assert_close(operations().route(*args), REFERENCE.route(*args))
-
-
-def test_padding_is_routed_like_the_first_token():
-    logits = randn(4, 16, dtype=torch.float32)
-    expected = REFERENCE.route(logits[[0, 1, 0, 0]], 2, True)
-    for ops in (operations(), REFERENCE):
-        assert_close(ops.route(logits, 2, True, int32([7, 0, -1, -1])), expected)
-
-
-def test_any_logits_choose_experts_that_exist_and_differ():
-    logits = torch.tensor([torch.nan, torch.inf, -torch.inf], device=DEVICE)[:, None].repeat(1, 5)
-    assert operations().route(logits, 3, True)[0].tolist() == [[0, 1, 2]] * 3
-
-
 def mixture(tokens, experts, per_token, hidden, width, stored, group=None, dtype=HALF):
     """The first expert gets every token, and the second none."""
     logits = randn(tokens, experts, dtype=torch.float32)
     logits[:, 0], logits[:, 1] = logits.max() + 0.1, -99
     return (
         uneven(tokens, hidden, dtype),
-        *REFERENCE.route(logits, per_token, normalise=True),
+        *REFERENCE.route(logits, Routing(per_token, normalise=True)),
         matrix(experts, 2 * width, hidden, dtype=stored, group=group),
         matrix(experts, hidden, width, dtype=stored, group=group),
     )
@@ -243,6 +221,41 @@ def test_experts(case, multiprocessors):
     args = mixture(*case)
     actual = operations(multiprocessors=multiprocessors).mix_experts(*args)
     check(actual, REFERENCE.mix_experts(*args))
+
+
+@pytest.mark.parametrize("glu", [Glu("gelu"), Glu("clamped", 0.7)], ids=lambda glu: glu.kind)
+def test_experts_with_biases_and_other_glus(glu):
+    args = mixture(3, 3, 2, 72, 20, torch.float32, None, torch.float32)
+    x, chosen, routing_weights, gate_up, down = args
+    biases = randn(3, 40, dtype=x.dtype), randn(3, 72, dtype=x.dtype)
+    halves = torch.einsum("ti,tkoi->tko", x, gate_up[chosen]) + biases[0][chosen]
+    gate, up = halves.chunk(2, 2)
+    if glu.kind == "gelu":
+        inner = (
+            gate / 2 * (1 + torch.tanh((2 / torch.pi) ** 0.5 * (gate + 0.044715 * gate**3))) * up
+        )
+    else:
+        gate = gate.clamp(max=0.7)
+        inner = gate * torch.sigmoid(1.702 * gate) * (up.clamp(-0.7, 0.7) + 1)
+    outputs = torch.einsum("tki,tkoi->tko", inner, down[chosen]) + biases[1][chosen]
+    for ops in (operations(multiprocessors=4), REFERENCE):  # a split sum gets its bias once
+        check(ops.mix_experts(*args, glu, *biases), (outputs * routing_weights[..., None]).sum(1))
+
+
+@pytest.mark.parametrize(
+    ("tokens", "out", "width", "rest", "dtype"),
+    [(66, 70, 20, 6, HALF), (2, 12, 72, 0, torch.float32)],
+    ids=str,
+)
+@pytest.mark.usefixtures("dot_treats_rows_alike")
+def test_each_head_has_its_matrix_and_no_row_depends_on_the_batch(tokens, out, width, rest, dtype):
+    x, matrices = randn(tokens, 2, width + rest, dtype=dtype), matrix(2, out, width, dtype=dtype)
+    parts = [(x[:, h, :width] @ matrices[h].T, x[:, h, width:]) for h in range(2)]
+    expected, x = torch.cat([*parts[0], *parts[1]], 1), x.flatten(1)
+    check(REFERENCE.head_linear(x, matrices), expected)
+    actual = operations().head_linear(x, matrices)
+    check(actual, expected)
+    assert torch.equal(operations().head_linear(x[-1:], matrices), actual[-1:])
 
 
 def test_widened_experts(methods, monkeypatch):

@@ -1,5 +1,6 @@
 """Records the launches of a full-sized decoder on meta tensors, and derives Triton's keys."""
 
+import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -15,8 +16,10 @@ from triton.runtime.jit import JITFunction, create_function_from_signature
 from kvrelay.common.checkpoint.resolve import resolve_model
 from kvrelay.common.config import RunnerConfig
 from kvrelay.common.models.cuts import Shard
+from kvrelay.common.models.spec import ModelSpec
 from kvrelay.common.runner.interface import Model
 from kvrelay.common.runner.load import load_model
+from kvrelay.kernels.executor import StateShape
 from kvrelay.kernels.gpu import launch
 from kvrelay.kernels.gpu.tiling import Gpu
 from support.kernels.batches import Entry, Filters, make_batch, make_rows
@@ -80,10 +83,25 @@ class MetaRanks(NamedTuple):
         return x.new_empty((self.size, *x.shape))
 
 
+def first_layers(spec: ModelSpec) -> ModelSpec:
+    """Cut to LAYERS layers, or to as many as hold every kind of layer in each of its formats."""
+    if spec.layer_inputs:  # their tables have a part for every layer
+        return spec
+    placements = getattr(spec.weight_format, "placements", ())
+    kinds = [
+        (layer, [one for one in placements if index in one.layers])
+        for index, layer in enumerate(spec.layers)
+    ]
+    return replace(spec, layers=spec.layers[: max(LAYERS, 1 + max(map(kinds.index, kinds)))])
+
+
 def meta_decoder(shape: str, gpu: str = "H100", spec=None, size=1, **settings: Any) -> Model:
-    """A built-in shape, cut to LAYERS layers and `reshaped` by `spec`, on a device with no data."""
-    model = resolve_model(f"shape:{shape}", dummy=True)
-    model = replace(model, spec=reshaped(model.spec, LAYERS, **(spec or {})))
+    """The `first_layers` of a model, `reshaped` by `spec`, on a device with no data.
+
+    shape: a built-in one, or the absolute path of a folder with a config.
+    """
+    model = resolve_model(shape if shape.startswith("/") else f"shape:{shape}", dummy=True)
+    model = replace(model, spec=reshaped(first_layers(model.spec), **(spec or {})))
     config = RunnerConfig(
         model=model, device="meta", max_model_len=64, shard=Shard(size - 1, size), **settings
     )
@@ -92,7 +110,7 @@ def meta_decoder(shape: str, gpu: str = "H100", spec=None, size=1, **settings: A
         mock.patch.object(launch, "INTERPRETED", False),
     ):
         decoder = load_model(config, "triton", MetaRanks(size) if size > 1 else None)
-    decoder.allocate_pool(16)
+    decoder.allocate_pool(16, 16 if decoder.bounded else 0)
     return decoder
 
 
@@ -103,6 +121,11 @@ def run_step(
     entries = [Entry(0, 0, count) for count in [1] * decodes + list(chunks)]
     tables = torch.zeros((1, max(chunks, default=1)), dtype=torch.int32)
     batch = make_batch(entries, decodes, tables, 1, device="meta")
+    if decoder.bounded:
+        pairs = batch.block_tables.new_empty((1, 2))  # a state's source and destination
+        holds_states = isinstance(decoder._bounded_shape, StateShape)
+        tables = pairs if holds_states else batch.block_tables
+        batch = dataclasses.replace(batch, bounded_slots=batch.slots, bounded_tables=tables)
     hidden = decoder.forward(batch, None if kept is None else batch.slots[:kept])
     count = len(hidden)
     params = make_rows([Filters()], "meta")
@@ -114,6 +137,7 @@ def run_step(
 def run_copies(decoder: Model, count: int, skip: int = 0) -> None:
     """Gather and scatter `count` blocks, through buffers that start `skip` blocks in."""
     blocks = torch.empty(skip + count, dtype=torch.int32, device="meta")[skip:]
-    data = torch.empty((skip + count, decoder.block_bytes), dtype=torch.uint8, device="meta")[skip:]
-    decoder.gather_blocks(blocks, data)
-    decoder.scatter_blocks(blocks, data)
+    for store in filter(None, (decoder, decoder.bounded)):
+        data = torch.empty((skip + count, store.block_bytes), dtype=torch.uint8, device="meta")
+        store.gather_blocks(blocks, data[skip:])
+        store.scatter_blocks(blocks, data[skip:])
