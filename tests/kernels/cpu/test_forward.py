@@ -1,7 +1,6 @@
 """The core computes what transformers does, and the same bits however the work is divided."""
 
 import dataclasses
-import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from itertools import product
@@ -11,6 +10,7 @@ import psutil
 import pytest
 import torch
 
+from support.kernels.core_programs import assert_any_batches_give
 from support.kernels.core_steps import (
     Chunk,
     Stepper,
@@ -68,7 +68,9 @@ def test_keys_before_the_window_are_not_used(block_size):
     tokens, stepper = random_tokens(700), Stepper(windowed(300), block_size=block_size, threads=2)
     expected = stepper.logits(Chunk(0, 0, tokens))
     for start, end in [(603, 699), (699, 700)]:
-        stepper.poison(stepper.tables[0, : (start - 299) // block_size])
+        passed = (start - 299) // block_size
+        stepper.poison(stepper.tables[0, :passed])
+        stepper.poison(stepper.bounded_tables[0, :passed], bounded=True)
         assert same_bits(stepper.logits(Chunk(0, start, tokens[start:end])), expected[start:end])
 
 
@@ -94,23 +96,13 @@ CASES = [(name, size) for name, (_, _, sizes) in VARIANTS.items() for size in si
 @pytest.mark.parametrize(("variant", "block_size"), CASES)
 def test_logits_do_not_depend_on_batch_chunks_threads_or_blocks(variant, block_size):
     seed, (checkpoint, settings, _) = CASES.index((variant, block_size)), VARIANTS[variant]
-    chance = random.Random(seed)
     prompts = [random_tokens(count, seed + count) for count in (1, 17, 256, 257, 800)]
     alone = Stepper(checkpoint(), **settings)
     expected = [alone.logits(Chunk(0, 0, prompt)) for prompt in prompts]
 
     settings = {**settings, "block_size": block_size, "threads": (1, 2, 3, 8)[seed % 4]}
     mixed = Stepper(checkpoint(), len(prompts), seed=seed, **settings)
-    done = [0] * len(prompts)
-    while waiting := [row for row, prompt in enumerate(prompts) if done[row] < len(prompt)]:
-        chunks = []
-        for row in chance.sample(waiting, chance.randint(1, len(waiting))):
-            count = chance.choice([1, 1, 1, 2, 3, 5, 16, 17, chance.randint(1, 200)])
-            chunks.append(Chunk(row, done[row], prompts[row][done[row] :][:count]))
-            done[row] += len(chunks[-1].tokens)
-        wanted = torch.cat([expected[c.row][c.start :][: len(c.tokens)] for c in chunks])
-        keep = sorted(chance.sample(range(len(wanted)), chance.randint(0, len(wanted))))
-        assert same_bits(mixed.logits(*chunks, keep=keep), wanted[keep])
+    assert_any_batches_give(mixed, prompts, expected, seed)
 
 
 @pytest.mark.parametrize("variant", ["odd", "int8 and an fp8 pool", "long window", "fp8 experts"])

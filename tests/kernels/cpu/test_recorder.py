@@ -12,6 +12,7 @@ from kvrelay.kernels.cpu.build import load_core
 from kvrelay.kernels.cpu.executor import CpuExecutor
 from kvrelay.kernels.eager import EagerExecutor
 from kvrelay.kernels.executor import PoolShape
+from kvrelay.kernels.operations import DeltaWeights, Glu, Routing
 from kvrelay.kernels.reference.kernels import ReferenceKernels
 from support.kernels.batches import Entry, make_batch
 
@@ -40,10 +41,10 @@ def random_model(executor, seed):
     """Blocks of any kind and width, that read and add to any earlier result."""
     dice, generator = random.Random(seed), torch.Generator().manual_seed(seed)
 
-    def matrix(*shape, gated=False):
+    def matrix(*shape, glu=None):
         values = torch.randn(shape, generator=generator) * shape[-1] ** -0.5
         bias = torch.randn(shape[0], generator=generator) if len(shape) == 2 else None
-        return executor.take_matrix(values, bias, gated)
+        return executor.take_matrix(values, bias, glu)
 
     def vector(length):
         return executor.take_tensor(1 + torch.rand(length, generator=generator))
@@ -66,23 +67,23 @@ def random_model(executor, seed):
 
     def mlp():
         width = dice.choice([HIDDEN, 37])
-        gate_up, down = matrix(2 * width, HIDDEN, gated=True), matrix(HIDDEN, width)
+        gate_up, down = matrix(2 * width, HIDDEN, glu=Glu()), matrix(HIDDEN, width)
         return lambda ops, x, into: ops.linear(ops.gated_linear(x, gate_up), down, into)
 
     def experts():
         count, per_token, width = dice.randint(3, 6), dice.randint(1, 3), dice.choice([9, 40])
-        router = executor.take_matrix(torch.randn(count, HIDDEN, generator=generator), None, False)
-        stacks = matrix(count, 2 * width, HIDDEN, gated=True), matrix(count, HIDDEN, width)
+        router = executor.take_matrix(torch.randn(count, HIDDEN, generator=generator), None, None)
+        stacks = matrix(count, 2 * width, HIDDEN, glu=Glu()), matrix(count, HIDDEN, width)
         normalise = dice.random() < 0.5
         return lambda ops, x, into: ops.mix_experts(
-            x, ops.route(x, router, per_token, normalise), *stacks, into
+            x, ops.route(x, router, Routing(per_token, normalise)), *stacks, into
         )
 
     blocks = []
     for cache in range(POOL.caches):
         blocks += [attention(cache), *(dice.choice([mlp, experts])() for _ in range(2))]
     norms = [vector(HIDDEN) for _ in blocks]
-    table = executor.take_matrix(torch.randn(VOCAB, HIDDEN, generator=generator), None, False)
+    table = executor.take_matrix(torch.randn(VOCAB, HIDDEN, generator=generator), None, None)
 
     def forward(ops):
         choices, results = random.Random(seed), [ops.embed(table, 0)]
@@ -124,9 +125,9 @@ def test_layers_share_their_activations(monkeypatch):
         core, taken = on_core(), []
         take = core._take_rows
         monkeypatch.setattr(core, "_take_rows", lambda width: taken.append(width) or take(width))
-        table = core.take_matrix(torch.ones(VOCAB, HIDDEN), None, False)
-        up = core.take_matrix(torch.ones(80, HIDDEN), None, True)
-        down = core.take_matrix(torch.ones(HIDDEN, 40), None, False)
+        table = core.take_matrix(torch.ones(VOCAB, HIDDEN), None, None)
+        up = core.take_matrix(torch.ones(80, HIDDEN), None, Glu())
+        down = core.take_matrix(torch.ones(HIDDEN, 40), None, None)
 
         def forward(ops):
             x = ops.embed(table, 0)
@@ -153,9 +154,18 @@ def test_layers_share_their_activations(monkeypatch):
         lambda ops, x, w: [
             ops.write_kv(qkv, 0, w["rope"], None, None, 0) for qkv in [ops.linear(x, w["wide"])] * 2
         ],
-        lambda ops, x, w: ops.route(x, w["square"], HIDDEN + 1, True),
+        lambda ops, x, w: ops.route(x, w["square"], Routing(HIDDEN + 1, True)),
+        lambda ops, x, w: ops.route(x, w["square"], Routing(2, True, groups=5)),
+        lambda ops, x, w: ops.route(x, w["square"], Routing(7, True, groups=4)),
+        lambda ops, x, w: ops.gate(x, ops.linear(x, w["wide"]), "sigmoid"),
+        lambda ops, x, w: ops.scale(x, w["rope"]),
+        lambda ops, x, w: ops.head_linear(x, w["square"]),
+        lambda ops, x, w: ops.rotate_queries(x, 0, torch.ones(TOKENS, HEAD_DIM + 2), None, 0),
+        lambda ops, x, w: ops.attend(x, 0, 0, sinks=torch.ones(3)),
+        lambda ops, x, w: ops.write_latent(x, x, 0, w["rope"], w["rope"], 0, interleaved=True),
+        lambda ops, x, w: ops.delta_rule(x, x, 1, DeltaWeights(*[w["rope"]] * 4), 0),
         lambda ops, x, w: ops.mix_experts(
-            x, ops.route(x, w["square"], 2, True), w["gate_up"], w["down"]
+            x, ops.route(x, w["square"], Routing(2, True)), w["gate_up"], w["down"]
         ),
     ],
 )
@@ -163,7 +173,10 @@ def test_a_program_that_would_run_out_of_bounds_is_refused_at_load(mistake):
     core = on_core(pool=replace(POOL, caches=1))
     shapes = {"square": (HIDDEN, HIDDEN), "narrow": (HIDDEN, 8), "wide": (36, HIDDEN)}
     shapes |= {"gate_up": (3, 16, HIDDEN), "down": (3, HIDDEN, 8)}
-    w = {k: core.take_matrix(torch.ones(s), None, k == "gate_up") for k, s in shapes.items()}
+    w = {
+        k: core.take_matrix(torch.ones(s), None, Glu() if k == "gate_up" else None)
+        for k, s in shapes.items()
+    }
     w["rope"] = core.take_tensor(torch.ones(TOKENS, HEAD_DIM))
 
     def forward(ops):

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import psutil
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM
 
 from kvrelay.common.checkpoint.resolve import resolve_model
 from kvrelay.common.config import RunnerConfig
@@ -17,7 +16,7 @@ from kvrelay.common.runner.load import load_model
 from kvrelay.kernels.executor import Executor, PoolShape, StateShape
 from kvrelay.kernels.interface import Batch, Ranks
 from support.link_ends import until
-from support.models.checkpoints import tiny_checkpoint
+from support.models.checkpoints import oracle_model, tiny_checkpoint
 
 SPARE_STATES = 8
 
@@ -68,7 +67,7 @@ def windowed(window: int) -> Path:
 def load_oracle(folder: Path) -> torch.nn.Module:
     # The grouped form of the experts refuses odd sizes.
     settings = {"dtype": torch.float32, "experts_implementation": "eager"}
-    return AutoModelForCausalLM.from_pretrained(folder, **settings).requires_grad_(False)
+    return oracle_model(folder, **settings).requires_grad_(False)
 
 
 class Steps:
