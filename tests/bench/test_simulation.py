@@ -23,9 +23,9 @@ from kvrelay.simulate.cores import VirtualCores
 from kvrelay.simulate.device import TimedRunner
 from kvrelay.simulate.events import Events
 from kvrelay.simulate.links import VirtualLinks
-from kvrelay.simulate.machine import LinkSpeed
+from kvrelay.simulate.machine import LinkSpeed, WindowTimes
 from kvrelay.simulate.player import REQUEST_S
-from kvrelay.simulate.profile import Profile
+from kvrelay.simulate.profile import Profile, Profiled
 from kvrelay.simulate.simulator import Simulator
 
 LIMITS = Limits(2000.0, 100.0)
@@ -192,6 +192,8 @@ def test_a_gpus_steps_follow_from_its_peak_rates():
         ("shape:llama-3.1-8b", 1, 8, {}),
         ("shape:llama-3.1-70b", 4, 2, {"kv_cache_dtype": "fp8", "quantization": "int8"}),
         ("shape:qwen3-30b-a3b", 8, 1, {"gpu_memory_utilization": 0.5}),
+        ("shape:qwen3.5-27b", 1, 8, {}),
+        ("shape:gemma-4-31b", 2, 4, {"max_model_len": 32_768}),
     ],
 )
 def test_pools_have_their_real_sizes(model, size, workers, engine):
@@ -223,3 +225,64 @@ def test_under_auto_a_prefill_worker_has_a_decode_workers_slots(simulate, auto, 
     _, simulation = simulate(ClusterShape(1, 1, auto=auto), {"max_num_seqs": flag}, num_prompts=1)
     by_role = {w.role: w.stats.max_num_seqs for w in simulation.cluster.proxy.workers.all()}
     assert by_role["prefill"] == slots
+
+
+def play(model, hardware, engine, **flags):
+    simulator = Simulator(resolve_model(model, dummy=True), hardware, EngineOptions(**engine))
+    [load] = build_loads(LoadOptions(**flags), RunOptions())
+    simulation = simulator.start(load, SPLIT, ParallelSizes())
+    while simulation.advance():
+        pass
+    assert not any(node.worker.stats().bounded_blocks_held for node in simulation.cluster.nodes)
+    return simulation.result(LIMITS)
+
+
+@pytest.mark.parametrize(
+    ("model", "token_bytes", "bounded_bytes"),
+    [
+        ("shape:qwen3.5-27b", 16 * 4 * 256 * 4, 48 * 4 * (48 * 128 * 128 + 3 * 10_240)),
+        ("shape:gemma-4-26b-a4b", 5 * 2 * 512 * 4, 1024 * 25 * 8 * 256 * 4),
+    ],
+)
+def test_a_hand_over_carries_one_state_or_only_the_window(model, token_bytes, bounded_bytes):
+    load = {"input_len": "8192", "output_len": "20", "num_prompts": 3}
+    run, again = (play(model, "h100", {}, **load) for _ in range(2))
+    assert run.requests == again.requests and run.completed == 3
+    assert {r.breakdown.kv_bytes for r in run.requests} == {8192 * token_bytes + bounded_bytes}
+
+
+def test_a_small_pool_of_states_makes_requests_wait():
+    load = {"input_len": "100", "output_len": "50", "num_prompts": 20}
+    roomy, small = (
+        max(r.ttft_ms for r in play("shape:qwen3.5-0.8b", "h100", engine, **load).requests)
+        for engine in ({}, {"num_bounded_blocks": 5})
+    )
+    assert small > 5 * roomy
+
+
+def test_a_windows_attention_stops_growing_with_the_context():
+    times = WindowTimes(window=8, context_token_s=1000, attention_pair_s=1)
+    plan = StepPlan(starts=[2, 90, 5, 50], counts=[1, 1, 6, 3], num_decodes=2)
+    assert times.seconds(plan) == 1000 * (3 + 8) + (6 + 7 + 8 * 4) + 8 * 3
+    windowed = named_gpu("h100", "shape:mistral-7b").worker(1, 1, 1)
+    full = named_gpu("h100", "shape:llama-3.1-8b").worker(1, 1, 1)
+    assert windowed.step_times.context_token_s == windowed.step_times.attention_pair_s == 0
+    assert windowed.window_times.context_token_s == full.step_times.context_token_s
+    assert windowed.window_times.attention_pair_s == full.step_times.attention_pair_s
+
+
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        {"token_bytes": 131_072},  # every layer's, as the first release wrote it
+        {"token_bytes": 4096, "bounded_pool_bytes": 900 * 16 * 126_976},
+    ],
+)
+def test_a_windowed_models_profile_keeps_its_memory_in_either_form(sizes):
+    profile = replace(PROFILE, model="shape:mistral-7b", pool_tokens=65_536, **sizes)
+    info = resolve_model("shape:mistral-7b", dummy=True)
+    model = Profiled(profile, info, EngineOptions(), WorkerOptions()).worker(1, 1, 1)
+    assert (model.token_bytes, model.bounded_block_bytes) == (4096, 16 * 126_976)
+    held_bytes = model.pool_tokens * 4096 + model.bounded_blocks * model.bounded_block_bytes
+    assert held_bytes == 65_536 * profile.token_bytes + profile.bounded_pool_bytes
+    assert model.bounded_blocks >= 900

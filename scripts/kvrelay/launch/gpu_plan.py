@@ -21,6 +21,7 @@ STEP_BYTES = 1 << 30  # for activations and graphs, which a worker measures only
 # A useful pool holds this many tokens, and is this fraction of its rank's memory.
 USEFUL_TOKENS = 16_384
 USEFUL_FRACTION = 0.1
+USEFUL_SEQUENCES = 16  # among which those tokens lie, in a pool of windows or states
 LEAST_TOKENS = 1024
 PREFILL_FRACTION = 0.4  # of the GPUs. The load decides what is best, and it is not known here.
 
@@ -211,6 +212,13 @@ class GpuPlanner:
         if self._engine.num_blocks or (self._given_size(group.role) and not plan.shared):
             return self._fits(plan, group)
         roomy = self._room_bytes(plan, group) >= USEFUL_FRACTION * self._rank_bytes(plan, group)
+        split = self._splits[group.size]
+        if split.retention and not self._engine.num_bounded_blocks:
+            length = min(USEFUL_TOKENS // USEFUL_SEQUENCES, split.context)
+            each = split.retention.sequence_blocks(length, split.block_size)
+            roomy &= (
+                self._bounded_blocks(plan, group) >= min(USEFUL_SEQUENCES, split.max_rows) * each
+            )
         return roomy and self._pool_tokens(plan, group) >= max(self._least_tokens, USEFUL_TOKENS)
 
     def _preference(self, plan: GpuPlan) -> tuple[float, ...]:

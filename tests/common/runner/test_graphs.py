@@ -7,7 +7,9 @@ import pytest
 import torch
 from msgspec.structs import replace
 
+from kvrelay.common.checkpoint.resolve import resolve_model
 from kvrelay.common.engine.step import PromptScoring
+from kvrelay.common.protocol.retention import Retention
 from kvrelay.common.runner import runner as runner_module
 from kvrelay.common.runner.build import build_runner
 from kvrelay.common.runner.load import load_model
@@ -29,6 +31,7 @@ from support.models.driving import (
     fill_pool_with_nan,
     mask_of,
     prompt_of,
+    read_blocks,
     run_plan,
     tiny_model,
 )
@@ -56,13 +59,6 @@ def small_model():
     return tiny_model(num_hidden_layers=1, num_key_value_heads=1)
 
 
-def pool_bytes(runner, device="cpu"):
-    blocks = torch.arange(runner.num_blocks, dtype=torch.int32, device=device)
-    data = torch.empty(len(blocks), runner.model.block_bytes, dtype=torch.uint8, device=device)
-    runner.model.gather_blocks(blocks, data)
-    return data.cpu()
-
-
 def mix_then_shrink(runner, device="cpu"):
     """Prompts, a mixed step, and then 3, 2 and 1 decodes. Returns the outputs, and the pool.
 
@@ -77,7 +73,7 @@ def mix_then_shrink(runner, device="cpu"):
         Seq(prompt_of(3, 2), GREEDY, 1),
     ]
     outputs = driver.generate(seqs, [4, 3, 4], chunk=5)
-    return outputs, pool_bytes(runner, device).view(torch.float32)
+    return outputs, read_blocks(runner.model, range(runner.num_blocks), device).view(torch.float32)
 
 
 def assert_same_run(run, expected):
@@ -294,13 +290,17 @@ def serve_at_random(runner, steps):
     rng, driver, running = random.Random(0), Driver(runner, overlap=False), {}
     for _ in range(steps):
         for row in rng.sample(range(12), rng.choice([0, 0, 1, 3])):
-            driver.free += running[row].blocks if row in running else []
+            if row in running:
+                driver.free += running[row].blocks
+                driver.free_bounded += set(running[row].bounded.values())
             sampling = rng.choice([GREEDY, RANDOM, FEATURED])
             running[row] = Seq(prompt_of(rng.randint(1, 30), row), sampling, row)
-            running[row].mask = rng.choice([None, mask_of([5, 6], 416)])
+            running[row].mask = rng.choice([None, mask_of([5, 6], 512)])
         seqs = rng.sample(list(running.values()), rng.randint(0, len(running)))
         plan, sampled = driver.plan(seqs, chunk=rng.choice([1, 3, 17]))
         plan.block_copies = [(0, driver.free[-1 - i]) for i in range(rng.choice([0, 1, 5]))]
+        if plan.rows and runner.retention == Retention() and rng.random() < 0.3:
+            plan.snapshots = [(rng.randrange(len(plan.tokens)), driver.free_bounded[-1])]
         if plan.rows and rng.random() < 0.3:
             plan.scorings = [PromptScoring(len(plan.rows) - 1, [5] * plan.counts[-1], 1)]
         masks = {i: seq.mask for i, seq in enumerate(sampled) if seq.mask}
@@ -310,8 +310,12 @@ def serve_at_random(runner, steps):
 
 @interpreted
 @pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize(
+    "kind",
+    [None, *(pytest.param(k, marks=pytest.mark.long) for k in ("recurrent", "windowed", "latent"))],
+)
 def test_serving_needs_no_kernel_that_the_warm_up_did_not_compile(
-    monkeypatch, closing, deterministic
+    monkeypatch, closing, deterministic, kind
 ):
     compiled = set()
 
@@ -319,8 +323,9 @@ def test_serving_needs_no_kernel_that_the_warm_up_did_not_compile(
         compiled.add(specialisation(kernel, args, kwargs))
 
     monkeypatch.setattr(launch, "launch", note)
+    info = resolve_model(f"shape:tiny-{kind}", dummy=True) if kind else tiny_model()
     config = config_for(
-        tiny_model(), max_rows=12, max_step_tokens=64, num_blocks=256, deterministic=deterministic
+        info, max_rows=12, max_step_tokens=64, num_blocks=256, deterministic=deterministic
     )
     model = load_model(config, "triton")
     sample = model.sample
