@@ -33,4 +33,4 @@ class Work(NamedTuple):
         token_bytes = worker.hardware.block_bytes // identity.block_size
         kv_tokens = steps.tokens + costs.kv_elements_read(steps) / token_kv_elements(spec)
         memory_bytes = costs.weight_bytes_read(steps) + round(token_bytes * kv_tokens)
-        return cls(costs.flops(steps), memory_bytes)
+        return cls(costs.flops(steps), memory_bytes + costs.state_bytes_moved(steps))

@@ -12,7 +12,7 @@ from kvrelay.cli import build_app, connection
 from kvrelay.cli import status as command
 from kvrelay.common.errors import ConfigError
 from support.cluster import until
-from support.simulation import STEP_TIMES
+from support.simulation import STEP_TIMES, recurrent_model
 
 
 def status(url, *flags, columns=80, **variables):
@@ -179,3 +179,14 @@ def test_bad_input_names_its_cause():
         ):
             with pytest.raises(ConfigError, match=cause):
                 status(*arguments)
+
+
+def test_the_pool_of_states_has_a_column(serve):
+    served = serve("prefill", "decode", model=recurrent_model(), node={"bounded_blocks": 10})
+    sim, decoder = served.sim, served.sim.nodes[1]
+    for _ in range(3):
+        sim.submit(sim.text(5), 50)
+    sim.play(10)
+    lines = status(served.url, "--window", "2").splitlines()
+    (row,) = (line.split() for line in lines if line.startswith(decoder.worker.id))
+    assert (lines[3].split()[-5], row[-5]) == ("states", "30%")

@@ -53,8 +53,8 @@ def _workers(workers: list[WorkerReport], wide: bool) -> Table:
     names = ["worker", "role", *(["device"] if wide else [])]
     figures = ["run", "wait", *(["reserved"] if wide else [])]
     bounded = next((worker.bounded_kind for worker in workers), None)  # "windows" or "states"
-    figures += ["held", "cached", *([bounded] if bounded else []), "busy", "tokens/s"]
-    figures += ["flops", "gb"]
+    figures += ["held", *(["cached"] if wide or not bounded else []), *filter(None, [bounded])]
+    figures += ["busy", "tokens/s", "flops", "gb"]
     table = Table(
         *(Column(name, overflow="fold") for name in names),
         *(Column(_HEADINGS.get(name, name), justify="right", overflow="fold") for name in figures),
