@@ -88,11 +88,13 @@ def _experts(count: int, per_token: int, width: int) -> Experts:
     return Experts(count=count, per_token=per_token, width=width, normalise=True)
 
 
+_TINY = _tiny("llama", GatedMlp(width=128))
 _QWEN3_06B = _qwen3(hidden=1024, layers=28, heads=16, kv_heads=8, mlp=GatedMlp(width=3072))
 _QWEN3_8B = _qwen3(hidden=4096, layers=36, heads=32, kv_heads=8, mlp=GatedMlp(width=12_288))
 
 _UNIFORM = {
-    "shape:tiny": _tiny("llama", GatedMlp(width=128)),
+    "shape:tiny": _TINY,
+    "shape:tiny-awq": replace(_TINY, weight_format=Awq(group=32)),
     "shape:tiny-moe": _tiny("mixtral", _experts(4, per_token=2, width=128)),
     "shape:qwen3-0.6b": replace(_QWEN3_06B, tied_embeddings=True),
     "shape:qwen3-8b": _QWEN3_8B,

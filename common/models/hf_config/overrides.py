@@ -3,7 +3,7 @@
 from typing import Any
 
 from kvrelay.common.models.hf_config.keys import Config, section
-from kvrelay.common.models.hf_config.rope import by_layer_type
+from kvrelay.common.models.hf_config.rope import THETA_KEYS, by_layer_type
 
 _ROPE_SECTIONS = ("rope_scaling", "rope_parameters")
 # vLLM reads a context length under either name, and transformers a dtype.
@@ -38,13 +38,18 @@ def _merged(config: Config, overrides: Config) -> dict[str, Any]:
 
     RoPE's settings replace the config's in whichever spelling it has them, and keep its
     `rope_theta` and `partial_rotary_factor` unless they give their own. Where kinds of layers have
-    settings of their own, they are replaced like any other value.
+    settings of their own, an override must name the kinds too.
     """
     merged = {**config, **{_SYNONYMS.get(key, key): value for key, value in overrides.items()}}
     if overrides.keys().isdisjoint((*_ROPE_SECTIONS, "rope_theta")):
         return merged
     own, given = _rope(config), _rope(overrides)
-    if "rope_local_base_freq" in config or by_layer_type(own) or by_layer_type(given):
+    if by_layer_type(given):
+        older = [key for key, kind in THETA_KEYS.items() if "rope_theta" in section(given, kind)]
+        for key in ("rope_scaling", *older):
+            merged.pop(key, None)
+        return merged | {"rope_parameters": given}
+    if "rope_local_base_freq" in config or by_layer_type(own):
         return merged
     rope = dict(own if overrides.keys().isdisjoint(_ROPE_SECTIONS) else given)
     for source in (config, own, overrides, given):

@@ -15,6 +15,8 @@ from kvrelay.common.models.rope import (
 )
 
 ROPE_BY_LAYER_TYPE = "rope_parameters by layer type"  # for `Family.honours`
+# How older configs with such settings spell each kind's theta.
+THETA_KEYS = {"rope_theta": "full_attention", "rope_local_base_freq": "sliding_attention"}
 
 _FRACTION = "partial_rotary_factor"
 _TYPES = ("default", "linear", "llama3", "yarn")
@@ -57,6 +59,12 @@ def refuse_unimplemented_rope(config: Config, honoured: frozenset[str]) -> None:
             "config.json: in this architecture, rope_parameters holds an object for each of "
             "layer_types."
         )
+    for key, kind in THETA_KEYS.items():
+        theta = section(new, kind).get("rope_theta")
+        if theta and config.get(key) not in (None, theta):
+            raise ConfigError(
+                f"config.json: {key} is {config[key]}, but rope_parameters gives {kind} {theta}."
+            )
     for rope in (old, *new.values()):
         _refuse_settings(config, rope, honoured)
 

@@ -30,3 +30,21 @@ def test_one_layer_can_rule_a_parallel_size_out():
     assert (parallel_sizes(TINY), parallel_sizes(spec)) == ([1, 2, 4], [1, 2])
     with pytest.raises(ConfigError, match=r"4 heads, 2 KV heads, .* 30 MLP columns"):
         check_parallel_size(spec, 4)
+
+
+def test_a_recurrent_layer_costs_the_same_at_any_context():
+    spec = SHAPES["shape:tiny-recurrent"]  # three such layers, and one that attends
+    costs = StepCosts(spec, "float32")
+    short, long = (
+        Steps(count=1, tokens=2, sampled=2, attention_pairs=keys, kv_tokens_read=keys)
+        for keys in (10, 110)
+    )
+    assert costs.flops(long) - costs.flops(short) == 100 * 4 * 4 * 32
+    assert (token_kv_elements(spec), costs.kv_elements_read(long)) == (128, 110 * 128)
+    state_floats = 8 * 16 * 16 + 3 * (2 * 4 * 16 + 8 * 16)
+    assert costs.state_bytes_moved(long) == 2 * 2 * 3 * 4 * state_floats
+
+
+def test_a_latent_is_whole_on_every_rank():
+    spec = SHAPES["shape:deepseek-v3"]
+    assert [token_kv_elements(spec, size) for size in (1, 8)] == [61 * 576] * 2

@@ -9,6 +9,7 @@ import torch
 from kvrelay.common.checkpoint.resolve import resolve_model
 from kvrelay.common.config import RunnerConfig
 from kvrelay.common.runner.load import load_model
+from kvrelay.kernels.cpu.executor import CpuExecutor
 from support.kernels.batches import DEVICE, PADDING, Entry, int32, make_batch, shuffled_tables
 from support.models.checkpoints import oracle_model, tiny_checkpoint
 
@@ -67,7 +68,8 @@ def check_against_transformers(decoder, expected, atol):
     mixed = [Entry(0, 70, 1), Entry(1, 5, 9), Entry(2, 0, 3)]
     check(step(decoder, mixed, 1, keep=[0, 9]), of_entries(expected, mixed)[[0, 9]])
     decodes = [Entry(2, 3, 1), Entry(0, 71, 1)]
-    padded = step(decoder, [*decodes, PADDING], 3)
+    padding = [] if isinstance(decoder, CpuExecutor) else [PADDING]  # only a graph pads
+    padded = step(decoder, decodes + padding, len(decodes + padding))
     check(padded[:2], of_entries(expected, decodes))
     assert padded.isfinite().all()
     return padded
