@@ -33,7 +33,6 @@ class EagerExecutor(Executor[EagerWeight]):
         return EagerWeight(tensor.to(self._device).contiguous())
 
     def take_matrix(self, matrix: Matrix, bias: Tensor | None, glu: Glu | None) -> EagerWeight:
-        glu = Glu() if glu is True else glu or None
         return EagerWeight(self._kernels.pack(matrix, self.dtype, glu is not None), bias, glu)
 
     def set_forward(

@@ -158,6 +158,7 @@ class TensorKernels(Protocol):
     ) -> Tensor:
         """As `Operations.delta_rule`. No entry may start from a block that another one writes.
 
+        A snapshot's block is neither a destination nor another snapshot's in the same batch.
         states: [blocks, key heads, head_floats]. A head is its matrices, [group, key_dim,
         value_dim], and then its last inputs, oldest first: [taps - 1, its q, k and v].
         """

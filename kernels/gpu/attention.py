@@ -270,7 +270,7 @@ class PlannedAttention:
         }
         self._launches: list[_Launch] = []
 
-        tile = tiling.decode_tile(gpu, group, value_dim, queries.itemsize)
+        tile = tiling.decode_tile(gpu, group, value_dim, queries.itemsize, widens)
         few, longest = tile.rows // group, max(batch.longest_chunk, 1)
         if deterministic or (len(batch.rows) == 1 and longest > few):
             few = 0
@@ -284,13 +284,17 @@ class PlannedAttention:
                 maxnreg=tiling.decode_registers(tile, value_dim),
             )
         if longest > few:
-            tile = tiling.prefill_tile(gpu, value_dim, queries.itemsize, deterministic, widens)
+            choose = tiling.latent_tile if latent_rank else tiling.prefill_tile
+            tile = choose(gpu, value_dim, queries.itemsize, deterministic, widens)
             self._plan(
                 range(few + 1, longest + 1),
                 tile,
                 tiling.prefill_splitting(gpu, kv_heads),
-                ONE_LOOP=deterministic or value_dim > tiling.WIDE_HEAD,
-                **_merge_shape(tile, min(tile.rows, 32), value_dim, per_thread=64),
+                # Beside the products of long heads, masks cost less than a loop without them.
+                ONE_LOOP=deterministic or value_dim > 128,
+                **_merge_shape(tile, 32 if value_dim <= 256 else 8, value_dim, per_thread=64),
+                # Left to itself, ptxas may spill to fit a program for which there is no room.
+                **({"maxnreg": 255} if value_dim > 128 else {}),
             )
 
     def __call__(

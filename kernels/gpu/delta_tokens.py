@@ -59,7 +59,10 @@ def _plan_delta_kernel(
 
 
 def plan_tokens(batch: Batch) -> Tensor:
-    """Each token's fields, [T, words] int32, which serve every layer."""
+    """Each token's fields, [T, words] int32, which serve every layer.
+
+    They are all written because every token, padding too, belongs to an entry.
+    """
     fields = batch.tokens.new_empty((len(batch.tokens), _WORDS.value), dtype=torch.int32)
     launch.launch(
         _plan_delta_kernel, (len(batch.rows),),

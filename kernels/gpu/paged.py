@@ -29,8 +29,8 @@ def attend_keys(
     `start` is a multiple of KEYS. A tile that a row cannot see leaves that row's state unchanged
     bit for bit, so a row's result does not depend on which keys the other rows see.
 
-    A VALUE_DIM below HEAD_DIM means a latent cache. A key's start is then loaded once, and is the
-    value too, and its end meets the queries' ends in a second product.
+    A VALUE_DIM below HEAD_DIM means a latent cache. A key's start is then
+    the value too, and its end meets the queries' ends in a second product.
     """
     # queries: [rows, dims]. positions: [rows], the last key that each row may see.
     # oldest: the first key that any row sees. head_ptr: this KV head's keys in block 0.
@@ -62,6 +62,11 @@ def attend_keys(
         keys = widen(tl.load(key_ptrs, mask, other=0), queries.dtype, HAS_FP8)
         if LATENT:
             values = keys
+            if head_ptr.dtype.element_ty == tl.uint8:
+                # Triton loads ahead only what it converts for one product. The modifier keeps it
+                # from merging this load with the first, whose bytes are still in L2.
+                values = tl.load(key_ptrs, mask, other=0, cache_modifier=".cg")
+                values = widen(values, queries.dtype, HAS_FP8)
             ends = VALUE_DIM + tl.arange(0, query_ends.shape[1])[None, :]
             end_ptrs = head_ptr + (in_block[:, None] * HEAD_DIM + ends) + block_offsets
             key_ends = tl.load(end_ptrs, written[:, None] & (ends < HEAD_DIM), other=0)

@@ -12,7 +12,7 @@ import torch
 from kvrelay.kernels.gpu import launch
 
 MAX_SPLITS = 32  # one program merges a tile's splits, so more would lengthen that tail
-WIDE_HEAD = 256  # past this, a warp's registers cannot hold the sums of 16 whole rows
+_WIDE_HEAD = 256  # past this, a warp's registers cannot hold the sums of 16 whole rows
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -60,11 +60,15 @@ class Tile:
     stages: int
 
 
-def decode_tile(gpu: Gpu, group: int, head_dim: int, itemsize: int) -> Tile:
-    """A tile small enough that three programs fit on one SM of an H100, which hides latency."""
+def decode_tile(gpu: Gpu, group: int, head_dim: int, itemsize: int, widens: bool = False) -> Tile:
+    """A tile small enough that three programs fit on one SM of an H100, which hides latency.
+
+    head_dim: of the values. widens: the cache is in 8 bits. A wide head's tile may have fewer rows
+    than the group, whose decodes then go to the prefill tile.
+    """
     head_bytes = dot_width(head_dim) * itemsize
-    if head_dim > WIDE_HEAD:
-        return _wide_tile(gpu, head_bytes)
+    if head_dim > _WIDE_HEAD:
+        return _wide_tile(gpu, head_bytes, itemsize, widens)
     step = 64 if head_bytes <= 256 and itemsize == 2 else 32
     warps = 4 if itemsize == 2 else 8
     return _attention_tile(gpu, head_bytes, dot_width(group), step, warps)
@@ -83,12 +87,12 @@ def prefill_tile(gpu: Gpu, head_dim: int, itemsize: int, deterministic: bool, wi
     head_bytes = dot_width(head_dim) * itemsize
     # Hopper's tensor cores read shared memory directly, which frees registers for a longer step.
     step = 128 if gpu.capability == 90 else 64
-    if head_dim > WIDE_HEAD:
-        if gpu.capability == 90 and itemsize == 2:
-            return Tile(rows=64, step=32, warps=8, stages=3)
-        return _wide_tile(gpu, head_bytes)
+    if head_dim > _WIDE_HEAD:
+        return _wide_tile(gpu, head_bytes, itemsize, widens)
     if itemsize == 4:  # exact float32 matmuls do not use tensor cores
         return _attention_tile(gpu, head_bytes, rows=32, step=32, warps=8)
+    if head_bytes > 256 and gpu.capability != 90:  # 64 whole rows would spill: see `_wide_tile`
+        return _attention_tile(gpu, head_bytes, rows=32, step=64, warps=8)
     if head_bytes > 256:
         return _attention_tile(gpu, head_bytes, rows=64, step=32, warps=4)
     if deterministic:  # this tile decodes too, with most of its rows idle
@@ -98,9 +102,20 @@ def prefill_tile(gpu: Gpu, head_dim: int, itemsize: int, deterministic: bool, wi
     return _attention_tile(gpu, head_bytes, rows=128, step=step, warps=8)
 
 
-def _wide_tile(gpu: Gpu, head_bytes: int) -> Tile:
-    """With fewer rows than keys, Triton gives each warp some columns of every row."""
-    return _attention_tile(gpu, head_bytes, rows=16, step=32, warps=8)
+def latent_tile(gpu: Gpu, rank: int, itemsize: int, deterministic: bool, widens: bool) -> Tile:
+    """The prefill tile of a latent cache. With no values to load, it has room for more keys."""
+    if not _WIDE_HEAD < rank <= 512 or itemsize != 2 or gpu.shared_bytes < 128 << 10:
+        return prefill_tile(gpu, rank, itemsize, deterministic, widens)
+    return Tile(rows=32, step=64, warps=8, stages=5 if gpu.shared_bytes >= 192 << 10 else 3)
+
+
+def _wide_tile(gpu: Gpu, head_bytes: int, itemsize: int, widens: bool) -> Tile:
+    """With fewer rows than keys, Triton gives each warp some columns of every row.
+
+    Hopper's own instruction needs 64 rows, with which heads this wide spill.
+    """
+    warps = 4 if itemsize == 2 and not widens else 8
+    return _attention_tile(gpu, head_bytes, rows=16, step=64 // itemsize, warps=warps)
 
 
 def _attention_tile(gpu: Gpu, head_bytes: int, rows: int, step: int, warps: int) -> Tile:

@@ -34,26 +34,26 @@ SHAPES = [  # heads, kv_heads, head_dim, block_size
 SPLITTING = {"multiprocessors": 4}
 
 
-def make_case(entries, num_decodes, shape, dtype):
+def make_case(entries, num_decodes, shape, dtype, latent=False):
     """Queries, a cache and a batch. Table entries past a sequence's end point far outside."""
     heads, kv_heads, head_dim, block_size = shape
     generator = torch.Generator().manual_seed(0)
     lengths = {row: start + count for row, start, count in entries if row >= 0}
     tables = shuffled_tables(max(lengths) + 1, max(lengths.values()), block_size)
-    cache = torch.full((tables.numel(), 2, kv_heads, block_size, head_dim), torch.nan)
+    cache = torch.full((tables.numel(), 2 - latent, kv_heads, block_size, head_dim), torch.nan)
     for row, length in lengths.items():
         keys, values = torch.randn((2, length, kv_heads, head_dim), generator=generator)
         slots = torch.tensor(slots_of(tables, block_size, Entry(row, 0, length)))
-        reference.write_kv(keys, values, cache, slots)
+        reference.write_kv(keys, None if latent else values, cache, slots)
         tables[row, -(-length // block_size) :] = 2**30
     batch = make_batch(entries, num_decodes, tables, block_size)
     queries = 2 * torch.randn((len(batch.tokens), heads, head_dim), generator=generator)
     return queries.to(DEVICE, dtype), cache.to(DEVICE, dtype), batch
 
 
-def check(ops, queries, cache, batch, window=0):
-    actual = ops.attend(queries, cache, batch, window)
-    expected = reference.attend(queries, cache, batch, window)
+def check(ops, queries, cache, batch, window=0, **options):
+    actual = ops.attend(queries, cache, batch, window, **options)
+    expected = reference.attend(queries, cache, batch, window, **options)
     torch.testing.assert_close(actual, expected, atol=TOLERANCE[queries.dtype], rtol=0)
     return actual
 
@@ -65,10 +65,10 @@ def in_types(values):
     return [(value, DTYPES[(i + 1) % 2]) for i, value in enumerate(values)]
 
 
-def check_split(ops, queries, cache, batch, window=0):
+def check_split(ops, queries, cache, batch, window=0, **options):
     """As `check`, and that each launch split some entry's keys."""
     with mock.patch.object(launch, "launch", wraps=launch.launch) as launched:
-        check(ops, queries, cache, batch, window)
+        check(ops, queries, cache, batch, window, **options)
     plans = [call.args[2] for call in launched.call_args_list if "ITEMS" in call.kwargs]
     assert plans and all(items[0, NUM_SPLITS.value] > 1 for items in plans)
 
@@ -161,11 +161,75 @@ def test_a_window_hides_older_keys(window, deterministic, capability):
 
 
 @pytest.mark.parametrize("deterministic", [False, True])
-def test_tiles_before_the_window_are_never_read(deterministic):
-    entries = [Entry(0, 420, 1), Entry(1, 420, 9)]
-    queries, cache, batch = make_case(entries, 1, (2, 1, 16, 16), DTYPES[-1])
-    cache[batch.block_tables[:, : 384 // 16]] = torch.nan
-    check(operations(deterministic), queries, cache, batch, window=37)
+def test_nothing_behind_the_window_is_read(deterministic):
+    """The window starts in the middle of a tile and of a block."""
+    entries, window = [Entry(0, 164, 1), Entry(1, 164, 9)], 15
+    queries, cache, batch = make_case(entries, 1, (2, 1, 16, 4), DTYPES[-1])
+    ops = operations(deterministic)
+    expected = check(ops, queries, cache, batch, window)
+    blocks, slots = divmod(164 + 1 - window, 4)
+    cache[batch.block_tables[:, :blocks]] = torch.nan
+    cache[batch.block_tables[:, blocks], :, :, :slots] = torch.nan
+    assert torch.equal(check(ops, queries, cache, batch, window), expected)
+
+
+def test_the_reference_treats_a_sink_as_a_key_with_no_value():
+    queries, cache, batch = make_case([Entry(0, 2, 1)], 1, (4, 2, 8, 4), torch.float32)
+    sinks = torch.tensor([0.5, -1, 3, 0], device=DEVICE)
+    keys, values = cache[0, :, :, :3].repeat_interleave(2, 1)
+    weights = (0.3 * keys @ queries[0, :, :, None]).exp()
+    expected = (weights * values).sum(1) / (weights.sum(1) + sinks.exp()[:, None])
+    actual = reference.attend(queries, cache, batch, scale=0.3, sinks=sinks)
+    torch.testing.assert_close(actual[0], expected)
+
+
+def test_a_sink_counts_once_however_the_keys_are_split():
+    entries = [Entry(0, 400, 1), PADDING, Entry(1, 520, 9)]
+    case = make_case(entries, 2, (4, 2, 16, 16), DTYPES[-1])
+    sinks = torch.tensor([7, -torch.inf, 9, 200], device=DEVICE)
+    check_split(operations(capability=80, **SPLITTING), *case, scale=0.3, sinks=sinks)
+
+
+@pytest.mark.parametrize(
+    ("heads", "rank", "rotated", "settings"),
+    [
+        (3, 24, 6, {}),
+        (16, 512, 64, {}),
+        pytest.param(128, 512, 64, {}, marks=pytest.mark.long),
+        pytest.param(20, 512, 64, {"deterministic": True}, marks=pytest.mark.long),
+        pytest.param(32, 512, 64, {"shared_bytes": 99 << 10}, marks=pytest.mark.long),
+    ],
+    ids=str,
+)
+def test_a_latent_keys_start_is_its_value(heads, rank, rotated, settings):
+    entries, shape = [Entry(0, 130, 1), PADDING, Entry(1, 60, 6)], (heads, 1, rank + rotated, 16)
+    case = make_case(entries, 2, shape, DTYPES[-1], latent=True)
+    out = check(operations(**SPLITTING, **settings), *case, scale=0.04, latent_rank=rank)
+    assert out.shape == (8, heads, rank)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("heads", "latent"), [(128, True), (8, False)])
+def test_wide_heads_merge(heads, latent):
+    shape = (heads, 1, 576 if latent else 512, 16)
+    case = make_case([Entry(0, 600, 1 if latent else 3)], 0, shape, DTYPES[-1], latent)
+    check_split(operations(**SPLITTING), *case, latent_rank=512 * latent)
+
+
+@pytest.mark.parametrize("head_dim", [pytest.param(256, marks=pytest.mark.long), 512])
+def test_long_heads(head_dim):
+    case = make_case([Entry(0, 70, 1), Entry(1, 30, 5)], 1, (4, 1, head_dim, 16), DTYPES[-1])
+    check(operations(), *case, window=50)
+
+
+@pytest.mark.parametrize("latent", [False, True])
+def test_an_8_bit_cache_with_scales(latent):
+    queries, cache, batch = make_case([Entry(0, 20, 2)], 0, (2, 1, 24, 4), DTYPES[-1], latent)
+    scales, rank = torch.tensor([0.25, 0.5], device=DEVICE), 16 * latent
+    narrow = (cache / scales[: 2 - latent, None, None, None]).to(torch.float8_e4m3fn)
+    actual = check(operations(), queries, narrow, batch, kv_scales=scales, latent_rank=rank)
+    unrounded = reference.attend(queries, cache, batch, latent_rank=rank)
+    torch.testing.assert_close(actual, unrounded, atol=0.2, rtol=0)
 
 
 def test_layers_share_a_plan_unless_their_windows_differ():

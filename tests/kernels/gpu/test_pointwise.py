@@ -5,6 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from kvrelay.kernels.gpu.kernels import TritonKernels
+from kvrelay.kernels.operations import Glu
 from kvrelay.kernels.reference.kernels import ReferenceKernels
 from support.kernels.batches import (
     DEVICE,
@@ -37,8 +38,9 @@ def test_norms(triton, randn, tokens, hidden):
     x, residual, weight = 0.01 * randn(tokens, hidden), 0.01 * randn(tokens, hidden), randn(hidden)
     args = (x, residual, weight, 1e-4)
     assert_close(triton.add_norm(*args), REFERENCE.add_norm(*args))
-    args = (x, None, weight, 1e-4)
-    assert_close(triton.add_norm(*args), REFERENCE.add_norm(*args))
+    for weights in (weight.float(), None):
+        args = (x, None, weights, 1e-4)
+        assert_close(triton.add_norm(*args), REFERENCE.add_norm(*args))
 
 
 @pytest.mark.parametrize("first", [0, 5])
@@ -53,10 +55,93 @@ def test_tokens_outside_a_part_of_the_embedding_give_zeros(triton, randn, first)
 
 
 @pytest.mark.parametrize(("tokens", "width"), [(1, 75), (37, 75), (3, 2500)])
-def test_silu_mul(triton, randn, tokens, width):
+def test_activations(triton, randn, tokens, width):
     gate_up = 3 * randn(tokens, 2 * width)
     gate_up[0, 0], gate_up[0, 1] = -200, 200  # exp overflows for one of them
-    assert_close(triton.silu_mul(gate_up), REFERENCE.silu_mul(gate_up))
+    gate, x = (half.contiguous() for half in gate_up.chunk(2, 1))
+    calls = [("glu", gate_up, form) for form in (Glu(), Glu("gelu"), Glu("clamped", 2))]
+    calls += [("gate", x, gate, "gelu"), ("gate", x, gate, "sigmoid")]
+    calls += [("gate", x, randn(tokens, 1), "sigmoid"), ("scale", x, 1.7), ("scale", x, randn(1))]
+    for name, *args in calls:
+        assert_close(getattr(triton, name)(*args), getattr(REFERENCE, name)(*args))
+
+
+def test_capped_logits(triton, randn):
+    logits = 40 * randn(3, 1100).float()
+    logits[0, :4] = torch.tensor([-torch.inf, torch.inf, 0, 1e-3])
+    for ops in (triton, REFERENCE):
+        assert_close(ops.cap(logits.clone(), 30), 30 * torch.tanh(logits / 30))
+
+
+def test_a_norm_across_heads_spans_ranks_that_share_a_kv_head(triton, randn):
+    q, k, v, q_norm, k_norm = randn(3, 48), 0.01 * randn(3, 12), randn(3, 12), randn(48), randn(12)
+    normed = [REFERENCE.add_norm(*args, 1e-4)[0] for args in ((q, None, q_norm), (k, None, k_norm))]
+    for ops in (triton, REFERENCE):
+        ranks = [torch.cat((half, k, v), 1) for half in q.chunk(2, 1)]
+        squares = ops.qk_squares(ranks[0], 24, 12) + ops.qk_squares(ranks[1], 24, 12)
+        actual = ops.norm_qk(ranks[1], squares, q_norm[24:], k_norm, 1e-4)
+        assert_close(actual, torch.cat((normed[0][:, 24:], normed[1], v), 1))
+
+
+def small_batch():
+    return make_batch([Entry(1, 9, 1), PADDING, Entry(0, 1, 9)], 2, shuffled_tables(2, 12, 4), 4)
+
+
+def assert_caches_agree(actual, expected):
+    """In 8 bits, a value that the two computed a little differently may round to a neighbour."""
+    if actual.dtype != torch.float8_e4m3fn:
+        assert_close(actual, expected)
+        return
+    assert_close(actual.float(), expected.float(), atol=2**-9, rtol=2**-3)
+    assert (actual.float() != expected.float()).float().mean() < 0.01
+
+
+@pytest.mark.parametrize(
+    ("head_dim", "rotated", "qk_norm", "options"),
+    [
+        (24, 6, True, {"v_norm": True, "keys_as_values": True}),
+        (16, 16, False, {"v_norm": True}),
+        (16, 16, True, {"keys_as_values": True}),
+        (256, 64, True, {"kv_scales": (0.02, 3.0)}),
+    ],
+    ids=str,
+)
+def test_the_kinds_of_write_kv(triton, randn, head_dim, rotated, qk_norm, options):
+    batch, rope = small_batch(), randn(12, rotated).float()
+    qkv = randn(11, (6 if options.get("keys_as_values") else 8) * head_dim)
+    norms = (randn(head_dim).float(), randn(head_dim).float()) if qk_norm else (None, None)
+    actual = randn(8, 2, 2, 4, head_dim)
+    if "kv_scales" in options:
+        options = {"kv_scales": torch.tensor(options["kv_scales"], device=DEVICE)}
+        actual = actual.to(torch.float8_e4m3fn)
+    expected = actual.clone()
+    queries = triton.write_kv(qkv, *norms, 1e-2, rope, actual[1:-1], batch, **options)
+    assert_close(
+        queries, REFERENCE.write_kv(qkv, *norms, 1e-2, rope, expected[1:-1], batch, **options)
+    )
+    assert_caches_agree(actual, expected)
+    alone = qkv.unflatten(1, (-1, head_dim))[:, :4].contiguous()
+    for ops in (triton, REFERENCE):
+        assert_close(ops.rotate_queries(alone, norms[0], 1e-2, rope, batch), queries)
+
+
+@pytest.mark.parametrize(
+    ("rank", "rotated", "interleaved", "fp8"),
+    [(20, 6, True, False), (20, 6, False, True), (512, 64, True, True)],
+)
+def test_write_latent(triton, randn, rank, rotated, interleaved, fp8):
+    batch, width = small_batch(), rank + rotated
+    queries, actual = randn(11, 5, width), randn(8, 1, 1, 4, width)
+    args = (randn(11, width), randn(rank), 1e-2, randn(12, rotated).float())
+    scales = torch.tensor([0.02, 3.0], device=DEVICE) if fp8 else None
+    actual = actual.to(torch.float8_e4m3fn) if fp8 else actual
+    expected, options = actual.clone(), {"interleaved": interleaved, "kv_scales": scales}
+    real = batch.slots >= 0
+    assert_close(
+        triton.write_latent(queries.clone(), *args, actual[1:-1], batch, **options)[real],
+        REFERENCE.write_latent(queries, *args, expected[1:-1], batch, **options)[real],
+    )
+    assert_caches_agree(actual, expected)
 
 
 @pytest.mark.parametrize("qk_norm", [False, True])
@@ -101,10 +186,10 @@ def test_blocks_travel_bit_for_bit(triton, dtype, block_shape, form):
 
 
 @pytest.mark.parametrize("form", ["reference", "triton"])
-@pytest.mark.parametrize("head_shape", [(1, 5), (16, 48)])
-def test_heads_travel_as_the_blocks_of_a_narrower_pool(triton, randn, head_shape, form):
+@pytest.mark.parametrize(("parts", "head_shape"), [(2, (1, 5)), (2, (16, 48)), (1, (1, 1403))])
+def test_heads_travel_as_the_blocks_of_a_narrower_pool(triton, randn, parts, head_shape, form):
     ops = triton if form == "triton" else REFERENCE
-    source, target = randn(3, 6, 2, 4, *head_shape), randn(3, 6, 2, 3, *head_shape)
+    source, target = randn(3, 6, parts, 4, *head_shape), randn(3, 6, parts, 3, *head_shape)
     expected = target.clone()
     expected[:, [0, 3], :, :2] = source[:, [5, 0], :, 1:3]
     narrow = source[:, [5, 0], :, 1:3].transpose(0, 1).flatten(1).view(torch.uint8)
