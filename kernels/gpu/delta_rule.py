@@ -21,6 +21,9 @@ from kvrelay.kernels.interface import Batch
 from kvrelay.kernels.operations import DeltaWeights
 
 _ELEMENTS_PER_PROGRAM = 1024  # of the kernels that are parallel over tokens
+# A mixed graph has hundreds of entries, nearly all padding, and each would start hundreds of
+# programs. So a program takes every this-many-th entry, up to the last that is not padding.
+_ENTRIES_AT_ONCE = 32
 
 
 @triton.jit(
@@ -34,6 +37,7 @@ def _delta_rule_kernel(
     gates_ptr,  # [T, value heads, 2]: the state's decay, and the strength of the write
     read_ptr,  # [T, value heads, VALUE_DIM]: q @ S
     states_ptr,
+    stop_entry_ptr,
     offsets_ptr,
     positions_ptr,
     rows_ptr,
@@ -49,7 +53,7 @@ def _delta_rule_kernel(
     COLUMNS: tl.constexpr,
     STAGES: tl.constexpr,
 ):
-    """A program holds some columns of one matrix of one entry, which depend on no other columns.
+    """A program holds some columns of one head's matrix, which depend on no other columns.
 
     No other program touches them, so the source may be the destination.
     """
@@ -57,40 +61,40 @@ def _delta_rule_kernel(
     HEADS: tl.constexpr = KEY_HEADS * GROUP
     CHANNELS: tl.constexpr = 2 * KEY_HEADS * KEY_DIM + HEADS * VALUE_DIM
     BLOCK_FLOATS: tl.constexpr = KEY_HEADS * HEAD_FLOATS
-    entry, head = tl.program_id(0) // (HEADS * TILES), tl.program_id(0) // TILES % HEADS
-    row = tl.load(rows_ptr + entry)
-    start, stop = tl.load(offsets_ptr + entry), tl.load(offsets_ptr + entry + 1)
-    if (row < 0) | (start == stop):
-        return
-
+    head = tl.program_id(0) // TILES
     keys = tl.arange(0, KEYS)[:, None]
     columns = tl.program_id(0) % TILES * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     is_key, is_column = keys < KEY_DIM, columns < VALUE_DIM
     mask = is_key & is_column
     states_ptr += head // GROUP * HEAD_FLOATS + head % GROUP * (KEY_DIM * VALUE_DIM)
     tile = keys * VALUE_DIM + columns
-    table_ptr = tables_ptr + row.to(tl.int64) * table_width
-    source = states_ptr + tl.load(table_ptr).to(tl.int64) * BLOCK_FLOATS
-    state = tl.load(source + tile, mask & (tl.load(positions_ptr + start) > 0), other=0.0)
-
     q_offsets = head // GROUP * KEY_DIM + keys
     v_offsets = 2 * KEY_HEADS * KEY_DIM + head * VALUE_DIM + columns
-    for token in tl.range(start.to(tl.int64), stop.to(tl.int64), num_stages=STAGES):
-        inputs = qkv_ptr + token * CHANNELS
-        q = tl.load(inputs + q_offsets, is_key, other=0.0)
-        k = tl.load(inputs + KEY_HEADS * KEY_DIM + q_offsets, is_key, other=0.0)
-        v = tl.load(inputs + v_offsets, is_column, other=0.0)
-        gates = gates_ptr + (token * HEADS + head) * 2
-        snapshot = tl.load(slots_ptr + token)
-        state *= tl.load(gates)
-        change = (v - tl.sum(k * state, 0, keep_dims=True)) * tl.load(gates + 1)
-        state = tl.fma(k, change, state)
-        read = tl.sum(q * state, 0, keep_dims=True)
-        tl.store(read_ptr + (token * HEADS + head) * VALUE_DIM + columns, read, is_column)
-        if snapshot >= 0:
-            tl.store(states_ptr + snapshot.to(tl.int64) * BLOCK_FLOATS + tile, state, mask)
-    destination = states_ptr + tl.load(table_ptr + 1).to(tl.int64) * BLOCK_FLOATS
-    tl.store(destination + tile, state, mask)
+
+    for entry in range(tl.program_id(1), tl.load(stop_entry_ptr), tl.num_programs(1)):
+        row = tl.load(rows_ptr + entry).to(tl.int64)
+        start = tl.load(offsets_ptr + entry).to(tl.int64)
+        stop = tl.load(offsets_ptr + entry + 1).to(tl.int64)
+        if (row >= 0) & (start < stop):
+            source = tl.load(tables_ptr + row * table_width).to(tl.int64)
+            destination = tl.load(tables_ptr + row * table_width + 1).to(tl.int64)
+            resumes = tl.load(positions_ptr + start) > 0
+            state = tl.load(states_ptr + source * BLOCK_FLOATS + tile, mask & resumes, other=0.0)
+            for token in tl.range(start, stop, num_stages=STAGES):
+                inputs = qkv_ptr + token * CHANNELS
+                q = tl.load(inputs + q_offsets, is_key, other=0.0)
+                k = tl.load(inputs + KEY_HEADS * KEY_DIM + q_offsets, is_key, other=0.0)
+                v = tl.load(inputs + v_offsets, is_column, other=0.0)
+                gates = gates_ptr + (token * HEADS + head) * 2
+                snapshot = tl.load(slots_ptr + token).to(tl.int64)
+                state *= tl.load(gates)
+                change = (v - tl.sum(k * state, 0, keep_dims=True)) * tl.load(gates + 1)
+                state = tl.fma(k, change, state)
+                read = tl.sum(q * state, 0, keep_dims=True)
+                tl.store(read_ptr + (token * HEADS + head) * VALUE_DIM + columns, read, is_column)
+                if snapshot >= 0:
+                    tl.store(states_ptr + snapshot * BLOCK_FLOATS + tile, state, mask)
+            tl.store(states_ptr + destination * BLOCK_FLOATS + tile, state, mask)
 
 
 class PlannedDeltaRule:
@@ -98,7 +102,7 @@ class PlannedDeltaRule:
 
     def __init__(self, shape: StateShape, batch: Batch, gpu: Gpu) -> None:
         self._shape, self._batch, self._gpu = shape, batch, gpu
-        self._tokens = plan_tokens(batch)
+        self._tokens, self._stop_entry = plan_tokens(batch)
         num_tokens, heads = len(batch.tokens), shape.kv_heads * shape.group
         channels = 2 * shape.kv_heads * shape.key_dim + heads * shape.value_dim
 
@@ -134,10 +138,12 @@ class PlannedDeltaRule:
             self._tokens, self._qkv, self._gates, self._earlier, num_tokens, **by_token,
         )  # fmt: skip
         columns = state_columns(self._gpu, heads, shape.value_dim)
+        tiles = heads * ceil_div(shape.value_dim, columns)
         launch.launch(
-            _delta_rule_kernel, (len(batch.rows) * heads * ceil_div(shape.value_dim, columns),),
-            self._qkv, self._gates, self._read, states, batch.offsets, batch.positions, batch.rows,
-            batch.slots, batch.block_tables, batch.block_tables.stride(0), **constants,
+            _delta_rule_kernel, (tiles, min(len(batch.rows), _ENTRIES_AT_ONCE)),
+            self._qkv, self._gates, self._read, states, self._stop_entry,
+            batch.offsets, batch.positions, batch.rows, batch.slots,
+            batch.block_tables, batch.block_tables.stride(0), **constants,
             KEYS=power_of_two(shape.key_dim), COLUMNS=columns, STAGES=4, num_warps=1,
         )  # fmt: skip
         out = qkvz.new_empty((num_tokens, heads * shape.value_dim))

@@ -5,7 +5,6 @@ earlier inputs from the source block, which its last token may be about to overw
 kernel only reads the pool, and copies those inputs aside. The second only writes it.
 """
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -26,19 +25,21 @@ _UNIT_NORM_EPS = tl.constexpr(UNIT_NORM_EPS)
 
 
 @triton.jit(
-    do_not_specialize=["table_width"],
+    do_not_specialize=["table_width", "num_entries"],
     do_not_specialize_on_alignment=[
         "offsets_ptr", "positions_ptr", "rows_ptr", "slots_ptr", "tables_ptr"
     ],
 )  # fmt: skip
 def _plan_delta_kernel(
     tokens_ptr,
+    stop_entry_ptr,
     offsets_ptr,
     positions_ptr,
     rows_ptr,
     slots_ptr,
     tables_ptr,
     table_width,
+    num_entries,
     TOKENS: tl.constexpr,
 ):
     entry = tl.program_id(0)
@@ -56,20 +57,28 @@ def _plan_delta_kernel(
         tl.store(fields + _SOURCE, source, mask)
         tl.store(fields + _DESTINATION, tl.where(tokens == stop - 1, destination, -1), mask)
         tl.store(fields + _SNAPSHOT, tl.load(slots_ptr + tokens, mask & real, other=-1), mask)
+    if entry == 0:
+        stop_entry = 0
+        for first in range(0, num_entries, TOKENS):
+            entries = first + tl.arange(0, TOKENS)
+            rows = tl.load(rows_ptr + entries, entries < num_entries, other=-1)
+            stop_entry = tl.maximum(stop_entry, tl.max(tl.where(rows >= 0, entries + 1, 0), 0))
+        tl.store(stop_entry_ptr, stop_entry)
 
 
-def plan_tokens(batch: Batch) -> Tensor:
-    """Each token's fields, [T, words] int32, which serve every layer.
+def plan_tokens(batch: Batch) -> tuple[Tensor, Tensor]:
+    """Each token's fields, [T, words], and the entry from which on there is only padding, [1].
 
-    They are all written because every token, padding too, belongs to an entry.
+    The fields are all written because every token, padding too, belongs to an entry.
     """
-    fields = batch.tokens.new_empty((len(batch.tokens), _WORDS.value), dtype=torch.int32)
+    fields = batch.rows.new_empty((len(batch.tokens), _WORDS.value))
+    stop_entry = batch.rows.new_empty(1)
     launch.launch(
         _plan_delta_kernel, (len(batch.rows),),
-        fields, batch.offsets, batch.positions, batch.rows, batch.slots,
-        batch.block_tables, batch.block_tables.stride(0), TOKENS=256,
+        fields, stop_entry, batch.offsets, batch.positions, batch.rows, batch.slots,
+        batch.block_tables, batch.block_tables.stride(0), len(batch.rows), TOKENS=256,
     )  # fmt: skip
-    return fields
+    return fields, stop_entry
 
 
 @triton.jit

@@ -11,7 +11,7 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 from kvrelay.kernels.executor import StateShape
-from kvrelay.kernels.gpu import launch
+from kvrelay.kernels.gpu import delta_rule, launch
 from kvrelay.kernels.operations import DeltaWeights
 from kvrelay.kernels.reference.kernels import ReferenceKernels
 from support.kernels.batches import DEVICE, DTYPES, PADDING, Entry, state_batch
@@ -92,7 +92,8 @@ def test_the_reference_gives_what_transformers_gives():
     ],
     ids=["odd", "two taps", "real"],
 )
-def test_a_mixed_batch(shape, dtype):
+def test_a_mixed_batch(shape, dtype, monkeypatch):
+    monkeypatch.setattr(delta_rule, "_ENTRIES_AT_ONCE", 2)
     layer, outputs, pools = make_layer(shape, 16, dtype), [], []
     tables = [[0, 0], [1, 4], [7, 5], [2, 2]]
     entries = [Entry(3, 5, 1), PADDING, Entry(1, 5, 4), Entry(2, 0, 2), Entry(-1, 0, 0)]

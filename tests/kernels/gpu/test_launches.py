@@ -130,6 +130,22 @@ def test_one_mixed_step_compiles_all_that_serving_needs(shape, spec, block_size,
     assert len(warmed) <= (16 if deterministic else 12)
 
 
+@pytest.mark.parametrize("shape", ["tiny-recurrent", "tiny-windowed", "tiny-latent"])
+def test_one_mixed_step_compiles_all_that_any_kind_of_cache_needs(shape):
+    decoder = meta_decoder(shape)
+    with recorded() as warm_up:
+        run_step(decoder, decodes=1, chunks=[17])
+        run_copies(decoder, 1)
+    with recorded() as serving:
+        decoder.allocate_pool(33, 7)
+        run_step(decoder, decodes=1)
+        run_step(decoder, decodes=16)
+        run_step(decoder, 0, [300], kept=1)
+        run_step(decoder, 3, [1, 33], kept=4)
+        run_copies(decoder, 3, skip=1)
+    assert {launch.key() for launch in serving} <= {launch.key() for launch in warm_up}
+
+
 @pytest.mark.parametrize(
     ("shape", "spec", "block_size"),
     [("qwen3-8b", {"kv_heads": 32}, 16), ("tiny", ODD | {"kv_heads": 3}, 1)],
