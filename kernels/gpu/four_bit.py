@@ -44,15 +44,17 @@ def load_weights(
     BLOCKS: tl.constexpr = (IN + 31) // 32
     SHARING: tl.constexpr = min(SPAN & -SPAN, _STEP)  # such a run of inputs is within one span
     spans = (step * _STEP + tl.arange(0, _STEP // SHARING)[None, :] * SHARING) // SPAN
-    lanes = tl.arange(0, _STEP // 8)[None, :]
-    blocks = step * (_STEP // 32) + lanes // 4
+    blocks = step * (_STEP // 32) + tl.arange(0, _STEP // 32)[:, None, None]
     if IN // _STEP * _STEP < IN:
         spans, blocks = tl.minimum(spans, SPANS - 1), tl.minimum(blocks, BLOCKS - 1)
     scales_ptr += tl.cast(expert, tl.int64) * (SPANS * OUT)
     codes_ptr += tl.cast(expert, tl.int64) * (BLOCKS * OUT * 4)
     # Triton gives a product the layout of the last load, and that must be the codes'.
     scales = tl.load(scales_ptr + (spans * OUT + rows[:, None]), valid[:, None])
-    words = tl.load(codes_ptr + ((blocks * OUT + rows[:, None]) * 4 + lanes % 4), valid[:, None])
+    # Blocks stay outermost in shared memory too, so that eight rows' words are in different banks.
+    places = (blocks * OUT + rows[None, :, None]) * 4 + tl.arange(0, 4)
+    words = tl.load(codes_ptr + places, valid[None, :, None])
+    words = tl.reshape(tl.permute(words, (1, 0, 2)), (rows.shape[0], _STEP // 8))
     pairs = _interleave(words, words >> 8, 4)
     pairs = _interleave(pairs, pairs >> 4, 4 if THREAD_RUN == 2 else 1) & 0x000F000F
 

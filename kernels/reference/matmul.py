@@ -137,16 +137,16 @@ def mix_experts(
     total = torch.zeros_like(x, dtype=torch.float32)
     for expert in chosen.unique().tolist():
         tokens, places = (chosen == expert).nonzero(as_tuple=True)
-        halves = linear(x[tokens], _expert(gate_up, expert), _expert(gate_up_bias, expert), x.dtype)
-        inner = join_halves(halves, glu)
-        output = linear(inner, _expert(down, expert), _expert(down_bias, expert), x.dtype)
+        weight, bias = one_expert(gate_up, expert), one_expert(gate_up_bias, expert)
+        inner = join_halves(linear(x[tokens], weight, bias, x.dtype), glu)
+        output = linear(inner, one_expert(down, expert), one_expert(down_bias, expert), x.dtype)
         total[tokens] += routing_weights[tokens, places, None] * output
     return total.to(x.dtype)
 
 
-def _expert(stack: Any, index: int) -> Any:
+def one_expert(stack: Any, index: int) -> Any:
     """One expert's part of a tensor, or of every tensor of a quantized matrix."""
     if isinstance(stack, Quantized | FourBit):
-        parts = {one.name: _expert(getattr(stack, one.name), index) for one in fields(stack)}
+        parts = {one.name: one_expert(getattr(stack, one.name), index) for one in fields(stack)}
         return replace(stack, **parts)
     return stack[index] if isinstance(stack, Tensor) else stack

@@ -69,13 +69,13 @@ def _sweep_matmuls(rig: Rig) -> None:
     sweep(rig, f"deterministic {plain.what}", _bind(partial(run, rig.dtype)), tile, others)
 
     for model, forms, batches in (
-        (sizes.model, FORMS, sizes.matmul_tokens),
+        (sizes.model, (*FORMS, "int4"), sizes.matmul_tokens),
         (sizes.expert_model, ("16-bit", "FP8"), sizes.expert_tokens),
     ):
         for form in forms[: sizes.most_variants]:
             for one in gate_ups(rig, form, model, batches):
-                # w8a8's step is its group. The tiles of other batches test the thresholds.
-                free = [side for side in sides if (side, form) != ("step", "w8a8")]
+                # Two forms have a fixed step. The tiles of other batches test the thresholds.
+                free = [side for side in sides if side != "step" or form not in ("w8a8", "int4")]
                 tiles = [*neighbours(one.tile, free), *one.tiles]
                 limit = FP8_ERROR if form == "FP8" else ERROR
                 sweep(rig, one.what, _bind(one), one.tile, tiles, limit)

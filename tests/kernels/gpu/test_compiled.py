@@ -12,8 +12,23 @@ from support.kernels.compiler_report import SHAPES, launches_of
 from support.kernels.launches import GPUS
 
 ON_TENSOR_CORES = {"attention", "matmul", "grouped_matmul"}
-STREAMING = {"norm", "write_kv", "silu_mul", "copy_blocks", "reduce_chunks", "embed", "combine"}
+STREAMING = {"norm", "write_kv", "glu", "copy_blocks", "reduce_chunks", "embed", "combine"}
 STREAMING |= {"quantize", "widen"}
+OTHERS = {"plan_attention", "choose", "route", "group"}
+OF_4_BITS = {"widen_4_bits", "reorder"}
+OF_NEWER_FAMILIES = {"plan_delta", "delta_inputs", "delta_rule", "delta_outputs", "write_latent"}
+OF_NEWER_FAMILIES |= {"head_matmul", "qk_squares", "norm_qk", "scale", "gate", "cap"}
+
+
+def compile_all(arguments):
+    # Triton chooses between its interpreter and its compiler when it is imported.
+    left_out = ("TRITON_INTERPRET", "TRITON_PTXAS_PATH")
+    env = {name: value for name, value in os.environ.items() if name not in left_out}
+    command = [sys.executable, "-m", "support.kernels.compiler_report", *arguments.split()]
+    tests = Path(__file__).parents[2]
+    result = subprocess.run(command, cwd=tests, env=env, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)
 
 
 @pytest.fixture(
@@ -22,20 +37,27 @@ STREAMING |= {"quantize", "widen"}
     ids=["usual", "long"],
 )
 def kernels(request):
-    # Triton chooses between its interpreter and its compiler when it is imported.
-    left_out = ("TRITON_INTERPRET", "TRITON_PTXAS_PATH")
-    env = {name: value for name, value in os.environ.items() if name not in left_out}
-    arguments = f"support.kernels.compiler_report H100 A100 L40S {request.param}".split()
-    command = [sys.executable, "-m", *arguments]
-    tests = Path(__file__).parents[2]
-    result = subprocess.run(command, cwd=tests, env=env, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    return json.loads(result.stdout)
+    return compile_all(f"H100 A100 L40S {request.param}")
+
+
+@pytest.mark.long
+@pytest.mark.timeout(3600)
+@pytest.mark.parametrize("gpu", ["H100", "A100"])
+def test_the_newer_families_shapes_compile_with_no_spills_and_within_shared_memory(gpu):
+    kernels = compile_all(f"{gpu} --families")
+    assert {kernel["kernel"] for kernel in kernels} >= OF_NEWER_FAMILIES
+    test_nothing_spills(kernels)
+    test_shared_memory_fits(kernels)
+    test_no_product_runs_on_while_its_operand_in_registers_is_replaced(kernels)
+    test_4_bit_weights_go_from_registers_to_the_tensor_cores(kernels)
+    for kernel in kernels:
+        if kernel["kernel"] in (*ON_TENSOR_CORES, "head_matmul"):
+            assert kernel["tensor_cores"] and kernel["wide_async_loads"], kernel
 
 
 def test_every_kernel_compiles(kernels):
-    others = {"plan_attention", "choose", "route", "group"}
-    assert {kernel["kernel"] for kernel in kernels} == ON_TENSOR_CORES | STREAMING | others
+    names = {kernel["kernel"] for kernel in kernels}
+    assert names - OF_4_BITS == ON_TENSOR_CORES | STREAMING | OTHERS
 
 
 def test_nothing_spills(kernels):
@@ -58,18 +80,21 @@ def test_matmuls_use_tensor_cores_fed_by_asynchronous_16_byte_loads(kernels):
     for kernel in kernels:
         if kernel["kernel"] in ON_TENSOR_CORES:
             # Hopper's own instruction is for tiles of 64 rows or more.
-            wide = kernel["gpu"] == "H100" and kernel["rows"] not in (16, 32)
+            # 4-bit weights use it for every tile.
+            large = kernel["rows"] not in (16, 32) or kernel["method"] == "unpacked"
+            wide = kernel["gpu"] == "H100" and large
             assert kernel["tensor_cores"] == ["wgmma.mma_async" if wide else "mma.sync"], kernel
             assert kernel["wide_async_loads"], kernel
             # Triton copies 8 bytes at a time for 8-bit values in attention, and for 8-bit weights
             # that go to Hopper's instruction.
             in_8_bits = {"torch.int8", "torch.uint8"} & set(kernel["types"])
             converts = kernel["kernel"] == "attention" or (kernel["method"] == "direct" and wide)
-            assert (in_8_bits and converts) or not kernel["narrow_async_loads"], kernel
+            of_scales = 4 if kernel["method"] == "unpacked" else 0  # one copy in each stage
+            assert (in_8_bits and converts) or kernel["narrow_async_loads"] <= of_scales, kernel
 
 
 def test_8_bit_inputs_go_to_8_bit_tensor_cores(kernels):
-    types = {"int8": "s8", "fp8": "e4m3", "direct": "bf16", "widened": "bf16"}
+    types = {"int8": "s8", "fp8": "e4m3", "direct": "bf16", "widened": "bf16", "unpacked": "bf16"}
     matmuls = [kernel for kernel in kernels if kernel["method"]]
     assert {(kernel["gpu"], kernel["method"]) for kernel in matmuls} >= {
         *((gpu, "int8") for gpu in GPUS),
@@ -78,6 +103,15 @@ def test_8_bit_inputs_go_to_8_bit_tensor_cores(kernels):
     }
     for kernel in matmuls:
         assert kernel["dot_types"] == [types[kernel["method"]]], kernel
+
+
+def test_4_bit_weights_go_from_registers_to_the_tensor_cores(kernels):
+    """If their layout did not suit Triton's, they would go through shared memory once unpacked."""
+    unpacking = [kernel for kernel in kernels if kernel["method"] == "unpacked"]
+    assert unpacking
+    for kernel in unpacking:
+        assert not kernel["stores_to_shared_in_loop"], kernel
+        assert kernel["operands_in_registers"] == (kernel["gpu"] == "H100"), kernel
 
 
 def test_on_hopper_only_16_bit_sums_stay_in_the_tensor_cores_from_step_to_step(kernels):
@@ -98,13 +132,15 @@ def test_hopper_is_compiled_for_a_ptxas_newer_than_12_8(kernels):
 def test_no_product_runs_on_while_its_operand_in_registers_is_replaced(kernels):
     """After a partial wait, ptxas before 13.3 reuses registers that tensor cores still read."""
     exposed = [kernel for kernel in kernels if kernel["operands_in_registers"]]
-    assert any("torch.int8" in kernel["types"] for kernel in exposed)
+    on_hopper = any(kernel["gpu"] == "H100" for kernel in kernels)
+    assert any(kernel["method"] for kernel in exposed) == on_hopper
     assert [kernel for kernel in exposed if kernel["partial_waits"]] == []
 
 
 def test_streaming_kernels_load_16_bytes_at_a_time(kernels):
     for kernel in kernels:
-        assert not kernel["narrow_16_bit_loads"] + kernel["narrow_8_bit_loads"], kernel
+        narrow = kernel["narrow_16_bit_loads"] + kernel["narrow_8_bit_loads"]
+        assert not narrow or kernel["kernel"] == "reorder", kernel  # which is a gather
         assert kernel["wide_loads"] or kernel["kernel"] not in STREAMING, kernel
 
 

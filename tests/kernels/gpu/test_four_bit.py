@@ -163,7 +163,7 @@ def test_large_float16_inputs_and_weights_do_not_overflow():
         ("int zeros order", 64, 3, 70, 704, HALF, {"multiprocessors": 2}),  # with splits
         ("int zeros", 8, 17, 35, 40, torch.float32, {"multiprocessors": 1}),
         ("nvfp4", 16, 70, 130, 144, HALF, {"multiprocessors": 1}),
-        ("mxfp4", 32, 33, 20, 288, HALF, {"multiprocessors": 132, "capability": 80}),
+        ("mxfp4", 32, 13, 20, 288, HALF, {"multiprocessors": 132, "capability": 80}),
     ],
     ids=str,
 )

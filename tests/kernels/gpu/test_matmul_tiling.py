@@ -1,4 +1,4 @@
-"""Which kernels and grids a full-sized matmul with 8-bit weights gets."""
+"""Which kernels and grids a full-sized matmul with quantized weights gets."""
 
 import math
 
@@ -24,6 +24,7 @@ def methods(launches):
         ("L40S", "fp8 rows", ["direct", "fp8", "fp8", "fp8"]),
         ("H100", "fp8 blocks", ["direct", "fp8", "fp8", "fp8"]),
         ("A100", "w8a8", ["int8"] * 4),
+        ("H100", "nvfp4", ["unpacked", "unpacked", "unpacked", "widened"]),
     ],
 )
 def test_the_method_follows_the_rows_that_share_a_matrix(gpu, form, expected):
@@ -32,9 +33,9 @@ def test_the_method_follows_the_rows_that_share_a_matrix(gpu, form, expected):
         assert [methods(mlp.launches(tokens)) for tokens in sizes] == [{one} for one in expected]
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", [*FORMS, "int4 zeros order", "mxfp4"])
 def test_first_use_compiles_every_kernel_and_every_batch_fills_the_gpu(form):
-    mlp = MetaMlp("H100", form, experts=form in ("int8", "fp8 blocks"))
+    mlp = MetaMlp("H100", form, experts=form in ("int8", "fp8 blocks", "mxfp4"))
     serving = [one for tokens in TOKENS for one in mlp.launches(tokens)]
     assert {one.key() for one in serving} <= {one.key() for one in mlp.first_use}
     assert min(math.prod(one.grid) for one in serving if method_of(one)) >= 132
@@ -57,7 +58,7 @@ def test_experts_too_many_for_the_scratch_are_not_widened():
 
 @pytest.mark.parametrize(
     ("form", "method", "kernels"),
-    [("int8", "direct", 1), ("fp8 blocks", "fp8", 1), ("w8a8", "int8", 4)],
+    [("int8", "direct", 1), ("fp8 blocks", "fp8", 1), ("w8a8", "int8", 4), ("int4", "unpacked", 1)],
 )
 def test_deterministic_sums_are_never_split_and_only_integer_ones_change_tile(
     form, method, kernels

@@ -5,8 +5,9 @@ It needs no GPU, but must run without TRITON_INTERPRET. From the tests folder:
     python -m support.kernels.compiler_report H100 A100
 
 By default it takes one model's kernels for an H100, its attention for an A100, and a sample of the
-others. --long takes three models' for both, and every tile of the 8-bit matmuls, and --wide every
-kind that the larger models launch. Both take minutes.
+others. --long takes three models' for both, and every tile of the quantized matmuls. --families
+takes each kind of kernel that the other families' shapes launch, and --wide each kind that the
+larger models launch at every parallel size. These three take many minutes.
 """
 
 import json
@@ -23,12 +24,23 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 
 from kvrelay.common.checkpoint.formats.fp8 import Fp8
+from kvrelay.common.models import shapes
+from kvrelay.common.models.costs import weight_bytes
+from kvrelay.common.models.partition import parallel_sizes
+from kvrelay.common.models.shape_configs import CONFIGS
+from kvrelay.common.models.spec import ModelSpec
 from kvrelay.kernels.gpu import ptxas
 from support.kernels.launches import GPUS, Launch, meta_decoder, recorded, run_copies, run_step
-from support.kernels.matmuls import FORMS, MetaMlp, method_of
+from support.kernels.matmuls import FORMS, FOUR_BIT_FORMS, MetaMlp, method_of
 
 CUDA_MAJOR = 13  # of the driver that the pinned torch needs
 SHAPES = ("qwen3-8b", "qwen3-0.6b", "llama-3.1-8b")
+FAMILY_SHAPES = (
+    "qwen3-8b-awq",
+    "qwen3-8b-nvfp4",
+    *(name for name in CONFIGS if "tiny" not in name),
+)
+MOST_WEIGHT_BYTES = 68e9  # for a GPU of 80 GB
 INT8, W8A8 = {"quantization": "int8"}, {"quantization": "w8a8"}
 FP8_CACHE, FP8_BLOCKS = {"kv_cache_dtype": "fp8"}, {"spec": {"weight_format": Fp8((128, 128))}}
 # A shape, its settings, and by GPU the kernels to take: the first launch with these constants.
@@ -55,11 +67,13 @@ MATMUL_SAMPLES = {
         ("fp8 blocks", False, "direct", 16),
         ("fp8 rows", True, "fp8", 128),
         ("w8a8", False, "int8", 128),
+        ("int4 zeros order", False, "unpacked", 16),
     ],
     "A100": [
         ("fp8 blocks", False, "direct", 16),
         ("int8", False, "widened", 256),
         ("w8a8", False, "int8", 16),
+        ("nvfp4", False, "unpacked", 16),
     ],
     "L40S": [("fp8 blocks", True, "fp8", 128), ("w8a8", True, "int8", 128)],
 }
@@ -102,6 +116,7 @@ def describe(compiled: Any) -> dict[str, Any]:
         "ptx_version": re.search(r"\.version (\S+)", ptx)[1],
         "operands_in_registers": bool(re.search(r"wgmma\.mma_async\S* \{[^}]*\}, \{", ptx)),
         "partial_waits": len(re.findall(r"wgmma\.wait_group\S* [1-9]", ptx)),
+        "stores_to_shared_in_loop": _stores_to_shared_in_loop(ptx),
         "wide_loads": len(re.findall(r"ld\.global\S*\.(?:v4\.b32|v2\.b64)", ptx)),
         "wide_async_loads": len(re.findall(r"cp\.async\.cg\.shared\.global.*, 0x10\b", ptx)),
         "narrow_16_bit_loads": len(re.findall(r"ld\.global\S*\.b16", ptx)),
@@ -111,6 +126,15 @@ def describe(compiled: Any) -> dict[str, Any]:
         "approximate_logs": ptx.count("lg2.approx"),
         "merge_order": _merge_order(ptx),
     }
+
+
+def _stores_to_shared_in_loop(ptx: str) -> bool:
+    """Whether the basic block with the tensor cores' work moves registers into shared memory."""
+    blocks = re.split(r"^\$L__BB\w+:|\bbra\b", ptx, flags=re.MULTILINE)
+    return any(
+        re.search(r"mma\.(sync|mma_async)", block) and re.search(r"st\.shared|stmatrix", block)
+        for block in blocks
+    )
 
 
 def _merge_order(ptx: str) -> list[str]:
@@ -141,10 +165,10 @@ def usual_set(gpu: str) -> Iterator[tuple[str, Launch]]:
         yield from ((SHAPES[0], launch) for launch in launches if launch.name == "attention")
     for form, experts, method, rows in MATMUL_SAMPLES[gpu]:
         launches = MetaMlp(gpu, form, experts).first_use
-        tiles = [(method_of(launch), launch.kwargs["ROWS"]) for launch in launches]
+        tiles = [(method_of(launch), launch.kwargs.get("ROWS")) for launch in launches]
         place = tiles.index((method, rows))
         yield form, launches[place]
-        if method != "direct":  # the pass that prepares its operand
+        if method not in ("direct", "unpacked"):  # the pass that prepares its operand
             yield form, launches[place - 1]
     for shape, settings, wanted in SAMPLES:
         launches = launches_of(shape, gpu, [False], **settings) if gpu in wanted else []
@@ -157,10 +181,24 @@ def long_set(gpu: str) -> Iterator[tuple[str, Launch]]:
     yield from usual_set(gpu)
     for shape in SHAPES if gpu != "L40S" else ():
         yield from ((shape, launch) for launch in launches_of(shape, gpu))
-    for form in FORMS:
+    for form in (*FORMS, *FOUR_BIT_FORMS):
         yield from ((form, launch) for launch in MetaMlp(gpu, form).first_use)
-        yield form, MetaMlp(gpu, form, experts=True).launches(8192)[1]
+        yield form, next(filter(method_of, MetaMlp(gpu, form, experts=True).launches(8192)))
         yield form, MetaMlp(gpu, form, deterministic=True).launches(8192)[-1]
+
+
+def serving_size(spec: ModelSpec) -> int:
+    """The fewest ranks that have room for the weights and for a pool."""
+    sizes = parallel_sizes(spec)
+    return next(n for n in sizes if weight_bytes(spec, "bfloat16", size=n) <= MOST_WEIGHT_BYTES)
+
+
+def family_set(gpu: str) -> Iterator[tuple[str, Launch]]:
+    for shape in FAMILY_SHAPES:
+        size = serving_size(shapes.SHAPES[f"shape:{shape}"])
+        launches = launches_of(shape, gpu, size=size)
+        launches += launches_of(shape, gpu, [False], size=size, **FP8_CACHE)
+        yield from ((shape, launch) for launch in launches)
 
 
 def wide_set(gpu: str) -> Iterator[tuple[str, Launch]]:
@@ -179,6 +217,8 @@ def _kind(launch: Launch) -> str:
             out % constants.get("COLUMNS", 128) > 0,
             group % constants["STEP"] > 0,
         )
+        if "PER_WORD" in constants:
+            constants["GROUP"], constants["ragged"] = group, width % constants["STEP"] > 0
         constants["grouped"], constants["SLAB"] = group < width, bool(constants.get("SLAB"))
     return f"{launch.name} {[getattr(arg, 'dtype', None) for arg in launch.args]} {constants}"
 
@@ -202,7 +242,7 @@ def report(gpu: str, chosen_set: Any = usual_set) -> list[dict[str, Any]]:
 
 
 if __name__ == "__main__":
-    sets = {"--long": long_set, "--wide": wide_set}
+    sets = {"--long": long_set, "--families": family_set, "--wide": wide_set}
     chosen = next((sets[word] for word in sys.argv if word in sets), usual_set)
     gpus = [word for word in sys.argv[1:] if word not in sets]
     print(json.dumps([row for gpu in gpus for row in report(gpu, chosen)], indent=1))
