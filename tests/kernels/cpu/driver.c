@@ -11,6 +11,11 @@
 
 enum { VOCAB = 131, HIDDEN = 37, MLP = 75, HEADS = 6, KV_HEADS = 2, DIM = 22, LAYERS = 2 };
 enum { TOKENS = 300, QKV = (HEADS + 2 * KV_HEADS) * DIM, EXPERTS = 5, PER_TOKEN = 2, WIDTH = 21 };
+enum { ROPE_DIM = 6, RANK = DIM - ROPE_DIM, GROUP = 2, KEY_DIM = 7, VALUE_DIM = 41, TAPS = 4 };
+enum { VALUES = KV_HEADS * GROUP * VALUE_DIM, CHANNELS = 2 * KV_HEADS * KEY_DIM + VALUES };
+
+// WINDOWS and STATES put the first layer in a bounded pool. LATENT is for both layers.
+typedef enum { PLAIN, WINDOWS, STATES, LATENT } Mixer;
 
 typedef struct {
     int tokens;  // few, unless it is to cross a span: an emulator is slow
@@ -18,19 +23,25 @@ typedef struct {
     int window;   // in the first layer
     int experts;  // in the second layer
     int ranks;    // pauses for all-reduces, as one rank of several does
+    Mixer mixer;
 } Variant;
 
 static const Variant VARIANTS[] = {
-    {70, BFLOAT16, 4, FLOAT8, 0, 0, 0},
-    {TOKENS, FLOAT16, 16, FLOAT32, 0, 0, 1},
-    {40, FLOAT32, 64, FLOAT32, 0, 0, 0},
-    {TOKENS, INT8, 16, FLOAT32, 21, EXPERTS, 0},
-    {70, FLOAT8, 2, FLOAT32, 40, EXPERTS, 1},
+    {70, BFLOAT16, 4, FLOAT8, 0, 0, 0, PLAIN},
+    {TOKENS, FLOAT16, 16, FLOAT32, 0, 0, 1, PLAIN},
+    {40, FLOAT32, 64, FLOAT32, 0, 0, 0, PLAIN},
+    {TOKENS, INT8, 16, FLOAT32, 21, EXPERTS, 0, PLAIN},
+    {70, FLOAT8, 2, FLOAT32, 40, EXPERTS, 1, PLAIN},
+    {70, BFLOAT16, 4, FLOAT32, 21, 0, 1, WINDOWS},
+    {40, FLOAT32, 16, FLOAT32, 0, 0, 0, STATES},
+    {40, FLOAT32, 2, FLOAT32, 0, 0, 0, LATENT},
     // These round activations, so a last bit of difference between builds can grow.
-    {TOKENS, BFLOAT16_DOT, 1, BFLOAT16_DOT, 21, 0, 0},
-    {70, BFLOAT16_DOT, 32, BFLOAT16_DOT, 0, EXPERTS, 1},
-    {70, INT8_DOT, 8, BFLOAT16, 0, EXPERTS, 0},
-    {40, FLOAT16, 16, FLOAT16, 0, 0, 0},
+    {TOKENS, BFLOAT16_DOT, 1, BFLOAT16_DOT, 21, 0, 0, PLAIN},
+    {70, BFLOAT16_DOT, 32, BFLOAT16_DOT, 0, EXPERTS, 1, PLAIN},
+    {70, INT8_DOT, 8, BFLOAT16, 0, EXPERTS, 0, PLAIN},
+    {40, FLOAT16, 16, FLOAT16, 0, 0, 0, PLAIN},
+    {40, BFLOAT16_DOT, 1, BFLOAT16_DOT, 0, 0, 0, LATENT},
+    {40, FLOAT16, 32, FLOAT8, 0, 0, 0, LATENT},
 };
 
 static int usable(int type) {
@@ -66,8 +77,8 @@ typedef struct {
     Core *core;
     Variant variant;
     uint32_t state;
-    const float *bias;
-    Op ops[40];
+    const float *bias, *gains;  // long enough for any matrix, and for any vector
+    Op ops[60];
     int count;
 } Builder;
 
@@ -79,7 +90,7 @@ static const Matrix *matrices(Builder *b, int type, int count, int outputs, int 
     const float *bias = count == 1 ? b->bias : NULL;
     Weights w = {.values = values, .bias = bias, .scales = scales, .type = usable(type),
                  .group = inputs / groups, .count = count, .outputs = outputs, .inputs = inputs,
-                 .biased = bias != NULL, .glu = gated};
+                 .biased = bias != NULL, .glu = gated ? GLU_SILU : NOT_GATED};
     const Matrix *packed = core_pack(b->core, &w);
     require(packed != NULL, "pack");
     free(values);
@@ -112,7 +123,8 @@ static void experts(Builder *b, Rows x, Rows out, int accumulate) {
     int type = b->variant.type;
     Rows scores = linear(b, FLOAT32, x, rows(b, EXPERTS), 0, 0);
     Rows chosen = rows(b, PER_TOKEN), weights = rows(b, PER_TOKEN);
-    RECORD(b, ROUTE, .route = {scores, chosen, weights, b->variant.ranks});
+    RECORD(b, ROUTE, .route = {scores, chosen, weights, b->variant.ranks, .groups = 1,
+                               .top_groups = 1, .scale = 1});
     const Matrix *gate_up = matrices(b, type, EXPERTS, WIDTH, HIDDEN, 1);
     const Matrix *down = matrices(b, type, EXPERTS, HIDDEN, WIDTH, 0);
     RECORD(b, MIX_EXPERTS,
@@ -125,23 +137,89 @@ static void all_reduce(Builder *b, Rows partial, Rows residual) {
     RECORD(b, ADD, .add = {partial, residual});
 }
 
+static Rows project(Builder *b, Rows x, int width) {
+    return linear(b, b->variant.type, x, rows(b, width), 0, 0);
+}
+
+static Rows attention(Builder *b, Rows x, int layer, const float *angles) {
+    Rows qkv = project(b, x, QKV), out = rows(b, HEADS * DIM);
+    Rows queries = {qkv.data, qkv.stride, HEADS * DIM};
+    int cache = b->variant.mixer == PLAIN ? layer : 0, window = layer ? 0 : b->variant.window;
+    RECORD(b, WRITE_KV,
+           .write_kv = {qkv, {angles, DIM}, b->gains, b->gains, 1e-5f, 1, 1, .cache = cache});
+    RECORD(b, ATTEND, .attend = {queries, out, NULL, 0, 1, 1, PAGED, cache, window});
+    return out;
+}
+
+// With every option of attention, and queries that read a cache which others have written.
+static Rows windowed_attention(Builder *b, Rows x, const float *angles) {
+    enum { Q = HEADS * DIM, K = KV_HEADS * DIM };
+    Rows qk = project(b, x, Q + K), sums = rows(b, 3), queries = project(b, x, Q);
+    Rows attended = rows(b, Q), gated = rows(b, Q), out = rows(b, Q);
+    Rope rope = {angles, ROPE_DIM};
+    RECORD(b, MEAN_SQUARES, .mean_squares = {qk, sums, Q, K});
+    RECORD(b, NORM_QK, .norm_qk = {qk, sums, Q, K, b->gains, b->gains, 1e-5f});
+    RECORD(b, WRITE_KV, .write_kv = {qk, rope, NULL, NULL, 1e-5f, 0.3f, 3, BOUNDED, 0, 1, 1});
+    RECORD(b, ROTATE_QUERIES, .rotate_queries = {queries, rope, b->gains, 1e-5f, DIM});
+    RECORD(b, ATTEND,
+           .attend = {queries, attended, b->gains, 0.2f, 0.3f, 3, BOUNDED, 0, b->variant.window});
+    RECORD(b, GATE, .gate = {attended, {qk.data, qk.stride, Q}, gated, 1});
+    Rows normed = norm(b, gated, NULL);
+    RECORD(b, SCALE, .scale = {normed, out, 0.5f});
+    return out;
+}
+
+static Rows by_head(Builder *b, Rows x, int outputs, int rest) {
+    Rows out = rows(b, HEADS * (outputs + rest));
+    const Matrix *stack = matrices(b, b->variant.type, HEADS, outputs, x.width / HEADS - rest, 0);
+    RECORD(b, HEAD_LINEAR, .head_linear = {stack, x, out, HEADS});
+    return out;
+}
+
+static Rows latent_attention(Builder *b, Rows x, int layer, const float *angles) {
+    Rows queries = by_head(b, project(b, x, HEADS * (5 + ROPE_DIM)), RANK, ROPE_DIM);
+    Rows latent = project(b, x, DIM), out = rows(b, HEADS * RANK);
+    RECORD(b, WRITE_LATENT,
+           .write_latent = {queries, latent, {angles, ROPE_DIM}, b->gains, 1e-5f, 2, layer, layer});
+    RECORD(b, ATTEND, .attend = {queries, out, NULL, 0, 2, 2, PAGED, layer, 0});
+    return by_head(b, out, 9, 0);
+}
+
+static Rows delta_rule(Builder *b, Rows x) {
+    Rows qkvz = project(b, x, CHANNELS + VALUES), ba = project(b, x, 2 * KV_HEADS * GROUP);
+    Rows out = rows(b, VALUES), convolved = rows(b, CHANNELS);
+    const float *w = b->gains;
+    RECORD(b, DELTA_RULE, .delta_rule = {qkvz, ba, out, convolved, w, w, w, w, 1e-2f, 0});
+    return out;
+}
+
+static Rows mix(Builder *b, Rows x, int layer, const float *angles) {
+    Mixer mixer = b->variant.mixer;
+    if (mixer == LATENT) return latent_attention(b, x, layer, angles);
+    if (mixer == PLAIN || layer) return attention(b, x, layer, angles);
+    return mixer == STATES ? delta_rule(b, x) : windowed_attention(b, x, angles);
+}
+
+static int is_bounded(Variant v) { return v.mixer == WINDOWS || v.mixer == STATES; }
+
 // Loads a decoder, and gives its head. The builder must last as long as its core.
 static const Matrix *build(Builder *b, Variant v, int threads, const float *rope) {
-    static float gains[HIDDEN];
-    *b = (Builder){.variant = v, .state = 1};
-    PoolShape pool = {LAYERS, KV_HEADS, DIM, v.block_size, usable(v.pool_type)};
-    b->core = core_create(&pool, threads);
+    static float gains[TAPS * CHANNELS];
+    *b = (Builder){.variant = v, .state = 1, .gains = gains};
+    PoolShape pool = {is_bounded(v) ? 1 : LAYERS, KV_HEADS, DIM, v.block_size, usable(v.pool_type),
+                      0};
+    if (v.mixer == LATENT) pool.kv_heads = 1, pool.latent_rank = RANK;
+    StateShape states = {1, KV_HEADS, GROUP, KEY_DIM, VALUE_DIM, TAPS};
+    b->core = core_create(&pool, v.mixer == WINDOWS ? &pool : NULL,
+                          v.mixer == STATES ? &states : NULL, threads);
     require(b->core != NULL, "create");
     const Matrix *table = matrices(b, v.type, 1, VOCAB, HIDDEN, 0);
-    b->bias = random_weights(FLOAT32, QKV, &b->state);
-    for (int i = 0; i < HIDDEN; i++) gains[i] = 1 + b->bias[i];
+    b->bias = random_weights(FLOAT32, TAPS * CHANNELS, &b->state);
+    for (int i = 0; i < TAPS * CHANNELS; i++) gains[i] = 1 + b->bias[i];
     Rows residual = rows(b, HIDDEN), out = v.ranks ? rows(b, HIDDEN) : residual;
     RECORD(b, EMBED, .embed = {table, residual, 0});
     for (int layer = 0; layer < LAYERS; layer++) {
-        Rows qkv = linear(b, v.type, norm(b, residual, gains), rows(b, QKV), 0, 0);
-        Rows queries = {qkv.data, qkv.stride, HEADS * DIM}, attended = rows(b, HEADS * DIM);
-        RECORD(b, WRITE_KV, .write_kv = {qkv, rope, gains, gains, 1e-5f, layer});
-        RECORD(b, ATTEND, .attend = {queries, attended, layer, layer ? 0 : v.window});
+        Rows attended = mix(b, norm(b, residual, gains), layer, rope);
         all_reduce(b, linear(b, v.type, attended, out, 0, !v.ranks), residual);
         Rows x = norm(b, residual, gains);
         if (layer && v.experts) experts(b, x, out, !v.ranks);
@@ -157,13 +235,15 @@ static const Matrix *build(Builder *b, Variant v, int threads, const float *rope
     return table;
 }
 
-// Fills the pool with NaN, and gives a table that runs through it backwards.
-static void prepare_pool(Core *core, int blocks, int block_size, int32_t *table) {
-    require(core_allocate_pool(core, blocks) == OK, "allocate");
-    size_t bytes = (size_t)blocks * LAYERS * KV_HEADS * block_size * DIM * 2 * sizeof(float);
+// Fills a pool with NaN, and gives a table that runs through it backwards.
+static void prepare_pool(Core *core, int pool, int blocks, int heads, size_t block_floats,
+                         int32_t *table) {
+    require(core_allocate_pool(core, pool, blocks) == OK, "allocate");
+    size_t bytes = blocks * block_floats * sizeof(float);
     void *nans = memset(malloc(bytes), 0xff, bytes);
     for (int i = 0; i < blocks; i++) table[i] = blocks - 1 - i;
-    require(core_scatter(core, table, blocks, 0, KV_HEADS, nans) == OK, "scatter");
+    require(core_scatter(core, pool, table, blocks, 0, heads, nans) == OK, "scatter");
+    require(core_gather(core, pool, table, blocks, 0, heads, nans) == OK, "gather");
     free(nans);
 }
 
@@ -181,7 +261,7 @@ static void sample(Core *core, const float *logits, int count, float *out) {
 static void run(Variant variant, int block_size, int threads, int chunked, float *out) {
     variant.block_size = block_size;
     float rope[TOKENS * DIM], hidden[TOKENS * HIDDEN];
-    int32_t tokens[TOKENS], positions[TOKENS], slots[TOKENS], table[TOKENS];
+    int32_t tokens[TOKENS], positions[TOKENS], slots[TOKENS], table[TOKENS], snapshots[TOKENS];
     uint32_t state = 2;
     memset(out, 0, TOKENS * (VOCAB + 1) * sizeof(float));
     for (int i = 0; i < TOKENS * DIM; i++) rope[i] = (float)draw(&state) * 0x1p-23f - 1;
@@ -189,20 +269,31 @@ static void run(Variant variant, int block_size, int threads, int chunked, float
     const Matrix *head = build(&builder, variant, threads, rope);
     Core *core = builder.core;
     int blocks = (TOKENS + block_size - 1) / block_size;
-    prepare_pool(core, blocks, block_size, table);
+    int heads = variant.mixer == LATENT ? 1 : KV_HEADS;
+    size_t kv_floats = LAYERS * KV_HEADS * block_size * DIM * 2;
+    size_t state_floats = VALUES * KEY_DIM + (TAPS - 1) * CHANNELS;
+    if (variant.mixer == STATES) prepare_pool(core, BOUNDED, 3, heads, state_floats, table);
+    if (variant.mixer == WINDOWS) prepare_pool(core, BOUNDED, blocks, heads, kv_floats, table);
+    prepare_pool(core, PAGED, blocks, heads, kv_floats, table);
     for (int t = 0; t < TOKENS; t++) {
         tokens[t] = (int32_t)(draw(&state) % VOCAB);
         positions[t] = t;
         slots[t] = table[t / block_size] * block_size + t % block_size;
+        snapshots[t] = -1;
     }
     for (int t = 0, step = 0, count; t < variant.tokens; t += count, step++) {
         count = chunked ? 1 + step % 8 : TOKENS;
         if (count > variant.tokens - t) count = variant.tokens - t;
-        Batch batch = {tokens + t, positions + t, slots + t, (int32_t[]){0}, (int32_t[]){0, count},
-                       table, NULL, count, 1, 1, blocks, count};
+        Places kv = {slots + t, table, 1, blocks};
+        // Each chunk starts from the snapshot that the one before it took at its last token.
+        Places states = {snapshots + t, (int32_t[]){step % 2, 2}, 1, 2};
+        snapshots[t + count - 1] = 1 - step % 2;
+        Batch batch = {tokens + t, positions + t, (int32_t[]){0}, (int32_t[]){0, count}, NULL,
+                       count, 1, count, {kv, variant.mixer == STATES ? states : kv}};
         require(core_begin(core, &batch, hidden) == OK, "begin");
         for (int32_t op; core_advance(core, &op);) require(variant.ranks, "no pause without ranks");
         core_matmul(core, head, hidden, count, out + t * VOCAB);
+        if (variant.mixer == WINDOWS) core_cap(core, out + t * VOCAB, count * VOCAB, 2);
     }
     sample(core, out, variant.tokens, out + TOKENS * VOCAB);
     core_destroy(core);
@@ -214,7 +305,7 @@ static void multiply(int type, float *out) {
     enum { ROWS = 50, INPUTS = 3143 };  // more than a chunk of steps in every type
     static float x[ROWS * INPUTS];
     Builder b = {.state = 3};
-    b.core = core_create(&(PoolShape){1, 1, 2, 16, FLOAT32}, 2);
+    b.core = core_create(&(PoolShape){1, 1, 2, 16, FLOAT32, 0}, NULL, NULL, 2);
     const Matrix *m = matrices(&b, type, 1, VOCAB, INPUTS, 0);
     require(core_load_program(b.core, &(Program){0}) == OK, "load");
     for (int i = 0; i < ROWS * INPUTS; i++)

@@ -17,6 +17,7 @@ from kvrelay.kernels.cpu.build import SOURCE_DIR, CoreUnavailable, compile_core,
 DRIVER = Path(__file__).with_name("driver.c")
 WARNINGS = ("-Wall", "-Wextra", "-Wno-unused-parameter", "-Werror")
 CLANG = ("clang", "-Wno-ignored-optimization-argument")
+SANITIZED = ("cc", "-fsanitize=address,undefined", "-fno-sanitize-recover=all")
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86-64 host")
 HOST_FEATURES = Path("/proc/cpuinfo").read_text().split() if platform.system() == "Linux" else []
 
@@ -119,7 +120,7 @@ def drive(library, compiler, folder, emulator=()):
     subprocess.run([*compiler, f"-I{SOURCE_DIR}", DRIVER, library, "-o", program], check=True)
     result = subprocess.run([*emulator, program], capture_output=True)
     assert result.returncode == 0, result.stderr
-    return np.frombuffer(result.stdout, dtype=np.float32).reshape(11, -1), result.stderr.decode()
+    return np.frombuffer(result.stdout, dtype=np.float32).reshape(16, -1), result.stderr.decode()
 
 
 @pytest.fixture(scope="module")
@@ -139,6 +140,7 @@ PORTABLE = ("-O0", "-Wno-psabi")
 # A compiler, its flags, an emulator, the instructions that result (None: the host's), and marks.
 BUILDS = {
     "clang": (CLANG, NATIVE, (), None, [on_x86, needs("clang"), long]),
+    "sanitizers": (SANITIZED, [*NATIVE, "-O1"], (), None, [on_x86, long]),
     "arm64": ([ARM_GCC], [], QEMU, "NEON", [*on_arm, long]),
     "arm64 with dot products": ([ARM_GCC], [ARM_DOTS], QEMU, "NEON BF16 DotProd", on_arm),
     "portable": (["cc"], [*PORTABLE, "-DLANES=4"], (), "portable", []),
@@ -158,7 +160,7 @@ BUILDS = {
         [having("avx_vnni"), long],
     ),
 }
-FLOAT32_VARIANTS, ROUNDING_VARIANTS, MATMULS = slice(5), slice(5, 9), slice(9, None)
+FLOAT32_VARIANTS, ROUNDING_VARIANTS, MATMULS = slice(8), slice(8, 14), slice(14, None)
 LOGITS = slice(300 * 131)
 
 
