@@ -189,4 +189,4 @@ def test_the_pool_of_states_has_a_column(serve):
     sim.play(10)
     lines = status(served.url, "--window", "2").splitlines()
     (row,) = (line.split() for line in lines if line.startswith(decoder.worker.id))
-    assert (lines[3].split()[-5], row[-5]) == ("states", "30%")
+    assert (lines[3].split()[5], row[5]) == ("states", "30%")
