@@ -62,9 +62,13 @@ class _RecordingReader(AnswerReader):
 
 
 async def _complete(
-    client: Client, prompt: list[int], max_tokens: int, started: asyncio.Event | None = None
+    client: Client,
+    prompt: list[int],
+    max_tokens: int,
+    started: asyncio.Event | None = None,
+    salt: str | None = None,
 ) -> _Completion:
-    """A greedy request with its own cache salt, so that all of its KV is computed and shipped."""
+    """A greedy request. With a salt of its own, as by default, all its KV is computed and sent."""
     body = {
         "prompt": prompt,
         "max_tokens": max_tokens,
@@ -74,7 +78,7 @@ async def _complete(
         "stream": True,
         "return_token_ids": True,
         "return_breakdown": True,
-        "cache_salt": secrets.token_hex(8),
+        "cache_salt": salt or secrets.token_hex(8),
     }
     answer, record = (
         _RecordingReader(started or asyncio.Event()),
@@ -109,7 +113,7 @@ async def _until(client: Client, holds: Callable[[Any], bool]) -> dict[str, Any]
 def _is_idle_and_linked(cluster: Any) -> bool:
     """Both workers are ready and hold no block, and their link is up."""
     ready = [worker for worker in cluster["workers"] if worker["state"] == "ready"]
-    held = [worker["blocks_held"] for worker in ready]
+    held = [worker["blocks_held"] + worker["bounded_blocks_held"] for worker in ready]
     return held == [0, 0] and [link["state"] for link in cluster["links"]] == ["up"]
 
 
@@ -134,6 +138,56 @@ def check_parallel(rig: Rig) -> None:
     transport, flags = _two_ranks_each(rig)
     kills = ("decode",) if rig.gpus else ()
     rig.loop.run(_check_cluster(rig, transport, _EXPERT_MODEL, kills, *flags, *_EIGHT_BITS))
+
+
+def check_families(rig: Rig) -> None:
+    """On a GPU the clusters start together, as most of their time goes into compiling kernels."""
+
+    async def check_all() -> None:
+        if not rig.gpus:
+            for model in rig.sizes.served_families:
+                await _check_family(rig, model)
+            return
+        async with asyncio.TaskGroup() as group:
+            for model in rig.sizes.served_families:
+                group.create_task(_check_family(rig, model))
+
+    rig.loop.run(check_all())
+
+
+async def _check_family(rig: Rig, model: str) -> None:
+    """A full chunk runs eagerly, a prompt's last one in a graph, and decodes in padded graphs."""
+    sizes, salt = rig.sizes, secrets.token_hex(8)
+    client = await _connect(rig, model, "gloo", sizes.small_chunk_tokens, *_EXACT)
+
+    def tell(what: str, passed: bool, detail: str = "") -> None:
+        rig.tell(Check(f"{model}: {what}", passed, detail))
+
+    async def prefilled() -> dict[str, int]:
+        workers = await _until(client, _is_idle_and_linked)
+        return {role: worker["tokens_prefilled"] for role, worker in workers.items()}
+
+    async with aclosing(client):
+        prompt = rig.prompt(sizes.small_prompt_tokens)
+        reply = await _complete(client, prompt, _OUTPUT_TOKENS, salt=salt)
+        first, sent_bytes = await prefilled(), reply.breakdown.kv_bytes
+        shipped = sent_bytes > 0 and first["decode"] == 0 and reply.breakdown.attempts == 1
+        tell("the decode worker prefills nothing", shipped, f"{sent_bytes:,} bytes")
+
+        cached = await _complete(client, prompt, _OUTPUT_TOKENS, salt=salt)
+        again = (await prefilled())["prefill"] - first["prefill"]
+        same = cached.steps == reply.steps and again < len(prompt) // 2
+        tell("a cache hit changes no bit", same, f"{again} tokens were computed again")
+
+        # A request for one token is answered by the prefill worker alone.
+        recomputed = await _complete(client, prompt + [t for t, _ in reply.steps[:-1]], 1)
+        tell("decoding equals prefilling, bit for bit", recomputed.steps == reply.steps[-1:])
+
+        # The batch shrinks as its members end, which leaves padding beside this sequence.
+        crowd = [_complete(client, rig.prompt(1 + 37 * i), 9 * i) for i in range(1, 6)]
+        *_, among = await asyncio.gather(*crowd, _complete(client, prompt, _OUTPUT_TOKENS))
+        tell("other chunks and neighbours change no bit", among.steps == reply.steps)
+        await prefilled()  # no block of either pool stays held
 
 
 def check_all_reduce(rig: Rig) -> None:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from itertools import accumulate
 from typing import Literal
 
 import torch
@@ -11,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
+from gpu_check.batches import BLOCK_SIZE, Entry, make_batch, make_tables, with_bounded
 from gpu_check.report import Figure
 from gpu_check.rig import Rig
 from kvrelay.common.checkpoint.formats import Quantization
@@ -20,14 +20,15 @@ from kvrelay.common.models.layers.attention import Attention
 from kvrelay.common.models.rope_table import rope_table
 from kvrelay.common.models.shapes import SHAPES
 from kvrelay.common.models.spec import ModelSpec
+from kvrelay.common.protocol.retention import Retention
 from kvrelay.common.runner.interface import Model
 from kvrelay.common.runner.load import load_model
 from kvrelay.kernels.gpu.kernels import TritonKernels
 from kvrelay.kernels.interface import Batch, SamplingRows
+from kvrelay.kernels.operations import Glu
 from kvrelay.kernels.reference.kernels import ReferenceKernels
 from kvrelay.kernels.tensor_kernels import TensorKernels
 
-_BLOCK_SIZE = 16
 _LAYERS = 2  # of a model whose two forms are compared: more would only add rounding
 # Relative errors. bfloat16 rounds each value by up to 0.4%, and a decoder does so many times.
 _ATTENTION_ERROR, _DECODER_ERROR = 0.02, 0.05
@@ -35,31 +36,12 @@ _ATTENTION_ERROR, _DECODER_ERROR = 0.02, 0.05
 # rounding them moves the worst token's logits by 12% in two random layers of Qwen3-0.6B.
 _W8A8_ERROR, _FP8_ERROR = 0.1, 0.2
 
-_Entry = tuple[int, int]  # the first position and the number of tokens
 
-
-def _tables(rig: Rig, rows: int, length: int) -> Tensor:
-    """[rows, blocks] int32, scattered over the pool as after long use."""
-    width = -(-length // _BLOCK_SIZE)
-    return torch.randperm(rows * width, device=rig.device).view(rows, width).int()
-
-
-def _batch(rig: Rig, tables: Tensor, entries: list[_Entry], decodes: int) -> Batch:
-    """Entry i is of row i."""
-    ints = partial(torch.tensor, dtype=torch.int32, device=rig.device)
-    counts = [count for _, count in entries]
-    positions = ints([start + i for start, count in entries for i in range(count)])
-    rows = ints([row for row, count in enumerate(counts) for _ in range(count)])
-    return Batch(
-        tokens=ints(rig.prompt(len(positions))),
-        positions=positions,
-        slots=tables[rows, positions // _BLOCK_SIZE] * _BLOCK_SIZE + positions % _BLOCK_SIZE,
-        rows=ints(range(len(entries))),
-        offsets=ints([0, *accumulate(counts)]),
-        block_tables=tables,
-        num_decodes=decodes,
-        longest_chunk=max(counts[decodes:], default=0),
-    )
+def _thinned(spec: ModelSpec) -> ModelSpec:
+    """The first layer, and the first with another kind of cache, or else the second."""
+    first = spec.layers[0]
+    others = (layer for layer in spec.layers if layer.mixer.cache != first.mixer.cache)
+    return replace(spec, layers=(first, next(others, spec.layers[1])))
 
 
 def _decoder(
@@ -72,50 +54,64 @@ def _decoder(
 ) -> Model:
     model = resolve_model(shape, dummy=True)
     config = RunnerConfig(
-        model=replace(model, spec=replace(model.spec, layers=model.spec.layers[:_LAYERS])),
+        model=replace(model, spec=_thinned(model.spec)),
         device=str(rig.device),
         dtype="bfloat16" if rig.dtype == torch.bfloat16 else "float16",
-        block_size=_BLOCK_SIZE,
-        max_model_len=tables.shape[1] * _BLOCK_SIZE,
+        block_size=BLOCK_SIZE,
+        max_model_len=tables.shape[1] * BLOCK_SIZE,
         compile=compile,
         quantization=quantization,
     )
     decoder = load_model(config, kernels)
-    decoder.allocate_pool(tables.numel())
+    retention = config.model.spec.pools.retention
+    bounded_blocks = 0 if retention is None else tables.numel() if retention.window else len(tables)
+    decoder.allocate_pool(tables.numel(), bounded_blocks)
     return decoder
 
 
-@torch.inference_mode()
 def check_shapes(rig: Rig) -> None:
+    _check_shapes(rig, [*((one, None) for one in rig.sizes.shapes), *rig.sizes.quantized])
+
+
+def check_family_shapes(rig: Rig) -> None:
+    _check_shapes(rig, [(one, None) for one in rig.sizes.family_shapes])
+
+
+@torch.inference_mode()
+def _check_shapes(rig: Rig, shapes: list[tuple[str, Quantization | None]]) -> None:
     """A step of prompts, and then one that mixes decodes with a chunk over a cached prefix."""
     long = rig.sizes.attention_tokens // 4 + 1
-    tables = _tables(rig, 3, 2 * long + 5)
+    tables = make_tables(rig, 3, 2 * long + 5)
     steps = [
-        _batch(rig, tables, [(0, long), (0, 2), (0, 5)], decodes=0),
-        _batch(rig, tables, [(long, 1), (2, 1), (5, long)], decodes=2),
+        make_batch(rig, tables, [(0, long), (0, 2), (0, 5)], decodes=0),
+        make_batch(rig, tables, [(long, 1), (2, 1), (5, long)], decodes=2),
     ]
 
-    def logits(decoder: Model) -> Tensor:
-        states = torch.cat([decoder.forward(batch, None) for batch in steps])
+    def logits(decoder: Model, retention: Retention | None) -> Tensor:
+        states = torch.cat(
+            [decoder.forward(with_bounded(batch, retention), None) for batch in steps]
+        )
         return decoder.logits(states[-long - 4 :])
 
-    for shape, quantization in [*((one, None) for one in rig.sizes.shapes), *rig.sizes.quantized]:
+    for shape, quantization in shapes:
         load = partial(
             _decoder, rig, shape, tables=tables, compile=False, quantization=quantization
         )
         what = f"logits of {_LAYERS} layers of {shape} {quantization or ''}".rstrip()
-        limit = _FP8_ERROR if SHAPES[shape].weight_format.label else _DECODER_ERROR
+        limit = _FP8_ERROR if SHAPES[shape].weight_format.label == "FP8" else _DECODER_ERROR
         limit = _W8A8_ERROR if quantization == "w8a8" else limit
-        rig.check_close(what, logits(load("triton")), logits(load("reference")), limit)
+        retention = SHAPES[shape].pools.retention
+        ours, theirs = logits(load("triton"), retention), logits(load("reference"), retention)
+        rig.check_close(what, ours, theirs, limit)
 
 
 def attention_inputs(rig: Rig, mixer: Attention) -> tuple[Tensor, Batch, Batch]:
     """A random cache, a batch that decodes at its sequences' ends, and one that prefills one."""
     sequences, tokens = rig.sizes.attention_sequences, rig.sizes.attention_tokens
-    tables = _tables(rig, sequences, tokens)
-    cache = rig.randn(tables.numel(), 2, mixer.kv_heads, _BLOCK_SIZE, mixer.head_dim)
-    decodes = _batch(rig, tables, [(tokens - 1, 1)] * sequences, sequences)
-    return cache, decodes, _batch(rig, tables, [(0, tokens)], 0)
+    tables = make_tables(rig, sequences, tokens)
+    cache = rig.randn(tables.numel(), 2, mixer.kv_heads, BLOCK_SIZE, mixer.head_dim)
+    decodes = make_batch(rig, tables, [(tokens - 1, 1)] * sequences, sequences)
+    return cache, decodes, make_batch(rig, tables, [(0, tokens)], 0)
 
 
 def _planned(
@@ -128,6 +124,7 @@ def _planned(
 @torch.inference_mode()
 def measure_attention(rig: Rig) -> None:
     mixer = SHAPES[rig.sizes.model].layers[0].mixer
+    assert isinstance(mixer, Attention)
     sequences, tokens = rig.sizes.attention_sequences, rig.sizes.attention_tokens
     bandwidth, matrix_flops = rig.copy_bytes_per_s, rig.matrix_flops
     ops = TritonKernels(rig.device)
@@ -165,7 +162,7 @@ def measure_attention(rig: Rig) -> None:
         _measure_uneven(rig, ops, mixer, what, entries)
 
 
-def _uneven_batches(rig: Rig) -> dict[str, list[_Entry]]:
+def _uneven_batches(rig: Rig) -> dict[str, list[Entry]]:
     """Batches that leave most of a GPU idle unless their keys are split."""
     long, context, short = rig.sizes.long_context, rig.sizes.stream_context, rig.sizes.short_chunks
     streams = [(context - 1, 1)] * (rig.sizes.streams - 1)
@@ -178,17 +175,17 @@ def _uneven_batches(rig: Rig) -> dict[str, list[_Entry]]:
 
 
 def _measure_uneven(
-    rig: Rig, ops: TritonKernels, mixer: Attention, what: str, entries: list[_Entry]
+    rig: Rig, ops: TritonKernels, mixer: Attention, what: str, entries: list[Entry]
 ) -> None:
     """Reports the time against that of the memory or of the tensor cores, whichever is longer.
 
     It is timed in a graph, since Python takes about as long to launch it as the GPU to run it.
     """
-    blocks = [-(-(start + count) // _BLOCK_SIZE) for start, count in entries]
+    blocks = [-(-(start + count) // BLOCK_SIZE) for start, count in entries]
     order = torch.randperm(sum(blocks), device=rig.device).int()
     tables = pad_sequence(list(order.split(blocks)), batch_first=True)
-    cache = rig.randn(sum(blocks), 2, mixer.kv_heads, _BLOCK_SIZE, mixer.head_dim)
-    batch = _batch(rig, tables, entries, decodes=sum(count == 1 for _, count in entries))
+    cache = rig.randn(sum(blocks), 2, mixer.kv_heads, BLOCK_SIZE, mixer.head_dim)
+    batch = make_batch(rig, tables, entries, decodes=sum(count == 1 for _, count in entries))
     queries = rig.randn(len(batch.tokens), mixer.heads, mixer.head_dim)
     attend = _planned(ops, queries, cache, batch)
     expected = ReferenceKernels().attend(queries, cache, batch)
@@ -205,6 +202,7 @@ def _measure_uneven(
 def _operations(rig: Rig, spec: ModelSpec) -> dict[str, Callable[[TensorKernels], object]]:
     """They run eagerly, as in a long prefill, so a short one's time may be that of its launch."""
     mixer, mlp = spec.layers[0].mixer, spec.layers[0].mlp
+    assert isinstance(mixer, Attention)
     sequences, tokens = rig.sizes.attention_sequences, rig.sizes.attention_tokens
     cache, decodes, prefill = attention_inputs(rig, mixer)
     x, residual = rig.randn(2, tokens, spec.hidden_size)
@@ -218,7 +216,7 @@ def _operations(rig: Rig, spec: ModelSpec) -> dict[str, Callable[[TensorKernels]
     params = SamplingRows(ones, 50 * ones.int(), 0.9 * ones, 0 * ones, decodes.rows.long())
     return {
         f"add and norm, {tokens:,} tokens": lambda ops: ops.add_norm(x, residual, weight, eps),
-        f"SiLU and multiply, {tokens:,} tokens": lambda ops: ops.silu_mul(gate_up),
+        f"SiLU and multiply, {tokens:,} tokens": lambda ops: ops.glu(gate_up, Glu()),
         f"RoPE and KV write, {tokens:,} tokens": lambda ops: ops.write_kv(
             qkv, None, None, eps, rope, cache, prefill
         ),
@@ -243,8 +241,8 @@ def measure_baseline(rig: Rig) -> None:
         rig.tell(Figure(what, theirs_s / ours_s, unit))
 
     tokens = rig.sizes.attention_tokens
-    tables = _tables(rig, 1, tokens)
-    prefill = _batch(rig, tables, [(0, tokens)], 0)
+    tables = make_tables(rig, 1, tokens)
+    prefill = make_batch(rig, tables, [(0, tokens)], 0)
     ours_s, theirs_s = (
         rig.time_s(partial(decoder.forward, prefill, None), calls)
         for decoder in (

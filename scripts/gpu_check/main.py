@@ -34,7 +34,7 @@ def run_check(
         for wave in plan_waves(names, bool(gpus), serial):
             print("Running", ", ".join(name for stages in wave for name in stages), file=sys.stderr)
             processes = [
-                StageProcess(stages, scale * max(STAGES[n].deadline_s for n in stages), Path(tmp))
+                StageProcess(stages, scale * sum(STAGES[n].deadline_s for n in stages), Path(tmp))
                 for stages in wave
             ]
             run_together(processes, len(gpus))

@@ -23,16 +23,21 @@ STAGES = MappingProxyType(
         "kernel-tests": Stage("the other kernels against their references", 190),
         "product-tests": Stage("8-bit matmuls, routing and the FP8 cache", 190),
         "expert-tests": Stage("experts, and matmuls at full size", 190),
+        "mixer-tests": Stage("the delta rule, and steps on each kind of cache", 190),
+        "four-bit-tests": Stage("4-bit matmuls and experts, and every router", 190),
         "decoder-tests": Stage("the decoder against transformers", 190),
         "graph-tests": Stage("capture, replay, pool size, and steps with no host wait", 190),
         "link-tests": Stage("links whose sender freezes or dies in mid-transfer", 190),
         "shapes": Stage("the Triton kernels against the reference at real shapes", 190),
+        "family-shapes": Stage("the same for states, windows, latent caches and 4 bits", 190),
         "exact": Stage("--deterministic across batches, chunks and the cache", 190),
         "nccl": Stage("a cluster over NCCL, with killed peers", 190),
         "gloo": Stage("a cluster over gloo, with killed peers", 190),
         "parallel": Stage("two ranks a worker, experts and 8 bits, with killed ranks", 190),
         "all-reduce": Stage("two ranks a worker without --deterministic, against one rank", 190),
+        "families": Stage("exact clusters of a recurrent, windowed, latent and 4-bit model", 190),
         "attention": Stage("the GPU's peak rates, and attention against them", 40, timed=True),
+        "mixers": Stage("the delta rule, and windowed and latent attention", 30, timed=True),
         "products": Stage("8-bit matmuls against 16-bit ones, and experts", 60, timed=True),
         "serving": Stage("streams and prefill, and nothing compiled after warm-up", 80, timed=True),
         "baseline": Stage("the Triton kernels against the compiled reference", 65, timed=True),
@@ -49,6 +54,9 @@ class Sizes(Struct, frozen=True, kw_only=True):
     expert_model: str = "shape:tiny-moe"
     shapes: tuple[str, ...]
     quantized: tuple[tuple[str, Quantization], ...]  # further shapes, with --quantization
+    family_shapes: tuple[str, ...] = ()  # two layers of each are compared with the reference
+    mixer_shapes: tuple[str, ...] = ()  # their mixers are timed
+    served_families: tuple[str, ...] = ()  # recurrent, windowed, latent and 4-bit
     copy_bytes: int
     matrix_side: int
     calls: int  # in one timed run of an operation
@@ -70,12 +78,22 @@ class Sizes(Struct, frozen=True, kw_only=True):
     kills: tuple[str, ...]  # roles, in turn
 
 
+_TINY_FAMILIES = tuple(f"shape:tiny-{kind}" for kind in ("recurrent", "windowed", "latent", "awq"))
+
 GPU_SIZES = Sizes(
     model="shape:llama-3.1-8b",
     small_model="shape:qwen3-0.6b",
     expert_model="shape:qwen3-30b-a3b",
     shapes=("shape:qwen3-0.6b", "shape:qwen3-8b", "shape:qwen3-8b-fp8", "shape:llama-3.1-8b"),
     quantized=(("shape:llama-3.1-8b", "w8a8"), ("shape:llama-3.1-8b", "int8")),
+    # None has experts in those layers, where rounding could change a token's choice.
+    family_shapes=(
+        *("shape:qwen3.5-27b", "shape:gemma-4-31b", "shape:deepseek-v3"),
+        *("shape:qwen3-8b-awq", "shape:qwen3-8b-nvfp4"),
+    ),
+    mixer_shapes=("shape:qwen3.5-27b", "shape:gemma-4-31b", "shape:deepseek-v3"),
+    # Eight workers start beside the other stages, so these are small.
+    served_families=("shape:qwen3.5-0.8b", *_TINY_FAMILIES[1:]),
     copy_bytes=1 << 30,
     matrix_side=8192,
     calls=50,
@@ -101,6 +119,9 @@ CPU_SIZES = Sizes(
     small_model="shape:tiny",
     shapes=(),
     quantized=(("shape:tiny", "int8"),),
+    family_shapes=_TINY_FAMILIES,
+    mixer_shapes=_TINY_FAMILIES[:3],
+    served_families=_TINY_FAMILIES,
     copy_bytes=1 << 20,
     matrix_side=64,
     calls=1,
@@ -135,7 +156,7 @@ def plan_waves(names: list[str], on_gpu: bool, serial: bool) -> list[list[list[s
         waves = [together, *([[name]] for name in names if STAGES[name].timed)]
     else:
         # Starting a process or a cluster is most of the cost here, so stages share them.
-        with_clusters = ("nccl", "gloo", "parallel", "all-reduce", "transfer", "pacing")
+        with_clusters = ("nccl", "gloo", "parallel", "all-reduce", "families", "transfer", "pacing")
         clustered = [name for name in names if name in with_clusters]
         waves = [[[name for name in names if name not in clustered], clustered]]
     waves = [[stages for stages in wave if stages] for wave in waves]

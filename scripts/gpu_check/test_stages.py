@@ -36,14 +36,22 @@ SELECTIONS = MappingProxyType(
         ),
         "expert-tests": (
             f"{_MATMUL_TESTS} -k 'experts or full_size'",
-            "kernels/gpu/test_grouped_matmul.py::test_padding_is_routed_like_the_first_token",
+            "kernels/gpu/test_routing.py::test_padding_is_routed_like_the_first_token",
+        ),
+        "mixer-tests": (
+            "kernels/gpu/test_delta_rule.py kernels/gpu/test_eager.py",
+            "kernels/gpu/test_delta_rule.py::test_a_slow_heads_decay_is_accurate",
+        ),
+        "four-bit-tests": (
+            "kernels/gpu/test_four_bit.py kernels/gpu/test_routing.py",
+            "kernels/gpu/test_routing.py::test_sigmoids_that_are_all_zero_give_weights_of_zero",
         ),
         "decoder-tests": (
             "common/models/test_decoder.py common/models/test_ranks.py",
             "common/models/test_decoder.py::test_triton_on_a_cpu_needs_the_interpreter",
         ),
         "graph-tests": (
-            "-m gpu common/runner/test_graphs.py "
+            "-m gpu common/runner/test_graphs.py common/runner/test_bounded.py "
             "common/checkpoint/test_weights.py common/checkpoint/test_ranks.py",
             "common/runner/test_graphs.py::test_padding_is_reset_at_every_step",
         ),

@@ -66,7 +66,7 @@ def gpu_check(*arguments):
     return subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
 
 
-CLUSTER_STAGES = {"nccl", "gloo", "parallel", "all-reduce", "transfer", "pacing"}
+CLUSTER_STAGES = {"nccl", "gloo", "parallel", "all-reduce", "families", "transfer", "pacing"}
 # The reference values of each stage's figures: what is needed, and the aim.
 LIMITS = {
     "attention": [(80, 92), (0.7, 1)],
@@ -116,7 +116,14 @@ def rehearse_here(name, **stand_ins):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs Triton's interpreter")
-@pytest.mark.parametrize("name", [n for n in STAGES if n not in {*CLUSTER_STAGES, *SELECTIONS}])
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.long] * (name in ("family-shapes", "mixers")))
+        for name in STAGES
+        if name not in {*CLUSTER_STAGES, *SELECTIONS}
+    ],
+)
 def test_a_stage_with_no_cluster_passes(name):
     rehearse_here(name)
 
