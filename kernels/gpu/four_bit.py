@@ -74,17 +74,19 @@ def _floats(pairs, scales, half: tl.constexpr, PER_WORD: tl.constexpr):
     A code then reads as its value times 2 ** -14 in float16, or 2 ** -126 in bfloat16, whose scales
     make up the difference. 0.5 is a subnormal, which 16-bit arithmetic does not flush.
     """
-    if PER_WORD >= 2:
-        scales = tl.interleave(scales, scales >> 16)
     if PER_WORD == 4:
         scales = tl.interleave(scales, scales >> 8)
     if half == tl.bfloat16:
         pairs = pairs * 0x1040 & -0x7E3F7E40  # two shifts, by 6 and 12, and 0x81C0 in each half
-        scales = scales << 4 & 0xFF0 | 0x7000
+        scales = scales << 4 & 0x0FF00FF0 | 0x70007000
     else:
         pairs = (pairs << 9 | pairs << 12) & -0x71FF7200  # 0x8E00 in each half
-        scales = scales << 7 & 0x7F80
-    return _as_halves(pairs, half), scales.to(tl.int16).to(half, bitcast=True)
+        scales = scales << 7 & 0x7F807F80
+    if PER_WORD == 1:
+        scales = scales.to(tl.int16).to(half, bitcast=True)
+    else:
+        scales = _as_halves(scales, half)
+    return _as_halves(pairs, half), scales
 
 
 @triton.jit

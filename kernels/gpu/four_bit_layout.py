@@ -140,11 +140,11 @@ def _integer_scales(scales: Tensor, zeros: Tensor | None, per_word: int) -> Tens
 
 
 def _scale_words(fields: Tensor, per_word: int) -> Tensor:
-    """[count, out, groups] int32 to [count, out, words], with the first field at the bottom."""
+    """[count, out, groups] int32 to [count, out, words], in which neighbours are 16 bits apart."""
     words = fields[..., ::per_word].clone()
     for place in range(1, per_word):
         later = fields[..., place::per_word]
-        words[..., : later.shape[2]] |= later << 32 // per_word * place
+        words[..., : later.shape[2]] |= later << (0, 16, 8, 24)[place]
     return words
 
 
