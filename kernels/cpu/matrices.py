@@ -41,8 +41,6 @@ class Packer:
         self._int8_inputs, self._bfloat16_dot = int8_inputs, bfloat16_dot
 
     def pack(self, matrix: Matrix, bias: Tensor | None, glu: Glu | None) -> PackedMatrix:
-        if isinstance(glu, bool):
-            glu = Glu() if glu else None
         *stack, rows, inputs = matrix.shape
         (experts,), outputs = stack or (0,), rows // 2 if glu else rows
         if isinstance(matrix, FourBit):

@@ -96,5 +96,5 @@ INLINE int four_bit_tile_panels(int rows) {
     return MIN(tile_panels(rows), MAX(FOUR_BIT_TILE_ROWS / rows, 1));
 }
 
-// As `tile_run`, for inputs in Int8Blocks. A step is a word of codes, and the steps are whole groups.
+// As `tile_run`, for inputs in Int8Blocks. Its steps are words of codes, in whole groups.
 void four_bit_tile_run(const Tile *t, const Matrix *m, int rows, int panels);

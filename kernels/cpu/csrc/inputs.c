@@ -84,10 +84,11 @@ INLINE void quantize_block(const float *x, int count, Int8Block *restrict out) {
 }
 
 INLINE void quantize_blocks(const Matrix *m, const float *x, int block, char *out) {
+    const bool has_order = m->four_bit.has_order;
     for (int first = 0; first < m->inputs; first += block, out += block_bytes(block)) {
         float ordered[LARGEST_BLOCK];
-        for (int i = 0; m->four_bit.has_order && i < block; i++) ordered[i] = x[m->order[first + i]];
-        quantize_block(m->four_bit.has_order ? ordered : x + first, block, (Int8Block *)out);
+        for (int i = 0; has_order && i < block; i++) ordered[i] = x[m->order[first + i]];
+        quantize_block(has_order ? ordered : x + first, block, (Int8Block *)out);
     }
 }
 

@@ -18,6 +18,7 @@
 #define FOUR_BIT_CHUNK_INPUTS 2048  // for rounded inputs
 #define BLOCK_PANELS 8
 #define TASKS_PER_THREAD 8
+#define PAGE_BYTES 4096
 #define LEAST_WIDENED_TILES 8  // with fewer, storing the widened weights costs what it saves
 
 static const PanelRow ZEROS[TILE_ROWS];
@@ -285,6 +286,13 @@ static int block_panels(const Matmul *p, int threads) {
     return MAX(panels, most_tile_panels(m, p->count));
 }
 
+// On Zen 3, streams of 4-bit codes that lie a whole number of pages apart are read a tenth slower.
+static bool streams_collide(const Matmul *p, int column_blocks) {
+    const Matrix *m = p->op.matrix;
+    if (!takes_blocks(m) || four_bit_tile_panels(p->count) == 1) return false;
+    return (group_at(m, column_blocks, 0) - m->panels) % PAGE_BYTES == 0;
+}
+
 void matmul_many(const Multiplier *multiplier, Matmul *matmuls, int count) {
     int tasks = 0, threads = CEIL_DIV(team_size(multiplier->team), MAX(count, 1));
     for (Matmul *p = matmuls; p < matmuls + count; p++) {
@@ -293,7 +301,7 @@ void matmul_many(const Multiplier *multiplier, Matmul *matmuls, int count) {
         p->row_blocks = CEIL_DIV(p->count, BLOCK_ROWS);
         if (!p->count) continue;
         int columns = ROUND_UP(CEIL_DIV(panels, block_panels(p, threads)), threads);
-        p->column_blocks = MIN(columns, panels);
+        p->column_blocks = MIN(columns + streams_collide(p, columns), panels);
         tasks += p->row_blocks * p->column_blocks;
     }
     team_run(multiplier->team, run_task, &(Job){matmuls, count, multiplier->scratch}, tasks);

@@ -3,7 +3,6 @@
 
 #define L1_AHEAD_BYTES 1024  // Intel's cores read faster when weights are also fetched into L1
 #define STREAM_AHEAD_BYTES 3072
-#define ONE_STREAM_AHEAD_BYTES 6144
 
 #define EACH_SUM                                                                  \
     UNROLL for (int p = 0; p < panels; p++) UNROLL for (int r = 0; r < rows; r++) \

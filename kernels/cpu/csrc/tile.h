@@ -9,6 +9,7 @@
 #else
 #define ONE_STREAM false
 #endif
+#define ONE_STREAM_AHEAD_BYTES 6144
 
 typedef vec PanelRow[TILE_VECS];
 

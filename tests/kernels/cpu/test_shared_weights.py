@@ -28,6 +28,7 @@ from kvrelay.kernels.cpu.shared_weights import share_weights
 from support.kernels import core_steps
 from support.kernels.core_steps import Chunk, Stepper, odd_experts, random_tokens, same_bits
 from support.models.checkpoints import fp8_checkpoint, tiny_checkpoint
+from support.models.four_bit import four_bit_checkpoint, gpt_oss_checkpoint
 
 ROOM_BYTES = 8 << 20
 MATRIX = {"type": 2, "count": 1, "outputs": 5, "inputs": 7}
@@ -97,8 +98,10 @@ def open_and_look(core, key, patience_s=60):
         (partial(tiny_checkpoint, "qwen2", "bfloat16"), {}),
         (odd_experts, {"quantization": "w8a8"}),
         (lambda: fp8_checkpoint("llama")[0], {}),
+        (lambda: four_bit_checkpoint("mixtral", "gptq-ordered")[0], {}),
+        (lambda: gpt_oss_checkpoint()[0], {}),
     ],
-    ids=["biases", "experts in w8a8", "FP8"],
+    ids=["biases", "experts in w8a8", "FP8", "ordered 4-bit experts", "MXFP4 with a clamped GLU"],
 )
 def test_later_workers_read_no_matrix_and_give_the_same_bits(
     checkpoint, settings, key, monkeypatch
