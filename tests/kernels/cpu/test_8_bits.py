@@ -4,6 +4,7 @@ import pytest
 import torch
 from transformers import DynamicCache
 
+from kvrelay.common.checkpoint.resolve import resolve_model
 from kvrelay.common.checkpoint.weights import Weights
 from kvrelay.kernels.interface import FP8_MAX, Quantized
 from support.kernels.core_steps import Chunk, Stepper, load_oracle, odd_checkpoint, random_tokens
@@ -24,7 +25,7 @@ def change_matrix(monkeypatch, module, change):
 
     def changed(weights, linear, prefix):
         loaded = load(weights, linear, prefix)
-        return change(*loaded) if module in linear.outputs else loaded
+        return change(*loaded) if any(part.name == module for part in linear.outputs) else loaded
 
     monkeypatch.setattr(Weights, "linear", changed)
 
@@ -81,11 +82,15 @@ def test_a_malformed_matrix_is_an_error(change, message, monkeypatch):
 
 
 def pool_contents(stepper, count, layers, heads):
-    """The first keys and values of an 8-bit pool, each as [layers, heads, count, head_dim]."""
-    blocks = stepper.tables[0]
-    packed = torch.empty(len(blocks), stepper.model.block_bytes, dtype=torch.uint8)
-    stepper.model.gather_blocks(blocks, packed)
-    groups = packed.view(FP8).float().view(len(blocks), layers, heads, 2, -1).movedim(0, 3)
+    """The first keys and values of 8-bit pools, each as [caches, heads, count, head_dim]."""
+    pools, parts = [(stepper.model, stepper.tables)], []
+    if stepper.bounded:
+        pools.append((stepper.model.bounded, stepper.bounded_tables))
+    for store, tables in pools:
+        parts.append(torch.empty(len(tables[0]), store.block_bytes, dtype=torch.uint8))
+        store.gather_blocks(tables[0], parts[-1])
+    packed = torch.cat(parts, 1)
+    groups = packed.view(FP8).float().view(len(packed), layers, heads, 2, -1).movedim(0, 3)
     keys = groups[:, :, 0].unflatten(-1, (-1, 16)).transpose(-1, -2)
     values = groups[:, :, 1].unflatten(-1, (16, -1))
     return keys.flatten(2, 3)[:, :, :count], values.flatten(2, 3)[:, :, :count]
@@ -101,10 +106,11 @@ def test_attention_over_an_fp8_pool(family, monkeypatch):
     tokens, config = random_tokens(300), oracle.config
     found = stepper.logits(Chunk(0, 0, tokens))
     pool = pool_contents(stepper, 300, config.num_hidden_layers, config.num_key_value_heads)
+    caches = resolve_model(str(folder)).spec.pools.ids
 
     def update(cache, keys, values, layer, *args, **kwargs):
         """Gives the core's own KV, as a last bit of difference may round the other way."""
-        stored = tuple(part[layer, None] for part in pool)
+        stored = tuple(part[caches[layer], None] for part in pool)
         torch.testing.assert_close(stored, (keys, values), rtol=1 / 16, atol=1.1 / 1024)
         return stored
 

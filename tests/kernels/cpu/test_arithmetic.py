@@ -25,6 +25,7 @@ from support.kernels.core_steps import (
     same_bits,
 )
 from support.models.checkpoints import fp8_checkpoint, tiny_checkpoint
+from support.models.four_bit import four_bit_checkpoint
 
 BF16, F16, F32 = "bfloat16", "float16", "float32"
 host_core = build.load_core
@@ -63,11 +64,18 @@ def dot(request, monkeypatch):
         (F32, {}, (F32, F32, F32), None),
         (F32, {"dtype": BF16}, (BF16, BF16, BF16), (BF16, F32, BF16)),
         ("fp8", {}, (BF16, F32, F32), None),
+        ("awq", {}, (F32, "int8", F32), None),
+        ("awq", {"dtype": BF16}, (BF16, "int8", BF16), None),
+        ("awq", {"dtype": F32}, (F32, F32, F32), None),
     ],
 )
 def test_what_the_flags_come_to(stored, settings, with_dot, without, dot):
-    fp8 = stored == "fp8"
-    folder = fp8_checkpoint("llama", dtype=BF16)[0] if fp8 else tiny_checkpoint("llama", stored)
+    if stored == "fp8":
+        folder = fp8_checkpoint("llama", dtype=BF16)[0]
+    elif stored == "awq":
+        folder = four_bit_checkpoint("llama", stored)[0]
+    else:
+        folder = tiny_checkpoint("llama", stored)
     config = RunnerConfig(model=resolve_model(str(folder)), **settings)
     precision = choose_precision(config, "cpu")
     assert precision[1:] == (with_dot if dot else without or with_dot)
@@ -102,7 +110,7 @@ def multiply(library, matrix, x, bfloat16_dot=False):
     """x times the matrix, as the output head of a model with no layers."""
     pool = PoolShape(caches=1, kv_heads=1, head_dim=2, block_size=16, dtype=torch.float32)
     executor = CpuExecutor(library, 2, pool, matrix.shape[0], torch.bfloat16, None, bfloat16_dot)
-    head = executor.take_matrix(matrix, None, False)
+    head = executor.take_matrix(matrix, None, None)
     executor.set_forward(lambda operations: operations.embed(head, 0), head)
     return executor.logits(x)
 
@@ -185,6 +193,13 @@ def test_narrow_arithmetic_is_near_float32_and_exact(checkpoint, settings, limit
     assert same_bits(torch.cat([stepper.logits(chunk) for chunk in chunks]), whole)
 
 
+def test_4_bit_weights_meet_rounded_activations_unless_the_dtype_is_float32():
+    (folder, widened), chunk = four_bit_checkpoint("llama", "awq"), Chunk(0, 0, random_tokens(30))
+    expected = load_oracle(widened)(torch.tensor([chunk.tokens])).logits[0]
+    assert relative_error(Stepper(folder, dtype=F32).logits(chunk), expected) < 2e-5
+    assert 1e-3 < relative_error(Stepper(folder).logits(chunk), expected) < 0.05
+
+
 @pytest.mark.parametrize("dtype", [BF16, F16])
 def test_a_16_bit_pool_rounds_to_even(dtype, monkeypatch):
     narrow = getattr(torch, dtype)
@@ -199,7 +214,7 @@ def test_a_16_bit_pool_rounds_to_even(dtype, monkeypatch):
 
     def only_bias(weights, linear, prefix):
         matrix, bias = load(weights, linear, prefix)
-        qkv = "self_attn.q_proj" in linear.outputs
+        qkv = linear.outputs[0].name == "self_attn.q_proj"
         return (matrix * 0, torch.cat([torch.zeros(2048), values])) if qkv else (matrix, bias)
 
     monkeypatch.setattr(Weights, "linear", only_bias)
