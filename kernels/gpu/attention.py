@@ -270,7 +270,7 @@ class PlannedAttention:
         }
         self._launches: list[_Launch] = []
 
-        tile = tiling.decode_tile(gpu, group, value_dim, queries.itemsize, widens)
+        tile = tiling.decode_tile(gpu, group, value_dim, queries.itemsize)
         few, longest = tile.rows // group, max(batch.longest_chunk, 1)
         if deterministic or (len(batch.rows) == 1 and longest > few):
             few = 0

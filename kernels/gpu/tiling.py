@@ -60,15 +60,15 @@ class Tile:
     stages: int
 
 
-def decode_tile(gpu: Gpu, group: int, head_dim: int, itemsize: int, widens: bool = False) -> Tile:
+def decode_tile(gpu: Gpu, group: int, head_dim: int, itemsize: int) -> Tile:
     """A tile small enough that three programs fit on one SM of an H100, which hides latency.
 
-    head_dim: of the values. widens: the cache is in 8 bits. A wide head's tile may have fewer rows
-    than the group, whose decodes then go to the prefill tile.
+    head_dim: of the values. A wide head's tile may have fewer rows than the group, whose
+    decodes then go to the prefill tile.
     """
     head_bytes = dot_width(head_dim) * itemsize
     if head_dim > _WIDE_HEAD:
-        return _wide_tile(gpu, head_bytes, itemsize, widens)
+        return _wide_tile(gpu, head_bytes, itemsize)
     step = 64 if head_bytes <= 256 and itemsize == 2 else 32
     warps = 4 if itemsize == 2 else 8
     return _attention_tile(gpu, head_bytes, dot_width(group), step, warps)
@@ -88,7 +88,7 @@ def prefill_tile(gpu: Gpu, head_dim: int, itemsize: int, deterministic: bool, wi
     # Hopper's tensor cores read shared memory directly, which frees registers for a longer step.
     step = 128 if gpu.capability == 90 else 64
     if head_dim > _WIDE_HEAD:
-        return _wide_tile(gpu, head_bytes, itemsize, widens)
+        return _wide_tile(gpu, head_bytes, itemsize)
     if itemsize == 4:  # exact float32 matmuls do not use tensor cores
         return _attention_tile(gpu, head_bytes, rows=32, step=32, warps=8)
     if head_bytes > 256 and gpu.capability != 90:  # 64 whole rows would spill: see `_wide_tile`
@@ -109,13 +109,12 @@ def latent_tile(gpu: Gpu, rank: int, itemsize: int, deterministic: bool, widens:
     return Tile(rows=32, step=64, warps=8, stages=5 if gpu.shared_bytes >= 192 << 10 else 3)
 
 
-def _wide_tile(gpu: Gpu, head_bytes: int, itemsize: int, widens: bool) -> Tile:
+def _wide_tile(gpu: Gpu, head_bytes: int, itemsize: int) -> Tile:
     """With fewer rows than keys, Triton gives each warp some columns of every row.
 
-    Hopper's own instruction needs 64 rows, with which heads this wide spill.
+    Hopper's own instruction needs 64 rows, with which heads this wide spill, as they do in 4 warps.
     """
-    warps = 4 if itemsize == 2 and not widens else 8
-    return _attention_tile(gpu, head_bytes, rows=16, step=64 // itemsize, warps=warps)
+    return _attention_tile(gpu, head_bytes, rows=16, step=64 // itemsize, warps=8)
 
 
 def _attention_tile(gpu: Gpu, head_bytes: int, rows: int, step: int, warps: int) -> Tile:
