@@ -138,7 +138,7 @@ def pool_shapes(
 
     paged, bounded = blocks(pools.paged, pools.paged_count), pools.bounded
     if not isinstance(bounded, RecurrentCache):
-        return paged, bounded and blocks(bounded, pools.bounded_count)
+        return paged, blocks(bounded, pools.bounded_count) if bounded else None
     return paged, StateShape(
         caches=pools.bounded_count,
         kv_heads=len(bounded.heads.held_units(config.shard)),

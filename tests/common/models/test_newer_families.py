@@ -1,6 +1,7 @@
 """The families whose layers differ much from Llama's, against transformers."""
 
 import math
+import re
 
 import pytest
 import torch
@@ -19,6 +20,7 @@ from support.models.ranks import on_ranks
 
 KERNELS = ("cpu", "reference", "triton")
 PROMPT = [Entry(0, 0, 30)]
+_UNQUANTIZED = re.compile(r"bias|conv1d|in_proj_[ab]|kv_b_proj|router|(mlp\.|expert_)gate\.")
 
 
 def cases(kinds, families, default):
@@ -62,15 +64,30 @@ def test_every_rank_matches_transformers_with_the_same_bits(kernels, family):
 @pytest.mark.parametrize(
     ("kernels", "family"), cases(KERNELS, NEWER_FAMILIES, {("cpu", "deepseek_v3")})
 )
+@pytest.mark.parametrize("form", ["int8", "fp8"])
+@torch.no_grad()
+def test_8_bit_weights_match_transformers_with_the_same_weights(kernels, family, form):
+    model = oracle_model(tiny_checkpoint(family))
+    head = model.get_output_embeddings().weight
+    for name, weight in model.named_parameters():
+        in_layers = ".layers." in name and weight.dim() > 1 and not _UNQUANTIZED.search(name)
+        if in_layers or (weight is head and form == "int8"):
+            inputs = 1 if family == "gpt_oss" and weight.dim() == 3 else -1
+            scale = weight.abs().amax(inputs, keepdim=True) * (1 / (127 if form == "int8" else 448))
+            scaled = weight / scale
+            rounded = scaled.round() if form == "int8" else scaled.to(torch.float8_e4m3fn).float()
+            weight.copy_(rounded * scale)
+    logits = step(load(kernels, family, quantization=form), PROMPT)
+    torch.testing.assert_close(logits, model(TEXTS[:1, :30]).logits[0], atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("kernels", "family"), cases(KERNELS, NEWER_FAMILIES, {("cpu", "gpt_oss")})
+)
 @pytest.mark.parametrize(
     ("settings", "most_error"),
-    [
-        ({"quantization": "int8"}, 0.08),
-        ({"quantization": "fp8"}, 0.3),
-        ({"kv_cache_dtype": "fp8"}, 0.2),
-        ({"dtype": "float16"}, 0.01),
-    ],
-    ids=["int8", "fp8", "fp8-cache", "float16"],
+    [({"kv_cache_dtype": "fp8"}, 0.2), ({"dtype": "float16"}, 0.01)],
+    ids=["fp8-cache", "float16"],
 )
 def test_fewer_bits_stay_close(kernels, family, settings, most_error):
     logits = step(load(kernels, family, **settings), PROMPT)
@@ -83,11 +100,12 @@ def test_fewer_bits_stay_close(kernels, family, settings, most_error):
 def test_a_tiny_checkpoint_shows_the_loss_of_any_vector(family):
     model = oracle_model(tiny_checkpoint(family))
     expected = oracle(family).log_softmax(-1)
+    layers = model.config.get_text_config().num_hidden_layers
     for name, tensor in model.state_dict().items():
         if not (tensor.dim() == 1 or name.endswith("_bias")) or "vis" in name or "mm_" in name:
             continue
-        if name.endswith("multi_modal_projector.norm.weight"):
-            continue
+        if name.endswith(f"layers.{layers - 1}.layer_scalar"):
+            continue  # the final norm undoes it
         stored = tensor.clone()
         tensor.fill_(float(stored.mean() > 0.5 and "sinks" not in name))
         change = (model(TEXTS).logits.log_softmax(-1) - expected).abs().max()
