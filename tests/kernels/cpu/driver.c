@@ -315,6 +315,53 @@ static void multiply(int type, float *out) {
     core_destroy(b.core);
 }
 
+// Of each kind of 4-bit matrix, in both arithmetics. Fails unless few rows give the bits of many.
+static void multiply_4_bits(float *out) {
+    enum { ROWS = 11, OUTPUTS = 263, INPUTS = 384, MOST_SCALES = OUTPUTS * INPUTS / 8 };
+    static const struct {
+        FourBitForm form;
+        int group;
+        uint32_t scale, varying;  // the bits of each scale, and those of them that are random
+    } KINDS[] = {
+        {{INT4, SCALE_BFLOAT16, 0, 0, 0}, 128, 0x3d00, 0x807f},
+        {{INT4, SCALE_FLOAT16, 1, 0, 0}, 32, 0x2800, 0x3ff},
+        {{INT4, SCALE_FLOAT32, 1, 1, 0}, 24, 0x3d000000, 0x7fffff},
+        {{E2M1, SCALE_E4M3, 0, 0, 1}, 16, 0, 0x3f},
+        {{E2M1, SCALE_E8M0, 0, 0, 0}, 32, 120, 3},
+    };
+    static uint8_t codes[OUTPUTS * INPUTS / 2], scales[4 * MOST_SCALES], zeros[MOST_SCALES];
+    static float x[ROWS * INPUTS], few[ROWS * OUTPUTS], row_scales[OUTPUTS];
+    int32_t order[INPUTS];
+    uint32_t state = 4;
+    for (int i = 0; i < INPUTS; i++) order[i] = i * 7 % INPUTS;
+    for (int i = 0; i < OUTPUTS; i++) row_scales[i] = 1 / (1.0f + (float)i);
+    for (int i = 0; i < MOST_SCALES; i++) zeros[i] = (uint8_t)(draw(&state) % 17);
+    for (int i = 0; i < ROWS * INPUTS; i++)
+        x[i] = i < INPUTS ? 1 : (float)draw(&state) * 0x1p-23f - 1;
+    memset(out, 0, TOKENS * (VOCAB + 1) * sizeof(float));
+    for (size_t n = 0; n < 2 * sizeof KINDS / sizeof *KINDS; n++, out += ROWS * OUTPUTS) {
+        const __typeof__(*KINDS) kind = KINDS[n / 2];
+        int size = kind.form.codes == E2M1 ? 1 : kind.form.scale_type == SCALE_FLOAT32 ? 4 : 2;
+        for (size_t i = 0; i < sizeof codes; i++) codes[i] = (uint8_t)(draw(&state) >> 8);
+        for (int i = 0; i < OUTPUTS * INPUTS / kind.group; i++) {
+            uint32_t bits = kind.scale | (draw(&state) & kind.varying);
+            memcpy(scales + i * size, &bits, size);
+        }
+        Weights w = {.values = codes, .scales = row_scales, .type = n % 2 ? INT8_DOT : FLOAT32,
+                     .group = kind.group, .count = 1, .outputs = OUTPUTS, .inputs = INPUTS,
+                     .four_bit = kind.form, .group_scales = scales, .zeros = zeros, .order = order};
+        Core *core = core_create(&(PoolShape){1, 1, 2, 16, FLOAT32, 0}, NULL, NULL, 1);
+        const Matrix *m = core_pack(core, &w);
+        require(m && core_load_program(core, &(Program){0}) == OK, "load");
+        core_matmul(core, m, x, ROWS, out);
+        for (int count = 1; count <= 2; count++) {
+            core_matmul(core, m, x, count, few);
+            require(!memcmp(few, out, count * OUTPUTS * sizeof(float)), "the same bits in 4 bits");
+        }
+        core_destroy(core);
+    }
+}
+
 int main(void) {
     static float whole[TOKENS * (VOCAB + 1)], pieces[TOKENS * (VOCAB + 1)];
     for (size_t i = 0; i < sizeof VARIANTS / sizeof *VARIANTS; i++) {
@@ -327,6 +374,8 @@ int main(void) {
         multiply(type, whole);
         fwrite(whole, sizeof whole, 1, stdout);
     }
+    multiply_4_bits(whole);
+    fwrite(whole, sizeof whole, 1, stdout);
     fputs(core_instructions(), stderr);
     return 0;
 }

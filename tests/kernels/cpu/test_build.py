@@ -120,7 +120,7 @@ def drive(library, compiler, folder, emulator=()):
     subprocess.run([*compiler, f"-I{SOURCE_DIR}", DRIVER, library, "-o", program], check=True)
     result = subprocess.run([*emulator, program], capture_output=True)
     assert result.returncode == 0, result.stderr
-    return np.frombuffer(result.stdout, dtype=np.float32).reshape(16, -1), result.stderr.decode()
+    return np.frombuffer(result.stdout, dtype=np.float32).reshape(17, -1), result.stderr.decode()
 
 
 @pytest.fixture(scope="module")
