@@ -46,9 +46,9 @@ def _measure_delta_rule(
     floats = partial(torch.randn, device=rig.device)
     values = mixer.value_heads * mixer.value_dim
     channels = 2 * mixer.key_heads * mixer.key_dim + values
-    weights = DeltaWeights(
-        floats(channels, mixer.taps), *floats(2, mixer.value_heads), floats(mixer.value_dim)
-    )
+    log_decay, time_bias = floats(mixer.value_heads), floats(mixer.value_heads)
+    convolution, norm = floats(channels, mixer.taps), floats(mixer.value_dim)
+    weights = DeltaWeights(convolution, log_decay, time_bias, norm)
     states = floats(len(decodes.rows), mixer.key_heads, shape.head_floats)
 
     def time_s(batch: Batch) -> float:
