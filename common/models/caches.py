@@ -76,7 +76,7 @@ class Pools:
     def retention(self) -> Retention | None:
         if isinstance(self.bounded, PagedCache):
             return Retention(self.bounded.window)
-        return self.bounded and Retention()
+        return Retention() if self.bounded else None
 
     def paged_block_bytes(self, shard: Shard, block_size: int, element_bytes: int) -> int:
         return self.paged_count * self.paged.token_elements(shard) * block_size * element_bytes
