@@ -3,6 +3,7 @@
 from functools import partial
 
 import torch
+from msgspec.structs import replace
 
 from gpu_check.batches import BLOCK_SIZE, for_states, make_batch, make_tables
 from gpu_check.report import Figure
@@ -10,6 +11,7 @@ from gpu_check.rig import Rig
 from kvrelay.common.models.layers.attention import Attention
 from kvrelay.common.models.layers.delta_net import DeltaNet
 from kvrelay.common.models.layers.latent_attention import LatentAttention
+from kvrelay.common.models.layers.layer import Mixer
 from kvrelay.common.models.shapes import SHAPES
 from kvrelay.kernels.executor import StateShape
 from kvrelay.kernels.gpu.kernels import TritonKernels
@@ -24,12 +26,19 @@ def measure_mixers(rig: Rig) -> None:
     ops, tables = TritonKernels(rig.device), make_tables(rig, sequences, tokens)
     decodes = make_batch(rig, tables, [(tokens - 1, 1)] * sequences, sequences)
     prefill = make_batch(rig, tables, [(0, tokens)], 0)
-    for shape in rig.sizes.mixer_shapes:
-        for mixer in dict.fromkeys(layer.mixer for layer in SHAPES[shape].layers):
+    for shape, size in rig.sizes.mixer_shapes:
+        model = shape if size == 1 else f"{shape}, one of {size} ranks"
+        for whole in dict.fromkeys(layer.mixer for layer in SHAPES[shape].layers):
+            mixer = _one_ranks(whole, size)
             if isinstance(mixer, DeltaNet):
-                _measure_delta_rule(rig, ops, shape, mixer, decodes, prefill)
+                _measure_delta_rule(rig, ops, model, mixer, decodes, prefill)
             else:
-                _measure_attention(rig, ops, shape, mixer, decodes, prefill)
+                _measure_attention(rig, ops, model, mixer, decodes, prefill)
+
+
+def _one_ranks(mixer: Mixer, size: int) -> Mixer:
+    names = {"heads", "kv_heads", "key_heads", "value_heads"} & {*mixer.__struct_fields__}
+    return replace(mixer, **{name: max(1, getattr(mixer, name) // size) for name in names})
 
 
 def _measure_delta_rule(
@@ -63,6 +72,8 @@ def _measure_delta_rule(
     what = f"{model}, delta rule"
     share = 2 * states.nbytes / time_s(decodes) / rig.copy_bytes_per_s
     rig.tell(Figure(f"{what}, {len(decodes.rows)} decodes", 100 * share, "% of copy bandwidth"))
+    alone = make_batch(rig, decodes.block_tables, [(1, 1)], decodes=1)
+    rig.tell(Figure(f"{what}, one decode", 1e6 * time_s(alone), "us"))
     tokens = len(prefill.tokens)
     rig.tell(Figure(f"{what}, prefill of {tokens:,}", 1e6 * time_s(prefill) / tokens, "us a token"))
 
@@ -81,12 +92,16 @@ def _measure_attention(
     else:
         kind = f"a window of {mixer.window:,}" if mixer.window else "full"
         window, rank, heads = mixer.window, 0, mixer.cache_read.heads
+    has_sinks = isinstance(mixer, Attention) and mixer.sinks
+    sinks = rig.randn(mixer.heads).float() if has_sinks else None
     blocks, parts = decodes.block_tables.numel(), 1 if rank else 2
     cache = rig.randn(blocks, parts, heads.units, BLOCK_SIZE, heads.unit_length)
     token_bytes = cache.nbytes // (blocks * BLOCK_SIZE)
     for name, batch in (("decodes", decodes), ("prefill", prefill)):
         queries = rig.randn(len(batch.tokens), mixer.heads, heads.unit_length)
-        attend = partial(ops.attend, queries, cache, batch, window, {}, latent_rank=rank)
+        attend = partial(
+            ops.attend, queries, cache, batch, window, {}, sinks=sinks, latent_rank=rank
+        )
         attend()
         pairs = int((batch.positions + 1).clamp(max=window or 1 << 30).sum())
         keys_read = pairs if batch is decodes else len(batch.tokens)

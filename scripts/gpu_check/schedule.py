@@ -37,7 +37,7 @@ STAGES = MappingProxyType(
         "all-reduce": Stage("two ranks a worker without --deterministic, against one rank", 190),
         "families": Stage("exact clusters of a recurrent, windowed, latent and 4-bit model", 190),
         "attention": Stage("the GPU's peak rates, and attention against them", 40, timed=True),
-        "mixers": Stage("the delta rule, and windowed and latent attention", 30, timed=True),
+        "mixers": Stage("the delta rule, and windowed and latent attention", 34, timed=True),
         "products": Stage("8-bit matmuls against 16-bit ones, and experts", 60, timed=True),
         "serving": Stage("streams and prefill, and nothing compiled after warm-up", 80, timed=True),
         "baseline": Stage("the Triton kernels against the compiled reference", 65, timed=True),
@@ -55,7 +55,7 @@ class Sizes(Struct, frozen=True, kw_only=True):
     shapes: tuple[str, ...]
     quantized: tuple[tuple[str, Quantization], ...]  # further shapes, with --quantization
     family_shapes: tuple[str, ...] = ()  # two layers of each are compared with the reference
-    mixer_shapes: tuple[str, ...] = ()  # their mixers are timed
+    mixer_shapes: tuple[tuple[str, int], ...] = ()  # their mixers are timed, at a parallel size
     served_families: tuple[str, ...] = ()  # recurrent, windowed, latent and 4-bit
     copy_bytes: int
     matrix_side: int
@@ -91,7 +91,10 @@ GPU_SIZES = Sizes(
         *("shape:qwen3.5-27b", "shape:gemma-4-31b", "shape:deepseek-v3"),
         *("shape:qwen3-8b-awq", "shape:qwen3-8b-nvfp4"),
     ),
-    mixer_shapes=("shape:qwen3.5-27b", "shape:gemma-4-31b", "shape:deepseek-v3"),
+    mixer_shapes=(
+        *((f"shape:{name}", 1) for name in ("qwen3.5-27b", "gemma-4-31b", "deepseek-v3")),
+        *(("shape:deepseek-v3", 8), ("shape:qwen3.5-27b", 8), ("shape:gpt-oss-20b", 1)),
+    ),
     # Eight workers start beside the other stages, so these are small.
     served_families=("shape:qwen3.5-0.8b", *_TINY_FAMILIES[1:]),
     copy_bytes=1 << 30,
@@ -120,7 +123,7 @@ CPU_SIZES = Sizes(
     shapes=(),
     quantized=(("shape:tiny", "int8"),),
     family_shapes=_TINY_FAMILIES,
-    mixer_shapes=_TINY_FAMILIES[:3],
+    mixer_shapes=tuple(zip(_TINY_FAMILIES[:3], (2, 1, 2), strict=True)),
     served_families=_TINY_FAMILIES,
     copy_bytes=1 << 20,
     matrix_side=64,

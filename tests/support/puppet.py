@@ -15,7 +15,7 @@ DISAGREE, CRASH = 1001, 1002
 class Echo:
     """A runner that samples the plan's own tokens."""
 
-    num_blocks = max_model_len = 8
+    num_blocks = bounded_blocks = max_model_len = 8
 
     def __init__(self, rank=0):
         self._rank = rank
