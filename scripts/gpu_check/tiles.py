@@ -15,6 +15,7 @@ from gpu_check.kernels import attention_inputs
 from gpu_check.matmuls import ERROR, FORMS, FP8_ERROR, gate_ups
 from gpu_check.report import Check, Figure
 from gpu_check.rig import Rig, worst_row_error
+from kvrelay.common.models.layers.attention import Attention
 from kvrelay.common.models.shapes import SHAPES
 from kvrelay.kernels.gpu import tiling
 from kvrelay.kernels.gpu.kernels import TritonKernels
@@ -39,6 +40,7 @@ def sweep_tiles(rig: Rig) -> None:
 
 def _sweep_attention(rig: Rig, ops: TritonKernels) -> None:
     gpu, mixer = Gpu.of(rig.device), SHAPES[rig.sizes.model].layers[0].mixer
+    assert isinstance(mixer, Attention)
     cache, decodes, prefill = attention_inputs(rig, mixer)
     queries = rig.randn(len(prefill.tokens), mixer.heads, mixer.head_dim)
 
