@@ -164,6 +164,7 @@ def write_kv(
         REST_COLUMNS=rest and power_of_two(rest),
         HAS_FP8=gpu.has_fp8 and cache is not None and cache.dtype == torch.float8_e4m3fn,
         enable_fp_fusion=False,  # so that all rows of a tile round the same way
-        maxnreg=128,  # without this, ptxas spills on sm_80 to stay at 64 registers
+        # Without a limit, ptxas spills on sm_80 to stay at 64 registers.
+        maxnreg=255 if rest else 128,
     )
     return queries

@@ -106,7 +106,8 @@ def latent_tile(gpu: Gpu, rank: int, itemsize: int, deterministic: bool, widens:
     """The prefill tile of a latent cache. With no values to load, it has room for more keys."""
     if not _WIDE_HEAD < rank <= 512 or itemsize != 2 or gpu.shared_bytes < 128 << 10:
         return prefill_tile(gpu, rank, itemsize, deterministic, widens)
-    return Tile(rows=32, step=64, warps=8, stages=5 if gpu.shared_bytes >= 192 << 10 else 3)
+    rows = 16 if widens and deterministic and gpu.capability == 90 else 32  # 32 would spill there
+    return Tile(rows, step=64, warps=8, stages=5 if gpu.shared_bytes >= 192 << 10 else 3)
 
 
 def _wide_tile(gpu: Gpu, head_bytes: int, itemsize: int) -> Tile:
