@@ -200,3 +200,13 @@ def test_kv_scales_serve_an_fp8_cache_and_the_layers_that_share_it(checkpoint, k
     assert relative_error(logits(2.0**-4, kv_cache_dtype="fp8"), expected) < 0.2
     assert relative_error(logits(2.0**-12, kv_cache_dtype="fp8"), expected) > 0.4
     assert relative_error(logits(2.0**-12), expected) < 1e-4
+
+
+def test_qwen3_vls_experts_load_transposed_as_they_are_published(checkpoint):
+    def transpose(tensors):
+        for name in [name for name in tensors if ".experts." in name]:
+            tensors[name] = tensors[name].mT.contiguous()
+
+    folder = checkpoint("qwen3_vl_moe")
+    edit_tensors(folder, transpose)
+    check_against_transformers(load("cpu", folder=folder), oracle("qwen3_vl_moe"), atol=2e-4)
