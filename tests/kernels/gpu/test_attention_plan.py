@@ -47,7 +47,7 @@ def plan(batch, heads=32, kv_heads=8, window=0, gpu=H100):
     queries = torch.empty((len(batch.tokens), heads, 128), dtype=torch.float16, device="meta")
     cache = queries.new_empty((1, 2, kv_heads, BLOCK_SIZE, 128))
     counters = new_counters(torch.device(DEVICE))
-    attention = PlannedAttention(queries, cache, batch, window, gpu, counters, deterministic=False)
+    attention = PlannedAttention(queries, cache, batch, window, 0, gpu, counters, False)
     with recorded() as launches:
         attention(queries, cache)
     planned = []

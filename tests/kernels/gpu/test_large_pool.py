@@ -91,5 +91,5 @@ def test_the_last_expert_behaves_like_the_first():
         values[expert], weight.scales[expert] = value, 0.5
         counts = torch.zeros(experts, dtype=torch.int32)
         counts[expert] = 1
-        groups = Groups(1, counts, torch.zeros((experts, 1), dtype=torch.int32))
+        groups = Groups(1, int32([[expert]]), counts, torch.zeros((experts, 1), dtype=torch.int32))
         assert (ops._grouped.multiply(x, weight, x.dtype, groups=groups) == 128 * value).all()
