@@ -52,7 +52,7 @@ def plan(batch, heads=32, kv_heads=8, window=0, gpu=H100):
         attention(queries, cache)
     planned = []
     for launch in launches:
-        fields, partials = launch.args[3:5]
+        fields, partials = launch.args[6:8]
         items = [Item(*words[: len(Item._fields)]) for words in fields.tolist()]
         used = [item for item in items if item.stop_row]
         assert used == items[: len(used)]
