@@ -6,6 +6,7 @@ from dataclasses import fields, replace
 import msgspec
 import pytest
 import torch
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from kvrelay.common.checkpoint.formats import four_bit
 from kvrelay.common.checkpoint.resolve import resolve_model
@@ -78,7 +79,7 @@ def in_both_layers(*keys: str) -> set[str]:
 
 
 @pytest.mark.parametrize("form", FOUR_BIT_FORMATS)
-@pytest.mark.parametrize("family", ["llama", "mixtral"])
+@pytest.mark.parametrize("family", [pytest.param("llama", marks=pytest.mark.long), "mixtral"])
 def test_matrices_stay_in_4_bits_and_keep_their_values(family, form, monkeypatch):
     monkeypatch.setattr(four_bit, "_UNPACKED_ELEMENTS", 64 * 52)  # runs that end inside a word
     folder, twin = four_bit_checkpoint(family, form)
@@ -114,6 +115,9 @@ def test_symmetric_and_consecutive_groups_take_no_room(checkpoint):
 
 def test_gpt_oss_as_published():
     folder, twin = gpt_oss_checkpoint()
+    stored, name = read_tensors(folder), "model.layers.0.mlp.experts.gate_up_proj"
+    theirs = convert_moe_packed_tensors(stored[f"{name}_blocks"], stored[f"{name}_scales"])
+    assert_same(theirs.float(), read_tensors(twin)[name])
     for shard in (WHOLE, Shard(3, 4)):
         tensors = load(folder, shard)
         assert {name.split(".")[1] for name in held_as(FourBit, tensors)} == {"gate_up", "down"}
