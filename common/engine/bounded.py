@@ -1,5 +1,6 @@
 """The pool of windows or recurrent states, and what each admitted sequence holds of it."""
 
+from bisect import bisect_right
 from itertools import takewhile
 
 from kvrelay.common.engine.pool import BlockPool
@@ -81,12 +82,11 @@ class Holding:
         self._start = start
         near_end = checkpoint_blocks(sequence.prompt_len, size)
         every = -(-CHECKPOINT_INTERVAL_TOKENS // size)
-        self._checkpoints = {start, near_end, *range(every, sequence.length // size, every)}
-        if seen < near_end:
-            self._checkpoints.add(seen)
+        between = range(every, sequence.length // size, every)
+        self._checkpoints = sorted({start, min(seen, near_end), near_end, *between})
         # The other choices start from these.
         self._pinned = self._needed(near_end * size if sequence.keeps_checkpoint else 0)
-        self._published = 0
+        self._published = self._passed = 0  # `advance` has dealt with the indices below these
         # What a hand-over carries, in order. Both of its ends work this out alike.
         self.shipment = sorted({*self._pinned, *self._resume_indices()})
         wanted = self.shipment if sequence.remote else list(self._needed(start * size))
@@ -107,19 +107,18 @@ class Holding:
         """Publish what has been written, and release what no step will read again."""
         sequence, pool, size = self._sequence, self._pool, self._size
         full, first_needed = sequence.computed // size, self._needed(sequence.computed).start
-        for index in sorted(self.blocks):
-            if self._caching and self._published <= index < full:
-                pool.publish(self.blocks[index], sequence.block_keys(index, index + 1, size)[0])
-            if index < first_needed and index not in self._pinned:
-                valued = any(index in self._needed(edge * size) for edge in self._checkpoints)
-                pool.release([self.blocks.pop(index)], evict_first=not valued)
-        self._published = full
+        for index in self._held(self._published, full) if self._caching else ():
+            pool.publish(self.blocks[index], sequence.block_keys(index, index + 1, size)[0])
+        for index in self._held(self._passed, first_needed):
+            if index not in self._pinned:
+                pool.release([self.blocks.pop(index)], evict_first=not self._valued(index))
+        self._published, self._passed = full, first_needed
 
     def share_checkpoint(self) -> dict[int, int]:
         """The pinned blocks, with a reference for the sequence's family."""
         shared = {index: self.blocks[index] for index in self._pinned}
         self._pool.hold(list(shared.values()))
-        self._pinned = range(0)
+        self._pinned, self._passed = range(0), 0
         return shared
 
     def lacking(self, tokens: int) -> int:
@@ -139,6 +138,18 @@ class Holding:
 
     def _needed(self, tokens: int) -> range:
         return self._pool.retention.needed(tokens, self._size)
+
+    def _held(self, start: int, stop: int) -> list[int]:
+        """Its indices in this range. A decode's range is short, and a state's blocks are few."""
+        if stop - start <= len(self.blocks):
+            return [index for index in range(start, stop) if index in self.blocks]
+        return sorted(index for index in self.blocks if start <= index < stop)
+
+    def _valued(self, index: int) -> bool:
+        """Whether a checkpoint needs this block. If any does, the next one does."""
+        edges = self._checkpoints
+        place = bisect_right(edges, index)
+        return place < len(edges) and index in self._needed(edges[place] * self._size)
 
     def _resume_indices(self) -> range:
         """What it needs to decode, once its tokens so far are computed."""
@@ -219,7 +230,7 @@ class _State(Holding):
 
     def _plan_snapshots(self, plan: StepPlan, start: int, stop: int) -> None:
         pool, size = self._pool, self._size
-        for edge in sorted(edge for edge in self._checkpoints if start < edge * size <= stop):
+        for edge in (edge for edge in self._checkpoints if start < edge * size <= stop):
             if edge - 1 not in self._pinned:
                 keys = self._sequence.block_keys(edge - 1, edge, size)
                 if not self._caching or not pool.available or pool.match(keys):

@@ -153,3 +153,17 @@ def test_many_choices_leave_a_state_for_another_client():
     assert max(map(len, big.read().outputs)) < 50
     sim.assert_clean()
     big.assert_same()
+
+
+def test_a_decode_does_not_walk_its_whole_window():
+    class Unwalkable(dict):
+        def __iter__(self):
+            raise AssertionError("the cost of a step grows with the window")
+
+    sim = Simulation("colocated", model=windowed_model(WINDOW))
+    request = sim.submit(sim.text(40), 60)
+    sim.run(until=lambda: sim.nodes[0].stats.tokens_decoded >= 4)
+    (sequence,) = sim.nodes[0].scheduler.running
+    sequence.bounded.blocks = Unwalkable(sequence.bounded.blocks)
+    sim.run()
+    request.assert_same()
