@@ -11,7 +11,7 @@ from kvrelay.common.errors import ConfigError
 from kvrelay.common.models.costs import weight_bytes
 from kvrelay.common.models.partition import check_parallel_size, parallel_sizes
 from kvrelay.common.models.spec import DType
-from kvrelay.common.runner.pool_split import PoolSplit, check_bounded_blocks
+from kvrelay.common.runner.pool_split import PoolSplit, all_windowed, check_bounded_blocks
 
 HOST_POOL_BYTES = 768 << 20
 
@@ -166,6 +166,7 @@ def _split(config: RunnerConfig, block_bytes: int, bounded_block_bytes: int) -> 
         context_is_given=config.max_model_len is not None,
         max_rows=config.max_rows,
         max_step_tokens=config.max_step_tokens,
+        equal_pools=config.num_blocks is not None and all_windowed(config.model.spec),
     )
 
 

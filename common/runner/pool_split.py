@@ -23,6 +23,12 @@ def describe_bounded(retention: Retention, blocks: int, block_size: int) -> str:
     return f"{blocks:,} recurrent states"
 
 
+def all_windowed(spec: ModelSpec) -> bool:
+    """Whether every layer has a window, so that the paged pool holds only the first."""
+    pools = spec.pools
+    return pools.ids[0] == 0 and spec.layers[0].mixer.cache == pools.bounded
+
+
 def known_context(
     spec: ModelSpec, max_model_len: int | None, num_blocks: int | None, block_size: int
 ) -> int | None:
@@ -62,6 +68,9 @@ class PoolSplit:
     context_is_given: bool  # so that it must not be shortened
     max_rows: int
     max_step_tokens: int
+    # For --num-blocks on an `all_windowed` model. Its tokens must fit however short the sequences
+    # are, and until a sequence outgrows the window, it needs as much of one pool as of the other.
+    equal_pools: bool = False
 
     @property
     def context_blocks(self) -> int:
@@ -80,7 +89,9 @@ class PoolSplit:
         if self.retention is None:
             return 0
         small = _SMALL_POOL_BYTES // self.bounded_block_bytes
-        if window := self.retention.window:
+        if self.equal_pools:
+            wanted = num_blocks
+        elif window := self.retention.window:
             length = min(self.context, _PLAUSIBLE_WINDOWS * window)
             each = self.retention.sequence_blocks(length, self.block_size)
             decoding = -(-num_blocks * each // -(-length // self.block_size))

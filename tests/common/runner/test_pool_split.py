@@ -96,6 +96,12 @@ def test_a_given_size_is_kept_and_the_other_pool_gives_way(on_gpu):
     assert (pool.num_blocks, pool.bounded_blocks) == (18_432, 2 * GIB // bounded)
 
 
+def test_num_blocks_holds_as_many_tokens_of_short_sequences_if_every_layer_has_a_window(on_gpu):
+    assert on_gpu("mistral-7b", 20, num_blocks=8192).bounded_blocks == 8192
+    assert sum(pool_bytes("mistral-7b", on_gpu("mistral-7b", 10, num_blocks=8192))) <= 10 * GIB
+    assert on_gpu(WINDOWS, 200, num_blocks=8192).bounded_blocks < 4096
+
+
 @pytest.mark.parametrize(
     ("shape", "room_gib", "settings", "message"),
     [
