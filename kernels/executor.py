@@ -100,7 +100,7 @@ class Executor(ABC, Generic[Weight]):
 
     @property
     def bounded(self) -> BoundedStore | None:
-        return self._bounded_shape and BoundedStore(self, self._bounded_shape)
+        return BoundedStore(self, self._bounded_shape) if self._bounded_shape else None
 
     @abstractmethod
     def take_tensor(self, tensor: Tensor) -> Weight:

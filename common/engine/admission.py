@@ -101,7 +101,7 @@ class Admission:
         """If the source has the prompt's KV, keep it for the other choices of its job."""
         family, tokens = source.family, self._prefixes.shared_tokens(source)
         if family.blocks is None and len(family.choices) > 1 and source.computed >= tokens:
-            family.bounded = source.bounded and source.bounded.share_checkpoint()
+            family.bounded = source.bounded.share_checkpoint() if source.bounded else None
             family.blocks = source.blocks[: -(-tokens // self.block_size)]
             self.pool.hold(family.blocks)
             self._sharing[family] = None
@@ -330,7 +330,7 @@ class Admission:
         if sequence.copy_from is not None:
             blocks.append(sequence.copy_from)
             sequence.copy_from = None
-        self._release_blocks(blocks, sequence.bounded and sequence.bounded.blocks)
+        self._release_blocks(blocks, sequence.bounded.blocks if sequence.bounded else None)
         sequence.bounded = None
 
     def _release_blocks(self, blocks: list[int], bounded: dict[int, int] | None) -> None:

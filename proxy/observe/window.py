@@ -163,7 +163,7 @@ class Window:
             blocks_held=stats.blocks_held,
             blocks_reserved=stats.blocks_reserved,
             blocks_cached=stats.blocks_cached,
-            bounded_kind=worker.bounded_cache and worker.bounded_cache.retention.kind,
+            bounded_kind=worker.bounded_cache.retention.kind if worker.bounded_cache else None,
             bounded_blocks_total=hardware.bounded_blocks_total,
             bounded_blocks_held=stats.bounded_blocks_held,
             bounded_blocks_cached=stats.bounded_blocks_cached,

@@ -29,7 +29,7 @@ def pile_up(seed):
 
 
 def queued_blocks(node):
-    return [blocks for queue in node.links.open.values() for *_, blocks in queue]
+    return [blocks for queue in node.links.open.values() for *_, blocks, _ in queue]
 
 
 @seeds
