@@ -9,6 +9,7 @@ from kvrelay.common.engine.step import StepPlan
 from kvrelay.common.protocol.retention import Retention, checkpoint_blocks
 
 CHECKPOINT_INTERVAL_TOKENS = 8192  # so that a long prefix hits for the most part the second time
+_INTERVAL_WINDOWS = 4  # or this many, so that checkpoints keep a small part of a prompt
 
 # The indices of a sequence's own states. They lie past every snapshot's.
 _LIVE, _SPARE = 1 << 40, (1 << 40) + 1
@@ -81,7 +82,8 @@ class Holding:
         self._size = size = pool.block_size
         self._start = start
         near_end = checkpoint_blocks(sequence.prompt_len, size)
-        every = -(-CHECKPOINT_INTERVAL_TOKENS // size)
+        interval = max(CHECKPOINT_INTERVAL_TOKENS, _INTERVAL_WINDOWS * pool.retention.window)
+        every = -(-interval // size)
         between = range(every, sequence.length // size, every)
         self._checkpoints = sorted({start, min(seen, near_end), near_end, *between})
         # The other choices start from these.

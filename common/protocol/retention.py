@@ -46,7 +46,10 @@ class Retention(Struct, frozen=True):
 
     def least_blocks(self, context: int, block_size: int) -> int:
         """The smallest pool in which any one job can finish."""
-        return 2 * self.sequence_blocks(context, block_size) + 3
+        with_checkpoint = 2 * self.sequence_blocks(context, block_size)
+        if self.window:  # a checkpoint's blocks are among the context's
+            with_checkpoint = min(with_checkpoint, -(-context // block_size))
+        return with_checkpoint + 3
 
 
 def checkpoint_blocks(prompt_tokens: int, block_size: int) -> int:

@@ -25,7 +25,12 @@ from kvrelay.common.models.costs import element_bytes
 from kvrelay.common.models.cuts import Shard
 from kvrelay.common.models.partition import check_parallel_size
 from kvrelay.common.models.spec import DType, ModelSpec
-from kvrelay.common.runner.pool_split import PoolSplit, check_bounded_blocks, known_context
+from kvrelay.common.runner.pool_split import (
+    PoolSplit,
+    all_windowed,
+    check_bounded_blocks,
+    known_context,
+)
 from kvrelay.decode_node.policy import colocated_budget, decode_budget
 from kvrelay.prefill_node.policy import prefill_budget
 from kvrelay.settings.options import (
@@ -239,6 +244,7 @@ def pool_split(
         context_is_given=engine.max_model_len is not None,
         max_rows=max(budget.max_running for budget in roles),
         max_step_tokens=max(budget.max_num_batched_tokens for budget in roles),
+        equal_pools=engine.num_blocks is not None and all_windowed(spec),
     )
 
 
