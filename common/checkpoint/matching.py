@@ -64,9 +64,10 @@ def check_tensors(spec: ModelSpec, stored: StoredTensors) -> dict[str, StoredTen
 
 def module_spellings(spec: ModelSpec, weight_name: str) -> set[str]:
     """The names that a config's lists of modules may have for a declared weight's module."""
-    name = _rename(FAMILIES[spec.family].weight_renames, weight_name).removesuffix(".weight")
+    name = _rename(FAMILIES[spec.family].weight_renames, weight_name)
     prefixes = ((bare, wrapped) for bare, wrapped in _WRAPPED if name.startswith(bare))
-    return {name, *(wrapped + name.removeprefix(bare) for bare, wrapped in prefixes)}
+    names = [name, *(wrapped + name.removeprefix(bare) for bare, wrapped in prefixes)]
+    return {one.removesuffix(".weight") for one in names}
 
 
 def _unwrap(name: str) -> str:

@@ -136,7 +136,8 @@ def test_the_architecture_is_checked_before_anything_large(hub, checkpoint):
 @pytest.mark.parametrize(
     ("file", "content", "cause"),
     [
-        ("hf_quant_config.json", {}, "ModelOpt"),
+        ("hf_quant_config.json", {"quantization": {"quant_algo": "W4A8_AWQ"}}, "W4A8_AWQ"),
+        ("hf_quant_config.json", {}, "must have an object"),
     ],
 )
 def test_quantization_that_the_config_hides_is_refused_before_the_weights(
