@@ -91,7 +91,7 @@ class Pools:
 def arrange_pools(caches: Sequence[Cache | None]) -> Pools:
     """caches: each layer's, or None if it reads another's.
 
-    Prefixes are found through the paged pool. So if every layer has a window, the first stays there.
+    Prefixes are found through the paged pool, so if every layer has a window, the first is in it.
     """
     own = {layer: cache for layer, cache in enumerate(caches) if cache is not None}
     paged = {layer: cache for layer, cache in own.items() if _keeps_every_token(cache)}
