@@ -83,5 +83,5 @@ def _average(
     if sinks is not None:
         scores = torch.cat((scores, sinks[:, None, None].expand(-1, len(visible), 1)), 2)
     weights = scores.softmax(2)[..., : keys.shape[1]]
-    averages = weights.reshape(len(keys), -1, keys.shape[1]) @ values
+    averages: Tensor = weights.reshape(len(keys), -1, keys.shape[1]) @ values
     return averages.view(*queries.shape[:2], -1)

@@ -42,7 +42,7 @@ def delta_rule(
         convolved = sum(seen[i : i + stop - start] * tap for i, tap in enumerate(taps))
         for index, qkv in enumerate(functional.silu(torch.as_tensor(convolved))):
             token = start + index
-            out[token] = _advance(matrices, qkv, *gates[token], shape)
+            out[token] = _advance(matrices, qkv, gates[token, 0], gates[token, 1], shape)
             earlier.copy_(seen[index + 1 : index + 1 + kept_inputs])
             if snapshots[token] >= 0:
                 states[snapshots[token]] = state
@@ -78,4 +78,4 @@ def _advance(
     matrices *= decay[..., None, None]
     change = (v.unflatten(1, (shape.group, -1)) - (k * matrices).sum(2)) * strength[..., None]
     matrices += k * change[:, :, None]
-    return (q * matrices).sum(2)
+    return torch.sum(q * matrices, 2)

@@ -89,9 +89,9 @@ def _check_kv_scheme(settings: Config) -> None:
     if not isinstance(scheme, dict):
         _require(settings, "kv_cache_scheme", None, "FP8", "static")
         return
-    known = {"type": ["float"], "num_bits": [8], "strategy": ["tensor"], "symmetric": [True]}
-    for key, values in known.items():
-        if scheme.get(key) not in (None, *values):
+    known = {"type": "float", "num_bits": 8, "strategy": "tensor", "symmetric": True}
+    for key, value in known.items():
+        if scheme.get(key) not in (None, value):
             raise unimplemented(f"a kv_cache_scheme with {key} {scheme[key]!r}", _ADVICE)
 
 

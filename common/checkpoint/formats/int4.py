@@ -141,7 +141,7 @@ class Awq(Int4, frozen=True, kw_only=True):
             shuffled = split_codes(
                 loader.as_bytes(loader.rectangle(_beside(part, leaf), None, words))
             )
-            in_order = shuffled.unflatten(1, (-1, WORD_CODES))[:, :, _AWQ_PLACES]
+            in_order: Tensor = shuffled.unflatten(1, (-1, WORD_CODES))[:, :, _AWQ_PLACES]
             return in_order.flatten(1).T[rows]
 
         scales = loader.rectangle(_beside(part, self.scales_name), None, part.rows).T
