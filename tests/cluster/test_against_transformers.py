@@ -41,7 +41,8 @@ def test_llama3_on_two_colocated_workers(text):
         assert cluster.total("kv_bytes_sent") == 0
 
 
-@pytest.mark.parametrize("family", ["mixtral", pytest.param("qwen3_moe", marks=pytest.mark.long)])
+@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe"])
+@pytest.mark.long
 def test_experts(family, text):
     with Cluster(tiny_checkpoint(family)) as cluster:
         assert_greedy_matches(cluster, text(150), 30)

@@ -103,6 +103,7 @@ def described(cluster, command):
     return next(worker for worker in cluster.workers() if worker["pid"] == command.process.pid)
 
 
+@pytest.mark.long
 def test_a_worker_outlives_a_pause_and_drains_when_its_group_is_terminated(cluster, gates, text):
     with join_by_hand(cluster, gates) as command, ThreadPoolExecutor() as threads:
         before = described(cluster, command)

@@ -18,9 +18,10 @@ from support.cluster import Cluster, until
 from support.models.checkpoints import tiny_checkpoint
 
 # The dense model at 2 and 1 is in test_lost_ranks.py, which has that cluster anyway.
+# test_cache_kinds.py has experts at those sizes.
 CLUSTERS = [
     ("llama", 2, 4),
-    ("qwen3_moe", 2, 1),
+    pytest.param(("qwen3_moe", 2, 1), marks=pytest.mark.long),
     pytest.param(("qwen3_moe", 2, 4), marks=pytest.mark.long),
 ]
 

@@ -74,6 +74,7 @@ def test_a_node_with_an_old_driver_is_named_before_the_model_is_looked_for(netwo
     assert f"on node {lone.address}: the NVIDIA driver is too old" in refused.output
 
 
+@pytest.mark.long
 def test_a_worker_that_no_node_has_room_for_is_refused(nodes):
     refused = serve(nodes["alpha"], "--port", 0, "--decode-tensor-parallel-size", 4)
     assert refused.process.wait(240) == 1

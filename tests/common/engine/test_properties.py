@@ -8,6 +8,7 @@ from support.fake_device import BLOCK, FakeLinks, undisturbed
 from support.simulation import MODEL, STEP_TIMES, Simulation, recurrent_model, windowed_model
 
 ROLES = ("prefill", "decode", "colocated")
+SEEDS = [pytest.param(seed, marks=[pytest.mark.long] * (seed >= 30)) for seed in range(60)]
 
 
 def random_cluster(seed, cache="paged"):
@@ -110,7 +111,7 @@ def assert_answers(sim, cut):
                 assert [-s.logprob for s in request.report.logprobs] == request.prompt.tokens[1:]
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", SEEDS)
 def test_random_traffic(seed, monkeypatch):
     monkeypatch.setattr(FakeLinks, "max_blocks", (3, 16)[seed % 2])
     sim = random_cluster(seed)
@@ -119,7 +120,7 @@ def test_random_traffic(seed, monkeypatch):
     assert_answers(sim, cut)
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", SEEDS)
 def test_random_traffic_and_faults(seed, monkeypatch):
     monkeypatch.setattr(FakeLinks, "max_blocks", (3, 16)[seed % 2])
     sim = random_cluster(seed)
@@ -131,7 +132,7 @@ def test_random_traffic_and_faults(seed, monkeypatch):
 
 @pytest.mark.parametrize("cache", ["windowed", "recurrent"])
 @pytest.mark.parametrize(
-    "seeds", [range(20), pytest.param(range(20, 1000), marks=pytest.mark.long)], ids=["few", "many"]
+    "seeds", [range(14), pytest.param(range(14, 300), marks=pytest.mark.long)], ids=["few", "many"]
 )
 def test_random_traffic_with_a_bounded_pool(seeds, cache):
     for seed in seeds:

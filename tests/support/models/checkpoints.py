@@ -145,7 +145,8 @@ def tiny_checkpoint(family: str, dtype: str = "float32", **config_overrides: Any
 
 
 def oracle_model(folder: Path, **options: Any) -> Any:
-    """transformers' model of a checkpoint, with its vision tower if it has one."""
+    """transformers' model of a checkpoint, in float32, with its vision tower if it has one."""
+    options.setdefault("dtype", torch.float32)
     return _auto_class(AutoConfig.from_pretrained(folder)).from_pretrained(folder, **options)
 
 

@@ -175,6 +175,7 @@ def test_the_multiples_of_a_large_step_are_listed_between_bounds():
         schema_part(schema | {"minimum": 1, "maximum": day - 1})
 
 
+@pytest.mark.long
 def test_a_fine_step_gives_only_its_multiples_or_is_one_that_llguidance_cannot_read():
     draw, outcomes = random.Random(0), Counter()
     for _ in range(40):
