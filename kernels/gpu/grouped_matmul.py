@@ -24,6 +24,7 @@ from kvrelay.kernels.gpu.matmul_tiling import (
     choose_tile,
     count_splits,
     matmul_tiles,
+    most_registers,
 )
 from kvrelay.kernels.gpu.operands import quantize, reorder, weight_row, widen_slab
 from kvrelay.kernels.gpu.partial_sums import partial_sum, partial_sum_of_4_bits
@@ -320,5 +321,6 @@ class GroupedMatmul:
                 SPLIT=tile.splits,
                 num_warps=tile.warps,
                 num_stages=tile.stages,
+                maxnreg=most_registers(gpu, shape, tile),
                 enable_fp_fusion=not self._deterministic,  # so that all rows round the same way
             )

@@ -179,6 +179,12 @@ def choose_tile(gpu: Gpu, shape: MatmulShape, tiles: list[MatmulTile], num_rows:
     return chosen
 
 
+def most_registers(gpu: Gpu, shape: MatmulShape, tile: MatmulTile) -> int | None:
+    """With no limit given, ptxas spills in this tile for some shapes, to stay at 128."""
+    dense = shape.in_4_bits and shape.experts == 1
+    return 255 if dense and gpu.capability < 90 and tile.splits and tile.rows == 64 else None
+
+
 def count_splits(gpu: Gpu, shape: MatmulShape, tile: MatmulTile, programs: int) -> int:
     """How many splits of the input dimension, none empty, give each SM eight warps or more."""
     if not tile.splits or programs == 0:
