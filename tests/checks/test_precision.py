@@ -7,6 +7,7 @@ from kvrelay.llm import LLM
 from support.models.checkpoints import SMOLLM
 
 
+@pytest.mark.long
 def test_8_bits_change_perplexity_a_little():
     def score(**options):
         with LLM(SMOLLM, max_model_len=1024, num_blocks=64, device="cpu", **options) as llm:

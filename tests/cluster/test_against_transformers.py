@@ -34,6 +34,7 @@ def test_llama(tiny_cluster, text):
     assert_greedy_matches(tiny_cluster, text(300), 40)
 
 
+@pytest.mark.long
 def test_llama3_on_two_colocated_workers(text):
     with Cluster(tiny_checkpoint("llama3"), "--colocated", 2, "--block-size", 1) as cluster:
         assert [worker["role"] for worker in cluster.workers()] == ["colocated"] * 2

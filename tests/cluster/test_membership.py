@@ -88,6 +88,7 @@ def test_every_socket_is_on_loopback(parts, tiny_cluster):
     assert os.stat(os.path.dirname(control)).st_mode & 0o077 == 0
 
 
+@pytest.mark.long
 def test_workers_that_differ_are_refused_by_name(parts):
     other_model = ["worker", tiny_checkpoint("qwen2"), "--role", "decode", "--device", "cpu"]
     refused = {

@@ -68,6 +68,7 @@ def stall_transfer(monkeypatch):
     return start
 
 
+@pytest.mark.long
 def test_a_peer_frozen_in_mid_transfer_and_then_killed(
     make_end, make_remote, stall_transfer, capfd
 ):
