@@ -73,6 +73,24 @@ DEFAULT_WORKER_TIMEOUT_S = 8.0
 DEFAULT_NO_WORKER_TIMEOUT_S = 60.0
 
 
+# A step samples at most this many tokens for the sake of drafts. Each takes a row of logits.
+MAX_DRAFT_SAMPLES = 512
+
+
+class Speculation(Struct, frozen=True, kw_only=True):
+    """--speculative-config, checked and with its defaults filled in."""
+
+    method: Literal["ngram", "draft_model"]
+    max_drafts: int  # for one sequence in one step
+    adaptive: bool = True  # False: as many drafts as there is room for, whether or not they pay
+    max_streams: int | None = None  # a step with more decodes than this has no drafts
+    min_ngram: int = 1
+    max_ngram: int = 4
+    drafter: ModelInfo | None = None
+    drafter_quantization: Quantization | None = None
+    drafter_max_model_len: int | None = None
+
+
 class RunnerConfig(Struct, frozen=True, kw_only=True):
     """What a worker's model runner is built from. Nothing here changes with the role."""
 
@@ -97,6 +115,13 @@ class RunnerConfig(Struct, frozen=True, kw_only=True):
     shard: Shard = Shard()
     quantization: Quantization | None = None
     kv_cache_dtype: KvCacheDType = "auto"
+    max_drafts: int = 0  # that a step may verify for one row
+
+    @property
+    def max_samples(self) -> int:
+        """The most tokens that one step samples."""
+        with_drafts = self.max_rows * (1 + self.max_drafts)
+        return max(self.max_rows, min(with_drafts, self.max_step_tokens, MAX_DRAFT_SAMPLES))
 
 
 class Budget(Struct, frozen=True, kw_only=True):

@@ -37,7 +37,8 @@ class StepPlan:
 
     Setups, then table writes, then block copies take effect before the model runs. Entry i runs
     `counts[i]` tokens of row `rows[i]` from position `starts[i]`. The first `num_decodes` entries
-    have one token each and are all sampled.
+    have one token each. The next `num_verifies` have a sequence's last token and then its drafts.
+    Every token of both kinds is sampled. A verify leaves no token to be fed forward.
     """
 
     setups: list[RowSetup] = field(default_factory=list)
@@ -51,14 +52,19 @@ class StepPlan:
     counts: list[int] = field(default_factory=list)
     tokens: list[int] = field(default_factory=list)  # of all entries; a decode's may be FED_FORWARD
     num_decodes: int = 0
+    num_verifies: int = 0
     sampled_chunks: list[int] = field(default_factory=list)  # later entries that are sampled too
     scorings: list[PromptScoring] = field(default_factory=list)
     work: StepWork = StepWork()  # noqa: RUF009 - immutable
 
+    @property
+    def first_chunk(self) -> int:
+        return self.num_decodes + self.num_verifies
+
 
 @dataclass(slots=True)
 class StepResult:
-    """Samples are numbered in the order of the plan's decodes, then its sampled chunks."""
+    """Samples are numbered in order: the decodes, each token of the verifies, the sampled chunks."""
 
     tokens: list[int]
     logprobs: dict[int, Logprobs] = field(default_factory=dict)  # by sample, where asked for

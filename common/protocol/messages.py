@@ -66,6 +66,9 @@ class Hardware(Struct, frozen=True, kw_only=True):
     bounded_block_bytes: int = 0
     notices: tuple[str, ...] = ()
     followers: tuple[Rank, ...] = ()  # ranks 1 and up
+    speculative_method: str = ""  # empty: it drafts nothing
+    max_drafts: int = 0
+    drafter: str = ""  # the draft model's name
 
     @property
     def parallel_size(self) -> int:
@@ -94,8 +97,12 @@ class Stats(Struct, kw_only=True):
     prefill_step_s: float = 0.0  # the time that a step beside those streams may take; 0: any
     # The rest count up from the worker's start.
     tokens_prefilled: int = 0
-    tokens_decoded: int = 0
-    tokens_sampled: int = 0
+    tokens_decoded: int = 0  # one for each stream in each step, and the drafts that were accepted
+    tokens_sampled: int = 0  # after rejected drafts too
+    drafts: int = 0  # times that a step verified one or more draft tokens for a stream
+    draft_tokens: int = 0
+    accepted_tokens: tuple[int, ...] = ()  # by their place in the draft
+    drafter_s: float = 0.0  # of `busy_s`, with a step of the draft model in flight
     kv_bytes_sent: int = 0
     kv_bytes_received: int = 0
     preemptions: int = 0

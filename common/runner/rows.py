@@ -48,7 +48,7 @@ class RowState:
     ) -> None:
         rows = config.max_rows
         self.blank_row = rows  # padding reads its token here, and nothing writes it
-        self.spare_row = rows + 1  # padding's samples go here, and nothing reads them
+        self.spare_row = rows + 1  # for the samples of padding and verifies; nothing reads it
         self._token_limit = config.model.token_limit
         self._block_size = config.block_size
         self._width = -(-max_model_len // config.block_size)

@@ -298,7 +298,7 @@ def _raise(error: Exception) -> NoReturn:
 
 def _make_stagings(config: RunnerConfig) -> list[Staging]:
     """A Staging for each step in flight, sized for the largest step that the budget allows."""
-    rows, tokens = config.max_rows, config.max_step_tokens
+    rows, tokens = config.max_samples, config.max_step_tokens
     mask_bytes = -(-config.model.token_limit // 8)
     input_bytes = aligned(36 * tokens + (256 + mask_bytes) * rows + _SETUP_BYTES)
     result_bytes = (tokens + rows) * (12 * CANDIDATE_STEP + 32)
