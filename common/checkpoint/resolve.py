@@ -74,6 +74,7 @@ def _resolve_shape(name: str, dummy: bool, options: ModelSource) -> ModelInfo:
         eos_token_ids=(spec.vocab_size - 1,),
         sampling_defaults={},
         fingerprint=_fingerprint(spec, ""),
+        source=options,
     )
 
 

@@ -23,6 +23,7 @@ from kvrelay.common.errors import ConfigError
 from kvrelay.common.models.spec import ModelSpec
 from kvrelay.kernels.cache_dir import cache_dir
 
+_STAND_IN = "stand-in-"
 _TEKKEN_FILE = "tekken.json"
 _SENTENCEPIECE_FILE = "tokenizer.model"
 _OLD_VOCABULARY_FILES = (_SENTENCEPIECE_FILE, "vocab.json", "merges.txt")
@@ -89,8 +90,12 @@ def _tokenizer_in(source: Source) -> Path | None:
 
 def stand_in_dir(spec: ModelSpec) -> Path:
     return _cached_tokenizer(
-        f"stand-in-{spec.vocab_size}", lambda folder: write_stand_in(folder, spec.vocab_size)
+        f"{_STAND_IN}{spec.vocab_size}", lambda folder: write_stand_in(folder, spec.vocab_size)
     )
+
+
+def is_stand_in(folder: str) -> bool:
+    return Path(folder).match(f"tokenizers/{_STAND_IN}*")
 
 
 def _is_whole(folder: Path) -> bool:

@@ -38,12 +38,15 @@ _SHARED_GPU_NOTICE = (
 
 
 def build_runner(
-    config: RunnerConfig, graphs: GraphsFactory | None = None, ranks: Ranks | None = None
+    config: RunnerConfig,
+    graphs: GraphsFactory | None = None,
+    ranks: Ranks | None = None,
+    pool: PoolSize | None = None,
 ) -> ModelRunner:
     """A runner that is ready to serve. Raises ConfigError for a setting it cannot honour.
 
     All of `ranks` call it at once. They agree on the kernels and the pool, from which follows
-    every step that they capture and warm up.
+    every step that they capture and warm up. Without `pool`, that is sized from memory.
     """
     assert (ranks is None) == (config.shard.size == 1)
     _check_limits(config)
@@ -67,8 +70,8 @@ def build_runner(
             host_waits=host_waits, kernels=kernels, precision=precision, notices=notices,
         )  # fmt: skip
         if on_gpu:
-            return start_on_gpu(config, lambda pool: make(pool=pool), ranks)
-        pool = size_host_pool(config, model.block_bytes, bounded_block_bytes(model))
+            return start_on_gpu(config, lambda pool: make(pool=pool), ranks, pool)
+        pool = pool or size_host_pool(config, model.block_bytes, bounded_block_bytes(model))
         pool = _smallest_pool(config, ranks, pool)
         return _warmed(make(pool=pool), lambda runner: run_one_step(runner, config))
     except (torch.OutOfMemoryError, MemoryError) as error:
@@ -104,12 +107,16 @@ def choose_kernels(config: RunnerConfig, on_gpu: bool) -> tuple[ChosenKernels, l
 
 
 def start_on_gpu(
-    config: RunnerConfig, make: Callable[[PoolSize], ModelRunner], ranks: Ranks | None = None
+    config: RunnerConfig,
+    make: Callable[[PoolSize], ModelRunner],
+    ranks: Ranks | None = None,
+    pool: PoolSize | None = None,
 ) -> ModelRunner:
     """Start twice: on a tiny pool to measure all else, then on the pool that is left over.
 
     Graphs hold the pool's address, so those of the trial cannot be kept. They go before the next
     are captured, because destroying a graph can free the cuBLAS workspace that others use.
+    With `pool` there is no trial.
     """
 
     def warm(runner: ModelRunner) -> None:
@@ -118,6 +125,8 @@ def start_on_gpu(
         warm_up(runner, config, sizes, runner.graph_buckets, deep=runner.kernels == "reference")
 
     _release_cached_memory()
+    if pool is not None:
+        return _warmed(make(pool), warm)
     bounded_blocks = _TRIAL_BOUNDED_BLOCKS if config.model.spec.pools.bounded else 0
     tiny = PoolSize(_TRIAL_BLOCKS, wanted_context(config), (), bounded_blocks)
     with closing(make(tiny)) as trial:

@@ -90,6 +90,18 @@ def check_weights_fit(config: RunnerConfig, dtype: DType, budget_bytes: int) -> 
     )
 
 
+def check_drafter_fits(
+    config: RunnerConfig, model_bytes: int, drafter_bytes: int, budget_bytes: int
+) -> None:
+    if model_bytes + drafter_bytes > budget_bytes:
+        raise ConfigError(
+            f"The weights of {config.model.name} take {_size(model_bytes)} and its draft model "
+            f"needs {_size(drafter_bytes)}, but this worker's share of the memory of "
+            f"{config.device} is {_size(budget_bytes)}. In --speculative-config, try a smaller or "
+            "quantized draft model, or the method ngram."
+        )
+
+
 def size_host_pool(
     config: RunnerConfig, block_bytes: int, bounded_block_bytes: int = 0
 ) -> PoolSize:
@@ -139,10 +151,10 @@ def size_gpu_pool(
     size_bytes = split.size_bytes(num_blocks, bounded_blocks)
     if not num_blocks or size_bytes > room_bytes:
         raise ConfigError(
-            f"This worker's share of {config.device} is {_size(budget_bytes)}. Weights, steps and "
-            f"links need {_size(other_bytes)} of it, which leaves no room for "
-            f"{_given_flags(config) or 'a KV pool'}. Raise --gpu-memory-utilization, or lower "
-            "--max-num-batched-tokens or --max-num-seqs."
+            f"This worker's share of {config.device} is {_size(budget_bytes)}. Weights, "
+            f"steps, links and any draft model need {_size(other_bytes)} of it, which "
+            f"leaves no room for {_given_flags(config) or 'a KV pool'}. Raise "
+            "--gpu-memory-utilization, or lower --max-num-batched-tokens or --max-num-seqs."
         )
     free_bytes = torch.cuda.mem_get_info(config.device)[0]
     held_bytes = torch.cuda.memory_reserved(config.device)

@@ -127,7 +127,7 @@ def test_dotted_flags_build_json():
         ("--enable-lora --lora-modules a=b c=d", "--enable-lora .*LoRA.*\n.*--lora-modules .*LoRA"),
         ("-pp 2", "--pipeline-parallel-size is supported only as 1.*--tensor-parallel-size"),
         ("-dp 4", "--data-parallel-size .*--colocated N"),
-        ("--speculative-config.method ngram", "--speculative-config .*no speculative"),
+        ("--num-speculative-tokens 5", "--num-speculative-tokens .*keys of --speculative-config"),
         ("--swap-space 4", "--swap-space .*never swapped"),
         ("--limit-mm-per-prompt image=2", "no multimodal"),
         ("-O3", "--optimization-level .*--enforce-eager"),

@@ -38,6 +38,7 @@ from kvrelay.settings.options import (
     WorkerOptions,
 )
 from kvrelay.settings.placement import count_all_gpus, place_workers
+from kvrelay.settings.speculation import find_speculation
 from kvrelay.worker.leader import WorkerSpec, exit_on_sigterm, link_host, run_worker
 from kvrelay.worker.probes import serve_probes
 
@@ -115,12 +116,15 @@ def serve(
         if one_worker:
             tell(ONE_GPU_NOTICE)
         template = configs.read_template(proxy_options.chat_template)
-        check = configs.spec_check(engine, worker_options)
+        check = configs.model_check(engine, worker_options)
         info = find_model(model, load_format, model_options, request_options, template, check)
+        speculation = find_speculation(engine, info)
         if gpus == "all":
             from kvrelay.launch.gpu_plan import GpuPlanner
 
-            planner = GpuPlanner(info.spec, engine, worker_options, counts, memory_bytes)
+            planner = GpuPlanner(
+                info.spec, engine, worker_options, counts, memory_bytes, speculation
+            )
             plan, places = site.place_on_all_gpus(planner)
             roles = plan.roles
         cluster = configs.cluster_config(info, proxy_options, dict(Counter(roles)))
@@ -144,6 +148,7 @@ def serve(
                 peers=len(roles) - 1,
                 peer_sizes=tuple({len(other.devices) for other in places}),
                 log=log_options,
+                speculation=speculation,
             )
             for role, place in zip(roles, places, strict=True)
         ]
@@ -236,7 +241,7 @@ def worker(
     (place,) = place_workers(1, engine.device, gpus, [size])
     threads = max(1, place.threads // workers_on_device)
     configs.check_engine(engine, options, place.on_gpu)
-    check = configs.spec_check(engine, options, all_gpus)
+    check = configs.model_check(engine, options, all_gpus)
     info = find_model(model, load_format, model_options, check=check)
     spec = WorkerSpec(
         model=info,
@@ -248,6 +253,7 @@ def worker(
         worker=options,
         join=join,
         secret=cluster_secret,
+        speculation=find_speculation(engine, info),
     )
     run_then_exit(lambda: run_worker(spec, log_notices=True, probes=probes), print_error)
 

@@ -5,12 +5,13 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from kvrelay.common.config import Role
+from kvrelay.common.config import Role, Speculation
 from kvrelay.common.errors import ConfigError
-from kvrelay.common.models.costs import token_kv_elements, weight_bytes
+from kvrelay.common.models.costs import element_bytes, token_kv_elements, weight_bytes
 from kvrelay.common.models.partition import parallel_sizes
 from kvrelay.common.models.spec import ModelSpec
 from kvrelay.common.parallel.ranks import group_reserve_bytes
+from kvrelay.common.runner.drafter_size import size_drafter
 from kvrelay.common.runner.pool_size import CONTEXT_BYTES, HEADROOM_BYTES
 from kvrelay.common.runner.pool_split import describe_bounded
 from kvrelay.common.transfer.sizes import worker_link_reserve_bytes
@@ -75,9 +76,11 @@ class GpuPlanner:
         worker: WorkerOptions,
         counts: Mapping[Role, int | None],
         memory_bytes: Sequence[int],
+        speculation: Speculation | None = None,
     ) -> None:
         """`counts` are those that the user gave, and `memory_bytes` is each GPU's."""
         self._engine, self._worker, self._counts = engine, worker, counts
+        self._speculation = speculation
         self._roles = list(dict.fromkeys(configs.worker_roles(counts)))
         configs.check_parallel_sizes(spec, engine, worker, self._roles)
         self._utilization = configs.gpu_memory_utilization(engine)
@@ -100,6 +103,7 @@ class GpuPlanner:
                 element_bytes=kv_bytes,
             )
         )
+        self._drafter_bytes = functools.cache(self._size_drafter)
         self._least_tokens = max(
             engine.max_model_len or 0, (engine.num_blocks or 0) * engine.block_size or LEAST_TOKENS
         )
@@ -125,7 +129,7 @@ class GpuPlanner:
         for group in plan.groups:
             tokens = round(self._pool_tokens(plan, group), -2)
             lines.append(
-                f"  {group.role}: a rank's weights take {_gib(self._weight_bytes[group.size])}, "
+                f"  {group.role}: a rank's weights take {self._describe_weights(plan, group)}, "
                 f"which leaves room for about {tokens:,} tokens of KV"
                 + f"{self._describe_bounded(plan, group)}. "
                 + self._why_this_size(plan, group)
@@ -187,7 +191,31 @@ class GpuPlanner:
         reserved_bytes = links * self._link_bytes(group.size, frozenset([1, *plan.sizes]))
         reserved_bytes += group_reserve_bytes(tuple(f"cuda:{i}" for i in range(group.size)))
         other_bytes = CONTEXT_BYTES + HEADROOM_BYTES + STEP_BYTES + reserved_bytes
-        return self._rank_bytes(plan, group) - self._weight_bytes[group.size] - other_bytes
+        rank_bytes = self._rank_bytes(plan, group)
+        other_bytes += self._drafter_bytes(rank_bytes, group.size)
+        return rank_bytes - self._weight_bytes[group.size] - other_bytes
+
+    def _size_drafter(self, rank_bytes: int, size: int) -> int:
+        """Only the first rank has it, but every rank's pool is as small as that one's."""
+        if self._speculation is None or self._speculation.drafter is None:
+            return 0
+        dtype, _ = configs.element_types(self._speculation.drafter.spec, self._engine)
+        split = self._splits[size]
+        return size_drafter(
+            self._speculation,
+            dtype,
+            element_bytes(dtype),
+            block_size=split.block_size,
+            max_rows=split.max_rows,
+            context=split.context,
+            most_blocks=self._engine.num_blocks,
+            left_bytes=rank_bytes - self._weight_bytes[size],
+        ).gpu_bytes
+
+    def _describe_weights(self, plan: GpuPlan, group: RoleGroup) -> str:
+        weights = _gib(self._weight_bytes[group.size])
+        drafter_bytes = self._drafter_bytes(self._rank_bytes(plan, group), group.size)
+        return f"{weights} and the draft model {_gib(drafter_bytes)}" if drafter_bytes else weights
 
     def _bounded_blocks(self, plan: GpuPlan, group: RoleGroup) -> int:
         given = self._engine.num_blocks, self._engine.num_bounded_blocks
@@ -254,7 +282,7 @@ class GpuPlanner:
             f"--gpus all: the model does not fit on {self._describe_gpus()}. At best, with "
             f"{' '.join(nearest.flags(name_gpus=False))}, a rank has "
             f"{_gib(self._rank_bytes(nearest, group))} and its weights take "
-            f"{_gib(self._weight_bytes[group.size])}, which leaves no room for its steps and "
+            f"{self._describe_weights(nearest, group)}, which leaves no room for its steps and "
             f"{self._least_tokens:,} tokens of KV. Try 8-bit or 4-bit weights, a higher "
             "--gpu-memory-utilization, fewer workers or more GPUs"
         )

@@ -4,6 +4,7 @@ import json
 import logging
 import shlex
 import socket
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -40,7 +41,7 @@ def print_summary(
             "arithmetic",
             "blocks_total",
         )
-        shown += ("bounded_blocks_total",)
+        shown += ("bounded_blocks_total", "speculative_method", "drafter", "max_drafts")
         listed = [{name: worker[name] for name in shown} for worker in workers]
         more = {"max_model_len": cluster["max_model_len"], "workers": listed}
         more["formats"] = cluster.get("formats")
@@ -59,6 +60,8 @@ def print_summary(
     matmuls = "int8 matmuls, and otherwise " if workers[0]["quantization"] == "w8a8" else ""
     console.print(f"Arithmetic: {matmuls}{workers[0]['arithmetic']}")
     console.print(f"KV cache: {workers[0]['kv_dtype']}")
+    if speculation := _speculation(workers):
+        console.print(f"Speculation: {speculation}")
     if formats := cluster.get("formats"):
         console.print(
             f"Formats: tool calls {formats['tool_calls']}, reasoning {formats['reasoning']}"
@@ -113,6 +116,19 @@ def _weights(spec: ModelSpec, worker: dict[str, Any]) -> str | None:
     if label := spec.weight_format.label:
         return f"{label.lower()}, from the checkpoint"
     return None if worker["quantization"] == "none" else str(worker["quantization"])
+
+
+def _speculation(workers: list[dict[str, Any]]) -> str:
+    """Workers that joined by themselves need not agree."""
+    ways = Counter(
+        f"up to {one['max_drafts']} draft tokens from {one['drafter'] or 'n-grams'}"
+        for one in workers
+        if one["speculative_method"]
+    )
+    return "; ".join(
+        way if count == len(workers) else f"{way}, on {count} of {len(workers)} workers"
+        for way, count in ways.items()
+    )
 
 
 def _curl(api: ApiConfig, url: str, context: int) -> str:

@@ -91,7 +91,7 @@ class LLM:
             pick(ModelOptions, given),
             pick(RequestOptions, given),
             chat_template,
-            configs.spec_check(options, WorkerOptions()),
+            configs.model_check(options, WorkerOptions()),
         )
         self._sampling_defaults = info.sampling_defaults
         self._planner = Planner(info, chat_template)

@@ -9,13 +9,14 @@ from collections.abc import Callable
 from functools import partial
 from typing import cast
 
-from kvrelay.common.config import ClusterConfig, ModelInfo
+from kvrelay.common.config import ClusterConfig, ModelInfo, Speculation
 from kvrelay.common.engine.grammars import Grammars
 from kvrelay.common.models.partition import check_parallel_size
 from kvrelay.common.parallel.followers import Followers
 from kvrelay.common.parallel.messages import Setup
 from kvrelay.common.parallel.ranks import group_reserve_bytes
 from kvrelay.common.protocol import messages as m
+from kvrelay.common.runner.drafter import DraftRunner
 from kvrelay.common.runner.runner import Graphs, ModelRunner
 from kvrelay.common.transfer.rank_links import whole_block_bytes
 from kvrelay.common.transfer.worker_links import WorkerLinks
@@ -25,9 +26,10 @@ from kvrelay.proxy.cluster.generation import ClusterGeneration
 from kvrelay.settings import configs
 from kvrelay.settings.options import EngineOptions, WorkerOptions
 from kvrelay.settings.placement import place_workers
+from kvrelay.settings.speculation import find_speculation
 from kvrelay.worker.assembly import all_notices, assemble_worker
 from kvrelay.worker.leader import FOLLOWER_MODULE
-from kvrelay.worker.rank import build_rank
+from kvrelay.worker.rank import build_leader
 
 _ABORT_S = 10.0
 
@@ -60,8 +62,10 @@ class InProcessEngine:
         config = configs.runner_config(
             model, options, place, [budgets["colocated"]], group_reserve_bytes(place.devices)
         )
+        setup = Setup(config, place.devices, "127.0.0.1")
+        speculation = find_speculation(options, model)
         self._followers = Followers(FOLLOWER_MODULE, size - 1)
-        self._runner = _start_ranks(self._followers, Setup(config, place.devices, "127.0.0.1"))
+        self._runner, self._drafter = _start_ranks(self._followers, setup, speculation)
         self._end_ranks = weakref.finalize(self, _end_ranks, self._followers, self._runner.graphs)
         self._grammars = Grammars(model)
         self._calls: deque[Callable[[], None]] = deque()
@@ -74,13 +78,13 @@ class InProcessEngine:
         links = WorkerLinks(model.spec, [], *block_bytes, lambda _: None)
         self._worker = assemble_worker(
             self._runner, links, self._grammars, config, options, budgets, "colocated",
-            self._send, self._woken.set, self._followers,
+            self._send, self._woken.set, self._followers, None, speculation, self._drafter,
         )  # fmt: skip
         self._worker.join()
         self._deliver()
         self.max_model_len = self._runner.max_model_len
         self.honours_priority = options.scheduling_policy == "priority"
-        self.notices = all_notices(self._runner, self._followers)
+        self.notices = all_notices(self._runner, self._followers, self._drafter)
 
     @property
     def stats(self) -> m.Stats:
@@ -91,11 +95,16 @@ class InProcessEngine:
 
     def reset_prefix_cache(self) -> None:
         self._deliver()  # a sequence whose cancel still waited could publish blocks afterwards
-        for pool in self._worker.engine.scheduler.pools:
+        scheduler = self._worker.engine.scheduler
+        for pool in scheduler.pools:
             pool.forget_prefixes()
+        if scheduler.speculator:
+            scheduler.speculator.forget_prefixes()
 
     def close(self) -> None:
         self._grammars.close()
+        if self._drafter:
+            self._drafter.runner.close()
         self._runner.close()
         self._end_ranks()
 
@@ -121,17 +130,19 @@ class InProcessEngine:
         self._calls.append(partial(self._cluster.receive, b"", cast(m.ToProxy, message)))
 
 
-def _start_ranks(followers: Followers, setup: Setup) -> ModelRunner:
+def _start_ranks(
+    followers: Followers, setup: Setup, speculation: Speculation | None
+) -> tuple[ModelRunner, DraftRunner | None]:
     try:
         followers.start()
         with followers.explaining():
             followers.set_up(setup)
-            runner = build_rank(setup, followers.rendezvous)
+            runners = build_leader(setup, followers.rendezvous, speculation)
             followers.wait_ready(setup)
     except BaseException:
         followers.close(_ABORT_S)
         raise
-    return runner
+    return runners
 
 
 def _end_ranks(followers: Followers, graphs: Graphs | None) -> None:

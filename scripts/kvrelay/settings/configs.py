@@ -41,6 +41,7 @@ from kvrelay.settings.options import (
     WorkerOptions,
 )
 from kvrelay.settings.placement import Place
+from kvrelay.settings.speculation import check_drafter, read_speculative_config
 
 ROLES: tuple[Role, ...] = ("prefill", "decode", "colocated")
 _BUDGET_FLAGS = ("max_num_seqs", "max_num_batched_tokens", "long_prefill_token_threshold")
@@ -95,6 +96,7 @@ def check_engine(engine: EngineOptions, worker: WorkerOptions, on_gpu: bool) -> 
     if on_gpu and engine.threads is not None:
         raise ConfigError("--threads is for workers on the CPU: add --device cpu")
     _check_finite(step_timeout=worker.step_timeout, target_gap_ms=worker.target_gap_ms or 0.0)
+    read_speculative_config(engine)
 
 
 def budgets(engine: EngineOptions, worker: WorkerOptions, on_gpu: bool) -> dict[Role, Budget]:
@@ -176,23 +178,27 @@ def check_parallel_sizes(
         check_parallel_size(spec, size, f"--{prefix}tensor-parallel-size")
 
 
-def spec_check(
+def model_check(
     engine: EngineOptions, worker: WorkerOptions, all_gpus: int = 1
-) -> Callable[[ModelSpec], None] | None:
+) -> Callable[[ModelInfo], None] | None:
     """Refuses a model that these flags do not fit. None: they fit any.
 
     It checks every role's parallel size, since a worker reserves memory for its peers' ranks.
     """
+    asked = read_speculative_config(engine)
 
-    def check(spec: ModelSpec) -> None:
+    def check(model: ModelInfo) -> None:
+        spec = model.spec
         check_parallel_size(spec, all_gpus, "--gpus all: a parallel size of")
         check_parallel_sizes(spec, engine, worker, ROLES)
         check_quantization(spec, engine)
         check_bounded_flag(spec, engine)
+        if asked:
+            check_drafter(asked, model)
 
     sizes = (parallel_size(engine, worker, role) for role in ROLES)
     depends = engine.quantization or engine.num_bounded_blocks or max(all_gpus, *sizes) > 1
-    return check if depends else None
+    return check if depends or (asked and asked.model) else None
 
 
 def check_bounded_flag(spec: ModelSpec, engine: EngineOptions) -> None:
@@ -257,6 +263,7 @@ def runner_config(
 ) -> RunnerConfig:
     """Rank 0's config. It has room for every role's budget, so a role change rebuilds nothing."""
     check_quantization(model.spec, engine)
+    asked = read_speculative_config(engine)
     return RunnerConfig(
         model=model,
         device=place.device,
@@ -279,6 +286,7 @@ def runner_config(
         # An FP8 checkpoint's workers are alike, whether or not they were given the flag.
         quantization=_made_at_load(model.spec, engine),
         kv_cache_dtype=_KV_CACHE_DTYPES[engine.kv_cache_dtype],
+        max_drafts=asked.num_speculative_tokens if asked else 0,
     )
 
 

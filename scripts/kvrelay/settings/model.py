@@ -10,7 +10,6 @@ from msgspec.structs import replace
 
 from kvrelay.common.config import OWN_GENERATION_CONFIG, ModelInfo, ModelSource
 from kvrelay.common.errors import ConfigError
-from kvrelay.common.models.spec import ModelSpec
 from kvrelay.proxy.api.parsing import check_nesting, convert
 from kvrelay.proxy.api.requests import SamplingFields
 from kvrelay.proxy.text.formats.registry import CALL_PARSERS, REASONING_PARSERS
@@ -20,7 +19,10 @@ from kvrelay.proxy.text.tokenizer import TextTokenizer
 from kvrelay.settings.options import flag
 
 JSON_FLAGS = frozenset(
-    {"hf_overrides", "rope_scaling", "override_generation_config", "default_chat_template_kwargs"}
+    {
+        *("hf_overrides", "rope_scaling", "speculative_config"),
+        *("override_generation_config", "default_chat_template_kwargs"),
+    }
 )
 _OVERRIDABLE = (
     *("temperature", "top_k", "top_p", "min_p", "max_new_tokens", "do_sample"),
@@ -94,12 +96,12 @@ def find_model(
     options: ModelOptions,
     requests: RequestOptions = _NO_REQUEST_OPTIONS,
     chat_template: str | None = None,
-    check: Callable[[ModelSpec], None] | None = None,
+    check: Callable[[ModelInfo], None] | None = None,
 ) -> ModelInfo:
     """Whatever the flags or `check` can refuse is refused before any weights are downloaded."""
     source = _source(options)
     sampling = _sampling_overrides(requests)
-    variables = _json_object(requests, "default_chat_template_kwargs")
+    variables = json_object(requests, "default_chat_template_kwargs")
     _check_parsers(requests)
     reads_template = bool(variables or requests.tool_call_parser or requests.reasoning_parser)
 
@@ -109,7 +111,7 @@ def find_model(
     checks_first = bool(check or reads_template) and not os.path.isdir(name)
     model = resolve_model(name, dummy=dummy or checks_first, options=source)
     if check:
-        check(model.spec)
+        check(model)
     for_template = {
         "template_defaults": variables,
         "tool_call_parser": requests.tool_call_parser or "",
@@ -150,14 +152,14 @@ def _check_parsers(options: RequestOptions) -> None:
 
 
 def _source(options: ModelOptions) -> ModelSource:
-    rope = {"rope_scaling": _json_object(options, "rope_scaling"), "rope_theta": options.rope_theta}
+    rope = {"rope_scaling": json_object(options, "rope_scaling"), "rope_theta": options.rope_theta}
     overrides = {key: value for key, value in rope.items() if value not in (None, {})}
     return ModelSource(
         revision=options.revision or None,
         download_dir=options.download_dir or None,
         tokenizer=options.tokenizer or None,
         tokenizer_revision=options.tokenizer_revision or None,
-        hf_overrides=_json_object(options, "hf_overrides") | overrides,
+        hf_overrides=json_object(options, "hf_overrides") | overrides,
         generation_config=options.generation_config,
     )
 
@@ -165,7 +167,7 @@ def _source(options: ModelOptions) -> ModelSource:
 def _sampling_overrides(options: RequestOptions) -> dict[str, float]:
     """Their ranges are those of a request's fields."""
     spelled = "--override-generation-config"
-    given = _json_object(options, "override_generation_config")
+    given = json_object(options, "override_generation_config")
     given = {key: value for key, value in given.items() if value is not None}
     if unknown := sorted(given.keys() - set(_OVERRIDABLE)):
         raise ConfigError(f"{spelled} cannot set {unknown[0]}, only {', '.join(_OVERRIDABLE)}")
@@ -180,7 +182,7 @@ def _sampling_overrides(options: RequestOptions) -> dict[str, float]:
     return given if do_sample else given | {"temperature": 0.0}
 
 
-def _json_object(options: Struct, name: str) -> dict[str, Any]:
+def json_object(options: Struct, name: str) -> dict[str, Any]:
     try:
         value = msgspec.json.decode(getattr(options, name) or "{}", type=dict[str, Any])
         check_nesting(value, "it")

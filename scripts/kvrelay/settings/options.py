@@ -118,6 +118,16 @@ class EngineOptions(Struct, frozen=True, kw_only=True):
         ),
     ] = None
 
+    speculative_config: Annotated[
+        str | None,
+        flag(
+            "Model",
+            "Speculative decoding, which changes no token. A JSON object, such as "
+            """'{"method": "ngram", "num_speculative_tokens": 8}' or """
+            """'{"model": "DRAFT_MODEL", "num_speculative_tokens": 5}'.""",
+        ),
+    ] = None
+
     block_size: Annotated[
         int, flag("KV pool", "Tokens in a KV block: a power of two up to 256.")
     ] = DEFAULT_BLOCK_SIZE

@@ -121,7 +121,8 @@ _LACKING: tuple[tuple[str, str], ...] = (
     ("device_ids", "choose GPUs with --gpus, or with CUDA_VISIBLE_DEVICES"),
     (
         "*speculative* spec_* *_spec_decode_* ngram_prompt_lookup_*",
-        "there is no speculative decoding",
+        "speculation is set up by the keys of --speculative-config, as in "
+        """'{"method": "ngram", "num_speculative_tokens": 8, "prompt_lookup_max": 4}'""",
     ),
     (
         "swap_space preemption_mode kv_offloading_*",
@@ -245,9 +246,11 @@ def meant(name: str, ours: Iterable[str]) -> str | None:
 
 
 def read_value(name: str, value: Any, spelled: str) -> Any:
-    """Our value for vLLM's spellings of a length or of no quantization. None is the default."""
+    """Our value for vLLM's spellings of a length, or of a feature that is off. None: default."""
     text = str(value).strip()
     if name == "quantization" and text.lower() in ("none", ""):
+        return None
+    if name == "speculative_config" and text.lower() in ("none", "null", "false"):
         return None
     if name == "max_model_len" and text.lower() in ("auto", "-1"):
         return None

@@ -15,7 +15,7 @@ DEFAULT_NUM_GPUS = 8
 MOST_GPUS = 512
 
 _NOT_SIMULATED = (
-    *("device", "kernels", "enforce_eager", "deterministic", "compile"),
+    *("device", "kernels", "enforce_eager", "deterministic", "compile", "speculative_config"),
     *("kv_transport", "link_host", "step_timeout"),
     *("endpoint", "prompt_format", "tokenizer", "timeout", "temperature"),
 )

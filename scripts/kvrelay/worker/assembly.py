@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
-from kvrelay.common.config import Budget, Role, RunnerConfig
+from kvrelay.common.config import Budget, Role, RunnerConfig, Speculation
 from kvrelay.common.engine.bounded import BoundedPool
 from kvrelay.common.engine.engine import Engine
 from kvrelay.common.engine.grammars import Grammars
@@ -15,6 +15,8 @@ from kvrelay.common.engine.links import Links
 from kvrelay.common.engine.pacer import Pacer
 from kvrelay.common.engine.pool import BlockPool
 from kvrelay.common.engine.scheduler import Scheduler
+from kvrelay.common.engine.speculation.draft_cache import DraftDevice
+from kvrelay.common.engine.speculation.speculator import make_speculator
 from kvrelay.common.engine.worker import Handler, Worker
 from kvrelay.common.parallel.followers import Followers
 from kvrelay.common.parallel.lockstep import LockstepRunner
@@ -26,6 +28,7 @@ from kvrelay.settings.options import EngineOptions
 from kvrelay.worker.host_cores import HostCores
 
 if TYPE_CHECKING:
+    from kvrelay.common.runner.drafter import DraftRunner
     from kvrelay.common.runner.runner import ModelRunner
 
 
@@ -41,25 +44,34 @@ def assemble_worker(
     wake: Callable[[], None],
     followers: Followers | None = None,
     cores: HostCores | None = None,
+    speculation: Speculation | None = None,
+    drafter: "DraftRunner | None" = None,
 ) -> Worker:
     """`runner` is the leader's own, and `followers` are ready."""
     from kvrelay.kernels.cpu.executor import CpuExecutor  # building the runner has imported torch
 
     if cores is not None and isinstance(runner.model, CpuExecutor):
         runner.model.share_cores(cores.ledger)
+        if drafter and isinstance(drafter.runner.model, CpuExecutor):
+            drafter.runner.model.share_cores(cores.ledger)
     else:
         cores = None
     bounded = None
     if runner.retention:
         bounded = BoundedPool(runner.bounded_blocks, runner.retention, config.block_size)
+    pacer, speculator = Pacer(time.monotonic, cores), None
+    if speculation:
+        device = _draft_device(drafter, options, wake) if drafter else None
+        speculator = make_speculator(speculation, config.max_samples, pacer, device)
     scheduler = Scheduler(
         BlockPool(runner.num_blocks),
         config.block_size,
         budgets[role],
         config.max_rows,
         options.enable_prefix_caching,
-        Pacer(time.monotonic, cores),
+        pacer,
         bounded,
+        speculator,
     )
     steps = LockstepRunner(runner, followers) if followers else runner
     engine = Engine(scheduler, steps, grammars, options.scheduling_policy == "priority", send, wake)
@@ -95,8 +107,11 @@ def assemble_worker(
         bounded_blocks_total=runner.bounded_blocks,
         bounded_block_bytes=links.bounded_block_bytes,
         max_model_len=runner.max_model_len,
-        notices=tuple(all_notices(runner, followers)),
+        notices=tuple(all_notices(runner, followers, drafter)),
         followers=followers.ranks if followers else (),
+        speculative_method=speculation.method if speculation else "",
+        max_drafts=config.max_drafts,
+        drafter=drafter.config.model.name if drafter else "",
     )
     handlers: list[Handler] = [Outbound(engine, links), Inbound(engine, links)]
 
@@ -106,8 +121,26 @@ def assemble_worker(
     return Worker(engine, links, handlers, budgets, role, identity, hardware, cpu_s)
 
 
-def all_notices(runner: "ModelRunner", followers: Followers | None) -> list[str]:
-    return list(dict.fromkeys([*runner.notices, *(followers.notices if followers else [])]))
+def all_notices(
+    runner: "ModelRunner", followers: Followers | None, drafter: "DraftRunner | None"
+) -> list[str]:
+    sources = (runner, followers, drafter.runner if drafter else None)
+    return list(dict.fromkeys(notice for one in sources if one for notice in one.notices))
+
+
+def _draft_device(
+    drafter: "DraftRunner", options: EngineOptions, wake: Callable[[], None]
+) -> DraftDevice:
+    runner, config = drafter
+    return DraftDevice(
+        runner=runner,
+        max_rows=config.max_rows,
+        max_step_tokens=config.max_step_tokens,
+        block_size=config.block_size,
+        retention=runner.retention,
+        caching=options.enable_prefix_caching,
+        wake=wake,
+    )
 
 
 def _processor(device: str, kernels: str) -> str:

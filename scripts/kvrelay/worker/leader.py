@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, get_args
 from msgspec import Struct
 from msgspec.structs import replace
 
-from kvrelay.common.config import ModelInfo, Role, RunnerConfig
+from kvrelay.common.config import ModelInfo, Role, RunnerConfig, Speculation
 from kvrelay.common.engine.links import LinkEvent
 from kvrelay.common.errors import ConfigError
 from kvrelay.common.models.partition import parallel_sizes
@@ -52,6 +52,7 @@ class WorkerSpec(Struct, frozen=True, kw_only=True, tag=True):
     peers: int = 0  # the other workers at start-up
     peer_sizes: tuple[int, ...] = ()  # the peers' parallel sizes, where no flag names them
     log: LogOptions = LogOptions()
+    speculation: Speculation | None = None  # what `engine.speculative_config` comes to
 
 
 def link_host(options: WorkerOptions, endpoint: Endpoint, secret: str | None) -> str:
@@ -109,7 +110,7 @@ def _lead(
     from kvrelay.common.transfer.rank_links import RankLinks, whole_block_bytes
     from kvrelay.common.transfer.worker_links import WorkerLinks
     from kvrelay.worker.assembly import all_notices, assemble_worker
-    from kvrelay.worker.rank import build_rank
+    from kvrelay.worker.rank import build_leader
 
     endpoint = Endpoint.parse(spec.join, spec.secret)
     host = link_host(spec.worker, endpoint, spec.secret)
@@ -125,11 +126,14 @@ def _lead(
         config = replace(config, shared_cores=cores.count if cores else 0)
     setup = Setup(config, spec.place.devices, host)
     followers.set_up(setup)
-    runner = build(config) if build else build_rank(setup, followers.rendezvous)
+    if build:
+        runner, drafter = build(config), None
+    else:
+        runner, drafter = build_leader(setup, followers.rendezvous, spec.speculation)
     grammars = Grammars(spec.model)
     grammars.vocabulary()
     followers.wait_ready(setup)
-    for notice in all_notices(runner, followers) if log_notices else []:
+    for notice in all_notices(runner, followers, drafter) if log_notices else []:
         log.warning("%s", notice)
 
     keys = None if spec.secret is None else ClusterKeys.derive(spec.secret)
@@ -145,7 +149,7 @@ def _lead(
     links = WorkerLinks(spec.model.spec, ranks, *block_bytes, loop.post_link_event)
     worker = assemble_worker(
         runner, links, grammars, config, spec.engine, budgets, spec.role,
-        loop.send, loop.wake, followers, cores,
+        loop.send, loop.wake, followers, cores, spec.speculation, drafter,
     )  # fmt: skip
     followers.on_rank_link_event = on_rank_link_event
     followers.on_lost = _exit_now
