@@ -13,6 +13,7 @@ from kvrelay.bench.flags import TARGET_PERCENT
 from kvrelay.bench.loads.load import Load
 from kvrelay.bench.results import (
     BreakdownFigures,
+    Drafting,
     Figures,
     Goodput,
     Interference,
@@ -25,6 +26,8 @@ from kvrelay.bench.results import (
 FloatArray = NDArray[np.float64]
 
 PHASES = ("queue", "decode_wait", "prefill", "transfer", "transfer_exposed", "decode")
+# A server may send the tokens of one step as separate events. Those this close are one burst.
+BURST_MS = 0.5
 
 
 def stats(values: Iterable[float | None] | FloatArray) -> Stats | None:
@@ -51,6 +54,12 @@ def gaps_ms(
         times_s = token_times_s(record)
         parts.append(np.diff(times_s)[(times_s[1:] > start_s) & (times_s[:-1] < end_s)])
     return 1000 * np.concatenate(parts)
+
+
+def burst_gaps_ms(records: Iterable[Record]) -> FloatArray:
+    """The waits that a reader sees, without the gaps between tokens that arrive together."""
+    gaps = gaps_ms(records)
+    return gaps[gaps > BURST_MS]
 
 
 def limit_factor(record: Record, limits: Limits) -> float:
@@ -92,6 +101,9 @@ def summarize(records: list[Record], limits: Limits) -> Figures:
         errors=dict(errors.most_common()),
         interference=_interference(records),
         breakdown=_breakdown(records),
+        burst_gap_ms=stats(burst_gaps_ms(records)),
+        stream_tokens_per_s=_stream_tokens_per_s(served),
+        drafting=_drafting(records),
     )
 
 
@@ -120,6 +132,26 @@ def _goodput(records: list[Record], limits: Limits, per_s: float) -> Goodput:
         share=good / len(factors),
         requests_per_s=good * per_s,
         limit_factor=needed if math.isfinite(needed) else None,
+    )
+
+
+def _stream_tokens_per_s(served: list[Record]) -> float | None:
+    """The speed of one stream. Unlike TPOT's statistics, it weighs an answer by its length."""
+    decoded = [record for record in served if record.later_tokens]
+    seconds = sum(record.chunk_s[-1] - record.chunk_s[0] for record in decoded)
+    return sum(record.later_tokens for record in decoded) / seconds if decoded else None
+
+
+def _drafting(records: list[Record]) -> Drafting | None:
+    """From the counts that end each answer. A step gives its accepted drafts and one token more."""
+    done = [record for record in records if record.status == "completed" and record.output_tokens]
+    if not any(record.draft_tokens for record in done):
+        return None
+    return Drafting.of(
+        draft_tokens=sum(record.draft_tokens for record in done),
+        accepted_tokens=sum(record.accepted_tokens for record in done),
+        stream_steps=sum(max(0, r.output_tokens - 1 - r.accepted_tokens) for r in done),
+        accepted_by_position={},
     )
 
 

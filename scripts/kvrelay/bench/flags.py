@@ -15,6 +15,9 @@ ApiRoute = Literal["completions", "chat"]
 DEFAULT_INPUT_LEN = "256"
 DEFAULT_OUTPUT_LEN = "64"
 DEFAULT_NUM_PROMPTS = 32
+DEFAULT_DATASET_OUTPUT_LEN = 256
+DEFAULT_MOST_DATASET_PROMPTS = 1000
+RECORDED = "recorded"  # as --output-len: as long as the answers in a dataset
 DEFAULT_NUM_PREFIXES = 1
 DEFAULT_TURNS = 1
 DEFAULT_TEMPERATURE = 0.0
@@ -81,8 +84,26 @@ class LoadOptions(Struct, frozen=True, kw_only=True):
     ] = None
     seed: Annotated[
         int | None,
-        _flag("Load", f"Seeds the lengths and the arrival times. Default: {DEFAULT_SEED}."),
+        _flag(
+            "Load", f"Seeds lengths, arrivals and a dataset's sampling. Default: {DEFAULT_SEED}."
+        ),
     ] = None
+
+    dataset: Annotated[
+        Path | None,
+        _flag(
+            "Dataset",
+            "Send real prompts: JSON Lines of prompts or conversations, or ShareGPT's form. "
+            f"By default the first {DEFAULT_MOST_DATASET_PROMPTS:,}, with answers that end at EOS "
+            f"or after {DEFAULT_DATASET_OUTPUT_LEN} tokens.",
+        ),
+    ] = None
+    shuffle: Annotated[
+        bool, _flag("Dataset", "Draw its prompts at random, by --seed.", "--shuffle")
+    ] = False
+    ignore_eos: Annotated[
+        bool, _flag("Dataset", "Force each answer to its output limit.", "--ignore-eos")
+    ] = False
 
     trace: Annotated[
         Path | None, _flag("Trace", "Replay a trace in Azure's or Mooncake's format.")
@@ -105,7 +126,9 @@ class LoadOptions(Struct, frozen=True, kw_only=True):
 
 
 class RunOptions(Struct, frozen=True, kw_only=True):
-    endpoint: Annotated[ApiRoute, _flag("Requests", "The route to call.")] = "completions"
+    endpoint: Annotated[
+        ApiRoute, _flag("Requests", "The route for prompts. A dataset's conversations go to chat.")
+    ] = "completions"
     prompt_format: Annotated[
         Literal["auto", "ids", "text"],
         _flag("Requests", "auto: token ids, whose lengths are exact, if the server takes them."),

@@ -12,12 +12,13 @@ class Measure:
     name: str
     path: str  # as in the result file
     higher_is_better: bool = False
+    scale: float = 1.0
 
     def of(self, run: Run) -> float | None:
         value: Any = run
         for field in self.path.split("."):
             value = getattr(value, field, None)
-        return None if value is None else float(value)
+        return None if value is None else self.scale * value
 
     def median(self, runs: list[Run]) -> float | None:
         values = [value for run in runs if (value := self.of(run)) is not None]
@@ -55,11 +56,28 @@ _GENERAL = (
     _LONGEST_GAP,
     THROUGHPUT,
 )
+_STREAM_SPEED = Measure("a stream's tokens/s", "stream_tokens_per_s", higher_is_better=True)
+_BURST_GAP = Measure("gap between bursts p50, ms", "burst_gap_ms.p50")
+_DRAFTS = (
+    Measure("drafts accepted, %", "drafting.acceptance", higher_is_better=True, scale=100),
+    Measure("tokens a step", "drafting.tokens_per_step", higher_is_better=True),
+)
 
 
 def is_complete(run: Run) -> bool:
     """Only such runs are compared: a server that drops requests must not look faster for it."""
     return run.stopped is None and not run.failed
+
+
+def draft_measures(runs: list[Run]) -> tuple[Measure, ...]:
+    return _DRAFTS if any(run.drafting for run in runs) else ()
+
+
+def stream_measures(runs: list[Run]) -> tuple[Measure, ...]:
+    """What TPOT and the gaps leave out, where answers differ in length or come in bursts."""
+    drafted = any(run.drafted for run in runs)
+    uneven = drafted or any(run.has_real_prompts for run in runs)
+    return (_STREAM_SPEED,) * uneven + (_BURST_GAP,) * drafted
 
 
 def all_measures(run: Run) -> tuple[Measure, ...]:

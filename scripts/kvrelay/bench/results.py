@@ -4,6 +4,7 @@ Files of version 1 must open in every later release. So a new field needs a defa
 other change needs a new version and a conversion in `load_result`.
 """
 
+import bisect
 from pathlib import Path
 from typing import Any, Literal
 
@@ -56,6 +57,10 @@ class Record(Struct, kw_only=True):
     chunk_s: list[float] = []
     chunk_tokens: list[int] = []
     breakdown: Breakdown | None = None
+    draft_tokens: int = 0  # this and the next: where the server reports them for each request
+    accepted_tokens: int = 0
+    entry: str | None = None  # the place of its prompt in a dataset
+    answer_hash: str | None = None  # of the text, for a dataset's prompt
 
     @property
     def served(self) -> bool:
@@ -66,10 +71,18 @@ class Record(Struct, kw_only=True):
         return 1000 * (self.chunk_s[0] - self.sent_s) if self.chunk_s else None
 
     @property
+    def later_tokens(self) -> int:
+        """Those that came after the first. Any that came with it were made within the TTFT."""
+        if not self.chunk_s or self.chunk_s[-1] == self.chunk_s[0]:
+            return 0
+        chunks = bisect.bisect_right(self.chunk_s, self.chunk_s[0])
+        with_first = sum(self.chunk_tokens[:chunks]) if self.counted == "each" else chunks
+        return max(0, self.output_tokens - with_first)
+
+    @property
     def tpot_ms(self) -> float | None:
-        if self.output_tokens < 2 or not self.chunk_s:
-            return None
-        return 1000 * (self.chunk_s[-1] - self.chunk_s[0]) / (self.output_tokens - 1)
+        tokens = self.later_tokens
+        return 1000 * (self.chunk_s[-1] - self.chunk_s[0]) / tokens if tokens else None
 
 
 class Stats(Struct, frozen=True):
@@ -112,6 +125,33 @@ class BreakdownFigures(Struct, frozen=True, kw_only=True):
     retried: int
 
 
+class Drafting(Struct, frozen=True, kw_only=True):
+    """What a server that speculates did during a run."""
+
+    draft_tokens: int
+    accepted_tokens: int
+    acceptance: float | None  # None: it drafted nothing
+    tokens_per_step: float | None  # of one stream, over its steps with drafts and without
+    accepted_by_position: dict[int, int] = {}
+
+    @classmethod
+    def of(
+        cls,
+        *,
+        draft_tokens: int,
+        accepted_tokens: int,
+        stream_steps: int,
+        accepted_by_position: dict[int, int],
+    ) -> "Drafting":
+        return cls(
+            draft_tokens=draft_tokens,
+            accepted_tokens=accepted_tokens,
+            acceptance=accepted_tokens / draft_tokens if draft_tokens else None,
+            tokens_per_step=1 + accepted_tokens / stream_steps if stream_steps > 0 else None,
+            accepted_by_position=accepted_by_position,
+        )
+
+
 class Figures(Struct, kw_only=True):
     completed: int
     failed: int
@@ -132,6 +172,9 @@ class Figures(Struct, kw_only=True):
     errors: dict[str, int]
     interference: Interference | None = None
     breakdown: BreakdownFigures | None = None
+    burst_gap_ms: Stats | None = None
+    stream_tokens_per_s: float | None = None
+    drafting: Drafting | None = None  # None: the server gave no figures of drafts
 
 
 class Run(Figures, kw_only=True, tag="run", tag_field="kind"):
@@ -151,6 +194,20 @@ class Run(Figures, kw_only=True, tag="run", tag_field="kind"):
     server: dict[str, Any] = {}
     hardware: dict[str, Any] = {}
     requests: list[Record] = []
+
+    @property
+    def has_real_prompts(self) -> bool:
+        return any(record.entry for record in self.requests)
+
+    @property
+    def drafted(self) -> bool:
+        return self.drafting is not None and self.drafting.draft_tokens > 0
+
+    @property
+    def speculative_methods(self) -> list[str]:
+        """Of the server's workers, which only kvrelay reports."""
+        methods = (worker.get("speculative_method") for worker in self.server.get("workers") or [])
+        return sorted({str(method) for method in methods if method})
 
 
 class Series(Struct, kw_only=True, tag="series", tag_field="kind"):

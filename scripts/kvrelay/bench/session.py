@@ -16,6 +16,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from kvrelay.bench import sweep
 from kvrelay.bench.caveats import find_warnings
+from kvrelay.bench.client.draft_counters import drafting_between, read_counters
 from kvrelay.bench.client.driver import Driver
 from kvrelay.bench.client.requests import Address, Client
 from kvrelay.bench.client.target import Target, find_target
@@ -44,14 +45,14 @@ class Session:
         needs_text = "--tokenizer" if options.tokenizer else "--endpoint chat"
         if options.prompt_format == "ids" and (options.tokenizer or options.endpoint == "chat"):
             raise ConfigError(f"{needs_text} sends text, which --prompt-format ids contradicts")
-        self.loads = build_loads(load, options)
-        check_paths(options.output, options.plot, load.trace)
+        self._tokenizer = load_tokenizer(options.tokenizer) if options.tokenizer else None
+        self.loads = build_loads(load, options, self._tokenizer)
+        check_paths(options.output, options.plot, load.trace, load.dataset)
         self.series = series
         self.notices = Terminal(stderr=True)
         self._one_run = one_run and len(self.loads) == 1 and not options.sweep
         self._options = options
         self.limits = Limits(options.ttft_limit_ms, options.tpot_limit_ms, options.gap_limit_ms)
-        self._tokenizer = load_tokenizer(options.tokenizer) if options.tokenizer else None
         self._file = ResultFile(options.output) if options.output else None
         self._hardware = describe_host()
         flags = msgspec.structs.asdict(load) | msgspec.structs.asdict(options)
@@ -60,6 +61,8 @@ class Session:
     def play(self, script: Callable[[], Awaitable[None]]) -> int:
         """Run the script, report whatever it measured, and give the exit status."""
         _allow_many_sockets()
+        if (dataset := self.loads[0].dataset) and dataset.notes:
+            self.notices.line(f"{dataset.path}: {' '.join(dataset.notes)}")
         try:
             uvloop.run(self._until_signalled(script))
         except Exception as error:
@@ -78,13 +81,15 @@ class Session:
         self, address: Address, serve_arguments: Sequence[str] = ()
     ) -> AsyncIterator[Target]:
         async with contextlib.aclosing(Client(address, self._options.timeout)) as client:
-            target = await find_target(client, self._options, self._tokenizer)
+            target = await find_target(
+                client, self._options, self._tokenizer, self.loads[0].dataset
+            )
             for load in self.loads:
                 target.check_fits(load)
             yield replace(target, serve_arguments=tuple(serve_arguments))
 
     async def measure(self, target: Target, load: Load, label: str, salt: str = "") -> None:
-        """One run, or with --sweep as many as the search takes. No salt: fresh prompts."""
+        """One run, or with --sweep as many as the search takes. No salt: a cold cache."""
         salt = salt or secrets.token_hex(8)
         salts = (f"{salt} {step}" for step in itertools.count())
         await self.search(load, lambda at_rate: self._run(target, at_rate, label, next(salts)))
@@ -136,10 +141,13 @@ class Session:
             progress.update(bar, advance=record.group == "main", failed=failed)
 
         driver = Driver(target, load, salt, count)
+        before, after = await read_counters(target), None
         try:
             with progress:
                 await driver.run()
             stopped = driver.lost
+            if before is not None and stopped is None:
+                after = await read_counters(target)
         finally:
             records = driver.records
             run = msgspec.structs.replace(
@@ -151,6 +159,7 @@ class Session:
                 server=target.describe(),
                 hardware=self._hardware,
             )
+            run.drafting = drafting_between(before, after) or run.drafting
             run.warnings = find_warnings(run)
             self.keep(run)
         return run

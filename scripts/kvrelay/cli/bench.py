@@ -62,7 +62,7 @@ def bench(
         labels[1] += " (again)"
     series = Series(purpose="bench", swept=options.sweep)
     session = Session(load, options, series, one_run=against is None and rounds == 1)
-    check_paths(options.output, options.plot, load.trace, profile=save_profile)
+    check_paths(options.output, options.plot, load.trace, load.dataset, profile=save_profile)
 
     async def script() -> None:
         async with contextlib.AsyncExitStack() as stack:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from kvrelay.bench.client.requests import RequestFailed
 from kvrelay.bench.client.stream import AnswerReader
-from kvrelay.bench.client.target import Target
+from kvrelay.bench.client.target import Target, dataset_values
 from kvrelay.bench.loads.load import Background, Conversation, Load, PromptSegment, Turn
 from kvrelay.bench.loads.prompts import PromptHistory
 from kvrelay.bench.results import Record
@@ -91,9 +91,14 @@ class Driver:
         return _Prepared(number, conversation, history, body)
 
     def _body(self, history: PromptHistory, turn: Turn) -> bytes:
-        return self._target.body(
-            history.add_prompt(turn), turn.output_tokens, self._load.temperature
-        )
+        prompt, temperature = history.add_prompt(turn), self._load.temperature
+        values = {}
+        if turn.real is not None:
+            sampled = bool(prompt.get("temperature", temperature))
+            values = dataset_values(
+                turn.real.seed, f"{self._salt} {turn.real.lap}", sampled=sampled
+            )
+        return self._target.body(prompt, turn.output_tokens, temperature, values)
 
     async def _dispatch(self, ready: deque[_Prepared], upcoming: Iterator[_Prepared]) -> None:
         """An open loop: each start is due at its own time, whatever became of those before."""
@@ -123,6 +128,7 @@ class Driver:
                 held_s=held_s,
                 asked_input_tokens=history.tokens,
                 asked_output_tokens=turn.output_tokens,
+                entry=turn.real.place if turn.real else None,
             )
             answer = AnswerReader()
             await self._send(body, record, answer)

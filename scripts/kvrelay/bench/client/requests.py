@@ -79,10 +79,13 @@ class Client:
 
     async def get(self, path: str) -> Any:
         """The JSON at a path, or None if the answer is not JSON."""
+        return _json_or_none(await self.read(path))
+
+    async def read(self, path: str) -> bytes:
         try:
             async with self._http.get(self.address.url + path, allow_redirects=False) as response:
                 await self._check(response)
-                return _json_or_none(await response.read())
+                return await response.read()
         except (aiohttp.ClientError, OSError) as error:
             raise self._explain(error) from None
 

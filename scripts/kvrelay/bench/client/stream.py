@@ -1,5 +1,7 @@
 """Reads a streamed answer, and works out when each of its tokens arrived."""
 
+import contextlib
+import hashlib
 import re
 from typing import Any
 
@@ -41,10 +43,18 @@ class _StreamedUsage(Struct):
     prompt_tokens_details: _PromptDetails | None = None
 
 
+class _Timings(Struct):
+    """llama.cpp's account of an answer."""
+
+    draft_n: int = 0
+    draft_n_accepted: int = 0
+
+
 class _Event(Struct):
     choices: list[_StreamedChoice] | None = None
     usage: _StreamedUsage | None = None
     breakdown: Any = None  # another server may mean something else by it
+    timings: Any = None  # likewise
     error: Any = None
 
 
@@ -78,6 +88,7 @@ class AnswerReader:
         self._exact = True
         self._usage = _StreamedUsage()
         self._breakdown: Breakdown | None = None
+        self._timings = _Timings()
         self._unread = b""
         self._after_cr = False
         self._data: list[bytes] = []
@@ -116,6 +127,10 @@ class AnswerReader:
         record.input_tokens = self._usage.prompt_tokens or record.asked_input_tokens
         record.cached_tokens = (details and details.cached_tokens) or 0
         record.breakdown = self._breakdown
+        record.draft_tokens = self._timings.draft_n
+        record.accepted_tokens = self._timings.draft_n_accepted
+        if record.entry is not None:
+            record.answer_hash = hashlib.sha256("".join(self.texts).encode()).hexdigest()[:16]
 
     def _read_line(self, line: bytes, now_s: float) -> None:
         if line.startswith(b"error:"):
@@ -143,6 +158,9 @@ class AnswerReader:
             raise BadStream(error_text(event.error))
         if event.breakdown:
             self._breakdown = _read_breakdown(event.breakdown)
+        if event.timings:
+            with contextlib.suppress(msgspec.ValidationError):
+                self._timings = msgspec.convert(event.timings, _Timings)
         self._usage = event.usage or self._usage
         choice = event.choices[0] if event.choices else _StreamedChoice()
         delta = choice.delta or _StreamedDelta()
@@ -164,6 +182,8 @@ class AnswerReader:
             self._chunks.append(_Chunk(now_s, 1, shown or 1, exact=False))
         elif event.choices and not (delta.role or choice.finish_reason):
             self._exact = self._exact and bool(event.usage or choice.token_ids is not None)
+            self._chunks.append(_Chunk(now_s, 0, 0, exact=False))
+        elif choice.finish_reason == "stop":  # EOS has no text, but took a step and may be counted
             self._chunks.append(_Chunk(now_s, 0, 0, exact=False))
         self.tokens += tokens
 

@@ -3,7 +3,10 @@
 import math
 import random
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
 
 from kvrelay.bench.flags import DEFAULT_NUM_PREFIXES, DEFAULT_TURNS
 from kvrelay.common.errors import ConfigError
@@ -20,13 +23,25 @@ class PromptSegment:
 
 
 @dataclass(frozen=True, slots=True)
+class RealPrompt:
+    """An entry of a dataset, which is sent as it is."""
+
+    fields: dict[str, Any]  # of its request
+    place: str  # in the file
+    tokens: int  # without a chat template's; 0: not counted
+    seed: int
+    lap: int  # how often the run has sent this entry before
+
+
+@dataclass(frozen=True, slots=True)
 class Turn:
     segments: tuple[PromptSegment, ...]
     output_tokens: int
+    real: RealPrompt | None = None  # in place of segments
 
     @property
     def input_tokens(self) -> int:
-        return sum(segment.tokens for segment in self.segments)
+        return self.real.tokens if self.real else sum(segment.tokens for segment in self.segments)
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +65,14 @@ class Background:
     output_tokens: int
 
 
+@dataclass(frozen=True, slots=True)
+class DatasetUse:
+    path: Path
+    chat: bool
+    ignore_eos: bool
+    notes: tuple[str, ...]  # what of the file is not sent, or is sent twice
+
+
 @dataclass(frozen=True, kw_only=True)
 class Load:
     name: str
@@ -59,6 +82,7 @@ class Load:
     think_s: float = 0.0
     temperature: float
     background: Background | None = None
+    dataset: DatasetUse | None = None  # None: the prompts are random
 
     @property
     def requests(self) -> int:
@@ -105,10 +129,10 @@ def synthetic_conversations(
     prefix_tokens: int = 0,
     prefixes: int = DEFAULT_NUM_PREFIXES,
 ) -> tuple[Conversation, ...]:
-    """Poisson arrivals. Lengths have their own generator, so that the rate does not move them."""
-    lengths, arrivals = random.Random(f"lengths {seed}"), random.Random(f"arrivals {seed}")
-    conversations, start_s = [], 0.0
-    for number in range(count):
+    """Lengths have their own generator, so that the rate does not move them."""
+    lengths = random.Random(f"lengths {seed}")
+    conversations = []
+    for number, start_s in enumerate(arrival_times_s(count, rate, seed)):
         shared = (
             (PromptSegment(f"prefix {number % prefixes}", prefix_tokens),) if prefix_tokens else ()
         )
@@ -117,5 +141,12 @@ def synthetic_conversations(
             own = PromptSegment(f"request {number}.{turn}", inputs.draw(lengths))
             script.append(Turn((own,) if turn else (*shared, own), outputs.draw(lengths)))
         conversations.append(Conversation(start_s, tuple(script)))
-        start_s += arrivals.expovariate(1.0) / rate
     return tuple(conversations)
+
+
+def arrival_times_s(count: int, rate: float, seed: int) -> Iterator[float]:
+    """A Poisson process, from 0."""
+    arrivals, start_s = random.Random(f"arrivals {seed}"), 0.0
+    for _ in range(count):
+        yield start_s
+        start_s += arrivals.expovariate(1.0) / rate

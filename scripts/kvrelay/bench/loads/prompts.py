@@ -18,7 +18,7 @@ WORDS = tuple(
     able also area away back ball bank base best bill blue body book both call card care case
     city club come cost dark data date deal deep door down draw drop each east easy else even
     face fact fall farm fast feel file film find fire fish five food foot form four free full
-    game girl give goal gold good grow hair half hand hard head add_answer heat help here high hold
+    game girl give goal gold good grow hair half hand hard head hear heat help here high hold
     home hope hour idea into join just keep kind king know land last late lead left less life
     line list live long look love main make many mind more move much name near need news next
     note once only open over page park part past plan play rain read real rest rich road rock
@@ -64,6 +64,8 @@ class PromptHistory:
     def add_prompt(self, turn: Turn) -> dict[str, Any]:
         """The fields of a request that carry its prompt."""
         self.tokens += turn.input_tokens
+        if turn.real is not None:
+            return turn.real.fields
         if self._style.ids is not None:
             for segment in turn.segments:
                 self._ids += self._random_ids(segment)

@@ -1,8 +1,10 @@
-"""Turns the flags into loads: named, synthetic or from a trace."""
+"""Turns the flags into loads: named, synthetic, or from a trace or a dataset."""
 
 import math
 from collections.abc import Collection
 from dataclasses import dataclass
+
+from tokenizers import Tokenizer
 
 from kvrelay.bench.flags import (
     DEFAULT_INPUT_LEN,
@@ -17,6 +19,7 @@ from kvrelay.bench.flags import (
     Workload,
     flag_name,
 )
+from kvrelay.bench.loads.dataset_load import dataset_load
 from kvrelay.bench.loads.load import (
     MAX_TOKENS,
     Background,
@@ -32,6 +35,11 @@ from kvrelay.common.errors import ConfigError
 
 _TRACE_ONLY = ("trace", "time_scale", "input_scale", "output_scale", "date_order", "time_unit")
 _WITH_TRACE = (*_TRACE_ONLY, "num_prompts", "max_concurrency", "temperature")
+_DATASET_ONLY = ("dataset", "shuffle", "ignore_eos")
+_WITH_DATASET = (
+    *(*_DATASET_ONLY, "input_len", "output_len", "num_prompts"),
+    *("request_rate", "max_concurrency", "temperature", "seed"),
+)
 _WITH_NAME = ("workload", "input_len", "output_len", "num_prompts", "temperature", "seed")
 
 
@@ -58,9 +66,25 @@ def _definition(workload: Workload) -> _NamedWorkload:
     }[workload]
 
 
-def build_loads(options: LoadOptions, run: RunOptions) -> list[Load]:
+def build_loads(
+    options: LoadOptions, run: RunOptions, tokenizer: Tokenizer | None = None
+) -> list[Load]:
     _check_numbers(options, run)
-    if options.trace is not None:
+    rate = options.request_rate or (1.0 if run.sweep else math.inf)
+    if options.dataset is not None:
+        _refuse_all_but(options, _WITH_DATASET, "does not apply to --dataset")
+        if run.prompt_format == "ids":
+            raise ConfigError("--dataset sends text, which --prompt-format ids contradicts")
+        chat, seed, temperature = run.endpoint == "chat", _seed(options), _temperature(options)
+        loads = [
+            dataset_load(
+                options, tokenizer, chat=chat, rate=rate, seed=seed, temperature=temperature
+            )
+        ]
+    elif options.shuffle or options.ignore_eos:
+        flag = "--shuffle" if options.shuffle else "--ignore-eos"
+        raise ConfigError(f"{flag} needs --dataset: other loads are random, and always ignore EOS")
+    elif options.trace is not None:
         _refuse_all_but(options, _WITH_TRACE, "does not apply to --trace")
         loads = [_replay(options)]
     elif options.workload:
@@ -68,7 +92,7 @@ def build_loads(options: LoadOptions, run: RunOptions) -> list[Load]:
         loads = [_named(workload, options) for workload in dict.fromkeys(options.workload)]
     else:
         _refuse_all_but(options, set(options.__struct_fields__) - {*_TRACE_ONLY}, "needs --trace")
-        loads = [_synthetic(options, default_rate=1.0 if run.sweep else math.inf)]
+        loads = [_synthetic(options, rate)]
     if run.sweep_steps is not None and not run.sweep:
         raise ConfigError("--sweep-steps needs --sweep")
     if run.sweep and options.max_concurrency is not None:
@@ -91,7 +115,8 @@ def _check_numbers(options: LoadOptions, run: RunOptions) -> None:
 
 def _refuse_all_but(options: LoadOptions, allowed: Collection[str], why: str) -> None:
     for field in options.__struct_fields__:
-        if field not in allowed and getattr(options, field) not in (None, []):
+        value = getattr(options, field)
+        if field not in allowed and value is not False and value not in (None, []):
             raise ConfigError(f"{flag_name(field)} {why}")
 
 
@@ -124,7 +149,7 @@ def _named(workload: Workload, options: LoadOptions) -> Load:
     )
 
 
-def _synthetic(options: LoadOptions, default_rate: float) -> Load:
+def _synthetic(options: LoadOptions, rate: float) -> Load:
     turns, count = options.turns or DEFAULT_TURNS, options.num_prompts or DEFAULT_NUM_PROMPTS
     if options.num_prefixes is not None and options.prefix_len is None:
         raise ConfigError("--num-prefixes needs --prefix-len")
@@ -133,7 +158,6 @@ def _synthetic(options: LoadOptions, default_rate: float) -> Load:
     if (options.prefix_len or 0) > MAX_TOKENS:
         raise ConfigError(f"--prefix-len may be at most {MAX_TOKENS}")
     inputs, outputs = _lengths(options, DEFAULT_INPUT_LEN, DEFAULT_OUTPUT_LEN)
-    rate = options.request_rate or default_rate
     name = f"{count} × ({inputs} in, {outputs} out)"
     name += f" × {turns} turns" if turns > 1 else ""
     name += f" after a shared {options.prefix_len:,}" if options.prefix_len else ""

@@ -7,7 +7,7 @@ from matplotlib.colors import LinearSegmentedColormap, LogNorm
 from matplotlib.figure import FigureBase
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
-from kvrelay.bench.figures import FloatArray, gaps_ms
+from kvrelay.bench.figures import FloatArray, burst_gaps_ms
 from kvrelay.bench.flags import TARGET_PERCENT
 from kvrelay.bench.report.terminal import number, printable
 from kvrelay.bench.results import Run
@@ -104,8 +104,7 @@ def attainment(axes: Axes, sweeps: dict[str, list[Run]], colors: list[str]) -> N
 def timelines(section: FigureBase, runs: list[Run], titles: list[str]) -> None:
     """A row for each request, on scales that the runs share. A gap's colour is its length."""
     row = list(section.subplots(1, len(runs), sharex=True, squeeze=False).flat)
-    gaps = gaps_ms(record for run in runs for record in run.requests)
-    gaps = gaps[gaps > 0]
+    gaps = burst_gaps_ms(record for run in runs for record in run.requests)
     usual_ms = float(np.percentile(gaps, 25)) if gaps.size else 1.0
     scale = LogNorm(usual_ms, max(8 * usual_ms, float(gaps.max(initial=0.0))), clip=True)
     colors = LinearSegmentedColormap.from_list("gaps", ["#1b7f79", "#f2c14e", "#c1121f"])

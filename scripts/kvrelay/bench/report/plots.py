@@ -10,7 +10,14 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure, FigureBase
 
 from kvrelay.bench.figures import gaps_ms
-from kvrelay.bench.measures import GOODPUT, Measure, headline_measures, is_complete, shape_measures
+from kvrelay.bench.measures import (
+    GOODPUT,
+    Measure,
+    draft_measures,
+    headline_measures,
+    is_complete,
+    shape_measures,
+)
 from kvrelay.bench.ranking import (
     compare_verdict,
     ranked,
@@ -19,7 +26,12 @@ from kvrelay.bench.ranking import (
     whole_runs,
 )
 from kvrelay.bench.report import panels
-from kvrelay.bench.report.tables import describe_load, describe_method
+from kvrelay.bench.report.tables import (
+    describe_drafting,
+    describe_load,
+    describe_method,
+    describe_sides,
+)
 from kvrelay.bench.report.terminal import number, printable
 from kvrelay.bench.results import Result, Run, Series
 from kvrelay.common.errors import ConfigError
@@ -96,9 +108,14 @@ def _draw_run(figure: Figure, run: Run) -> None:
         f"{number(run.output_tokens_per_s)} output tokens/s. "
         f"{run.goodput.share:.0%} met {run.goodput.limits}."
     )
+    note += f" Drafts: {describe_drafting(run)}." if run.drafting else ""
     spread, tokens = _sections(figure, describe_load(run), note, [2.8, 3.8])
     _distributions(spread, [run], [panels.SERVER_COLORS[0]])
     panels.timelines(tokens, [run], ["Tokens as they arrived"])
+
+
+def _draft_notes(runs: list[Run]) -> list[str]:
+    return [f"Drafts of {run.label}: {describe_drafting(run)}." for run in runs if run.drafting]
 
 
 def _draw_shapes(figure: Figure, series: Series) -> None:
@@ -107,6 +124,7 @@ def _draw_shapes(figure: Figure, series: Series) -> None:
     title = describe_load(runs[0], with_rate=not series.swept)
     note = f"{describe_method(series)} {compare_verdict(series)}"
     note += "".join(f" {label} did not run." for label in series.not_run)
+    note = " ".join([note, *_draft_notes(ranked(series)[:1])])
     heights = [0.6 + 0.25 * len(runs), 2.9, 3.0]
     bars, spread, tokens = _sections(figure, title, note, heights)
     _shape_bars(bars, series, runs)
@@ -168,6 +186,7 @@ def _draw_sweep(figure: Figure, series: Series) -> None:
     runs, servers = representative_runs(series), series.by_label()
     colors = list(panels.SERVER_COLORS[: len(runs)])
     note = " ".join(f"{label}: {sweep_verdict(own)}" for label, own in servers.items())
+    note = " ".join([note, *_draft_notes(runs), *describe_sides(series)])
     title = describe_load(runs[0], with_rate=False)
     rates, spread, tokens = _sections(figure, title, note, [2.8, 2.6, 3.2])
     panels.attainment(_row(rates, 1)[0], servers, colors)
@@ -181,10 +200,13 @@ def _draw_rounds(figure: Figure, series: Series) -> None:
     loads = {run.load: run for run in series.runs}
     title = str(series.runs[0].server.get("model", ""))
     note = "Bars are the medians of the rounds, and dots the rounds. Timelines are of the last."
+    note = " ".join([note, *describe_sides(series)])
     heights = [1.0 + 0.27 * len(servers), 2.0] * len(loads)
     sections = iter(_sections(figure, title, note, heights))
     for load, example in loads.items():
-        section, measures = next(sections), headline_measures(example)
+        section = next(sections)
+        drafts = draft_measures([run for run in series.runs if run.load == load])
+        measures = (*headline_measures(example), *drafts)
         section.suptitle(printable(load), x=0.006, ha="left", size=10, weight="bold")
         sides = [[run for run in runs if run.load == load] for runs in servers.values()]
         complete = [[run for run in side if is_complete(run)] for side in sides]

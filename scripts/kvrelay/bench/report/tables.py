@@ -1,17 +1,21 @@
 """Prints a result as tables."""
 
 import statistics
+from collections.abc import Iterator
 from typing import Any
 
 from rich.text import Text
 
+from kvrelay.bench.caveats import compare_sides
 from kvrelay.bench.measures import (
     GOODPUT,
     Measure,
     all_measures,
+    draft_measures,
     headline_measures,
     is_complete,
     shape_measures,
+    stream_measures,
 )
 from kvrelay.bench.ranking import compare_verdict, representative_runs, sweep_verdict, whole_runs
 from kvrelay.bench.report.terminal import Terminal, number
@@ -33,10 +37,17 @@ def print_result(result: Result, terminal: Terminal) -> None:
             _print_sweep(runs, terminal)
     elif result.runs:
         _print_rounds(result, terminal)
+    problems = []
     for run in result.runs:
         rate = f" at {run.offered_rate:.3g} a second" if result.swept and run.offered_rate else ""
         load = "" if result.purpose == "compare" or result.swept else f", {run.load}"
-        _print_problems(run, terminal, f"{run.label}{load}{rate}: ")
+        problems += _problems(run, f"{run.label}{load}{rate}: ")
+    # Every round repeats a warning about the load or the server, and once is enough.
+    for position, (text, style) in enumerate(problems):
+        if style == "red" or (text, style) not in problems[:position]:
+            terminal.line(text, style)
+    for warning in describe_sides(result):
+        terminal.line(f"Warning: {warning}", "yellow")
     for label, why in result.not_run.items():
         terminal.line(f"{label} did not run: {why}", "red")
     if result.stopped:
@@ -51,6 +62,26 @@ def print_result(result: Result, terminal: Terminal) -> None:
 def describe_load(run: Run, *, with_rate: bool = True) -> str:
     rate = f", {run.offered_rate:.3g} a second" if run.offered_rate and with_rate else ""
     return f"{'Simulated ' * run.simulated}{run.server.get('model', '')}: {run.load}{rate}"
+
+
+def describe_sides(series: Series) -> list[str]:
+    """The caveats of a comparison of two servers."""
+    sides = series.by_label()
+    return compare_sides(sides) if series.purpose == "bench" and len(sides) == 2 else []
+
+
+def describe_drafting(run: Run) -> str:
+    """Empty for a server that gave no figures of drafts."""
+    if run.drafting is None:
+        return ""
+    drafting, methods = run.drafting, ", ".join(run.speculative_methods)
+    text = "none were made"
+    if drafting.acceptance is not None:
+        text = (
+            f"{drafting.acceptance:.0%} accepted ({drafting.accepted_tokens:,} of "
+            f"{drafting.draft_tokens:,} tokens), {number(drafting.tokens_per_step)} tokens a step"
+        )
+    return f"{text}, by {methods}" if methods else text
 
 
 def describe_method(series: Series) -> str:
@@ -92,6 +123,7 @@ def _print_run(run: Run, terminal: Terminal) -> None:
         _stats_row("time to first token (TTFT)", run.ttft_ms),
         _stats_row("gap to the second token", run.second_token_ms),
         _stats_row("each gap (ITL)", run.itl_ms),
+        *[_stats_row("each gap between bursts", run.burst_gap_ms)] * run.drafted,
         _stats_row("time per output token (TPOT)", run.tpot_ms),
         _stats_row("end to end", run.e2e_ms),
     ]
@@ -116,9 +148,14 @@ def _print_run(run: Run, terminal: Terminal) -> None:
         f"Goodput:    {number(run.goodput.requests_per_s)} requests/s; "
         f"{run.goodput.share:.0%} met {run.goodput.limits}"
     )
+    if stream_measures([run]):
+        terminal.line(f"A stream:   {number(run.stream_tokens_per_s)} tokens/s after its first")
+    if run.drafting:
+        terminal.line(f"Drafts:     {describe_drafting(run)}")
     if run.breakdown:
         _print_breakdown(run.breakdown, terminal)
-    _print_problems(run, terminal, "")
+    for text, style in _problems(run, ""):
+        terminal.line(text, style)
 
 
 def _stats_row(name: str, stats: Stats | None) -> list[str]:
@@ -142,21 +179,22 @@ def _print_breakdown(breakdown: BreakdownFigures, terminal: Terminal) -> None:
         terminal.line(f"Retried:    {breakdown.retried} requests took more than one attempt")
 
 
-def _print_problems(run: Run, terminal: Terminal, prefix: str) -> None:
+def _problems(run: Run, prefix: str) -> Iterator[tuple[str, str]]:
+    """Lines, and their styles."""
     errors = list(run.errors.items())
     for error, count in errors[:_ERRORS_SHOWN]:
-        terminal.line(f"{prefix}{count} failed: {error}", "red")
+        yield f"{prefix}{count} failed: {error}", "red"
     if others := sum(count for _, count in errors[_ERRORS_SHOWN:]):
-        terminal.line(f"{prefix}{others} failed in other ways", "red")
+        yield f"{prefix}{others} failed in other ways", "red"
     if run.stopped:
-        terminal.line(f"{prefix}The run ended early: {run.stopped}.", "red")
+        yield f"{prefix}The run ended early: {run.stopped}.", "red"
     for warning in run.warnings:
-        terminal.line(f"Warning: {prefix}{warning}", "yellow")
+        yield f"Warning: {prefix}{warning}", "yellow"
 
 
 def _print_sweep(runs: list[Run], terminal: Terminal) -> None:
     terminal.line(f"{runs[0].label}, {describe_load(runs[0], with_rate=False)}", "bold")
-    measures = all_measures(runs[0])
+    measures = (*all_measures(runs[0]), *draft_measures(runs))
     rows = [
         [
             f"{run.offered_rate or 0:.3g}",
@@ -176,7 +214,7 @@ def _print_shapes(series: Series, terminal: Terminal) -> None:
     runs = representative_runs(series)
     terminal.line(describe_load(runs[0], with_rate=not series.swept), "bold")
     terminal.line(describe_method(series), "yellow" if series.simulated else "")
-    measures = (GOODPUT, *shape_measures(runs[0]))
+    measures = (GOODPUT, *shape_measures(runs[0]), *draft_measures(runs))
     failed = ["failed"] if any(run.failed for run in runs) else []
     rows = []
     for run in runs:
@@ -199,7 +237,8 @@ def _print_shapes(series: Series, terminal: Terminal) -> None:
 def _highlighted(measure: Measure, run: Run, among: list[Run]) -> Text:
     values = [value for r in among if is_complete(r) and (value := measure.of(r)) is not None]
     best = (max if measure.higher_is_better else min)(values, default=None)
-    return Text(number(measure.of(run)), "bold green" if measure.of(run) == best else "")
+    is_best = best is not None and measure.of(run) == best
+    return Text(number(measure.of(run)), "bold green" if is_best else "")
 
 
 def _print_rounds(series: Series, terminal: Terminal) -> None:
@@ -209,7 +248,9 @@ def _print_rounds(series: Series, terminal: Terminal) -> None:
         sides = [[run for run in runs if run.load == load] for runs in servers.values()]
         rounds = max(rounds, *map(len, sides))
         rows.append([load])
-        for measure in headline_measures(max(sides, key=len)[0]):
+        every = [run for side in sides for run in side]
+        headlines = headline_measures(every[0])
+        for measure in (*headlines, *stream_measures(every), *draft_measures(every)):
             row = [f"  {measure.name}"]
             row += [number(measure.median([r for r in side if is_complete(r)])) for side in sides]
             if len(sides) == 2:
@@ -228,6 +269,20 @@ def _print_rounds(series: Series, terminal: Terminal) -> None:
     terminal.table(("load", *names, *ratio, "range"), rows)
     note = " The advantage is taken round by round; below 1, B is better." if ratio else ""
     terminal.line(f"Medians of {rounds} round(s), without runs in which a request failed.{note}")
+    if len(servers) == 2 and (matches := _matching_answers(*servers.values())):
+        terminal.line(f"{sum(matches):,} of {len(matches):,} answers had the same text on both.")
+
+
+def _matching_answers(ours: list[Run], theirs: list[Run]) -> list[bool]:
+    """For each real prompt that both servers answered in a round, whether they said the same."""
+    matches = []
+    for pair in zip(ours, theirs, strict=False):
+        first, second = (
+            {r.conversation: r.answer_hash for r in run.requests if r.served and r.answer_hash}
+            for run in pair
+        )
+        matches += [first[number] == second[number] for number in first if number in second]
+    return matches
 
 
 def _spread(values: list[float]) -> str:
