@@ -23,6 +23,11 @@ LOOKAHEAD = 64  # how far down the queue a sequence can be and still pass its he
 _SORT_KEY = attrgetter("sort_key")
 
 
+class Verify(NamedTuple):
+    samples: range  # the first follows the sequence's last token, and the others its drafts
+    drafts: list[int]  # those that can still be accepted: a grammar may cut them short
+
+
 @dataclass(slots=True)
 class Step:
     """A plan, and what the host must remember until its result is applied."""
@@ -33,10 +38,13 @@ class Step:
     deferred_frees: list[tuple[BlockPool, list[int]]] = field(default_factory=list)
     result: Future[StepResult] | None = None  # None until it is sampled
     unmasked: set[Sequence] = field(default_factory=set)  # their masks were late: samples are void
+    verifies: dict[Sequence, Verify] = field(default_factory=dict)
 
     def sampled(self) -> list[Sequence]:
+        """The sequence of each sample."""
+        verified = [sequence for sequence, verify in self.verifies.items() for _ in verify.samples]
         chunks = [self.sequences[entry] for entry in self.plan.sampled_chunks]
-        return self.sequences[: self.plan.num_decodes] + chunks
+        return self.sequences[: self.plan.num_decodes] + verified + chunks
 
 
 class _Headroom(NamedTuple):

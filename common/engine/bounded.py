@@ -11,8 +11,9 @@ from kvrelay.common.protocol.retention import Retention, checkpoint_blocks
 CHECKPOINT_INTERVAL_TOKENS = 8192  # so that a long prefix hits for the most part the second time
 _INTERVAL_WINDOWS = 4  # or this many, so that checkpoints keep a small part of a prompt
 
-# The indices of a sequence's own states. They lie past every snapshot's.
-_LIVE, _SPARE = 1 << 40, (1 << 40) + 1
+# The indices of a sequence's own states, and of the first that a verify leaves for a rejected
+# draft. They lie past every checkpoint's.
+_LIVE, _SPARE, _BEFORE_DRAFT = range(1 << 40, (1 << 40) + 3)
 
 
 class BoundedPool(BlockPool):
@@ -138,6 +139,9 @@ class Holding:
     def take_back(self) -> None:
         """The last decode that was planned will be run again."""
 
+    def settle(self, accepted: int | None) -> None:
+        """Its verify has ended, with so many drafts accepted. None: it was taken back."""
+
     def _needed(self, tokens: int) -> range:
         return self._pool.retention.needed(tokens, self._size)
 
@@ -198,7 +202,8 @@ class _Window(Holding):
 class _State(Holding):
     """A state cannot be rewound, and a decode under a grammar may be taken back.
 
-    So such a sequence has two states, and each decode reads one and writes the other.
+    So such a sequence has two states, and each decode reads one and writes the other. A verify
+    leaves a snapshot before each draft, and goes on from that of the first one that is rejected.
     """
 
     _table: tuple[int, int] | None = None  # what its row's table holds
@@ -222,6 +227,9 @@ class _State(Holding):
             self._plan_snapshots(plan, start, stop)
         elif _SPARE in blocks:
             self.take_back()
+        for place in range(stop - start - 1 if sequence.decoding else 0):
+            blocks[_BEFORE_DRAFT + place] = self._pool.allocate()
+            plan.snapshots.append((len(plan.tokens) + place, blocks[_BEFORE_DRAFT + place]))
         if (table := (source, blocks[_LIVE])) != self._table:
             plan.bounded_writes += [(sequence.row, 0, table[0]), (sequence.row, 1, table[1])]
             self._table = table
@@ -229,6 +237,15 @@ class _State(Holding):
     def take_back(self) -> None:
         blocks = self.blocks
         blocks[_LIVE], blocks[_SPARE] = blocks[_SPARE], blocks[_LIVE]
+
+    def lacking(self, tokens: int) -> int:
+        return tokens - self._sequence.scheduled - 1 if self._sequence.decoding else 0
+
+    def settle(self, accepted: int | None) -> None:
+        blocks = self.blocks
+        if accepted is not None and (kept := _BEFORE_DRAFT + accepted) in blocks:
+            blocks[_LIVE], blocks[kept] = blocks[kept], blocks[_LIVE]
+        self._pool.release([blocks.pop(index) for index in list(blocks) if index >= _BEFORE_DRAFT])
 
     def _plan_snapshots(self, plan: StepPlan, start: int, stop: int) -> None:
         pool, size = self._pool, self._size

@@ -12,11 +12,9 @@ from kvrelay.common.engine.grammars import Grammars
 from kvrelay.common.engine.masks import Masks
 from kvrelay.common.engine.scheduler import Scheduler
 from kvrelay.common.engine.sequence import Family, Sequence, SequenceHooks, State
-from kvrelay.common.engine.step import Runner, StepResult
+from kvrelay.common.engine.step import STEPS_IN_FLIGHT, Runner, StepResult
 from kvrelay.common.protocol.messages import Failed, Message, Numbered, Prefilled, Stats, Tokens
 from kvrelay.common.protocol.request import NO_TOKEN, Job, Token
-
-STEPS_IN_FLIGHT = 2
 
 
 class Engine:
@@ -47,7 +45,8 @@ class Engine:
 
     @property
     def idle(self) -> bool:
-        return not self.jobs and not self.scheduler.in_flight
+        scheduler = self.scheduler
+        return not self.jobs and not scheduler.in_flight and scheduler.drafting_since_s is None
 
     @property
     def waiting(self) -> int:
@@ -57,7 +56,9 @@ class Engine:
     @property
     def step_age_s(self) -> float:
         """How long the device has been running its current step."""
-        return self._clock() - self._pacer.began_s if self.scheduler.in_flight else 0.0
+        scheduler = self.scheduler
+        began_s = self._pacer.began_s if scheduler.in_flight else scheduler.drafting_since_s
+        return 0.0 if began_s is None else self._clock() - began_s
 
     @property
     def due_s(self) -> float:
@@ -115,6 +116,10 @@ class Engine:
         """Apply the steps and the masks that are ready."""
         while (future := self._oldest_if_ended()) is not None:
             self._apply(future.result())
+        if speculator := self.scheduler.speculator:
+            drafter_s = speculator.drafter.apply_ended()
+            self.stats.drafter_s += drafter_s
+            self.stats.busy_s += drafter_s
         self._apply_masks()
         self._masks.flush()
 
@@ -122,7 +127,9 @@ class Engine:
         """Apply what is ready, and launch what can be launched."""
         self.apply_ended()
         self._launch_steps()
-        self._pacer.post_demand(self.scheduler.paused)
+        self._pacer.post_demand(
+            self.scheduler.paused or self.scheduler.drafting_since_s is not None
+        )
 
     def _oldest_if_ended(self) -> Future[StepResult] | None:
         in_flight = self.scheduler.in_flight
@@ -171,7 +178,7 @@ class Engine:
         plan, work, stats = step.plan, step.plan.work, self.stats
         self._runner.forward(plan)
         stats.steps += 1
-        stats.tokens_decoded += work.decodes
+        stats.tokens_decoded += plan.first_chunk
         stats.tokens_prefilled += work.prompt_tokens
         stats.tokens_sampled += work.decodes + work.sampled_chunks
         stats.attention_pairs += work.context_tokens + work.attention_pairs
@@ -182,20 +189,32 @@ class Engine:
     def _sample(self, step: Step) -> bool:
         """Start sampling, unless a grammar needs a token in flight or a mask that is not late."""
         constrained = {
-            sample: sequence
+            sequence: sample  # its last, if it has drafts
             for sample, sequence in enumerate(step.sampled())
             if sequence.matcher is not None and sequence.state is State.RUNNING
         }
         self._sampling_due_s = math.inf
-        if any(sequence.samples_in_flight > 1 for sequence in constrained.values()):
+        if any(sequence.samples_in_flight > 1 for sequence in constrained):
             return False
-        unmasked = [sequence for sequence in constrained.values() if sequence.mask is None]
+        verifies = {s: verify for s, verify in step.verifies.items() if s in constrained}
+        for sequence, verify in verifies.items():
+            self._masks.request_for_drafts(sequence, self._pacer.expected_s(), verify.drafts)
+        unmasked = [sequence for sequence in constrained if sequence.mask is None]
         if (due_s := max(map(self._masks.late_at_s, unmasked), default=-math.inf)) > self._clock():
             self._sampling_due_s = due_s
             return False
         for sequence in unmasked:
             self.scheduler.void_sample(step, sequence)
-        masks = {sample: s.mask for sample, s in constrained.items() if s.mask is not None}
+        masks = {}
+        for sequence, sample in constrained.items():
+            if sequence.mask is None:
+                continue
+            if sequence in verifies:
+                (sample, *later), drafts = verifies[sequence]
+                after = self._masks.after_drafts(sequence, drafts)
+                masks.update(zip(later, after, strict=False))
+                del drafts[len(after) :]
+            masks[sample] = sequence.mask
         step.result = self._runner.sample(step.plan, masks)
         step.result.add_done_callback(lambda _: self._wake())
         return True
@@ -203,12 +222,15 @@ class Engine:
     def _apply(self, result: StepResult) -> None:
         step = self.scheduler.retire()
         next_ended = self._oldest_if_ended() is not None
-        self.stats.busy_s += self._pacer.ended(self.scheduler.budget, next_ended)
+        step_s = self._pacer.ended(self.scheduler.budget, next_ended)
+        self.stats.busy_s += step_s
 
         out: list[Token] = []
         chunks = self._apply_chunks(step, result, out)
         done = [sequence for sequence in chunks if sequence.finished]
-        done += self._apply_samples(step, result, out)
+        self._settle_verifies(step, result)
+        # If the next step is not in flight yet, it is taken to be like this one.
+        done += self._apply_samples(step, result, out, self._pacer.expected_s() or step_s)
         self._deliver(out, [sequence for sequence in chunks if sequence.unsent is None], done)
 
     def _deliver(self, out: list[Token], chunks: list[Sequence], done: list[Sequence]) -> None:
@@ -226,7 +248,7 @@ class Engine:
             if (so_far := step.sequences[scoring.entry].prompt_logprobs) is not None:
                 so_far.extend(scores)
         chunks = []
-        for entry in range(plan.num_decodes, len(step.sequences)):
+        for entry in range(plan.first_chunk, len(step.sequences)):
             sequence = step.sequences[entry]
             if sequence.state is not State.RUNNING:
                 continue
@@ -246,13 +268,28 @@ class Engine:
             out += [Token(job.id, choice, 0, NO_TOKEN, "length") for choice in choices]
         return chunks
 
-    def _apply_samples(self, step: Step, result: StepResult, out: list[Token]) -> list[Sequence]:
+    def _settle_verifies(self, step: Step, result: StepResult) -> None:
+        stats = self.stats
+        for sequence, verify in step.verifies.items():
+            if sequence.state is State.RUNNING:
+                accepted = self.scheduler.settle(step, sequence, result.tokens)
+                stats.drafts += 1
+                stats.draft_tokens += len(verify.samples) - 1
+                stats.tokens_decoded += accepted
+                places = itertools.zip_longest(stats.accepted_tokens, [1] * accepted, fillvalue=0)
+                stats.accepted_tokens = tuple(map(sum, places))
+
+    def _apply_samples(
+        self, step: Step, result: StepResult, out: list[Token], next_step_s: float
+    ) -> list[Sequence]:
         """Append the sampled tokens, and return the sequences that this worker is done with."""
         size, running, done = self.scheduler.block_size, State.RUNNING, []
         logprobs = map(result.logprobs.get, itertools.count())
         for sequence, token, logprob in zip(step.sampled(), result.tokens, logprobs, strict=False):
             if sequence.state is not running or sequence in step.unmasked:
                 continue
+            if not sequence.samples_in_flight:
+                continue  # it follows a rejected draft
             sequence.computed = computed = sequence.length
             if not computed % size:
                 self.scheduler.publish(sequence)
@@ -264,9 +301,11 @@ class Engine:
                 new.finish = "stop"
             elif computed + 1 == sequence.max_len:
                 new.finish = "length"
-            if sequence.matcher is not None and new.finish != "stop":
+            # An accepted draft had a mask after it, so it cannot have completed a grammar.
+            drafted = sequence.samples_in_flight and sequence in step.verifies
+            if sequence.matcher is not None and new.finish != "stop" and not drafted:
                 sequence.unsent = new
-                self._masks.request(sequence, self._pacer.expected_s())
+                self._masks.request(sequence, next_step_s)
                 continue
             if new.finish is not None or computed + 1 == sequence.stop_at:
                 sequence.finished = new.finish is not None

@@ -38,16 +38,33 @@ class Masks:
         else:
             sequence.mask = sequence.matcher.mask
 
-    def request(self, sequence: Sequence, within_s: float) -> None:
-        """The sequence's output has grown. A step may wait for `within_s` and `MASK_WAIT_S`."""
+    def request(self, sequence: Sequence, within_s: float, drafts: list[int] | None = None) -> None:
+        """The sequence's output has grown, or it has its mask and now needs those of its drafts.
+
+        A step may wait for `within_s` and `MASK_WAIT_S`.
+        """
         matcher = sequence.matcher
         assert matcher is not None and matcher not in self._pending
         matcher.wants_mask = sequence.length < sequence.stop_at
+        matcher.drafts, matcher.draft_masks = list(drafts or ()), []
         sequence.mask = None
         sequence.mask_late |= matcher.account.slow or within_s < 0
         wait_s = min(within_s, LONGEST_FORWARD_S) + MASK_WAIT_S
         self._pending[matcher] = sequence, self._clock() + wait_s
         self._unsubmitted.append(matcher)
+
+    def request_for_drafts(self, sequence: Sequence, within_s: float, drafts: list[int]) -> None:
+        """Does nothing until the sequence has its next mask, or if that came late."""
+        assert sequence.matcher is not None
+        in_time = sequence.mask is not None and not sequence.mask_late
+        if in_time and sequence.matcher.drafts != drafts:
+            self.request(sequence, within_s, drafts)
+            self.flush()
+
+    def after_drafts(self, sequence: Sequence, drafts: list[int]) -> list[bytes]:
+        """Of a sequence that has its next mask: the masks that follow its leading drafts."""
+        assert sequence.matcher is not None
+        return sequence.matcher.draft_masks if sequence.matcher.drafts == drafts else []
 
     def late_at_s(self, sequence: Sequence) -> float:
         """Until when a step waits for the mask that the sequence lacks."""

@@ -9,6 +9,7 @@ from llguidance import LLMatcher
 
 # In seconds of CPU time. A JSON schema takes well under a millisecond for a token.
 QUICK_S = 0.01  # a request whose tokens take longer than this is slow
+CHEAP_S = QUICK_S / 5  # a token may keep the GIL for this long, and its drafts get masks
 TOKEN_LIMIT_S = 0.5  # for any one token
 TOKEN_ALLOWANCE_S = 0.025
 OVERDRAFT_S = 5.0  # for all that a request's tokens take beyond their allowance, on one worker
@@ -44,6 +45,10 @@ class Account:
     def slow(self) -> bool:
         return self.token_s > QUICK_S
 
+    @property
+    def cheap(self) -> bool:
+        return self.token_s <= CHEAP_S
+
     def charge(self, seconds: float) -> None:
         self.token_s += (seconds - self.token_s) / 4
         self.overdraft_s = max(0.0, self.overdraft_s + seconds - TOKEN_ALLOWANCE_S)
@@ -55,8 +60,8 @@ class Matcher:
     """From `Grammars.submit` until `Grammars.take_done` returns it, only `work` may change it."""
 
     __slots__ = (
-        "_consumed", "_grammar", "_last_s", "_output", "_state", "account", "cancelled", "mask",
-        "stopped", "wants_mask",
+        "_consumed", "_grammar", "_last_s", "_output", "_state", "account", "cancelled",
+        "draft_masks", "drafts", "mask", "stopped", "wants_mask",
     )  # fmt: skip
 
     def __init__(self, account: Account, output: list[int]) -> None:
@@ -66,6 +71,8 @@ class Matcher:
         self.stopped = False  # the grammar is complete
         self.wants_mask = True
         self.cancelled = False
+        self.drafts: list[int] = []  # if any, `work` makes their masks, and the output is as it was
+        self.draft_masks: list[bytes] = []  # what may follow each of the leading drafts
         self._output = output
         self._grammar: Compiled | None = None
         self._state = account.grammar.start
@@ -78,6 +85,9 @@ class Matcher:
         `consume_unlocked` releases the GIL, and returns the time that it took.
         """
         account, output = self.account, self._output
+        if self.drafts:
+            self._mask_drafts()
+            return True
         if self._grammar is not account.grammar:
             self._grammar = grammar = account.grammar
             self._state, self._consumed = grammar.start.deep_copy(), 0
@@ -87,7 +97,7 @@ class Matcher:
             if turn_s > QUICK_S or account.error:
                 return False
             # `consume_token` keeps the GIL. It repeats a part of the last mask's work.
-            if self._last_s > QUICK_S / 5:
+            if self._last_s > CHEAP_S:
                 token_s = consume_unlocked(state, output[self._consumed])
                 if self._consumed + 1 == len(output):  # that time includes any wait for a core
                     token_s = min(token_s, self._last_s)
@@ -109,6 +119,22 @@ class Matcher:
             token_s += self._last_s
         account.charge(token_s)
         return True
+
+    def _mask_drafts(self) -> None:
+        """Stop at a draft that the grammar bans or that completes it, or once it gets costly.
+
+        The request is not charged, since whether it fails must not depend on speculation.
+        """
+        state, token_s = self._state.deep_copy(), self._last_s
+        for token in self.drafts:
+            began_s = time.thread_time()
+            if token_s > CHEAP_S or not state.try_consume_tokens([token]) or state.is_stopped():
+                return
+            mask = state.compute_bitmask()
+            if state.get_error():
+                return
+            self.draft_masks.append(mask)
+            token_s = time.thread_time() - began_s
 
     @property
     def error(self) -> str:

@@ -42,6 +42,7 @@ class Pace:
     threads: int = 0  # claimed of the shared cores; 0: it takes those that nobody claims
     slowdown: float = 1.0  # on those threads
     gap_s: float = 0.0  # the gap that it is planned for, if a given target decided that
+    lends: bool = False  # a neighbour on the same cores has prompts
     # Once it is launched:
     work: StepWork = StepWork()  # noqa: RUF009 - immutable
     expected_s: float = 0.0
@@ -103,6 +104,7 @@ class Pacer:
         if self._cores is not None:
             others = self._cores.neighbours()
             lends = any(other.prefilling and not other.streaming for other in others)
+            pace.lends = any(other.prefilling for other in others)
             sharing = len(others) if has_prompts else sum(other.streaming for other in others)
             pace.threads = max(1, self._all_threads // (1 + sharing))
             pace.slowdown = times.slowdown(pace.threads, self._all_threads) if times else 1.0
@@ -160,7 +162,7 @@ class Pacer:
         return seconds
 
     def post_demand(self, paused: bool) -> None:
-        """Tell the neighbours what runs now. `paused`: streams are waiting for their next step."""
+        """Tell the neighbours what runs now. `paused`: streams wait for a step, or for drafts."""
         if self._cores is None:
             return
         steps = self._in_flight

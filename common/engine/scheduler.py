@@ -6,12 +6,13 @@ from itertools import accumulate, islice
 from operator import attrgetter
 
 from kvrelay.common.config import Budget
-from kvrelay.common.engine.admission import LOOKAHEAD, Admission, Step
+from kvrelay.common.engine.admission import LOOKAHEAD, Admission, Step, Verify
 from kvrelay.common.engine.bounded import BoundedPool
 from kvrelay.common.engine.pacer import Pace, Pacer
 from kvrelay.common.engine.pool import BlockPool
 from kvrelay.common.engine.prompt_order import in_order, oldest_begun
 from kvrelay.common.engine.sequence import Sequence, State
+from kvrelay.common.engine.speculation.speculator import Speculator
 from kvrelay.common.engine.step import FED_FORWARD, PromptScoring, RowSetup, StepPlan
 from kvrelay.common.protocol.step_times import StepWork
 
@@ -32,13 +33,19 @@ class Scheduler(Admission):
         caching: bool,
         pacer: Pacer,
         bounded: BoundedPool | None = None,
+        speculator: Speculator | None = None,
     ) -> None:
         super().__init__(pool, block_size, budget, max_rows, caching, pacer.clock, bounded)
         self.pacer = pacer
+        self.speculator = speculator
         self.due_s = math.inf  # when `schedule` will have a step that it is holding back now
         self.paused = False  # that step is one of streams, whose cores are lent meanwhile
         self._hurry = False  # a sequence has been handed over, and waits for its second token
         self._steps = 0
+
+    @property
+    def drafting_since_s(self) -> float | None:
+        return self.speculator.drafter.busy_since_s if self.speculator else None
 
     def start_received(self, sequence: Sequence) -> None:
         super().start_received(sequence)
@@ -53,10 +60,28 @@ class Scheduler(Admission):
         if sequence.bounded is not None:
             sequence.bounded.take_back()
 
+    def settle(self, step: Step, sequence: Sequence, samples: list[int]) -> int:
+        """Accept the leading drafts that equal the samples before them, and return how many.
+
+        The KV of the others lies past the sequence's end, where later steps overwrite it.
+        """
+        verify, accepted, void = step.verifies[sequence], 0, sequence in step.unmasked
+        for draft, sample in zip(() if void else verify.drafts, verify.samples, strict=False):
+            if draft != samples[sample]:
+                break
+            accepted += 1
+        sequence.scheduled += accepted
+        sequence.samples_in_flight += accepted
+        if sequence.bounded is not None:
+            sequence.bounded.settle(None if void else accepted)
+        return accepted
+
     def schedule(self) -> Step | None:
         """Plan the next step and put it in flight: running decodes first, then prefill."""
         pacer, now_s = self.pacer, self.pacer.clock()
         self.due_s, self.paused = math.inf, False
+        if self.in_flight and self.in_flight[-1].verifies:
+            return None  # where its sequences go on is not known yet
         if (planning_s := pacer.planning_time_s()) > now_s:
             self.due_s = planning_s
             return None
@@ -70,8 +95,15 @@ class Scheduler(Admission):
             if pace.start_s > now_s:
                 self.due_s, self.paused = pace.start_s, True
                 return None
-        step = Step(StepPlan(work=work), decodes)
+        drafts = {} if prompts or pace.lends or self._hurry else self._drafts(decodes, work, pace)
+        if drafts is None or self.drafting_since_s is not None:
+            return None
+        step = Step(
+            StepPlan(work=work), [s for s in decodes if s not in drafts] if drafts else decodes
+        )
         self._plan_decodes(step)
+        for sequence, tokens in drafts.items():
+            self._plan_verify(step, sequence, tokens)
         if prompts:
             self._plan_prefills(step, prompts, pace.within_s)
         if not step.sequences:
@@ -80,7 +112,36 @@ class Scheduler(Admission):
         self._steps += 1
         self.in_flight.append(step)
         pacer.launched(pace, step.plan.work)
+        if self.speculator:
+            self.speculator.launched(step.plan.work)
         return step
+
+    def _release(self, sequence: Sequence) -> None:
+        super()._release(sequence)
+        if self.speculator:
+            self.speculator.drafter.forget(sequence)
+
+    def _drafts(
+        self, decodes: list[Sequence], work: StepWork, pace: Pace
+    ) -> dict[Sequence, list[int]] | None:
+        """None if the step must wait for them. They take only blocks that nothing else needs."""
+        if not (self.speculator and decodes):
+            return {}
+        early = bool(self.in_flight)
+        drafts = self.speculator.drafts(decodes, work, self.budget, pace.slowdown, early)
+        if not drafts:
+            return drafts
+        paged, bounded = self._headroom()
+        for sequence, tokens in drafts.items():
+            while tokens:
+                stop = sequence.scheduled + 1 + len(tokens)
+                more = max(0, -(-stop // self.block_size) - len(sequence.blocks))
+                more_bounded = sequence.bounded.lacking(stop) if sequence.bounded else 0
+                if more <= max(0, paged) and more_bounded <= max(0, bounded):
+                    paged, bounded = paged - more, bounded - more_bounded
+                    break
+                tokens.pop()
+        return {sequence: tokens for sequence, tokens in drafts.items() if tokens}
 
     def _schedulable_decodes(self) -> list[Sequence] | None:
         """The decodes of this step, or None if they must wait for the steps in flight."""
@@ -168,6 +229,31 @@ class Scheduler(Admission):
             sequence.last_step = self._steps
             sequence.samples_in_flight += 1
 
+    def _plan_verify(self, step: Step, sequence: Sequence, drafts: list[int]) -> None:
+        """Until it is settled, it counts as a decode."""
+        plan, start, first = step.plan, sequence.scheduled, len(step.plan.tokens)
+        count = 1 + len(drafts)
+        while len(sequence.blocks) * self.block_size < start + count:
+            plan.table_writes.append((sequence.row, len(sequence.blocks), self.pool.allocate()))
+            sequence.blocks.append(plan.table_writes[-1][-1])
+        self._add_entry(step, sequence, [sequence.output[-1], *drafts])
+        plan.num_verifies += 1
+        plan.work = plan.work.with_drafts(start, len(drafts))
+        step.verifies[sequence] = Verify(range(first, first + count), drafts)
+        sequence.scheduled += 1
+        sequence.last_step = self._steps
+        sequence.samples_in_flight += 1
+
+    def _add_entry(self, step: Step, sequence: Sequence, tokens: list[int]) -> None:
+        plan, start = step.plan, sequence.scheduled
+        if sequence.bounded is not None:
+            sequence.bounded.plan(plan, start, start + len(tokens))
+        step.sequences.append(sequence)
+        plan.rows.append(sequence.row)
+        plan.starts.append(start)
+        plan.counts.append(len(tokens))
+        plan.tokens += tokens
+
     def _prompts(self) -> list[Sequence]:
         """The sequences that this step could prefill, as far as their hooks allow."""
         begun = [s for s in self.running if not s.decoding and s.scheduled < s.length]
@@ -213,13 +299,7 @@ class Scheduler(Admission):
         end = start + count
         if sequence.row < 0:
             self._assign_row(step, sequence)
-        if sequence.bounded is not None:
-            sequence.bounded.plan(plan, start, end)
-        step.sequences.append(sequence)
-        plan.rows.append(sequence.row)
-        plan.starts.append(start)
-        plan.counts.append(count)
-        plan.tokens += sequence.tokens(start, end)
+        self._add_entry(step, sequence, sequence.tokens(start, end))
         sequence.scheduled = end
         sampled = end == sequence.length < sequence.stop_at
         plan.work = plan.work.with_chunk(start, count, sampled)

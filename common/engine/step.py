@@ -7,6 +7,7 @@ from typing import Protocol
 from kvrelay.common.protocol.request import Logprobs, Sampling
 from kvrelay.common.protocol.step_times import StepWork
 
+STEPS_IN_FLIGHT = 2
 FED_FORWARD = -1  # in place of a token: the one last sampled in this row, still on the device
 
 
@@ -64,7 +65,7 @@ class StepPlan:
 
 @dataclass(slots=True)
 class StepResult:
-    """Samples are numbered in order: the decodes, each token of the verifies, the sampled chunks."""
+    """Samples are in the order of the decodes, the verifies' tokens and the sampled chunks."""
 
     tokens: list[int]
     logprobs: dict[int, Logprobs] = field(default_factory=dict)  # by sample, where asked for

@@ -20,6 +20,15 @@ RIDGE = 0.05
 _Array = NDArray[np.float64]
 
 
+def size_class(tokens: int) -> int:
+    """The next of 1, 2, 3, 4, 6, 8, 12, ... 48, 64 and the larger powers of two.
+
+    Small steps have finer classes, since the curve bends there from memory's limit to arithmetic's.
+    """
+    power = 1 << (tokens - 1).bit_length()
+    return 3 * power // 4 if tokens <= 3 * power // 4 <= 48 else power
+
+
 @dataclass(slots=True)
 class _Kind:
     """The means of steps that are alike. The model is linear, so a mean stands for its steps."""
@@ -49,7 +58,7 @@ class StepFit:
         tokens, samples = work.decodes + work.prompt_tokens, work.decodes + work.sampled_chunks
         key = (
             threads,
-            (tokens - 1).bit_length(),
+            size_class(tokens),
             (samples.bit_length() + 1) // 2,
             (work.context_tokens >> 7).bit_length(),
             (work.attention_pairs >> 10).bit_length(),
@@ -81,8 +90,9 @@ class StepFit:
     def _fit(self) -> StepTimes:
         """Least squares on relative errors. The slowdowns improve a little with each fit."""
         kinds = list(self._kinds.values())
-        points = [1 << i for i in range((self._most_tokens - 1).bit_length())]
-        points.append(self._most_tokens)
+        powers = (1 << i for i in range(self._most_tokens.bit_length()))
+        sizes = {*powers, *(size for _, size, *_ in self._kinds)}
+        points = sorted({min(size, self._most_tokens) for size in sizes})
         terms = _terms(kinds, points)
         slowdowns = {kind.threads: self._slowdown(kind.threads) for kind in kinds}
         seconds = np.array([kind.seconds / slowdowns[kind.threads] for kind in kinds])

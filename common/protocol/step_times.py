@@ -13,10 +13,10 @@ Seconds = Annotated[float, Meta(ge=0)]
 class StepWork(NamedTuple):
     """What a step's time depends on."""
 
-    decodes: int = 0
+    decodes: int = 0  # with each draft token that is verified
     context_tokens: int = 0  # that the decodes attend to, summed
     prompt_tokens: int = 0
-    attention_pairs: int = 0  # of a prompt token and a key
+    attention_pairs: int = 0  # of a prompt or draft token and a key
     sampled_chunks: int = 0
 
     def with_chunk(self, start: int, count: int, sampled: bool) -> "StepWork":
@@ -27,6 +27,11 @@ class StepWork(NamedTuple):
             self.attention_pairs + count * start + count * (count + 1) // 2,
             self.sampled_chunks + sampled,
         )
+
+    def with_drafts(self, context: int, count: int) -> "StepWork":
+        """They attend to KV that their sequence's decode reads anyway."""
+        pairs = self.attention_pairs + count * context
+        return self._replace(decodes=self.decodes + count, attention_pairs=pairs)
 
 
 class StepTimes(Struct, frozen=True, kw_only=True):

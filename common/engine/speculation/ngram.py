@@ -1,0 +1,163 @@
+"""Drafts what followed an earlier occurrence of a sequence's last tokens."""
+
+from bisect import bisect_right
+from collections.abc import Iterator
+
+import numpy as np
+
+from kvrelay.common.engine.sequence import Sequence
+from kvrelay.common.engine.speculation.acceptance import Acceptance
+from kvrelay.common.engine.speculation.costs import DraftBudget
+from kvrelay.common.engine.speculation.drafter import Draft, Drafter
+
+# A draft token's grade is the length of the match that leads up to it.
+_GRADE_STARTS = (2, 3, 4, 6, 10, 20)
+_PRIORS = (0.15, 0.25, 0.35, 0.5, 0.65, 0.8, 0.9)
+
+# What one step indexes, so that neither a long prompt nor a resumed output holds streams up.
+STEP_PROMPT_TOKENS = 16384
+STEP_BACKLOG_TOKENS = 128
+_MOST_SIZES = 4  # of the n-grams that are indexed
+_SLOTS_PER_NGRAM = 4
+
+# Waiting for a step's tokens idles the device for about this long, which a long step can afford.
+_STALL_S, _STREAM_STALL_S, _STALL_SHARE = 5e-4, 2e-5, 0.02
+
+_MULTIPLIER, _MASK = 0x9E3779B97F4A7C15, (1 << 64) - 1
+
+
+class PromptIndex:
+    """Where each n-gram of a prompt last ends, by its hash. A job's choices share one.
+
+    A collision overwrites, and so costs a match at that token, which the next token can find.
+    """
+
+    def __init__(self, prompt: list[int], sizes: list[int]) -> None:
+        self._prompt, self._sizes = prompt, sizes
+        bits = (_SLOTS_PER_NGRAM * len(sizes) * len(prompt)).bit_length()
+        self._shift = 64 - bits
+        self._ends = np.zeros(1 << bits, np.int32)
+        self.left = len(prompt)  # tokens still to index
+
+    def extend(self, most: int) -> int:
+        """Index up to so many more tokens, and return how many."""
+        count, longest = min(most, self.left), self._sizes[-1]
+        start = len(self._prompt) - self.left
+        before = min(start, longest)
+        tokens = np.zeros(longest + count, np.uint64)
+        tokens[longest - before :] = self._prompt[start - before : start + count]
+        hashes, ends = np.zeros(count, np.uint64), np.arange(start + 1, start + count + 1)
+        for size in range(1, longest + 1):
+            hashes += tokens[longest + 1 - size :][:count] + np.uint64(1)
+            hashes *= np.uint64(_MULTIPLIER)
+            if size in self._sizes:
+                self._ends[hashes >> np.uint64(self._shift)] = ends
+        self.left -= count
+        return count
+
+    def end_of(self, key: int) -> int:
+        """0, or a position at which the n-gram may end."""
+        return int(self._ends[key >> self._shift])
+
+
+class Lookup:
+    """Follows one sequence: the `matched` tokens before `source` equal the last that it has read.
+
+    It scores its guess at every token, so its rates stay current when nothing is verified.
+    """
+
+    def __init__(
+        self, sequence: Sequence, prompt: PromptIndex, sizes: list[int], rates: Acceptance
+    ) -> None:
+        self.prompt = prompt
+        self._sequence, self._sizes, self._rates = sequence, sizes, rates
+        self._ends: dict[int, int] = {}  # as the prompt's index, for n-grams that end after it
+        self._read = sequence.prompt_len
+        self._source = self._matched = 0
+
+    def catch_up(self, most: int) -> bool:
+        """Read up to so many tokens of new output. True if that is all of it."""
+        for token in self._sequence.tokens(self._read, self._read + most):
+            if self._matched:
+                right = self._sequence.tokens(self._source, self._source + 1) == [token]
+                self._rates.record(bisect_right(_GRADE_STARTS, self._matched), right)
+                self._source, self._matched = self._source + 1, (self._matched + 1) * right
+            self._read += 1
+            self._look_up()
+        return self._read == self._sequence.length
+
+    def draft(self, most: int) -> Draft:
+        draft, chance = Draft([], []), 1.0
+        # A match that runs into the sequence's end is a loop, which is taken to go on.
+        following = self._sequence.tokens(self._source, self._source + most)
+        for place in range(most if self._matched else 0):
+            if (token := following[place % len(following)]) in self._sequence.stop_ids:
+                break
+            chance *= self._rates.chance(bisect_right(_GRADE_STARTS, self._matched + place))
+            draft.tokens.append(token)
+            draft.chances.append(chance)
+        return draft
+
+    def _look_up(self) -> None:
+        """Index the n-grams that end here, and move to a longer match if there is one."""
+        end = self._read
+        last = self._tokens_before(end)
+        for size, key in reversed(list(self._keys(last))):
+            if size > self._matched and (source := self._ends.get(key) or self.prompt.end_of(key)):
+                matched = _common_start(last, self._tokens_before(source))
+                if matched >= size:
+                    self._source, self._matched = source, matched
+            self._ends[key] = end
+
+    def _tokens_before(self, end: int) -> list[int]:
+        """Nearest first, as many as tell the grades apart."""
+        reach = max(self._sizes[-1], _GRADE_STARTS[-1])
+        return self._sequence.tokens(max(0, end - reach), end)[::-1]
+
+    def _keys(self, last: list[int]) -> Iterator[tuple[int, int]]:
+        key = 0
+        for size, token in enumerate(last[: self._sizes[-1]], 1):
+            key = (key + token + 1) * _MULTIPLIER & _MASK
+            if size in self._sizes:
+                yield size, key
+
+
+def _common_start(first: list[int], second: list[int]) -> int:
+    differs = (place for place, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differs, min(len(first), len(second)))
+
+
+class NgramDrafter(Drafter):
+    def __init__(self, min_ngram: int, max_ngram: int) -> None:
+        spread = np.linspace(min_ngram, max_ngram, _MOST_SIZES)
+        self._sizes = sorted({round(size) for size in spread.tolist()})
+        self._rates = Acceptance(_PRIORS)
+        self._lookups: dict[Sequence, Lookup] = {}
+
+    def expects_drafts(self, budget: DraftBudget) -> bool:
+        """In a short step, only if the tokens so far have a match that would pay."""
+        if _STALL_S + budget.streams * _STREAM_STALL_S < _STALL_SHARE * budget.plain_s:
+            return True
+        drafts = self.propose(budget)
+        return bool(budget.choose({s: draft.chances for s, draft in drafts.items()}).counts)
+
+    def propose(self, budget: DraftBudget) -> dict[Sequence, Draft]:
+        drafts, prompt_tokens = {}, STEP_PROMPT_TOKENS
+        backlog = 1 + STEP_BACKLOG_TOKENS // len(budget.rooms)
+        for sequence, room in budget.rooms.items():
+            lookup = self._lookups.get(sequence) or self._start(sequence)
+            if lookup.prompt.left and prompt_tokens:
+                prompt_tokens -= lookup.prompt.extend(prompt_tokens)
+            if not lookup.prompt.left and lookup.catch_up(1 + room + backlog):
+                drafts[sequence] = lookup.draft(room)
+        return drafts
+
+    def forget(self, sequence: Sequence) -> None:
+        self._lookups.pop(sequence, None)
+
+    def _start(self, sequence: Sequence) -> Lookup:
+        siblings = (self._lookups.get(choice) for choice in sequence.family.choices.values())
+        prompt = next((lookup.prompt for lookup in siblings if lookup), None)
+        prompt = prompt or PromptIndex(sequence.job.prompt, self._sizes)
+        self._lookups[sequence] = Lookup(sequence, prompt, self._sizes, self._rates.for_sequence())
+        return self._lookups[sequence]

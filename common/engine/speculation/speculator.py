@@ -1,0 +1,103 @@
+"""Decides for each step of decodes which drafts it verifies."""
+
+import math
+
+from kvrelay.common.config import Budget, Speculation
+from kvrelay.common.engine.pacer import Pacer
+from kvrelay.common.engine.sequence import Sequence
+from kvrelay.common.engine.speculation.costs import (
+    LEAST_SPEEDUP,
+    DraftBudget,
+    Trials,
+    step_seconds,
+)
+from kvrelay.common.engine.speculation.draft_cache import DraftDevice
+from kvrelay.common.engine.speculation.draft_model import ModelDrafter
+from kvrelay.common.engine.speculation.drafter import Drafter
+from kvrelay.common.engine.speculation.ngram import NgramDrafter
+from kvrelay.common.protocol.step_times import StepWork
+
+
+class Speculator:
+    def __init__(
+        self, settings: Speculation, max_samples: int, pacer: Pacer, drafter: Drafter
+    ) -> None:
+        self.drafter = drafter
+        self._settings = settings
+        self._max_samples = max_samples
+        self._pacer = pacer
+        self._trials = Trials()
+        self._step = 0
+
+    def drafts(
+        self, decodes: list[Sequence], work: StepWork, limits: Budget, slowdown: float, early: bool
+    ) -> dict[Sequence, list[int]] | None:
+        """The draft tokens for the next step, or None if it must wait for them.
+
+        early: a step is in flight. Drafts follow its tokens, so with drafts the two cannot overlap.
+        """
+        if (budget := self._budget(decodes, work, limits, slowdown)) is None:
+            return {}
+        if early:
+            return None if self.drafter.expects_drafts(budget) else {}
+        if (drafts := self.drafter.propose(budget)) is None:
+            return None
+        counts = budget.choose({s: draft.chances for s, draft in drafts.items()}).counts
+        return {sequence: drafts[sequence].tokens[:count] for sequence, count in counts.items()}
+
+    def launched(self, work: StepWork) -> None:
+        self._step += 1
+        if not work.prompt_tokens:
+            self._trials.note(work.decodes, self._step)
+
+    def forget_prefixes(self) -> None:
+        self.drafter.forget_prefixes()
+
+    def _budget(
+        self, decodes: list[Sequence], work: StepWork, limits: Budget, slowdown: float
+    ) -> DraftBudget | None:
+        """None if the load leaves no room for drafts, even for ones that were sure to be right."""
+        settings, times, streams = self._settings, self._pacer.step_times, len(decodes)
+        most = min(self._max_samples, limits.max_num_batched_tokens) - streams
+        most = min(most, streams * settings.max_drafts)
+        if most <= 0 or streams > (settings.max_streams or streams):
+            return None
+        seconds, plain_s = None, slowdown * times.seconds(work) if times else math.inf
+        if settings.adaptive:
+            if times is None:
+                return None
+            seconds = slowdown * step_seconds(times, self._trials, self._step, work, streams + most)
+            at_best = max((1 + count / streams) / time_s for count, time_s in enumerate(seconds))
+            if at_best * plain_s < LEAST_SPEEDUP:
+                return None
+        # The last sample of a verify may be the last token that the sequence gets here.
+        rooms = {
+            sequence: room
+            for sequence in decodes
+            if (room := min(settings.max_drafts, sequence.stop_at - sequence.scheduled - 2)) > 0
+            and _takes_drafts(sequence)
+        }
+        gap_s = self._pacer.allowed_s(limits, work, slowdown)
+        return (
+            DraftBudget(self._step, streams, rooms, most, seconds, plain_s, gap_s)
+            if rooms
+            else None
+        )
+
+
+def _takes_drafts(sequence: Sequence) -> bool:
+    """Its first token here is never held up, and a costly grammar gets no more masks to make."""
+    matcher = sequence.matcher
+    quick = matcher is None or (matcher.account.cheap and not sequence.mask_late)
+    return quick and sequence.row >= 0 and bool(sequence.output)
+
+
+def make_speculator(
+    settings: Speculation, max_samples: int, pacer: Pacer, draft_device: DraftDevice | None
+) -> Speculator:
+    drafter: Drafter
+    if draft_device is None:
+        drafter = NgramDrafter(settings.min_ngram, settings.max_ngram)
+    else:
+        drafter = ModelDrafter(draft_device, pacer.clock)
+    return Speculator(settings, max_samples, pacer, drafter)
