@@ -98,8 +98,11 @@ class Generation(Protocol):
         Raises Unavailable or Rejected, after the tokens that came before the failure.
         """
 
-    def stop(self, index: int) -> None:
-        """End one choice, as a stop string does. That choice gives no further delta."""
+    def stop(self, index: int, length: int | None = None) -> None:
+        """End one choice, as a stop string does. That choice gives no further delta.
+
+        `length` is the number of tokens in its answer. Any that came after those no longer count.
+        """
 
     def close(self) -> None:
         """Free everything, on the workers too. Safe to repeat."""

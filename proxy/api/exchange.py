@@ -90,7 +90,7 @@ class Exchange:
 
     def held_bytes(self) -> int:
         generated = self._generation.generated
-        unsent = generated if self._keeps_answer else generated - self._sent_tokens
+        unsent = generated if self._keeps_answer else max(0, generated - self._sent_tokens)
         return generated * footprint.TOKEN_BYTES + unsent * self._unsent_token_bytes
 
     async def stream(self, send: Send) -> None:
@@ -179,7 +179,7 @@ class Exchange:
         """End the choices that met a stop string. Only the event loop may call the backend."""
         for piece in pieces:
             if isinstance(piece.stop_reason, str):
-                self._generation.stop(piece.index)
+                self._generation.stop(piece.index, self._readers[piece.index].length)
                 self._stopped.add(piece.index)
         return pieces
 

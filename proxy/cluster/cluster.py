@@ -11,6 +11,7 @@ from kvrelay.common.config import ClusterConfig, Role
 from kvrelay.common.protocol import messages as m
 from kvrelay.proxy.cluster.attempt import Phase
 from kvrelay.proxy.cluster.dispatcher import Cause, Dispatcher
+from kvrelay.proxy.cluster.drafts import DraftCounts
 from kvrelay.proxy.cluster.links import LinkHandle, LinkTable
 from kvrelay.proxy.cluster.rebalance import Rebalancer
 from kvrelay.proxy.cluster.router import Router
@@ -62,6 +63,7 @@ class Cluster:
         self.formats: dict[str, str] | None = None  # of calls and reasoning, only to describe them
         self.awaiting_workers = 0  # requests that cannot be checked or admitted until one is ready
         self.counters = Counter(dict.fromkeys(COUNTERS, 0))
+        self.draft_counts = DraftCounts()  # of past and present workers, from when each joined
         # From a random start, so that no id repeats one that an earlier proxy gave a worker.
         ids = itertools.count(secrets.randbits(60))
         self.workers = WorkerRegistry(config.model)
@@ -104,6 +106,9 @@ class Cluster:
             case m.Granted() | m.Prefilled() | m.Revoked() | m.Failed():
                 self.dispatcher.on_job_message(message)
             case m.Heartbeat(stats, ping):
+                self.draft_counts += DraftCounts.between(worker.stats, stats)
+                if worker.speculates:
+                    worker.recent_drafts.add(worker.stats, stats)
                 worker.stats, worker.last_ping = stats, max(ping, worker.last_ping)
                 worker.stats_at_s = self._clock()
             case m.Draining():
@@ -176,6 +181,7 @@ class Cluster:
             "requests_open": self.dispatcher.admitted,
             "requests_unrouted": self.dispatcher.queued,
             "counters": dict(self.counters),
+            **({"speculation": self.draft_counts.describe()} if self.workers.max_drafts else {}),
         }
 
     def _register(self, peer: bytes, message: m.ToProxy) -> None:

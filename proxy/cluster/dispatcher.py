@@ -106,19 +106,21 @@ class Dispatcher:
 
     def on_tokens(self, tokens: list[Token]) -> None:
         attempts, now_s = self.attempts, self._clock()
-        first_tokens, gaps_s = 0, []
+        count, gaps_s = 0, []
+        advanced: set[Choice] = set()  # a step's tokens for one choice come after a single gap
         for token in tokens:
             if (attempt := attempts.get(token.job)) is None:
                 continue
             choice = attempt.choices.get(token.choice)
             if choice is None or token.position != len(choice.tokens):
                 continue
-            if token.position:
+            if token.position and choice not in advanced:
+                advanced.add(choice)
                 gaps_s.append(now_s - choice.last_token_s)
                 if token.position == 1:
                     self.meter.second_token(gaps_s[-1])
-            elif token.token != NO_TOKEN:
-                first_tokens += 1
+            if token.token != NO_TOKEN:
+                count += 1
                 if not choice.prompt_state.has_first_token:
                     choice.prompt_state.has_first_token = True
                     self.meter.first_token(now_s - choice.prompt_state.arrived_s)
@@ -126,7 +128,7 @@ class Dispatcher:
             choice.generation.add(choice, token)
             if choice.ended:
                 self._drop(attempt, choice)
-        self.meter.tokens(first_tokens + len(gaps_s), gaps_s)
+        self.meter.tokens(count, gaps_s)
         for attempt in [a for a in self._on_probation if a.progress >= CLEARING_TOKENS]:
             self._leave_probation(attempt)
 

@@ -2,8 +2,10 @@
 
 import math
 from dataclasses import dataclass
+from operator import attrgetter
 
 from kvrelay.common.protocol.step_times import StepTimes, StepWork
+from kvrelay.proxy.cluster.drafts import RecentDrafts
 from kvrelay.proxy.cluster.workers import WorkerHandle
 
 # A worker that has done less of some work than this fraction of what a like worker has done is
@@ -24,6 +26,7 @@ class _Rates:
     chunk_s: float
     streams_step_s: float  # of a step that prefills within the gap target
     stretch: float  # how many times as long prefill takes in such steps
+    drafts: RecentDrafts
 
 
 class Estimates:
@@ -56,7 +59,10 @@ class Estimates:
         beside = max(1, prefill.largest_chunk(streams, 0, chunk, within_s))
         step_s = prefill.seconds(streams._replace(prompt_tokens=beside))
         stretch = max(1.0, step_s / beside * chunk / chunk_s) if chunk_s else 1.0
-        self._rates = _Rates(worker.stats_at_s, prefill, decode, chunk, chunk_s, step_s, stretch)
+        self._rates = _Rates(
+            worker.stats_at_s, prefill, decode, chunk, chunk_s, step_s, stretch,
+            _drafts(worker, alike),
+        )  # fmt: skip
         self._known = True
         return True
 
@@ -78,14 +84,15 @@ class Estimates:
             queue_s = stretch * self.prefill_s(queued)
             queue_s -= min(now_s - worker.prefill_began_s, MOST_LOAD * queue_s)
         elif worker.sequences:
-            queue_s = self._decode_step_s(0, 0)  # the steps that are planned already
+            queue_s = rates.decode.seconds(self._streams(0, 0))  # the steps planned already
         return queue_s + stretch * self.prefill_s(work)
 
     def gap_s(self, context: int, now_s: float) -> float:
-        """The mean gap of one more stream, with the prefill that the worker has had of late."""
-        step_s = self._decode_step_s(1, context)
+        """One more stream's time for a token, with the worker's prefill and drafts of late."""
+        rates = self._rates
+        token_s = rates.drafts.token_s(rates.decode, self._streams(1, context))
         load = min(self._faded_load_s(now_s) / self._horizon_s, MOST_LOAD)
-        return min(step_s / (1 - load), max(step_s, self._rates.streams_step_s))
+        return min(token_s / (1 - load), max(token_s, rates.streams_step_s))
 
     def add_prefill(self, work: StepWork, now_s: float) -> None:
         self._load_s = self._faded_load_s(now_s) + self.prefill_s(work)
@@ -98,14 +105,20 @@ class Estimates:
     def _faded_load_s(self, now_s: float) -> float:
         return self._load_s * math.exp((self._load_at_s - now_s) / self._horizon_s)
 
-    def _decode_step_s(self, more_streams: int, more_context: int) -> float:
+    def _streams(self, more_streams: int, more_context: int) -> StepWork:
         worker = self._worker
-        work = StepWork(worker.sequences + more_streams, worker.context_tokens + more_context)
-        return self._rates.decode.seconds(work)
+        return StepWork(worker.sequences + more_streams, worker.context_tokens + more_context)
 
 
 def _kind(worker: WorkerHandle) -> tuple[str, int, int]:
     return worker.hardware.processor, worker.hardware.threads, worker.hardware.parallel_size
+
+
+def _drafts(worker: WorkerHandle, alike: list[WorkerHandle]) -> RecentDrafts:
+    """Until a worker has decoded, it is taken to do as well as one that drafts in the same way."""
+    way = attrgetter("hardware.speculative_method", "hardware.drafter", "hardware.max_drafts")
+    known = (w for w in (worker, *alike) if w.recent_drafts.known and way(w) == way(worker))
+    return next(known, worker).recent_drafts
 
 
 def _model(worker: WorkerHandle, alike: list[WorkerHandle], count: str) -> StepTimes:

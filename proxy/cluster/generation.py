@@ -110,10 +110,17 @@ class ClusterGeneration:
             await self._reader
         return deltas
 
-    def stop(self, index: int) -> None:
-        if not self._closed:
-            self._unread.pop(self.choices[index], None)
-            self._end([self.choices[index]])
+    def stop(self, index: int, length: int | None = None) -> None:
+        if self._closed:
+            return
+        choice = self.choices[index]
+        self._unread.pop(choice, None)
+        self._end([choice])
+        if length is not None:
+            self.generated -= len(choice.tokens) - length
+            del choice.tokens[length:]
+        if choice.finish == "length":  # the worker reached the limit before the text was read
+            choice.finish = "stop"
 
     def close(self) -> None:
         if self._closed:

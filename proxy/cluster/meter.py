@@ -34,7 +34,10 @@ class Meter:
         """Called once for each choice. The gap is among those given to `tokens` as well."""
 
     def tokens(self, count: int, gaps_s: list[float]) -> None:
-        """Called once for each step of a worker, so that a token costs no call of its own."""
+        """Called once for each step of a worker, so that a token costs no call of its own.
+
+        A choice has one gap, however many tokens the step gave it.
+        """
 
     def ended(
         self, outcome: Outcome, total_s: float, state: EndedPrompt, choices: Sequence[EndedChoice]

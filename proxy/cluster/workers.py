@@ -13,6 +13,7 @@ from kvrelay.common.protocol import messages as m
 from kvrelay.common.protocol.fair_share import fair_slots, fair_tokens
 from kvrelay.common.protocol.request import Job
 from kvrelay.common.protocol.step_times import StepWork
+from kvrelay.proxy.cluster.drafts import DraftCounts, RecentDrafts
 from kvrelay.proxy.cluster.pools import BoundedCache
 
 MIN_SPARE_SLOTS = 4
@@ -70,6 +71,7 @@ class WorkerHandle:
     loads: dict[tuple[int, int], _Load] = field(default_factory=dict)  # by priority and request
     recent_tokens: float = 0.0  # uncached tokens routed to it, decaying with the cluster's traffic
     last_picked: int = 0
+    recent_drafts: RecentDrafts = field(default_factory=RecentDrafts)
     _ahead: dict[tuple[int, bool, int], tuple[int, int]] = field(default_factory=dict)  # a memo
 
     def send(self, message: m.Message) -> bool:
@@ -203,6 +205,10 @@ class WorkerHandle:
             return "draining"
         return "ready" if self.ready else "starting"
 
+    @property
+    def speculates(self) -> bool:
+        return bool(self.hardware.speculative_method)
+
     def describe(self) -> dict[str, Any]:
         return {
             "id": self.id,
@@ -219,6 +225,7 @@ class WorkerHandle:
             **asdict(self.hardware),
             "followers": [asdict(rank) for rank in self.hardware.followers],
             **to_builtins(self.stats, str_keys=True),
+            **({"speculation": DraftCounts.of(self.stats).describe()} if self.speculates else {}),
         }
 
 
@@ -227,6 +234,7 @@ class WorkerRegistry:
         self.by_peer: dict[bytes, WorkerHandle] = {}
         self.max_model_len = model.spec.max_positions
         self.identity: m.Identity | None = None  # that of the last worker to join
+        self.max_drafts = 0  # of any worker that has joined; 0: none of them speculated
         self._model = model
         self._lost: deque[WorkerHandle] = deque(maxlen=LOST_SHOWN)
 
@@ -275,6 +283,7 @@ class WorkerRegistry:
         if retention := self._model.spec.pools.retention:
             worker.bounded_cache = BoundedCache(retention, worker.identity.block_size)
         self.identity = worker.identity
+        self.max_drafts = max(self.max_drafts, worker.hardware.max_drafts)
         self._update_max_model_len()
 
     def remove(self, worker: WorkerHandle, now_s: float) -> None:

@@ -26,7 +26,7 @@ def statistics(report: Report, budget: MemoryBudget) -> dict[str, Any]:
     if not (report.requests_open or report.requests_waiting or tokens_per_s):
         return {}
     workers = [worker for worker in report.workers if worker.state != "lost"]
-    figures = {
+    figures: dict[str, Any] = {
         "requests_open": report.requests_open,
         "running": report.requests_running,
         "waiting": report.requests_waiting,
@@ -34,6 +34,8 @@ def statistics(report: Report, budget: MemoryBudget) -> dict[str, Any]:
         "prompt_tokens_per_s": report.prompt_tokens_per_s,
         "output_tokens_per_s": report.output_tokens_per_s,
         "cached_share": report.cached_share,
+        "draft_acceptance": report.speculation and report.speculation.acceptance,
+        "tokens_per_step": report.speculation and report.speculation.tokens_per_step,
         "kv_usage": max((w.fullest_pool_held for w in workers), default=None),
         "ttft_p50_ms": report.ttft.p50_ms,
         "ttft_p99_ms": report.ttft.p99_ms,

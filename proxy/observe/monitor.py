@@ -76,6 +76,7 @@ class Monitor(Tally):
             disaggregate=cluster.config.disaggregate,
             prefilled_on_decode=window.counted("prefilled_on_decode"),
             kept_on_prefill=window.counted("kept_on_prefill"),
+            speculation=window.speculation(),
             requests_open=cluster.dispatcher.admitted,
             requests_running=now.occupancy.running,
             requests_waiting=now.occupancy.waiting,

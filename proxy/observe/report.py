@@ -41,6 +41,20 @@ class Phases(Struct, kw_only=True):
     decode: float = 0.0
 
 
+class SpeculationReport(Struct, kw_only=True):
+    """Over the window."""
+
+    acceptance: float | None  # the fraction of draft tokens that were accepted
+    tokens_per_step: float | None  # for a stream, over its steps with drafts and without
+
+
+class WorkerSpeculation(SpeculationReport, kw_only=True):
+    method: str
+    drafter: str  # the draft model's name, if it has one
+    max_drafts: int
+    drafter_busy: float  # the fraction of the time in the draft model's steps
+
+
 class WorkerReport(Struct, kw_only=True):
     id: str
     role: Role
@@ -77,6 +91,7 @@ class WorkerReport(Struct, kw_only=True):
     flops_per_s: float
     memory_bytes_per_s: float
     preemptions: int
+    speculation: WorkerSpeculation | None = None  # None if it drafts nothing
 
     @property
     def fullest_pool_held(self) -> float:
@@ -138,3 +153,4 @@ class Report(Struct, kw_only=True):
     # Attempts in the window that `auto` kept on one worker.
     prefilled_on_decode: int = 0
     kept_on_prefill: int = 0
+    speculation: SpeculationReport | None = None  # of all workers; None if none speculates

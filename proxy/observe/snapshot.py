@@ -9,6 +9,7 @@ from kvrelay.common.config import Role
 from kvrelay.common.protocol.messages import Stats
 from kvrelay.proxy.cluster.attempt import Attempt, Phase
 from kvrelay.proxy.cluster.cluster import Cluster
+from kvrelay.proxy.cluster.drafts import DraftCounts
 from kvrelay.proxy.cluster.workers import WorkerHandle
 from kvrelay.proxy.observe.load import SATURATED, streams_dominate
 from kvrelay.proxy.observe.occupancy import GRANT_GRACE_S, Occupancy
@@ -71,6 +72,7 @@ class Snapshot:
     behind_streams: float  # requests that wait for slots or blocks that streams hold
     usage: Usage
     counters: dict[str, int]
+    draft_counts: DraftCounts
     ttft: tuple[int, ...]
     itl: tuple[int, ...]
     second_gap: tuple[int, ...]
@@ -114,6 +116,7 @@ class Snapshot:
             ),
             usage=usage,
             counters=dict(cluster.counters),
+            draft_counts=cluster.draft_counts,
             ttft=tuple(tally.ttft.counts),
             itl=tuple(tally.itl.counts),
             second_gap=tuple(tally.second_gap.counts),

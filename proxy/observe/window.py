@@ -7,12 +7,21 @@ from statistics import fmean
 from kvrelay.common.protocol.messages import Stats
 from kvrelay.common.protocol.step_times import StepTimes, StepWork
 from kvrelay.proxy.cluster.cluster import Cluster
+from kvrelay.proxy.cluster.drafts import DraftCounts
 from kvrelay.proxy.cluster.links import LinkHandle
 from kvrelay.proxy.cluster.pools import fullest_pool
 from kvrelay.proxy.cluster.workers import WorkerHandle
 from kvrelay.proxy.observe.histogram import quantile_s
 from kvrelay.proxy.observe.load import Absences, ClusterLoad, WorkerLoad
-from kvrelay.proxy.observe.report import Latency, LinkReport, Phases, ProxyReport, WorkerReport
+from kvrelay.proxy.observe.report import (
+    Latency,
+    LinkReport,
+    Phases,
+    ProxyReport,
+    SpeculationReport,
+    WorkerReport,
+    WorkerSpeculation,
+)
 from kvrelay.proxy.observe.snapshot import Snapshot, WorkerSnapshot
 from kvrelay.proxy.observe.work import Work
 
@@ -30,9 +39,14 @@ def latency(before: Sequence[int], after: Sequence[int]) -> Latency:
 
 
 def decode_step_s(before: Stats, after: Stats) -> float | None:
-    """The mean time of a step between two heartbeats, if the steps only decoded."""
+    """The mean time of a step between two heartbeats, if the steps only decoded.
+
+    Drafts lengthen a step whatever the batch's size, so steps that had any do not compare.
+    """
     steps = after.steps - before.steps
     if steps < _MIN_STEPS or after.tokens_prefilled != before.tokens_prefilled:
+        return None
+    if after.draft_tokens != before.draft_tokens or after.drafter_s != before.drafter_s:
         return None
     return (after.busy_s - before.busy_s) / steps or None
 
@@ -50,8 +64,8 @@ def _busy(beats: Sequence[WorkerSnapshot]) -> float:
 
 
 def _modelled_slowdown(before: Stats, after: Stats) -> float:
-    """How much longer its mean batch takes than one stream, on all its threads."""
-    steps, decoded = after.steps - before.steps, after.tokens_decoded - before.tokens_decoded
+    """How much longer its mean batch takes than one stream, on all its threads, without drafts."""
+    steps, decoded = after.steps - before.steps, DraftCounts.between(before, after).stream_steps
     if after.step_times is None or not after.step_times.lone_decode_s or not decoded or not steps:
         return 1.0
     work = StepWork(max(1, round(decoded / steps)))
@@ -64,6 +78,18 @@ def _prompt_token_s(model: StepTimes) -> float:
     """What a token adds to a step, in the largest step measured, without its attention."""
     extra_tokens = model.tokens[-1] - model.tokens[0]
     return (model.layers_s[-1] - model.layers_s[0]) / extra_tokens if extra_tokens else 0.0
+
+
+def _speculation(worker: WorkerHandle, before: Stats, per_s: float) -> WorkerSpeculation:
+    hardware, counts = worker.hardware, DraftCounts.between(before, worker.stats)
+    return WorkerSpeculation(
+        method=hardware.speculative_method,
+        drafter=hardware.drafter,
+        max_drafts=hardware.max_drafts,
+        acceptance=counts.acceptance,
+        tokens_per_step=counts.tokens_per_step,
+        drafter_busy=min(1.0, (worker.stats.drafter_s - before.drafter_s) * per_s),
+    )
 
 
 def _misses_target(stats: Stats) -> bool:
@@ -100,6 +126,12 @@ class Window:
             host_cores=after.cores,
             host_cores_used=self.rate(after.host_cpu_s - before.host_cpu_s),
         )
+
+    def speculation(self) -> SpeculationReport | None:
+        if not any(worker.speculates for worker in self._cluster.workers.all()):
+            return None
+        gain = self.last.draft_counts - self.first.draft_counts
+        return SpeculationReport(acceptance=gain.acceptance, tokens_per_step=gain.tokens_per_step)
 
     def phases(self) -> Phases:
         return Phases(
@@ -179,6 +211,7 @@ class Window:
             flops_per_s=work.flops * per_s,
             memory_bytes_per_s=work.memory_bytes * per_s,
             preemptions=stats.preemptions - before.preemptions,
+            speculation=_speculation(worker, before, per_s) if worker.speculates else None,
         )
 
     def link(self, link: LinkHandle) -> LinkReport:

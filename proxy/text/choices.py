@@ -97,6 +97,11 @@ class ChoiceReader:
         self._count = 0
         self._chars = 0
 
+    @property
+    def length(self) -> int:
+        """The tokens read so far, without any after a stop string."""
+        return self._count
+
     def read(self, delta: Delta) -> Piece:
         piece = Piece(
             delta.index, not self._count, "", delta.tokens, delta.logprobs, [], delta.finish

@@ -12,6 +12,7 @@ from kvrelay.cli import build_app, connection
 from kvrelay.cli import status as command
 from kvrelay.common.errors import ConfigError
 from support.cluster import until
+from support.scripted_drafts import ScriptedDrafts
 from support.simulation import STEP_TIMES, recurrent_model
 
 
@@ -72,6 +73,23 @@ def test_steps_targets_the_proxy_and_autos_choices_are_shown(serve):
         "`--target-gap-ms 5` cannot be met",
     ):
         assert text in output
+
+
+def test_speculation_is_shown_once_a_worker_speculates(serve):
+    served = serve("colocated")
+    assert "Speculation" not in status(served.url)
+    sim = served.sim
+    ngram, model = ScriptedDrafts(sim), ScriptedDrafts(sim, drafter="[red]\x1b", max_drafts=4)
+    sim.play(1)
+    model.decode(10, drafted=4, accepted=3, drafter_s=0.1)
+    sim.play(1)
+    lines = [" ".join(line.split()) for line in status(served.url, columns=140).splitlines()]
+    first = lines.index("Speculation 4.00 tokens/step, 75% accepted")
+    assert lines[first + 1 : first + 3] == [
+        f"{ngram.node.worker.id}: ngram, up to 3: no drafts",
+        rf"{model.node.worker.id}: draft_model [red]\x1b, up to 4: 4.00 tokens/step, 75% accepted, "
+        "drafter 25% busy",
+    ]
 
 
 def test_a_start_and_a_replacement_are_shown_under_a_path_prefix(serve):

@@ -37,6 +37,11 @@ function showVerdict({ verdict, ...report }) {
   setText(byId("request-rate"), figure(report.requests_per_s));
   setText(byId("output-rate"), figure(report.output_tokens_per_s));
   setText(byId("cached"), percent(report.cached_share));
+  for (const part of document.querySelectorAll(".speculation")) part.hidden = !report.speculation;
+  if (report.speculation) {
+    setText(byId("tokens-per-step"), ratio(report.speculation.tokens_per_step));
+    setText(byId("acceptance"), percent(report.speculation.acceptance));
+  }
 }
 
 function showConnection(state) {

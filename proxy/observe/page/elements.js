@@ -56,6 +56,10 @@ function duration(ms) {
   return ms < 1000 ? `${figure(ms)} ms` : `${figure(ms / 1000)} s`;
 }
 
+function ratio(value) {
+  return value === null ? "–" : value.toFixed(2);
+}
+
 function percent(fraction) {
   return fraction === null ? "–" : `${Math.round(100 * fraction)}%`;
 }

@@ -8,7 +8,7 @@ function makeCard() {
   return element(
     "article", "card",
     element("div", "top", ...spans), element("div", "pool", ...bars), element("dl", "rates"),
-    element("div", "steps"),
+    element("div", "steps"), element("div", "drafts"),
   );
 }
 
@@ -57,6 +57,16 @@ function updateCard(card, worker) {
   setFigures(part("rates"), rates);
   setText(part("steps"), describeSteps(worker));
   part("steps").classList.toggle("error", worker.misses_target);
+  setText(part("drafts"), worker.speculation ? describeDrafts(worker.speculation) : "");
+}
+
+/** How a worker drafts, and what that gained it. */
+function describeDrafts({ method, drafter, acceptance, ...own }) {
+  const parts = [`${`${method} ${drafter}`.trim()}, up to ${own.max_drafts}`];
+  if (own.tokens_per_step !== null) parts.push(`${ratio(own.tokens_per_step)} tokens/step`);
+  parts.push(acceptance === null ? "no drafts" : `${percent(acceptance)} accepted`);
+  if (drafter) parts.push(`drafter ${percent(own.drafter_busy)} busy`);
+  return parts.join(" · ");
 }
 
 /** A worker's step-time model and gap target. */

@@ -20,6 +20,7 @@ from prometheus_client.registry import Collector
 from kvrelay.common.config import Role
 from kvrelay.common.protocol.messages import Stats
 from kvrelay.proxy.cluster.cluster import Cluster
+from kvrelay.proxy.cluster.drafts import DraftCounts
 from kvrelay.proxy.observe.monitor import Monitor
 from kvrelay.proxy.observe.work import Work
 
@@ -65,8 +66,8 @@ _WORKER_GAUGES = MappingProxyType(
 _WORKER_COUNTERS = MappingProxyType(
     {
         "tokens_prefilled": "Tokens computed by prefill, with those recomputed to resume a stream.",
-        "tokens_decoded": "Tokens computed by decode steps.",
-        "tokens_sampled": "Tokens sampled.",
+        "tokens_decoded": "Tokens that decode steps gave, accepted drafts included.",
+        "tokens_sampled": "Tokens sampled, also after drafts that were rejected.",
         "kv_bytes_sent": "KV sent to other workers.",
         "kv_bytes_received": "KV received from other workers.",
         "preemptions": "Sequences and reservations that gave up their slots or KV blocks.",
@@ -74,6 +75,15 @@ _WORKER_COUNTERS = MappingProxyType(
         "kv_tokens_read": "Tokens of context read by attention, once a step.",
         "attention_pairs": "Query-key pairs computed by attention.",
         "malformed_messages": "Frames from the proxy that the worker could not use.",
+    }
+)
+_DRAFT_COUNTERS = MappingProxyType(
+    {
+        "stream_steps": "Decode steps, counted once for each stream in them, with drafts or not.",
+        "drafts": "Times that a step verified draft tokens for a stream.",
+        "draft_tokens": "Draft tokens verified.",
+        "accepted_tokens": "Draft tokens accepted.",
+        "drafter_seconds": "Of the busy time, that with a step of the draft model in flight.",
     }
 )
 _STATES = ("starting", "ready", "draining")
@@ -92,13 +102,14 @@ class KvrelaySeries(Collector):
         yield from self._requests()
         yield from self._overview()
         yield from self._workers()
+        yield from self._speculation()
         yield from self._links()
 
     def _latencies(self) -> Iterator[Metric]:
         tally = self._tally
         for name, text, histogram in (
             ("time_to_first_token", "From admission to a prompt's first token.", tally.ttft),
-            ("inter_token_latency", "Each gap between two tokens of a choice.", tally.itl),
+            ("inter_token_latency", "Each gap between two steps of a choice.", tally.itl),
             ("second_token_gap", "The first gap, with any KV hand-over in it.", tally.second_gap),
             ("request_duration", "From admission to a completed prompt's end.", tally.end_to_end),
             ("proxy_loop_lag", "How late the proxy's event loop ran a timer.", tally.loop_lag),
@@ -185,6 +196,32 @@ class KvrelaySeries(Collector):
             info.add_metric(
                 labels, {"host": hardware.host, "device": hardware.device, "kernels": kernels}
             )
+        yield info
+        yield from families.values()
+
+    def _speculation(self) -> Iterator[Metric]:
+        cluster = self._cluster
+        if not cluster.workers.max_drafts:
+            return
+        stream_steps = cluster.draft_counts.stream_steps
+        yield CounterMetricFamily(
+            "kvrelay_stream_steps", _DRAFT_COUNTERS["stream_steps"], stream_steps
+        )
+        info = InfoMetricFamily(
+            "kvrelay_worker_speculation", "How a worker drafts.", labels=_WORKER_LABELS
+        )
+        families = {
+            name: CounterMetricFamily(f"kvrelay_worker_{name}", text, labels=_WORKER_LABELS)
+            for name, text in _DRAFT_COUNTERS.items()
+        }
+        for worker in (worker for worker in cluster.workers.all() if worker.speculates):
+            hardware, labels = worker.hardware, [worker.id, worker.role]
+            way = {"method": hardware.speculative_method, "drafter": hardware.drafter}
+            info.add_metric(labels, {**way, "max_drafts": str(hardware.max_drafts)})
+            values = DraftCounts.of(worker.stats).describe()
+            values["drafter_seconds"] = worker.stats.drafter_s
+            for name, family in families.items():
+                family.add_metric(labels, values[name])
         yield info
         yield from families.values()
 

@@ -46,6 +46,7 @@ class VllmSeries(Collector):
         self._monitor.roster.update()
         yield from self._gauges()
         yield from self._counters()
+        yield from self._speculation()
         yield from self._times()
         yield from self._sizes()
         yield self._steps()
@@ -82,10 +83,31 @@ class VllmSeries(Collector):
             reasons.add_metric([*self._labels, reason], count)
         yield reasons
 
+    def _speculation(self) -> Iterator[Metric]:
+        """vLLM has these only if it speculates. Here they stay once any worker has done so."""
+        counts, positions = self._cluster.draft_counts, self._cluster.workers.max_drafts
+        if not positions:
+            return
+        for name, text, value in (
+            ("drafts", "Times that a step verified draft tokens for a stream.", counts.drafts),
+            ("draft_tokens", "Draft tokens verified.", counts.draft_tokens),
+            ("accepted_tokens", "Draft tokens accepted.", counts.accepted_tokens),
+        ):
+            yield from self._single(CounterMetricFamily, f"spec_decode_num_{name}", text, value)
+        by_position = CounterMetricFamily(
+            "vllm:spec_decode_num_accepted_tokens_per_pos",
+            "Draft tokens accepted, by their place in the draft.",
+            labels=[*_LABELS, "position"],
+        )
+        accepted = dict(enumerate(counts.accepted_by_position))
+        for position in range(positions):
+            by_position.add_metric([*self._labels, str(position)], accepted.get(position, 0))
+        yield by_position
+
     def _times(self) -> Iterator[Metric]:
         monitor, finished = self._monitor, self._monitor.finished
         yield from self._histogram(
-            "inter_token_latency_seconds", "Each gap between two tokens.", monitor.itl, GAP_BOUNDS_S
+            "inter_token_latency_seconds", "Each gap between two steps.", monitor.itl, GAP_BOUNDS_S
         )
         for name, text, histogram in (
             ("time_to_first_token", "From admission to the first token.", monitor.coarse_ttft),
@@ -94,7 +116,7 @@ class VllmSeries(Collector):
             ("request_prefill_time", "From prefill's start to the first token.", finished.prefill),
             ("request_decode_time", "From the first token to the last.", finished.decode),
             ("request_inference_time", "Prefill and decode together.", finished.inference),
-            ("request_time_per_output_token", "A choice's mean gap, or 0.", finished.tpot),
+            ("request_time_per_output_token", "A choice's time for a token, or 0.", finished.tpot),
         ):
             yield from self._histogram(f"{name}_seconds", text, histogram, histogram.bounds)
 
@@ -114,7 +136,10 @@ class VllmSeries(Collector):
         )
 
     def _steps(self) -> Metric:
-        """Heartbeats carry only totals, so this histogram has a count and a sum but one bucket."""
+        """Heartbeats carry only totals, so this histogram has a count and a sum but one bucket.
+
+        As in vLLM, the sum has the drafts that were accepted, and not those that were rejected.
+        """
         totals = self._monitor.roster.totals
         steps = HistogramMetricFamily(
             "vllm:iteration_tokens_total", "Tokens in each step of a worker.", labels=_LABELS

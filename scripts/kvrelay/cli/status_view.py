@@ -6,7 +6,7 @@ from rich.console import Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from kvrelay.proxy.observe.report import Latency, Report, WorkerReport
+from kvrelay.proxy.observe.report import Latency, Report, SpeculationReport, WorkerReport
 
 _WIDE_COLUMNS = 110
 _LINKS_LISTED = 6
@@ -107,6 +107,7 @@ def _summary(report: Report) -> Table:
         ("Second token", _quantiles(report.second_gap)),
         *_links(report),
         *_steps(report.workers),
+        *_speculation(report),
     ]
     if proxy := report.proxy:
         host = f"its host uses {proxy.host_cores_used:.1f} of {proxy.host_cores} cores"
@@ -148,6 +149,26 @@ def _steps(workers: list[WorkerReport]) -> list[tuple[str, str]]:
         if parts and worker.state != "lost":
             lines.append(f"{worker.id}: {', '.join(parts)}")
     return [("" if index else "Steps", line) for index, line in enumerate(lines)]
+
+
+def _speculation(report: Report) -> list[tuple[str, str]]:
+    """The cluster's figures, and then those of each worker that speculates."""
+    if report.speculation is None:
+        return []
+    rows = [("Speculation", _drafts(report.speculation))]
+    for worker in report.workers:
+        if (own := worker.speculation) and worker.state != "lost":
+            way = f"{own.method} {own.drafter}".strip()
+            busy = f", drafter {own.drafter_busy:.0%} busy" if own.drafter else ""
+            rows.append(("", f"{worker.id}: {way}, up to {own.max_drafts}: {_drafts(own)}{busy}"))
+    return rows
+
+
+def _drafts(figures: SpeculationReport) -> str:
+    accepted = "no drafts" if figures.acceptance is None else f"{figures.acceptance:.0%} accepted"
+    if figures.tokens_per_step is None:
+        return accepted
+    return f"{figures.tokens_per_step:.2f} tokens/step, {accepted}"
 
 
 def _quantiles(latency: Latency) -> str:

@@ -4,6 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from kvrelay.common.protocol import messages as m
+from support.scripted_drafts import ScriptedDrafts
 from support.simulation import STEP_TIMES, Simulation
 
 NODE = {
@@ -109,6 +110,26 @@ def test_short_prompts_use_both_workers_unless_the_flag_is_given(keep_short, lea
     assert least <= sim.cluster.counters["kept_on_prefill"] <= most
     assert sim.nodes[0].stats.kv_bytes_sent == 0
     finish(sim)
+
+
+@pytest.mark.parametrize(
+    ("accepted", "drafter_s", "both", "expected"),
+    [(3, 0.0, False, SPLIT), (0, 0.0, False, KEPT), (3, 9.0, False, KEPT), (3, 0.0, True, KEPT)],
+    ids=["drafts pay", "they are rejected", "the drafter is slow", "prefill could draft too"],
+)
+def test_a_stream_stays_off_the_prefill_worker_if_drafts_make_decode_faster(
+    accepted, drafter_s, both, expected
+):
+    sim = Simulation(node=NODE, disaggregate="auto", local_prefill_tokens=4)
+    ScriptedDrafts(sim, "prefill", "small") if both else sim.add("prefill")
+    decoder = ScriptedDrafts(sim, "decode", "small")
+    decoder.decode(3000, drafted=3, accepted=3 - accepted)  # long ago
+    sim.wait(0.2)
+    for _ in range(30):
+        decoder.decode(100, drafted=3, accepted=accepted, streams=4, drafter_s=drafter_s)
+        sim.wait(0.2)
+    decoder.node.handle.sequences = 4
+    assert roles_for(sim, sim.text(20)) == expected
 
 
 def test_a_busy_prefill_worker_keeps_nothing_while_decode_is_smoother():

@@ -9,6 +9,7 @@ import pytest
 from msgspec.structs import replace
 
 from kvrelay.proxy.backend import Breakdown
+from support.scripted_drafts import ScriptedDrafts
 from support.simulation import STEP_TIMES
 
 playwright = pytest.importorskip("playwright.sync_api")
@@ -124,6 +125,29 @@ def test_steps_targets_the_proxy_and_autos_choices_are_shown(page, serve):
     expect(page.locator("#suggestions code")).to_have_text("--target-gap-ms 5")
     expect(page.locator("#proxy")).to_contain_text("25% busy")
     expect(page.locator("#auto")).to_have_text("Auto: 3 prefilled on decode, 2 kept on prefill.")
+
+
+def test_speculation_is_shown_once_a_worker_speculates(page, serve):
+    served = serve("colocated")
+    page.set_viewport_size({"width": 340, "height": 800})
+    page.goto(served.url)
+    expect(page.locator(".card")).to_have_count(1)
+    expect(page.get_by_text("Tokens/step")).to_be_hidden()
+    with served.lock:
+        sim = served.sim
+        _, model = ScriptedDrafts(sim), ScriptedDrafts(sim, drafter=MARKUP, max_drafts=4)
+        sim.play(1)
+        model.decode(10, drafted=4, accepted=3, drafter_s=0.1)
+        sim.play(1)
+    expect(page.locator(".drafts")).to_have_text(
+        [
+            "",
+            "ngram, up to 3 · no drafts",
+            f"draft_model {MARKUP}, up to 4 · 4.00 tokens/step · 75% accepted · drafter 25% busy",
+        ]
+    )
+    expect(page.locator(".speculation:visible dd")).to_have_text(["4.00", "75%"])
+    assert page.evaluate("document.documentElement.scrollWidth") <= 340
 
 
 def test_the_key_is_asked_for_and_an_outage_is_shown(page, serve):

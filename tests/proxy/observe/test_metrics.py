@@ -18,6 +18,7 @@ from kvrelay.proxy.observe.work import Work
 from support.fake_device import BLOCK
 from support.models.specs import reshaped
 from support.scenes import MonitoredSimulation, Scrape
+from support.scripted_drafts import ScriptedDrafts
 from support.simulation import STEP_TIMES, TICK_S
 
 
@@ -156,7 +157,8 @@ def test_a_reservation_that_is_taken_back_is_a_reroute_and_the_help_says_so():
 
 
 def test_every_figure_of_a_worker_is_exported():
-    value = Scrape(MonitoredSimulation("colocated"))
+    ScriptedDrafts(sim := MonitoredSimulation())
+    value = Scrape(sim)
     names = {sample.name.removesuffix("_total") for sample in value.samples}
     fields = [re.sub("_s$", "_seconds", field) for field in m.Stats.__struct_fields__]
     fields[fields.index("step_times")] = "lone_step_seconds"

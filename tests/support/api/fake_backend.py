@@ -39,6 +39,7 @@ class FakeGeneration:
         self.prompts = prompts
         self.reports = [self._report(prompt, script) for prompt in prompts]
         self.stopped: list[int] = []
+        self.lengths: dict[int, int | None] = {}  # of the choices that were stopped
         self.closed = False
         self.generated = 0
         self._script = script
@@ -57,8 +58,9 @@ class FakeGeneration:
         self.generated += sum(len(delta.tokens) for delta in deltas)
         return deltas
 
-    def stop(self, index: int) -> None:
+    def stop(self, index: int, length: int | None = None) -> None:
         self.stopped.append(index)
+        self.lengths[index] = length
         self._open.pop(index, None)
 
     def close(self) -> None:
