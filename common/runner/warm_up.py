@@ -49,6 +49,11 @@ def _plans(
     worst = _plan(runner, config, _EVERYTHING, max_running - 1, budget - max_running + 1, deep)
     worst.scorings = [PromptScoring(max_running - 1, [0] * worst.counts[max_running - 1], 1)]
     yield worst
+    if config.max_drafts:
+        # Only a verify step has more rows of logits than the runner has rows.
+        most = min(config.max_samples, budget)
+        yield _verify_plan(runner, config, _EVERYTHING, most, deep)
+        yield _verify_plan(runner, config, _RANDOM, min(1 + config.max_drafts, most), deep)
     yield _plan(runner, config, _GREEDY, 0, budget, deep)
     for size in reversed(decode_sizes):
         yield _plan(runner, config, _EVERYTHING, size)
@@ -75,11 +80,13 @@ def _plan(
     decodes: int,
     chunk_tokens: int = 0,
     deep: bool = False,
+    longest_chunk: int | None = None,
 ) -> StepPlan:
-    """A dummy plan whose chunks are as long as the context allows. Rows may use the same blocks."""
+    """A dummy plan whose chunks are as long as they may be. Rows may use the same blocks."""
     context = runner.max_model_len
+    longest = min(context, longest_chunk or context)
     counts = [1] * decodes + [
-        min(context, chunk_tokens - done) for done in range(0, chunk_tokens, context)
+        min(longest, chunk_tokens - done) for done in range(0, chunk_tokens, longest)
     ]
     plan = StepPlan(num_decodes=decodes)
     for row, count in enumerate(counts[: config.max_rows]):
@@ -93,6 +100,14 @@ def _plan(
     plan.sampled_chunks = list(range(decodes, len(plan.rows)))
     if runner.bounded_blocks and (retention := config.model.spec.pools.retention):
         _add_bounded_blocks(plan, retention, runner.bounded_blocks)
+    return plan
+
+
+def _verify_plan(
+    runner: Runner, config: RunnerConfig, sampling: Sampling, tokens: int, deep: bool
+) -> StepPlan:
+    plan = _plan(runner, config, sampling, 0, tokens, deep, 1 + config.max_drafts)
+    plan.num_verifies, plan.sampled_chunks = len(plan.rows), []
     return plan
 
 
@@ -110,6 +125,8 @@ def _add_bounded_blocks(plan: StepPlan, retention: Retention, pool_blocks: int) 
 
 def _run(runner: Runner, config: RunnerConfig, plan: StepPlan) -> None:
     allow_all = b"\xff" * -(-config.model.spec.vocab_size // 8)
-    masks = {setup.row: allow_all for setup in plan.setups if setup.sampling is _EVERYTHING}
+    masked = any(setup.sampling is _EVERYTHING for setup in plan.setups)
+    samples = sum(plan.counts[: plan.first_chunk]) + len(plan.sampled_chunks)
+    masks = dict.fromkeys(range(samples), allow_all) if masked else {}
     runner.forward(plan)
     runner.sample(plan, masks).result()

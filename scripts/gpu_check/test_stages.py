@@ -52,7 +52,8 @@ SELECTIONS = MappingProxyType(
         ),
         "graph-tests": (
             "-m gpu common/runner/test_graphs.py common/runner/test_bounded.py "
-            "common/checkpoint/test_weights.py common/checkpoint/test_ranks.py",
+            "common/runner/test_verify.py common/checkpoint/test_weights.py "
+            "common/checkpoint/test_ranks.py",
             "common/runner/test_graphs.py::test_padding_is_reset_at_every_step",
         ),
         "link-tests": (

@@ -1,20 +1,14 @@
 """Steps on a pool of windows or recurrent states, and on a latent cache: eager, and in graphs."""
 
-import functools
-
 import pytest
 import torch
 from msgspec.structs import replace
 
-from kvrelay.common.checkpoint.resolve import resolve_model
 from kvrelay.common.engine.step import RowSetup, StepPlan
-from kvrelay.common.runner import runner as runner_module
 from kvrelay.common.runner.build import build_runner
 from kvrelay.common.runner.load import load_model
 from kvrelay.common.runner.runner import ModelRunner
-from kvrelay.common.runner.stream import CudaStream
 from kvrelay.decode_node.graphs import StepGraphs
-from support.fake_graphs import FakeCuda
 from support.models.driving import (
     BLOCK_SIZE,
     GREEDY,
@@ -26,6 +20,7 @@ from support.models.driving import (
     prompt_of,
     read_blocks,
     run_plan,
+    two_layer_shape,
 )
 
 pytest.importorskip("triton")
@@ -35,24 +30,6 @@ interpreted = pytest.mark.skipif(not launch.INTERPRETED, reason="needs TRITON_IN
 
 SCORED = replace(GREEDY, logprobs=0)
 SMALL = {"max_rows": 4, "max_step_tokens": 16, "num_blocks": 24, "max_model_len": 64}
-
-
-@functools.cache
-def shape(kind):
-    """The last two layers of a tiny shape, which are of both its kinds. A window is 8 tokens."""
-    model = resolve_model(f"shape:tiny-{kind}", dummy=True)
-    first, last = model.spec.layers[-2:]
-    if kind == "windowed":
-        first = replace(first, mixer=replace(first.mixer, window=8))
-    return replace(model, spec=replace(model.spec, layers=(first, last)))
-
-
-@pytest.fixture
-def cuda(monkeypatch):
-    monkeypatch.setattr(runner_module, "open_stream", CudaStream)
-    fake = FakeCuda(monkeypatch)
-    fake.capture_triton_launches()
-    return fake
 
 
 class Recording(TableModel):
@@ -69,7 +46,7 @@ class Recording(TableModel):
 
 
 def recording(closing, kind, graphs):
-    config = config_for(shape(kind), num_bounded_blocks=40, **SMALL)
+    config = config_for(two_layer_shape(kind), num_bounded_blocks=40, **SMALL)
     return closing(ModelRunner(Recording(), config, graphs))
 
 
@@ -160,7 +137,7 @@ def assert_same_run(run, expected):
 @pytest.mark.long
 @pytest.mark.parametrize("kind", ["recurrent", "windowed", "latent"])
 def test_padded_steps_give_the_tokens_and_the_pools_of_eager_ones(cuda, closing, kind):
-    config = config_for(shape(kind), dtype="float32", **SMALL)
+    config = config_for(two_layer_shape(kind), dtype="float32", **SMALL)
     eager = closing(ModelRunner(load_model(config, "reference"), config))
     graphed = closing(ModelRunner(load_model(config, "triton"), config, StepGraphs))
     assert_same_run(sit_out_some_steps(graphed), sit_out_some_steps(eager))
@@ -170,7 +147,7 @@ def test_padded_steps_give_the_tokens_and_the_pools_of_eager_ones(cuda, closing,
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["recurrent", "windowed", "latent"])
 def test_a_gpus_graphs_agree_with_the_cpu(closing, kind):
-    config = config_for(shape(kind), dtype="float32", **SMALL)
+    config = config_for(two_layer_shape(kind), dtype="float32", **SMALL)
     on_gpu = replace(config, device="cuda:0", gpu_memory_utilization=0.2)
     gpu = closing(build_runner(on_gpu, StepGraphs))
     cpu = closing(build_runner(replace(config, kernels="reference")))
@@ -179,7 +156,7 @@ def test_a_gpus_graphs_agree_with_the_cpu(closing, kind):
 
 
 def test_a_sequence_goes_on_from_a_snapshot_bit_for_bit(closing):
-    runner = closing(build_runner(config_for(shape("recurrent"))))
+    runner = closing(build_runner(config_for(two_layer_shape("recurrent"))))
     fill_pool_with_nan(runner)
     driver, whole = Driver(runner), Seq(prompt_of(21, 0), SCORED, 2, snapshot_at=(8, 20))
     driver.generate([whole], 4, chunk=10)
@@ -190,13 +167,13 @@ def test_a_sequence_goes_on_from_a_snapshot_bit_for_bit(closing):
 
 def test_a_window_runs_in_a_pool_that_is_far_shorter_than_its_context(closing):
     def logprobs(bounded_blocks, chunk):
-        config = config_for(shape("windowed"), num_bounded_blocks=bounded_blocks)
+        config = config_for(two_layer_shape("windowed"), num_bounded_blocks=bounded_blocks)
         runner = closing(build_runner(config))
         fill_pool_with_nan(runner)
         seq = Seq(prompt_of(200, 0), SCORED)
         Driver(runner).generate([seq], 20, chunk)
         return seq.logprobs
 
-    least = shape("windowed").spec.pools.retention.least_blocks(256, BLOCK_SIZE)
+    least = two_layer_shape("windowed").spec.pools.retention.least_blocks(256, BLOCK_SIZE)
     assert least * BLOCK_SIZE < 50
     assert logprobs(least, chunk=7) == logprobs(64, chunk=200)

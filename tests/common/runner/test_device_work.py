@@ -23,9 +23,8 @@ from support.models.driving import (
 )
 
 VOCAB = 64
-CONFIG = config_for(
-    described_model(VOCAB, VOCAB - 3), device="meta", max_model_len=4096, num_blocks=4096
-)
+MODEL = described_model(VOCAB, VOCAB - 3)
+CONFIG = config_for(MODEL, device="meta", max_model_len=4096, num_blocks=4096, max_drafts=5)
 
 
 class Watch(TorchDispatchMode):
@@ -58,7 +57,7 @@ class Hollow(TableModel):
 
     def __init__(self):
         super().__init__(torch.empty(CONFIG.max_step_tokens, VOCAB, device="meta"), self._sample)
-        self._tokens = torch.empty(CONFIG.max_rows, dtype=torch.int32, device="meta")
+        self._tokens = torch.empty(CONFIG.max_samples, dtype=torch.int32, device="meta")
 
     def forward(self, batch, keep):
         return self.table[: len(batch.tokens if keep is None else keep)]
@@ -115,3 +114,35 @@ def test_a_decode_with_every_feature_costs_the_same_in_a_long_context(runner):
     short, long = (watch_decode(runner, sampling, n, mask_of([1], VOCAB)) for n in (9, 4001))
     assert (short.work, short.uploaded_bytes) == (long.work, long.uploaded_bytes)
     assert short.work.count("up") == 2
+
+
+def test_a_drafters_decode_adds_only_what_its_confidence_takes(runner):
+    assert watch_decode(runner, replace(GREEDY, logprobs=0), 9).work == [
+        *("up", "index_select"),
+        *("index_select", "log_softmax"),
+        "index_copy_",
+        *("index_select", "gather", "down"),
+        "down",
+    ]
+
+
+def watch_verify(runner, sampling, rows, drafts, mask=None):
+    driver = Driver(runner)
+    seqs = [Seq([1] * 8, sampling, row, output=[1], computed=8) for row in range(rows)]
+    with Watch():
+        driver.verify({seq: [1] * drafts for seq in seqs})  # every sample is 0
+    with Watch() as watch:
+        driver.verify({seq: [1] * drafts for seq in seqs}, lambda *_: mask)
+    return watch
+
+
+def test_a_plain_verify_is_one_copy_each_way_and_one_launch(runner):
+    assert watch_verify(runner, GREEDY, 2, 2).work == ["up", "index_copy_", "down"]
+
+
+def test_the_largest_verify_takes_the_launches_and_copies_of_the_smallest(runner):
+    sampling = replace(GREEDY, frequency_penalty=1.0, logit_bias={3: 1.0}, logprobs=2)
+    mask = mask_of([0], VOCAB)
+    least = watch_verify(runner, sampling, 1, 1, mask)
+    most = watch_verify(runner, sampling, CONFIG.max_rows, CONFIG.max_drafts, mask)
+    assert most.work == least.work and least.work.count("up") == 2

@@ -10,15 +10,13 @@ from msgspec.structs import replace
 from kvrelay.common.checkpoint.resolve import resolve_model
 from kvrelay.common.engine.step import PromptScoring
 from kvrelay.common.protocol.retention import Retention
-from kvrelay.common.runner import runner as runner_module
 from kvrelay.common.runner.build import build_runner
 from kvrelay.common.runner.load import load_model
 from kvrelay.common.runner.runner import ModelRunner
 from kvrelay.common.runner.staging import Staging
-from kvrelay.common.runner.stream import CudaStream
 from kvrelay.common.runner.warm_up import warm_up
 from kvrelay.decode_node.graphs import StepGraphs, graph_sizes, token_buckets
-from support.fake_graphs import CapturableRanks, CaptureError, FakeCuda
+from support.fake_graphs import CapturableRanks, CaptureError
 from support.kernels.batches import PADDING, Entry, make_batch
 from support.models import decoders
 from support.models.driving import (
@@ -45,14 +43,8 @@ interpreted = pytest.mark.skipif(not launch.INTERPRETED, reason="needs TRITON_IN
 RANDOM = replace(GREEDY, temperature=0.9, top_k=20, top_p=0.9, seed=3)
 FEATURED = replace(RANDOM, repetition_penalty=1.5, frequency_penalty=0.5, logprobs=2)
 SMALL = {"max_rows": 4, "max_step_tokens": 12, "num_blocks": 12, "max_model_len": 16}
-
-
-@pytest.fixture
-def cuda(monkeypatch):
-    monkeypatch.setattr(runner_module, "open_stream", CudaStream)
-    fake = FakeCuda(monkeypatch)
-    fake.capture_triton_launches()
-    return fake
+DRAFTS = 4
+SERVING = {"max_rows": 12, "num_blocks": 256, "max_drafts": DRAFTS}
 
 
 def small_model():
@@ -287,16 +279,20 @@ def specialisation(kernel, args, kwargs):
 
 
 def serve_at_random(runner, steps):
-    rng, driver, running = random.Random(0), Driver(runner, overlap=False), {}
+    rng, driver, running = random.Random(0), Driver(runner, overlap=False, ruin_freed=False), {}
     for _ in range(steps):
         for row in rng.sample(range(12), rng.choice([0, 0, 1, 3])):
             if row in running:
                 driver.free += running[row].blocks
-                driver.free_bounded += set(running[row].bounded.values())
+                ended = running[row]
+                driver.free_bounded += {*ended.bounded.values(), *ended.snapshots.values()}
             sampling = rng.choice([GREEDY, RANDOM, FEATURED])
             running[row] = Seq(prompt_of(rng.randint(1, 30), row), sampling, row)
             running[row].mask = rng.choice([None, mask_of([5, 6], 512)])
         seqs = rng.sample(list(running.values()), rng.randint(0, len(running)))
+        if rng.random() < 0.3:
+            driver.verify({seq: [5] * rng.randint(0, DRAFTS) for seq in seqs if seq.output})
+            continue
         plan, sampled = driver.plan(seqs, chunk=rng.choice([1, 3, 17]))
         plan.block_copies = [(0, driver.free[-1 - i]) for i in range(rng.choice([0, 1, 5]))]
         if plan.rows and runner.retention == Retention() and rng.random() < 0.3:
@@ -324,9 +320,8 @@ def test_serving_needs_no_kernel_that_the_warm_up_did_not_compile(
 
     monkeypatch.setattr(launch, "launch", note)
     info = resolve_model(f"shape:tiny-{kind}", dummy=True) if kind else tiny_model()
-    config = config_for(
-        info, max_rows=12, max_step_tokens=64, num_blocks=256, deterministic=deterministic
-    )
+    bounded = {"num_bounded_blocks": 256} if kind == "recurrent" else {}  # for the snapshots
+    config = config_for(info, max_step_tokens=64, deterministic=deterministic, **SERVING, **bounded)
     model = load_model(config, "triton")
     sample = model.sample
     model.sample = lambda *args: sample(*args).zero_()  # no kernel has written the tokens
@@ -356,7 +351,7 @@ def test_a_gpu_agrees_with_the_cpu_as_a_batch_shrinks(closing, enforce_eager):
 def test_a_warm_gpu_neither_compiles_nor_synchronises(closing, monkeypatch):
     from triton import knobs
 
-    runner = closing(build_runner(gpu_config(max_rows=12, num_blocks=256), StepGraphs))
+    runner = closing(build_runner(gpu_config(**SERVING), StepGraphs))
     compiled = []
     monkeypatch.setattr(
         knobs.runtime, "jit_post_compile_hook", lambda **call: compiled.append(call)

@@ -4,6 +4,7 @@ import functools
 from dataclasses import dataclass, field
 
 import torch
+from msgspec.structs import replace
 
 from kvrelay.common.checkpoint.resolve import resolve_model
 from kvrelay.common.config import ModelInfo, RunnerConfig
@@ -21,6 +22,16 @@ GREEDY = Sampling(max_tokens=1000)
 def tiny_model(family: str = "qwen2", **overrides) -> ModelInfo:
     """The default has a vocabulary that is padded past its tokenizer's."""
     return resolve_model(str(tiny_checkpoint(family, **overrides)))
+
+
+@functools.cache
+def two_layer_shape(kind: str) -> ModelInfo:
+    """The last two layers of a tiny shape, which are of both its kinds. A window is 8 tokens."""
+    model = resolve_model(f"shape:tiny-{kind}", dummy=True)
+    first, last = model.spec.layers[-2:]
+    if kind == "windowed":
+        first = replace(first, mixer=replace(first.mixer, window=8))
+    return replace(model, spec=replace(model.spec, layers=(first, last)))
 
 
 def config_for(model: ModelInfo, **settings) -> RunnerConfig:
@@ -122,11 +133,15 @@ class Seq:
 class Driver:
     """Keeps two steps in flight, unless told to read each before it plans the next.
 
-    `step` frees the blocks that a window has passed, and fills them with NaN.
+    It frees the blocks that a window has passed and a verify's unused snapshots, and with
+    `ruin_freed` fills them with NaN.
     """
 
-    def __init__(self, runner, overlap: bool = True, device: str = "cpu") -> None:
+    def __init__(
+        self, runner, overlap: bool = True, device: str = "cpu", ruin_freed: bool = True
+    ) -> None:
         self.runner = runner
+        self._ruin_freed = ruin_freed
         self._device = device
         self.free = list(range(runner.num_blocks))
         self.free_bounded = list(reversed(range(runner.bounded_blocks)))  # unlike the paged ids
@@ -188,6 +203,11 @@ class Driver:
             passed += [seq.bounded.pop(index) for index in list(seq.bounded) if index < first]
         return passed
 
+    def _discard(self, bounded_blocks: list[int]) -> None:
+        if bounded_blocks and self._ruin_freed:
+            fill_with_nan(self.runner.model.bounded, bounded_blocks, self._device)
+        self.free_bounded += bounded_blocks
+
     def step(self, seqs: list[Seq], chunk: int = 1 << 30) -> None:
         plan, sampled = self.plan(seqs, chunk)
         self.runner.forward(plan)
@@ -196,13 +216,43 @@ class Driver:
         self._in_flight.append((future, sampled, self._take_passed_blocks(seqs)))
         self.drain(self._depth)
 
+    def plan_verify(self, drafts: dict[Seq, list[int]]) -> tuple[StepPlan, list[tuple[Seq, int]]]:
+        """The plan, and each sample's sequence and position. With no drafts a sequence decodes."""
+        assert not self._in_flight
+        for seq, tokens in drafts.items():
+            assert seq.output and seq.computed == len(seq.prompt) + len(seq.output) - 1
+            seq.snapshot_at = tuple(range(seq.computed + 1, seq.computed + 1 + len(tokens)))
+            seq.output += tokens
+        plan, seqs = self.plan(list(drafts))
+        plan.num_verifies, plan.sampled_chunks = len(plan.sampled_chunks), []
+        for seq, tokens in drafts.items():
+            del seq.output[len(seq.output) - len(tokens) :]
+            seq.computed -= 1 + len(tokens)
+            seq.snapshot_at = ()
+        return plan, [(seq, seq.computed + i) for seq in seqs for i in range(1 + len(drafts[seq]))]
+
+    def verify(self, drafts: dict[Seq, list[int]], mask_at=lambda seq, position: seq.mask) -> None:
+        """Each sequence takes its samples up to the first that differs from its draft."""
+        plan, samples = self.plan_verify(drafts)
+        masks = {i: mask for i, sample in enumerate(samples) if (mask := mask_at(*sample))}
+        result = run_plan(self.runner, plan, masks)
+        inputs = zip(samples, plan.tokens, result.tokens, strict=True)
+        for i, ((seq, position), given, token) in enumerate(inputs):
+            if (position, given) == (seq.computed, seq.output[-1]):
+                seq.computed += 1
+                seq.output.append(token)
+                if seq.sampling.logprobs is not None:
+                    seq.logprobs.append(result.logprobs[i])
+        for seq in drafts:
+            seq.source = seq.snapshots.pop(seq.computed, None)
+            self._discard([*seq.snapshots.values(), *self._take_passed_blocks([seq])])
+            seq.snapshots = {} if seq.source is None else {0: seq.source}  # until the next verify
+
     def drain(self, leave: int = 0) -> None:
         while len(self._in_flight) > leave:
             future, sampled, passed = self._in_flight.pop(0)
             result = future.result()
-            if passed:
-                fill_with_nan(self.runner.model.bounded, passed, self._device)
-                self.free_bounded += passed
+            self._discard(passed)
             for i, (seq, token) in enumerate(zip(sampled, result.tokens, strict=True)):
                 seq.output.append(token)
                 assert (i in result.logprobs) == (seq.sampling.logprobs is not None)
