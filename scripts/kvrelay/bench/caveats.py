@@ -7,6 +7,7 @@ SEND_LAG_LIMIT_MS = 250.0
 LOOP_LAG_LIMIT_MS = 20.0
 LENGTH_TOLERANCE = 0.1
 _ENTRIES_SHOWN = 5
+_SAMPLING_FIELDS = ("seed", "top_p", "top_k", "min_p")
 
 
 def find_warnings(run: Run) -> list[str]:
@@ -32,6 +33,12 @@ def compare_sides(sides: dict[str, list[Run]]) -> list[str]:
         )
     if not runs_a[0].has_real_prompts or not all(_total(r, "input_tokens") for r in sides.values()):
         return warnings
+    taken = [set(runs[0].server.get("extras", ())) for runs in (runs_a, runs_b)]
+    uneven = [field for field in _SAMPLING_FIELDS if (field in taken[0]) != (field in taken[1])]
+    if uneven and runs_a[0].settings.get("temperature"):
+        warnings.append(
+            f"Only one server takes {', '.join(uneven)}, so the two may sample differently."
+        )
     cached = [_total(r, "cached_tokens") / _total(r, "input_tokens") for r in sides.values()]
     if abs(cached[0] - cached[1]) > LENGTH_TOLERANCE:
         warnings.append(

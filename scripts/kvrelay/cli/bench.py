@@ -44,6 +44,7 @@ def bench(
 ) -> None:
     """Measure a server's time to first token, gaps between tokens, throughput and goodput."""
     from kvrelay.bench.client.requests import Address
+    from kvrelay.bench.client.target import cache_alike
     from kvrelay.bench.output import check_paths
     from kvrelay.bench.results import Series
     from kvrelay.bench.session import Session
@@ -69,7 +70,7 @@ def bench(
             targets = [await stack.enter_async_context(session.connect(a)) for a in addresses]
             if save_profile is not None:
                 await capture.check_server(targets[0].client)
-            sides = list(zip(labels, targets, strict=True))
+            sides = list(zip(labels, cache_alike(targets), strict=True))
             for _ in range(rounds):
                 for each_load in session.loads:
                     for label, target in sides:

@@ -53,6 +53,7 @@ class Driver:
         self._clock = clock
         self._began_s = 0.0
         self._silent = 0
+        self._cache_numbers = itertools.count()
         self._slots = asyncio.Semaphore(load.max_concurrency or len(load.conversations))
         self._chats: dict[int, AnswerReader] = {}
 
@@ -95,9 +96,8 @@ class Driver:
         values = {}
         if turn.real is not None:
             sampled = bool(prompt.get("temperature", temperature))
-            values = dataset_values(
-                turn.real.seed, f"{self._salt} {turn.real.lap}", sampled=sampled
-            )
+            cache = turn.real.lap if self._target.shares_prefixes else next(self._cache_numbers)
+            values = dataset_values(turn.real.seed, f"{self._salt} {cache}", sampled=sampled)
         return self._target.body(prompt, turn.output_tokens, temperature, values)
 
     async def _dispatch(self, ready: deque[_Prepared], upcoming: Iterator[_Prepared]) -> None:

@@ -54,6 +54,7 @@ class Target:
     context_tokens: int | None
     style: PromptStyle
     owner: str = ""
+    shares_prefixes: bool = True  # among the real prompts of one run
     length_field: str = "max_tokens"
     extras: tuple[str, ...] = ()
     workers: tuple[dict[str, Any], ...] = ()
@@ -98,6 +99,7 @@ class Target:
             "context_tokens": self.context_tokens,
             "prompt_format": "text" if self.style.ids is None else "ids",
             "extras": list(self.extras),
+            "shares_prefixes": self.shares_prefixes,
             "starts_cold": _COLD_CACHE_FIELDS.get(self.owner) in self.extras,
             "workers": list(self.workers),
             "serve_arguments": list(self.serve_arguments),
@@ -130,7 +132,14 @@ async def find_target(
         raise ConfigError(f"cannot benchmark {client.address.url}: {cause}{hint}") from None
     if dataset and dataset.ignore_eos and "ignore_eos" not in target.extras:
         raise ConfigError(f"--ignore-eos: {client.address.url} refuses the field ignore_eos")
-    return replace(target, workers=await _find_workers(client))
+    shares_prefixes = "cache_prompt" not in target.extras
+    return replace(target, workers=await _find_workers(client), shares_prefixes=shares_prefixes)
+
+
+def cache_alike(targets: list[Target]) -> list[Target]:
+    """llama.cpp can only turn its prefix cache off, so a server beside it gets no hits either."""
+    shared = all(target.shares_prefixes for target in targets)
+    return [replace(target, shares_prefixes=shared) for target in targets]
 
 
 def _dataset_extras(dataset: DatasetUse, owner: str) -> tuple[str, ...]:
