@@ -85,6 +85,7 @@ def test_a_profile_without_a_link_still_serves_colocated_shapes(simulate):
         ("--workers 4", "use --num-gpus"),
         ("--repeat 2", "rounds would all be equal"),
         ("--enforce-eager", "--enforce-eager does not apply"),
+        ('--speculative-config {"method":"ngram"}', "--speculative-config does not apply"),
         ("--kv-transport gloo", "--kv-transport does not apply"),
         ("--endpoint chat", "--endpoint does not apply"),
         ("--start-timeout 5", "--start-timeout does not apply"),

@@ -204,15 +204,23 @@ def test_the_summary_shows_ranks_hosts_and_8_bit_types(capsys):
         "arithmetic": "bfloat16",
         "kv_dtype": "fp8",
         "notices": [],
+        "speculative_method": "draft_model",
+        "drafter": "small",
+        "max_drafts": 5,
         "blocks_total": 1024,
         "block_size": 16,
         "block_bytes": 1 << 20,
     }
-    cluster = {"workers": [worker], "links": [], "max_model_len": 4096}
+    cluster = {
+        "workers": [worker, worker | {"id": "w2", "speculative_method": ""}],
+        "links": [],
+        "max_model_len": 4096,
+    }
     cluster["formats"] = {"tool_calls": "glm47", "reasoning": "qwen3"}
     api = ApiConfig(model=resolve_model("shape:tiny", dummy=True), served_model_names=("m",))
     print_summary(cluster, api, "http://127.0.0.1:8000", None)
     output = " ".join(capsys.readouterr().out.split())
     assert "w1 decode far 41 2 cuda:2,3 triton 16,384 tokens, 1,024 MiB" in output
     assert "Weights: int8" in output and "--join" not in output
-    assert "Arithmetic: bfloat16 KV cache: fp8 Formats: tool calls glm47, reasoning qwen3" in output
+    assert "Arithmetic: bfloat16 KV cache: fp8 Speculation: up to 5 draft tokens" in output
+    assert "from small, on 1 of 2 workers Formats: tool calls glm47, reasoning qwen3" in output

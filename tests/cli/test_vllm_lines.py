@@ -89,6 +89,11 @@ def config(tmp_path):
         ("""--limit-mm-per-prompt '{"image": 0}' --limit-mm-per-prompt.video 0""", ""),
         ("--enable-log-requests --disable-uvicorn-access-log", ""),
         ("--no-enable-log-requests", "--disable-log-requests"),
+        (
+            "-sc.method ngram --speculative_config.num_speculative_tokens 3",
+            """--speculative-config '{"method": "ngram", "num_speculative_tokens": 3}'""",
+        ),
+        ("-sc {} --speculative-config None", ""),
     ],
 )
 def test_a_spelling_of_vllms_means_one_of_ours(line, ours):
@@ -155,6 +160,7 @@ def test_each_part_takes_the_models_flags_and_names_the_other_parts(refusal):
     shared = "--model m --revision r --tokenizer t --hf-overrides.a 1 --trust-remote-code"
     assert parse(shared, "proxy") | {"role": "decode"} == parse(f"{shared} --role decode", "worker")
     assert "`kvrelay serve` and `kvrelay worker`, not" in refusal("-tp 2", "proxy")
+    assert "`kvrelay serve` and `kvrelay worker`, not" in refusal("-sc.method ngram", "proxy")
     assert "`kvrelay serve` and `kvrelay proxy`, not" in refusal("--seed 1", "worker")
 
 
@@ -207,6 +213,12 @@ def test_the_command_line_wins_over_the_file(config):
 def test_a_bad_file_is_refused_by_its_line(refusal, config, text, cause):
     said = refusal(config(text))
     assert cause in said and "secret" not in said
+
+
+def test_a_dotted_flag_changes_one_key_of_a_files_speculation(config):
+    file = config("speculative_config:\n  model: small\n  num_speculative_tokens: 3")
+    found = json.loads(parse(f"{file} -sc.adaptive False")["speculative_config"])
+    assert found == {"model": "small", "num_speculative_tokens": 3, "adaptive": False}
 
 
 def test_version():

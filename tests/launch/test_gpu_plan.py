@@ -3,7 +3,9 @@
 import random
 
 import pytest
+from msgspec.structs import replace
 
+from kvrelay.common.config import Speculation
 from kvrelay.common.errors import ConfigError
 from kvrelay.common.models.costs import weight_bytes
 from kvrelay.common.models.partition import parallel_sizes
@@ -12,13 +14,19 @@ from kvrelay.launch.gpu_plan import GpuPlanner
 from kvrelay.launch.ray.nodes import spread
 from kvrelay.settings import configs
 from kvrelay.settings.options import EngineOptions, WorkerOptions
+from support.models.driving import described_model
 
 
-def planner_for(shape, gpus_gib, **flags):
+def planner_for(shape, gpus_gib, drafter=None, **flags):
+    speculation = None
+    if drafter:
+        model = replace(described_model(32, 32), spec=SHAPES[f"shape:{drafter}"])
+        speculation = Speculation(method="draft_model", max_drafts=4, drafter=model)
     counts = {role: flags.pop(role, None) for role in configs.ROLES}
     own = {name: flags.pop(name) for name in WorkerOptions.__struct_fields__ if name in flags}
     options = (EngineOptions(**flags), WorkerOptions(**own))
-    return GpuPlanner(SHAPES[f"shape:{shape}"], *options, counts, [gib << 30 for gib in gpus_gib])
+    memory_bytes = [gib << 30 for gib in gpus_gib]
+    return GpuPlanner(SHAPES[f"shape:{shape}"], *options, counts, memory_bytes, speculation)
 
 
 def brief(plan):
@@ -38,6 +46,8 @@ def brief(plan):
         ("llama-3.1-8b", [24] * 4, {"max_model_len": 100_000}, "1p2 1d2", "smallest size"),
         ("llama-3.1-8b", [24] * 4, {"dtype": "float32"}, "1p2 1d2", "smallest size"),
         ("llama-3.1-8b", [24] * 4, {"gpu_memory_utilization": 0.7}, "1p2 1d2", "smallest size"),
+        ("qwen3-8b", [24] * 4, {}, "2p1 2d1", "smallest size"),
+        ("qwen3-8b", [24] * 4, {"drafter": "qwen3-0.6b"}, "1p2 1d2", "and the draft model 3."),
         ("llama-3.1-8b", [16, 80, 16], {}, "1p1 1d2", "smallest size"),
         ("llama-3.1-8b", [80, 4, 80], {}, "1p1 1d1", "Idle GPUs: 1"),
         ("llama-3.1-70b", [80] * 8, {}, "1p4 1d4", "smallest size"),
@@ -81,6 +91,7 @@ def test_on_many_nodes_no_worker_spans_two():
     [
         ([24] * 4, {}, r"does not fit on 4 x 24.0 GiB.*--tensor-parallel-size 4"),
         ([80] * 8, {"tensor_parallel_size": 1}, "does not fit"),
+        ([80] * 2, {"drafter": "llama-3.1-8b"}, "65.7 GiB and the draft model 1"),
         ([80] * 2, {"prefill": 2, "decode": 2}, "Ask for fewer"),
         ([80] * 8, {"decode_tensor_parallel_size": 3}, "--decode-tensor-parallel-size 3 does not"),
     ],

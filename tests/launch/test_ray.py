@@ -118,3 +118,16 @@ def test_a_killed_driver_leaves_nothing_on_any_node(nodes, server, cluster):
     assert all(worker["pid"] in ours(nodes[worker["host"]]) for worker in cluster.workers())
     server.signal(signal.SIGKILL)
     until(lambda: not any(ours(node) for node in nodes.values()), "every process to end")
+
+
+@pytest.mark.long
+def test_each_node_finds_the_draft_model(nodes):
+    drafting = ("-sc.model", MODEL, "-sc.num_speculative_tokens", 3, "-sc.adaptive", "false")
+    server = serve(nodes["beta"], *drafting)
+    server.wait_for("Speculation: up to 3 draft tokens from shape:tiny\n")
+    cluster = nodes["beta"].client(MODEL)
+    cluster.tokens(PROMPT, 40)
+    assert {worker["host"] for worker in cluster.workers()} == {"alpha", "beta"}
+    assert sum(cluster.workers("decode")[0]["accepted_tokens"]) > 20  # it drafts for itself
+    server.signal(signal.SIGINT)
+    server.process.wait(60)

@@ -6,10 +6,12 @@ import socket
 from collections import Counter
 from itertools import product
 
+import msgspec
 import pytest
 from msgspec.structs import replace
 
 from kvrelay.common.checkpoint.resolve import resolve_model
+from kvrelay.common.config import Speculation
 from kvrelay.common.errors import ConfigError
 from kvrelay.launch import remote_worker
 from kvrelay.launch.ray.nodes import spread
@@ -84,6 +86,21 @@ def test_a_node_finds_the_model_itself_and_says_when_its_copy_is_wrong(spec, tmp
     shutil.copytree(tiny_checkpoint("qwen3"), folder)
     with pytest.raises(ConfigError, match="differs from the one that the proxy has"):
         resolve_on_node(spec)
+
+
+def test_a_node_finds_the_draft_model_in_the_same_way(spec, tmp_path, monkeypatch):
+    folder = shutil.copytree(tiny_checkpoint("qwen3"), tmp_path / "small")
+    with monkeypatch.context() as patch:
+        patch.chdir(tmp_path)
+        drafter = replace(resolve_model("small"), weights_dir="/nowhere")
+        speculation = Speculation(method="draft_model", max_drafts=3, drafter=drafter)
+        sent = RemoteWorkerSpec.of(replace(spec.worker, speculation=speculation))
+    sent = msgspec.json.decode(msgspec.json.encode(sent), type=RemoteWorkerSpec)
+    found = resolve_on_node(sent).speculation
+    assert (found.max_drafts, found.drafter.weights_dir) == (3, str(folder.resolve()))
+    shutil.rmtree(folder)
+    with pytest.raises(ConfigError, match=r"no folder .*small\. Put"):
+        resolve_on_node(sent)
 
 
 def test_a_node_that_cannot_reach_the_proxy_says_so(spec, monkeypatch):

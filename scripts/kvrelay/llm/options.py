@@ -88,6 +88,8 @@ def _plain(name: str, value: Any) -> Any:
     """As the command line would give it."""
     if isinstance(value, os.PathLike):
         return os.fspath(value)
+    if name == "speculative_config" and isinstance(value, Mapping):
+        value = {key: _plain(f"{name}.{key}", one) for key, one in value.items()}
     if name == "dtype":  # perhaps one of torch's
         return value and str(value).removeprefix("torch.")
     try:

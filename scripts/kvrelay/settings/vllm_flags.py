@@ -120,7 +120,7 @@ _LACKING: tuple[tuple[str, str], ...] = (
     ),
     ("device_ids", "choose GPUs with --gpus, or with CUDA_VISIBLE_DEVICES"),
     (
-        "*speculative* spec_* *_spec_decode_* ngram_prompt_lookup_*",
+        "speculative_[!c]* *_speculative_* spec_* *_spec_decod* ngram_prompt_lookup_*",
         "speculation is set up by the keys of --speculative-config, as in "
         """'{"method": "ngram", "num_speculative_tokens": 8, "prompt_lookup_max": 4}'""",
     ),

@@ -36,6 +36,7 @@ class _Worker(Struct, kw_only=True):
     step_times: StepTimes | None
     bounded_blocks_total: int = 0
     bounded_block_bytes: int = 0
+    speculative_method: str = ""
 
 
 class _Cluster(Struct):
@@ -96,6 +97,10 @@ def _read(description: Any) -> tuple[str, list[_Worker]]:
     if len({(w.processor, w.tensor_parallel_size, w.threads) for w in workers}) != 1:
         raise ConfigError(
             "--save-profile needs workers with one processor, tensor-parallel size and --threads"
+        )
+    if any(worker.speculative_method for worker in workers):
+        raise ConfigError(
+            "--save-profile needs workers without --speculative-config, which is not simulated"
         )
     return cluster.model, workers
 

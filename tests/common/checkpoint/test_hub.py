@@ -13,7 +13,10 @@ from msgspec.structs import replace
 from kvrelay.common.checkpoint.resolve import resolve_model
 from kvrelay.common.config import ModelSource
 from kvrelay.common.errors import ConfigError
+from kvrelay.settings.configs import model_check
 from kvrelay.settings.model import ModelOptions, RequestOptions, find_model
+from kvrelay.settings.options import EngineOptions, WorkerOptions
+from kvrelay.settings.speculation import find_speculation
 
 NAME = "owner/model"
 COMMIT = "c" * 40
@@ -118,6 +121,27 @@ def test_parsers_that_cannot_work_together_are_refused_before_the_weights(hub):
     assert not any("safetensors" in name for name in hub.downloads)
     model = find_model(NAME, "auto", ModelOptions(), RequestOptions(tool_call_parser="hermes"))
     assert model == replace(resolve_model(NAME), tool_call_parser="hermes")
+
+
+def test_a_draft_model_is_checked_before_any_weights_and_follows_the_download_dir(
+    hub, checkpoint, tmp_path
+):
+    hub.tagged = checkpoint("qwen3")
+
+    def find(load_format="auto", **keys):
+        keys |= {"model": NAME, "revision": TAG, "num_speculative_tokens": 2}
+        engine = EngineOptions(speculative_config=json.dumps(keys))
+        options = ModelOptions(download_dir=str(tmp_path / "mine"))
+        model = find_model(NAME, load_format, options, check=model_check(engine, WorkerOptions()))
+        return find_speculation(engine, model).drafter
+
+    with pytest.raises(ConfigError, match="max_model_len 4096 is past the 2048 positions"):
+        find(max_model_len=4096)
+    assert find("dummy").weights_dir is None
+    assert not any("safetensors" in name for name in hub.downloads)
+    drafter = find()
+    assert drafter.fingerprint == resolve_model(str(hub.tagged)).fingerprint
+    assert Path(drafter.weights_dir).is_relative_to(tmp_path / "mine")
 
 
 def test_dummy_downloads_no_weights(hub):
