@@ -67,7 +67,9 @@ class Crash(Exception):
 class FakeRunner:
     """Steps run in order, but only when the simulation says so."""
 
-    def __init__(self, num_blocks, poison, retention=None, bounded_blocks=0):
+    def __init__(self, num_blocks, poison, retention=None, bounded_blocks=0, wrong=0.0):
+        """wrong: as a draft model, the share of its tokens that differ from the model's."""
+        self._wrong = wrong
         self.num_blocks, self.bounded_blocks = num_blocks, bounded_blocks
         self.bounded_pool = [[-1] * BLOCK for _ in range(bounded_blocks)]
         self._retention, self._bounded_tables = retention, {}
@@ -110,18 +112,29 @@ class FakeRunner:
             if setup.sampling.seed == self._poison:
                 raise Crash
             context = self._extend(row, start, [next(tokens) for _ in range(count)])
+            views = [[]] * count  # what each token reads of the bounded pool
             if self._retention and self._retention.window:
-                context += self._extend_window(row, start, context)
+                views = self._extend_window(row, start, context)
             elif self._retention:
                 blocks = [snapshots.get(offset + index) for index in range(count)]
-                context.append(self._advance_state(row, start, context, blocks))
+                views = self._advance_state(row, start, context, blocks)
             offset += count
-            if entry < plan.num_decodes or entry in plan.sampled_chunks:
-                token = _next_token(context, setup.sampling.seed, setup.choice)
-                self._last[row] = _masked(token, masks.get(len(result.tokens)))
-                result.tokens.append(self._last[row])
+            sampled = count if entry < plan.first_chunk else entry in plan.sampled_chunks
+            for index in range(count - sampled, count):
+                read = context[: start + index + 1] + views[index]
+                self._last[row] = self._sample(setup, read, masks, result)
+            if plan.num_decodes <= entry < plan.first_chunk:
+                del self._last[row]
         result.scores = [[Logprobs(-t, [], []) for t in s.targets] for s in plan.scorings]
         future.set_result(result)
+
+    def _sample(self, setup, read, masks, result):
+        token = _next_token(read, setup.sampling.seed, setup.choice)
+        wrong = hash((read[-1], 1)) % 100 < 100 * self._wrong
+        if setup.sampling.logprobs is not None:
+            result.logprobs[len(result.tokens)] = Logprobs(-2.0 if wrong else -0.1, [], [])
+        result.tokens.append(_masked((token + wrong) % VOCAB, masks.get(len(result.tokens))))
+        return result.tokens[-1]
 
     def _extend(self, row, start, tokens):
         table = self._tables[row]
@@ -142,16 +155,18 @@ class FakeRunner:
         first = max(0, start + 1 - window)
         read = [block(position)[position % BLOCK] for position in range(first, len(context))]
         assert read == context[first:]  # the chunk's earlier tokens read further back
-        return read[-window:]
+        return [context[max(0, end - window) : end] for end in range(start + 1, len(context) + 1)]
 
     def _advance_state(self, row, start, context, snapshots):
         state = self.bounded_pool[self._bounded_tables[row, 0]][0] if start else 0
+        views = []
         for value, snapshot in zip(context[start:], snapshots, strict=True):
             state = _kv(state, value)
+            views.append([state])
             if snapshot is not None:
                 self.bounded_pool[snapshot][0] = state
         self.bounded_pool[self._bounded_tables[row, 1]][0] = state
-        return state
+        return views
 
 
 class FakeLinks:

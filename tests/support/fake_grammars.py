@@ -18,6 +18,12 @@ class FakeMatcher:
         assert token % 7 == fake_mask(self.grammar, self.output)[0]
         self.output.append(token)
 
+    def try_consume_tokens(self, tokens):
+        (token,) = tokens
+        allowed = token % 7 == fake_mask(self.grammar, self.output)[0]
+        self.output += [token] * allowed
+        return int(allowed)
+
     def compute_bitmask(self):
         return fake_mask(self.grammar, self.output)
 

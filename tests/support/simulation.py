@@ -50,7 +50,7 @@ class Node:
 
     def __init__(
         self, sim, role, blocks=64, caching=True, policy="fcfs", identity=None, gpu="cpu",
-        step_times=None, cores=None, bounded_blocks=64, **budget,
+        step_times=None, cores=None, bounded_blocks=64, drafts=None, **budget,
     ):  # fmt: skip
         self.inbox, self.outbox, self.events = deque(), deque(), deque()
         self.frozen = self.device_paused = self.links_paused = self.exited = False
@@ -64,8 +64,18 @@ class Node:
             **{"max_num_seqs": 8, "max_num_batched_tokens": 16, "target_gap_s": 0.0} | budget
         )
         pacer = Pacer(lambda: sim.now_s, cores, step_times)
+        speculator, self.draft_runner = (
+            drafts.build(pacer, sim.retention) if drafts else (None, None)
+        )
         self.scheduler = Scheduler(
-            BlockPool(blocks), BLOCK, budget, budget.max_running, caching, pacer, bounded
+            BlockPool(blocks),
+            BLOCK,
+            budget,
+            budget.max_running,
+            caching,
+            pacer,
+            bounded,
+            speculator,
         )
         self.grammars = FakeGrammars(lambda: sim.now_s)
         engine = Engine(
@@ -126,8 +136,10 @@ class Node:
             yield partial(self._then_advance, self._from_proxy)
         if self.events:
             yield partial(self._then_advance, lambda: self.worker.link_event(self.events.popleft()))
-        if self.runner.queue and not self.device_paused:
-            yield partial(self._then_advance, self.runner.run_one)
+        assert not (self.runner.queue and self.draft_runner and self.draft_runner.queue)
+        for runner in (self.runner, self.draft_runner):
+            if runner and runner.queue and not self.device_paused:
+                yield partial(self._then_advance, runner.run_one)
         for threads in (self.grammars.compilers, self.grammars.maskers):
             if threads.calls and not threads.paused:
                 yield partial(self._then_advance, threads.run_one)
@@ -310,6 +322,8 @@ class Simulation:
             stats, handle = node.stats, node.handle
             assert node.worker.idle
             assert (stats.running, stats.waiting, stats.blocks_held) == (0, 0, 0)
+            if node.draft_runner:
+                assert node.scheduler.speculator.drafter.cache.pool.held == 0
             assert len(handle.cache) == stats.blocks_cached
             if cache := handle.bounded_cache:
                 assert (stats.bounded_blocks_held, cache.pending) == (0, {})

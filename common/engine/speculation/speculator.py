@@ -2,6 +2,8 @@
 
 import math
 
+import numpy as np
+
 from kvrelay.common.config import Budget, Speculation
 from kvrelay.common.engine.pacer import Pacer
 from kvrelay.common.engine.sequence import Sequence
@@ -64,11 +66,11 @@ class Speculator:
             return None
         seconds, plain_s = None, slowdown * times.seconds(work) if times else math.inf
         if settings.adaptive:
-            if times is None:
+            if times is None or not plain_s:  # a model fitted to one prefill may put a decode at 0
                 return None
             seconds = slowdown * step_seconds(times, self._trials, self._step, work, streams + most)
-            at_best = max((1 + count / streams) / time_s for count, time_s in enumerate(seconds))
-            if at_best * plain_s < LEAST_SPEEDUP:
+            tokens = streams + np.arange(len(seconds))
+            if (tokens / seconds).max() < LEAST_SPEEDUP * streams / plain_s:
                 return None
         # The last sample of a verify may be the last token that the sequence gets here.
         rooms = {

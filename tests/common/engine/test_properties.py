@@ -5,13 +5,14 @@ import random
 import pytest
 
 from support.fake_device import BLOCK, FakeLinks, undisturbed
+from support.fake_drafters import RandomDrafts
 from support.simulation import MODEL, STEP_TIMES, Simulation, recurrent_model, windowed_model
 
 ROLES = ("prefill", "decode", "colocated")
 SEEDS = [pytest.param(seed, marks=[pytest.mark.long] * (seed >= 30)) for seed in range(60)]
 
 
-def random_cluster(seed, cache="paged"):
+def random_cluster(seed, cache="paged", drafts=None):
     rng = random.Random(seed)
     node = {
         "blocks": rng.choice([12, 20, 60]),
@@ -33,6 +34,8 @@ def random_cluster(seed, cache="paged"):
         )
         least = model.spec.pools.retention.least_blocks(node["blocks"] * BLOCK, BLOCK)
         node["bounded_blocks"] = least + rng.choice([0, 4, 40])
+    if drafts:
+        node |= {"drafts": drafts, "max_num_batched_tokens": rng.choice([BLOCK + 1, 32])}
     return Simulation(
         *roles,
         model=model,
@@ -44,12 +47,12 @@ def random_cluster(seed, cache="paged"):
     )
 
 
-def submit_random(sim, stems):
+def submit_random(sim, stems, lengths):
     rng, room = sim.random, sim.cluster.workers.max_model_len
     prompt = rng.choice(stems)[: rng.randrange(30)] + sim.text(rng.randint(1, 15))
     return sim.submit_batch(
         [prompt, *(sim.text(len(prompt)) for _ in range(rng.choice([0, 0, 0, 0, 0, 3])))],
-        min(rng.choice([0, 1, 2, 9, 40]), room - len(prompt)),
+        min(rng.choice(lengths), room - len(prompt)),
         n=rng.choice([1, 1, 1, 2, 5]),
         priority=rng.randrange(3),
         salt=rng.choice([None, None, "a"]),
@@ -76,12 +79,12 @@ def disturb(sim):
         node.links.close(sim.random.choice(list(node.links.open)), "broken")
 
 
-def drive(sim, requests, fault_rate):
+def drive(sim, requests, fault_rate, lengths=(0, 1, 2, 9, 40), pauses=(0, 5, 60)):
     """Returns the choices that were cut short on purpose."""
     rng, stems, cut = sim.random, [sim.text(30) for _ in range(3)], set()
     for _ in range(requests):
-        submit_random(sim, stems)
-        for _ in range(rng.choice([0, 5, 60])):
+        submit_random(sim, stems, lengths)
+        for _ in range(rng.choice(pauses)):
             sim.step()
         request = rng.choice(sim.requests[-4:]).read()
         if rng.random() < 0.2:
@@ -142,3 +145,21 @@ def test_random_traffic_with_a_bounded_pool(seeds, cache):
         sim.wait(5 * (seed % 2))
         sim.assert_clean()
         assert_answers(sim, cut)
+
+
+@pytest.mark.parametrize("cache", ["paged", "windowed", "recurrent"])
+@pytest.mark.parametrize(
+    "seeds", [range(8), pytest.param(range(8, 300), marks=pytest.mark.long)], ids=["few", "many"]
+)
+def test_random_traffic_with_drafts_that_are_accepted_and_rejected(seeds, cache):
+    drafted = accepted = 0
+    for seed in seeds:
+        print("seed", seed)
+        sim = random_cluster(seed, cache, RandomDrafts(seed))
+        cut = drive(sim, 12, 0.25 * (seed % 2), lengths=(2, 9, 40, 40), pauses=(5, 60, 200))
+        sim.wait(5 * (seed % 2))
+        sim.assert_clean()
+        assert_answers(sim, cut)
+        drafted += sum(node.stats.draft_tokens for node in sim.nodes)
+        accepted += sum(sum(node.stats.accepted_tokens) for node in sim.nodes)
+    assert 50 < accepted < drafted - 50
