@@ -46,9 +46,9 @@ class Exchange:
             choice["token_ids"] = [7] * count
         self.event(choices=[choice])
 
-    def finish(self):
+    def finish(self, reason="length", **fields):
         self.ended_s = time.perf_counter()
-        self.event(choices=[{"finish_reason": "length"}])
+        self.event(choices=[{"finish_reason": reason}], **fields)
         self.write(b"data: [DONE]\n\n")
 
     def answer(self, gap_s=0.0):
@@ -79,6 +79,10 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         if self.path == "/v1/models":
             self.reply(200, {"data": [self.server.card]})
+        elif self.path == "/metrics" and self.server.metrics:
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(self.server.metrics().encode())
         else:
             self.reply(404, {"detail": "Not Found"})
 
@@ -105,6 +109,7 @@ class ScriptedServer(ThreadingHTTPServer):
         self.card = {"id": "scripted", "max_model_len": 4096}
         self.seen = []
         self.script = Exchange.answer
+        self.metrics = None  # a function that gives the page
         self.objection = lambda exchange: None
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 

@@ -153,3 +153,26 @@ def test_interference_takes_only_the_gaps_that_overlap_the_long_prompts():
     figures = summarize([chat, timed(1400, 1600, sent_ms=1000)], LIMITS).interference
     assert (figures.gap_ms.count, figures.gap_ms.p50, figures.gap_ms.max) == approx((3, 200, 500))
     assert figures.ttft_ms.mean == approx(400)
+
+
+def test_tokens_that_come_in_bursts():
+    in_one_event, in_three = timed(100, 160, 220), timed(100, 160, 160.1, 160.2)
+    in_one_event.chunk_tokens, in_one_event.output_tokens = [1, 4, 2], 7
+    figures = summarize([in_one_event, in_three], LIMITS)
+    assert (in_one_event.tpot_ms, in_three.tpot_ms) == approx((20, 60.2 / 3))
+    assert (figures.itl_ms.count, figures.itl_ms.p50) == (9, approx(0.1))
+    assert (figures.burst_gap_ms.count, figures.burst_gap_ms.p50) == (3, approx(60))
+    assert figures.stream_tokens_per_s == approx(9 / 0.1802)
+
+
+def test_tokens_that_come_with_the_first_do_not_shorten_tpot():
+    first = event("ab", token_ids=[1, 2]) + event("c", token_ids=[3])
+    record = play([(100, first), (160, event("de", token_ids=[4, 5], finish="length"))])
+    assert (record.ttft_ms, record.tpot_ms) == approx((100, 30))
+    assert play([(100, first + DONE)]).tpot_ms is None
+
+
+def test_an_eos_that_is_counted_arrives_when_the_answer_ends():
+    ending = event(finish="stop") + event(total=3) + DONE
+    record = play([(100, event("a")), (130, event("long word")), (160, ending)])
+    assert (record.chunk_tokens, record.tpot_ms) == ([1, 1, 1], approx(30))

@@ -3,6 +3,7 @@
 import shutil
 from pathlib import Path
 
+import msgspec
 import pytest
 from msgspec.structs import replace
 
@@ -155,3 +156,17 @@ def test_rounds_are_ranked_by_their_medians_and_hide_no_failure():
     assert series.best == "steady"
     assert [figures.goodput.share for figures in series.medians.values()] == [0.6, 0.7]
     assert (series.medians["steady"].failed, series.medians["steady"].errors) == (2, {"broke": 2})
+
+
+def holds(loaded, saved):
+    """Whether everything that was saved is in what was loaded."""
+    if isinstance(saved, dict):
+        return all(key in loaded and holds(loaded[key], saved[key]) for key in saved)
+    if isinstance(saved, list):
+        return len(loaded) == len(saved) and all(map(holds, loaded, saved))
+    return loaded == saved
+
+
+@pytest.mark.parametrize("path", [RUN_V1, COMPARE_V1])
+def test_version_1_loads_whole(path):
+    assert holds(msgspec.to_builtins(load_result(path)), msgspec.json.decode(path.read_bytes()))

@@ -31,15 +31,21 @@ def compare_sides(sides: dict[str, list[Run]]) -> list[str]:
             "ratios include the effect of speculation. To compare two engines, turn it off or on "
             "in both."
         )
-    if not runs_a[0].has_real_prompts or not all(_total(r, "input_tokens") for r in sides.values()):
-        return warnings
+    if runs_a[0].has_real_prompts and _total(runs_a, "completed") and _total(runs_b, "completed"):
+        warnings += _about_unequal_work(sides)
+    return warnings
+
+
+def _about_unequal_work(sides: dict[str, list[Run]]) -> list[str]:
+    (a, runs_a), (b, runs_b) = sides.items()
+    warnings = []
     taken = [set(runs[0].server.get("extras", ())) for runs in (runs_a, runs_b)]
     uneven = [field for field in _SAMPLING_FIELDS if (field in taken[0]) != (field in taken[1])]
     if uneven and runs_a[0].settings.get("temperature"):
         warnings.append(
             f"Only one server takes {', '.join(uneven)}, so the two may sample differently."
         )
-    cached = [_total(r, "cached_tokens") / _total(r, "input_tokens") for r in sides.values()]
+    cached = [_total(r, "cached_tokens") / (_total(r, "input_tokens") or 1) for r in sides.values()]
     if abs(cached[0] - cached[1]) > LENGTH_TOLERANCE:
         warnings.append(
             f"{a} reported {cached[0]:.0%} of its prompt tokens as cached and {b} {cached[1]:.0%}, "

@@ -59,7 +59,7 @@ _GENERAL = (
 _STREAM_SPEED = Measure("a stream's tokens/s", "stream_tokens_per_s", higher_is_better=True)
 _BURST_GAP = Measure("gap between bursts p50, ms", "burst_gap_ms.p50")
 _DRAFTS = (
-    Measure("drafts accepted, %", "drafting.acceptance", higher_is_better=True, scale=100),
+    Measure("acceptance, %", "drafting.acceptance", higher_is_better=True, scale=100),
     Measure("tokens a step", "drafting.tokens_per_step", higher_is_better=True),
 )
 

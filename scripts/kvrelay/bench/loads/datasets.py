@@ -18,9 +18,12 @@ Message = dict[str, Any]
 # its "prompt".
 _PROMPT_KEYS = ("messages", "conversations", "conversation", "prompt", "turns")
 _LIMIT_KEYS = ("max_completion_tokens", "max_tokens", "output_tokens")
-_REQUEST_KEYS = (
-    *("temperature", "top_p", "top_k", "min_p", "seed", "stop", "logit_bias"),
+_NUMBER_KEYS = (
+    *("temperature", "top_p", "top_k", "min_p", "seed"),
     *("presence_penalty", "frequency_penalty", "repetition_penalty"),
+)
+_REQUEST_KEYS = (
+    *(*_NUMBER_KEYS, "stop", "logit_bias"),
     *("response_format", "tools", "tool_choice", "chat_template_kwargs"),
 )
 _SHAREGPT_ROLES = {
@@ -29,7 +32,8 @@ _SHAREGPT_ROLES = {
     "system": "system",
 }
 _SPACE = re.compile(r"[ \t\r\n]*")
-_DECODER = json.JSONDecoder()
+# A table that went through pandas has NaN in its empty cells.
+_DECODER = json.JSONDecoder(parse_constant=lambda name: None if name == "NaN" else name)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -70,7 +74,7 @@ def _read_text(path: Path) -> str:
             text: str = file.read()
     except UnicodeDecodeError as error:
         line = 1 + error.object.count(b"\n", 0, error.start)
-        raise ConfigError(f"{path}, line {line}: this is not UTF-8 text: save it as that") from None
+        raise ConfigError(f"{path}, line {line}: this is not UTF-8: save it as UTF-8") from None
     except (OSError, EOFError, zlib.error) as error:
         raise ConfigError(f"cannot read {path}: {getattr(error, 'strerror', 0) or error}") from None
     return text
@@ -119,7 +123,8 @@ def _decode(text: str, position: int) -> tuple[Any, int]:
     except json.JSONDecodeError as error:
         # A line that lacks its end is only noticed on the next, so the entry's start is named.
         found = f"{error.msg.removesuffix(' at')} at line {error.lineno}, column {error.colno}"
-        hint = ". Plain text needs double quotes" if error.pos == position < len(text) else ""
+        is_prose = error.pos == position and text[position : position + 1].isalpha()
+        hint = ". Plain text needs double quotes" if is_prose else ""
         cause = f"this is not valid JSON ({found}){hint}"
     except (ValueError, RecursionError) as error:
         cause = f"this JSON cannot be read ({error})"
@@ -152,6 +157,9 @@ def _entry(value: Any, place: str) -> Entry:
     prompt, answer = _prompt(key, given.pop(key))
     if prompt and isinstance(given.get("system"), str):
         prompt = [{"role": "system", "content": given.pop("system")}, *as_messages(prompt)]
+    for name in _NUMBER_KEYS:
+        if type(given.get(name, 0)) not in (int, float):
+            raise _BadEntry(f'"{name}" must be a number, not {_shown(given[name])}')
     limit_key = next((key for key in _LIMIT_KEYS if key in given), None)
     return Entry(
         place=place,
@@ -222,7 +230,9 @@ def text_of(message: Message) -> str:
 
 
 def _limit(key: str, value: Any) -> int:
-    """pandas writes a column of whole numbers that has gaps as 64.0."""
+    """pandas writes a column of whole numbers that has gaps as 64.0, and a CSV's may be text."""
+    if isinstance(value, str) and re.fullmatch(r"[0-9]{1,9}", value):
+        value = int(value)
     if type(value) not in (int, float) or not 1 <= value <= MAX_TOKENS or value % 1:
         raise _BadEntry(
             f'"{key}" must be a whole number from 1 to {MAX_TOKENS}, not {_shown(value)}'

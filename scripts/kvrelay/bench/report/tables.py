@@ -37,7 +37,7 @@ def print_result(result: Result, terminal: Terminal) -> None:
             _print_sweep(runs, terminal)
     elif result.runs:
         _print_rounds(result, terminal)
-    problems = []
+    problems: list[tuple[str, str]] = []
     for run in result.runs:
         rate = f" at {run.offered_rate:.3g} a second" if result.swept and run.offered_rate else ""
         load = "" if result.purpose == "compare" or result.swept else f", {run.load}"
