@@ -91,7 +91,8 @@ class RecentDrafts:
         plain_s = model.seconds(streams)
         if not self.known:
             return plain_s
-        rows = round(streams.decodes * (1 + self.draft_tokens / self.stream_steps))
-        step_s = model.seconds(streams._replace(decodes=rows))
+        drafts = round(streams.decodes * self.draft_tokens / self.stream_steps)
+        context = streams.context_tokens // streams.decodes
+        step_s = model.seconds(streams.with_drafts(context, drafts))
         step_s += self.drafter_s / max(1.0, self.steps)
         return min(plain_s, step_s / (1 + self.accepted_tokens / self.stream_steps))

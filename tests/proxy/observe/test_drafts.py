@@ -10,6 +10,7 @@ from kvrelay.proxy.http.budget import MemoryBudget
 from kvrelay.proxy.http.stats_log import statistics
 from kvrelay.proxy.observe.window import Window
 from kvrelay.proxy.observe.work import Work
+from support.fake_drafters import Drafts
 from support.scenes import MonitoredSimulation, Scrape
 from support.scripted_drafts import ScriptedDrafts
 from support.simulation import MODEL, STEP_TIMES, TICK_S, recurrent_model
@@ -122,6 +123,20 @@ def test_no_counter_falls_or_doubles_when_workers_rejoin_and_leave():
     assert totals(sim) == before and not Scrape(sim).matching("worker_drafts_total")
     assert sim.cluster.describe()["speculation"]["draft_tokens"] == 10
     assert sim.monitor.report(10).speculation is None
+
+
+def test_the_engines_counters_agree_with_the_tokens_that_reach_the_proxy():
+    sim = MonitoredSimulation("prefill")
+    ScriptedDrafts(sim, "decode", drafts=Drafts("oracle", wrong=0.3))
+    requests = sim.submit_many(2, 9, 40)
+    sim.play(45)
+    for request in requests:
+        request.assert_same()
+    (drafts, drafted, accepted), by_position, stream_steps = totals(sim)
+    assert drafts > by_position["0"] > by_position["2"] > 0 and drafted > accepted
+    value = Scrape(sim)
+    assert stream_steps == value("inter_token_latency_seconds_count")
+    assert 2 + stream_steps + accepted == value("output_tokens_total") == 2 * 40
 
 
 def step(sim, request, count, finish=None):
