@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Checks and measures all that needs a GPU: gpu_check.sh [STAGE...] [flags]. See gpu_check.sh --help.
 # With $PYTHON it runs this checkout on that interpreter's libraries, and installs nothing.
+# $GPU_CHECK_MODEL and $GPU_CHECK_DRAFTER give the `drafting` stage two checkpoints' folders.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 

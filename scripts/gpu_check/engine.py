@@ -12,6 +12,7 @@ from triton import knobs
 from gpu_check.report import Check, Figure
 from gpu_check.rig import Rig
 from kvrelay.common.checkpoint.resolve import resolve_model
+from kvrelay.common.config import ModelInfo
 from kvrelay.common.models.costs import StepCosts, Steps, element_bytes
 from kvrelay.common.models.shapes import SHAPES
 from kvrelay.common.models.spec import DType, ModelSpec
@@ -26,22 +27,22 @@ _SOLO_CONTEXT = 32
 _RANDOM = Sampling(max_tokens=24, seed=1, temperature=0.9, top_k=50, top_p=0.9)
 
 
-class _Output(NamedTuple):
+class Output(NamedTuple):
     tokens: list[int]
     logprobs: list[Logprobs]
 
 
-def _start(rig: Rig, shape: str, options: EngineOptions) -> InProcessEngine:
+def start_engine(rig: Rig, model: ModelInfo, options: EngineOptions) -> InProcessEngine:
     """Kernels are named, since a fallback to the reference would pass for a slow GPU."""
     if rig.gpus:
         options = replace(options, device="cuda", kernels="triton")
     else:
         options = replace(options, device="cpu", threads=1)
-    return InProcessEngine(resolve_model(shape, dummy=True), options)
+    return InProcessEngine(model, options)
 
 
-def _generate(engine: InProcessEngine, prompts: list[Prompt]) -> list[_Output]:
-    outputs = [_Output([], []) for _ in prompts]
+def generate(engine: InProcessEngine, prompts: list[Prompt]) -> list[Output]:
+    outputs = [Output([], []) for _ in prompts]
     with closing(engine.run(prompts)) as run:
         while deltas := run.read():
             for delta in deltas:
@@ -61,28 +62,29 @@ def check_exactness(rig: Rig) -> None:
         num_blocks=length,
     )
     tokens, sampling = rig.prompt(length), replace(_RANDOM, logprobs=5)
-    with closing(_start(rig, rig.sizes.small_model, options)) as engine:
-        (alone,) = _generate(engine, [Prompt(tokens, sampling)])
+    model = resolve_model(rig.sizes.small_model, dummy=True)
+    with closing(start_engine(rig, model, options)) as engine:
+        (alone,) = generate(engine, [Prompt(tokens, sampling)])
 
         prefilled = engine.stats.tokens_prefilled
-        (cached,) = _generate(engine, [Prompt(tokens, sampling)])
+        (cached,) = generate(engine, [Prompt(tokens, sampling)])
         hit = engine.stats.tokens_prefilled - prefilled < length
         rig.tell(Check("a cache hit changes no bit", hit and cached == alone))
 
         crowd = [
             Prompt(rig.prompt(1 + 7 * i), replace(_RANDOM, max_tokens=9 * i)) for i in range(1, 11)
         ]
-        among = _generate(engine, [*crowd, Prompt(tokens, sampling, cache_salt="crowd")])[-1]
+        among = generate(engine, [*crowd, Prompt(tokens, sampling, cache_salt="crowd")])[-1]
         rig.tell(Check("other chunks and neighbours change no bit", among == alone))
 
         longer = Prompt(tokens + alone.tokens[:-1], replace(sampling, max_tokens=1))
         longer.cache_salt = "resumed"
-        (resumed,) = _generate(engine, [longer])
-        last = _Output(alone.tokens[-1:], alone.logprobs[-1:])
+        (resumed,) = generate(engine, [longer])
+        last = Output(alone.tokens[-1:], alone.logprobs[-1:])
         rig.tell(Check("prefilling what was decoded changes no bit", resumed == last))
 
         # Without log-probabilities, sampling is replayed from a graph.
-        (plain,) = _generate(engine, [Prompt(tokens, _RANDOM, cache_salt="plain")])
+        (plain,) = generate(engine, [Prompt(tokens, _RANDOM, cache_salt="plain")])
         same = plain.tokens == alone.tokens
         rig.tell(Check("asking for no log-probabilities changes no token", same))
 
@@ -95,7 +97,7 @@ def measure_serving(rig: Rig) -> None:
     knobs.runtime.jit_post_compile_hook = lambda **call: compiled.append(call["repr"])
     began_s = time.perf_counter()
     options = EngineOptions(max_num_batched_tokens=sizes.chunk_tokens)
-    with closing(_start(rig, sizes.model, options)) as engine:
+    with closing(start_engine(rig, resolve_model(sizes.model, dummy=True), options)) as engine:
         rig.tell(Figure(f"{sizes.model}, start-up", time.perf_counter() - began_s, "s"))
         warmed = len(compiled)
 
@@ -128,7 +130,7 @@ def _measure_uneven_steps(rig: Rig, engine: InProcessEngine) -> None:
     sizes, long = rig.sizes, rig.sizes.long_context
     prefix, contexts = rig.prompt(long), [sizes.stream_context] * sizes.streams
     streams = f"{sizes.model}, {sizes.streams} streams of {sizes.stream_context:,}"
-    _generate(engine, [Prompt(prefix, Sampling(max_tokens=1))])
+    generate(engine, [Prompt(prefix, Sampling(max_tokens=1))])
     for tokens in sizes.short_chunks:
         for cached in ([], prefix):
             what = f"{sizes.model}, prefill of {tokens} after {len(cached):,} cached"
@@ -200,7 +202,7 @@ def _first_token_s(rig: Rig, engine: InProcessEngine, cached: list[int], tokens:
     for _ in range(rig.sizes.runs):
         prompt = Prompt(cached + rig.prompt(tokens), Sampling(max_tokens=1))
         began_s = time.perf_counter()
-        _generate(engine, [prompt])
+        generate(engine, [prompt])
         times_s.append(time.perf_counter() - began_s)
     if engine.stats.tokens_prefilled - prefilled > rig.sizes.runs * tokens:
         raise RuntimeError(f"a prompt did not find its {len(cached):,} tokens in the prefix cache")

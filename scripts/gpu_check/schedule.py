@@ -31,6 +31,7 @@ STAGES = MappingProxyType(
         "shapes": Stage("the Triton kernels against the reference at real shapes", 190),
         "family-shapes": Stage("the same for states, windows, latent caches and 4 bits", 190),
         "exact": Stage("--deterministic across batches, chunks and the cache", 190),
+        "speculation": Stage("--deterministic with each method of drafting, and with none", 190),
         "nccl": Stage("a cluster over NCCL, with killed peers", 190),
         "gloo": Stage("a cluster over gloo, with killed peers", 190),
         "parallel": Stage("two ranks a worker, experts and 8 bits, with killed ranks", 190),
@@ -43,6 +44,7 @@ STAGES = MappingProxyType(
         "baseline": Stage("the Triton kernels against the compiled reference", 65, timed=True),
         "transfer": Stage("the transfer that a long prefill does not hide", 70, timed=True),
         "pacing": Stage("gaps and estimates (only if named)", 180, timed=True, on_request=True),
+        "drafting": Stage("speed with drafts (only if named)", 420, timed=True, on_request=True),
         "tiles": Stage("the best tile sizes (only if named)", 540, timed=True, on_request=True),
     }
 )
@@ -57,6 +59,8 @@ class Sizes(Struct, frozen=True, kw_only=True):
     family_shapes: tuple[str, ...] = ()  # two layers of each are compared with the reference
     mixer_shapes: tuple[tuple[str, int], ...] = ()  # their mixers are timed, at a parallel size
     served_families: tuple[str, ...] = ()  # recurrent, windowed, latent and 4-bit
+    drafting_shapes: tuple[str, str]  # a model and its drafter, where no real ones are given
+    drafting_tokens: int  # of each answer
     copy_bytes: int
     matrix_side: int
     calls: int  # in one timed run of an operation
@@ -97,6 +101,8 @@ GPU_SIZES = Sizes(
     ),
     # Eight workers start beside the other stages, so these are small.
     served_families=("shape:qwen3.5-0.8b", *_TINY_FAMILIES[1:]),
+    drafting_shapes=("shape:qwen3-8b", "shape:qwen3-0.6b"),
+    drafting_tokens=300,
     copy_bytes=1 << 30,
     matrix_side=8192,
     calls=50,
@@ -125,6 +131,8 @@ CPU_SIZES = Sizes(
     family_shapes=_TINY_FAMILIES,
     mixer_shapes=tuple(zip(_TINY_FAMILIES[:3], (2, 1, 2), strict=True)),
     served_families=_TINY_FAMILIES,
+    drafting_shapes=("shape:tiny", "shape:tiny"),
+    drafting_tokens=16,
     copy_bytes=1 << 20,
     matrix_side=64,
     calls=1,

@@ -22,6 +22,7 @@ _BODIES = MappingProxyType(
         "shapes": "kernels:check_shapes",
         "family-shapes": "kernels:check_family_shapes",
         "exact": "engine:check_exactness",
+        "speculation": "speculation:check_speculation",
         "nccl": "cluster:check_nccl",
         "gloo": "cluster:check_gloo",
         "parallel": "cluster:check_parallel",
@@ -34,6 +35,7 @@ _BODIES = MappingProxyType(
         "baseline": "kernels:measure_baseline",
         "transfer": "cluster:measure_transfer",
         "pacing": "pacing:measure_pacing",
+        "drafting": "speculation:measure_drafting",
         "tiles": "tiles:sweep_tiles",
     }
 )

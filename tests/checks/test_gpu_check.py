@@ -37,6 +37,7 @@ from kvrelay.kernels.gpu.tiling import Tile
 from kvrelay.settings import placement
 from support.kernels.interpreter import quick_interpreter  # noqa: F401
 from support.link_ends import until
+from support.models.checkpoints import tiny_checkpoint
 
 ROOT = Path(__file__).parents[2]
 # Stands for a stage's process. It tells of one check, and then its stage decides what follows.
@@ -128,6 +129,24 @@ def test_a_stage_with_no_cluster_passes(name):
     rehearse_here(name)
 
 
+def events_of(name):
+    journal = io.BytesIO()
+    with closing(Rig(0, journal)) as rig:
+        run_stage(rig, name)
+    return [json.loads(line)[1] for line in journal.getvalue().splitlines()]
+
+
+@pytest.mark.long
+def test_drafting_is_measured_on_the_checkpoints_that_are_given(monkeypatch):
+    folder = str(tiny_checkpoint("qwen2", max_position_embeddings=2048))
+    monkeypatch.setenv("GPU_CHECK_MODEL", folder)
+    assert "set both" in events_of("drafting")[-1]["note"]
+    monkeypatch.setenv("GPU_CHECK_DRAFTER", folder)
+    *figures, ended = events_of("drafting")
+    assert ended["status"] == "passed", ended["note"]
+    assert all(figure["what"].startswith(f"{folder}, ") for figure in figures)
+
+
 @pytest.mark.parametrize("name", ["gloo", "transfer"])
 def test_a_stage_passes_on_a_cluster_that_is_already_running(name, tiny_cluster, monkeypatch):
     """Other tests share this cluster, so only the long rehearsal kills workers."""
@@ -191,7 +210,9 @@ def test_a_stage_that_hangs_is_ended_with_its_children_and_keeps_what_it_told(st
 
 def test_on_a_gpu_timed_stages_run_alone_and_the_deadlines_fit_in_nine_minutes():
     usual = choose_stages([], on_gpu=True)
-    assert [*usual, "pacing", "tiles"] == list(STAGES) == choose_stages([], on_gpu=False)
+    assert (
+        [*usual, "pacing", "drafting", "tiles"] == list(STAGES) == choose_stages([], on_gpu=False)
+    )
     assert choose_stages(["tiles", "shapes"], on_gpu=True) == ["shapes", "tiles"]
     waves = plan_waves(usual, on_gpu=True, serial=False)
     assert [stages for wave in waves for stages in wave] == [[name] for name in usual]
