@@ -34,7 +34,7 @@ _SETUP_BYTES = 4 << 20  # staging for what a step's budget does not bound: setup
 class Graphs(Protocol):
     """Steps that are captured once for each padded shape, and then replayed.
 
-    Decode steps are padded to a batch size, and steps with a prefill chunk to a bucket of tokens.
+    Decode steps are padded to a batch size, and steps with chunks or drafts to a bucket of tokens.
     A replay's result is valid until the next `forward` or `forward_mixed`.
     """
 

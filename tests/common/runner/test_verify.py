@@ -53,7 +53,7 @@ TABLE = torch.randn(512, 512, generator=torch.Generator().manual_seed(0))
 
 
 def config_of(kind, **settings):
-    model = tiny_model(num_hidden_layers=1) if kind == "paged" else two_layer_shape(kind)
+    model = tiny_model() if kind == "paged" else two_layer_shape(kind)
     if kind in ("windowed", "recurrent"):
         settings["num_bounded_blocks"] = 64
     sizes = {"max_rows": 4, "max_step_tokens": 32, "num_blocks": 64, "max_model_len": 64}
@@ -129,6 +129,7 @@ def test_a_deterministic_gpu_verifies_bit_for_bit(closing, kind, enforce_eager):
 
 
 def table_runner(closing, graphs=None, model=None, **settings):
+    torch.set_num_threads(1)
     config = config_for(described_model(512, 512), **{"max_drafts": MOST_DRAFTS} | settings)
     return closing(ModelRunner(model or TableModel(TABLE), config, graphs)), config
 

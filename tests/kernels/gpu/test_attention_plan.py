@@ -71,7 +71,7 @@ def efficiency(launch, resident):
 
 @pytest.mark.parametrize(
     ("tokens", "kv_heads", "programs"),
-    [(16, 8, 128), (96, 8, 384), (288, 8, 504), (512, 8, 512), (128, 2, 256)],
+    [(6, 8, 128), (16, 8, 128), (96, 8, 384), (288, 8, 504), (512, 8, 512), (128, 2, 256)],
 )
 def test_a_short_chunk_over_a_long_prefix_fills_the_gpu(tokens, kv_heads, programs):
     (launch,) = plan(batch_of([Entry(0, 32_768, tokens)], 0), 4 * kv_heads, kv_heads)
@@ -95,6 +95,18 @@ def test_a_fresh_prompt_is_not_split_and_starts_with_its_longest_tile():
 def test_a_few_tokens_for_each_sequence_take_only_the_decode_tile():
     (launch,) = plan(batch_of([Entry(0, 100, count) for count in (4, 2, 3)], 0))
     assert (launch.constants["ROWS"], len(launch.items)) == (16, 3)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("streams", "tokens"), [(85, 6), (102, 5), (256, 2)])
+def test_the_largest_verify_has_a_tile_for_each_stream_and_fills_the_gpu(streams, tokens):
+    batch = batch_of([Entry(0, 1024, tokens)] * streams + [Entry(-1, 0, 512 - streams * tokens)], 0)
+    launches = plan(replace(batch, longest_chunk=512))
+    items = [item for launch in launches for item in launch.items if item.table == 0]
+    firsts = sorted(item.first_token for item in items if item.split == 0)
+    assert firsts == list(range(0, streams * tokens, tokens))
+    busiest = max(launches, key=lambda launch: len(launch.items))
+    assert efficiency(busiest, resident=3 if tokens <= 4 else 1) > 0.8
 
 
 def test_a_tiles_offsets_do_not_grow_with_its_chunk():

@@ -124,6 +124,24 @@ def test_bits_depend_neither_on_chunks_nor_on_snapshots():
         assert torch.equal(states[5], states[0])
 
 
+@pytest.mark.long
+def test_many_short_entries_may_leave_a_snapshot_after_every_token():
+    """As a verify does. There are more entries than programs take at once."""
+    layer, ops, count = make_layer(SMALL, 64), operations(), 36
+    entries = [Entry(row, 1 + row, 2 + row % 5) for row in range(count)]
+    tokens = [(row, start + i) for row, start, length in entries for i in range(length)]
+    tables = [[row, row] for row in range(count)]
+    states = torch.randn_like(layer.pool(count + len(tokens)))
+    stepped = states.clone()
+    layer.run(ops, states, entries, tables, {i: count + i for i in range(len(tokens))})
+    for step in range(6):
+        decodes = [Entry(row, start + step, 1) for row, start, length in entries if step < length]
+        layer.run(ops, stepped, decodes, tables)
+        for row, position, _ in decodes:
+            assert torch.equal(states[count + tokens.index((row, position))], stepped[row])
+    assert torch.equal(states[:count], stepped[:count])
+
+
 def test_a_slow_heads_decay_is_accurate():
     """Its softplus is near 1e-7, which log(1 + y) in float32 would round to 0 or to twice that."""
     layer = make_layer(SMALL, 3)
