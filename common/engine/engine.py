@@ -205,7 +205,7 @@ class Engine:
             return False
         for sequence in unmasked:
             self.scheduler.void_sample(step, sequence)
-        masks = {}
+        masks: dict[int, bytes] = {}
         for sequence, sample in constrained.items():
             if sequence.mask is None:
                 continue

@@ -1,11 +1,13 @@
-"""Two prefill and two decode workers under mixed load, cancels and random faults.
+"""Two prefill and two decode workers under mixed load, cancels, drafts and random faults.
 
 The full run: `pytest tests/cluster/test_chaos.py --full-chaos -s`.
 """
 
 import contextlib
+import itertools
 import os
 import random
+import re
 import signal
 import threading
 import time
@@ -16,6 +18,7 @@ from dataclasses import dataclass, field
 import psutil
 import pytest
 
+from cluster.test_speculation import speculative_config
 from support.cluster import Cluster, Command, until
 from support.gates import Gates
 from support.models.checkpoints import TOKENIZER_SIZE, tiny_checkpoint
@@ -73,6 +76,10 @@ def read(cluster, request):
     return answer
 
 
+def speculating(method):
+    return ["--speculative-config", speculative_config(method)] if method else []
+
+
 class Saboteur:
     """The launcher restarts its own workers. This replaces drained ones, and their successors."""
 
@@ -80,6 +87,7 @@ class Saboteur:
         self._cluster, self._flags, self._env, self._stack = cluster, worker_flags, env, stack
         self._dice = random.Random(1)
         self._ours = {}  # by pid
+        self._methods = itertools.cycle(["ngram", None, "draft_model"])  # workers need not agree
         self.noticed_s = defaultdict(list)
 
     def strike(self, fault):
@@ -105,7 +113,8 @@ class Saboteur:
 
     def _start(self, role):
         join = ["--role", role, "--join", self._cluster.describe()["join_address"]]
-        command = Command("worker", self._cluster.model, *join, *self._flags, env=self._env)
+        flags = [*self._flags, *speculating(next(self._methods))]
+        command = Command("worker", self._cluster.model, *join, *flags, env=self._env)
         self._stack.callback(command.stop)
         self._ours[command.process.pid] = command.process
 
@@ -119,7 +128,10 @@ def resident_mb(cluster):
 
 
 @pytest.mark.timeout(1800)
-def test_chaos(tiny_cluster, tmp_path, request):
+@pytest.mark.parametrize(
+    "method", ["ngram", *(pytest.param(m, marks=pytest.mark.long) for m in ("draft_model", None))]
+)
+def test_chaos(tiny_cluster, tmp_path, request, method):
     full = request.config.getoption("--full-chaos")
     requests, rounds = make_requests(2000 if full else 200), 50 if full else 4
     faults = [FAULTS[number % len(FAULTS)] for number in range(rounds)]
@@ -130,7 +142,9 @@ def test_chaos(tiny_cluster, tmp_path, request):
     gates, flags = Gates(tmp_path), ["--device", "cpu", "--threads", 1, "--num-blocks", 120]
     shape = ["--prefill", 2, "--decode", 2, *([] if full else ["--worker-timeout", 3])]
     with contextlib.ExitStack() as stack:
-        cluster = Cluster(tiny_checkpoint("llama"), *shape, *flags, env=gates.env)
+        cluster = Cluster(
+            tiny_checkpoint("llama"), *shape, *flags, *speculating(method), env=gates.env
+        )
         stack.enter_context(cluster)
         clients = stack.enter_context(ThreadPoolExecutor(CLIENTS))
         saboteur, answers, memory = Saboteur(cluster, flags, gates.env, stack), [], []
@@ -159,6 +173,7 @@ def test_chaos(tiny_cluster, tmp_path, request):
             cluster.wait_clean()
             memory.append(resident_mb(cluster))
         counters = cluster.describe()["counters"]
+        metrics = cluster.http.get("/metrics").text
 
     print(f"\n{len(answers)} requests; faults: {dict(Counter(faults))}; counters: {counters}")
     for fault, times_s in saboteur.noticed_s.items():
@@ -170,3 +185,10 @@ def test_chaos(tiny_cluster, tmp_path, request):
     assert [i for i, answer in enumerate(answers) if answer != undisturbed[i]] == []
     assert len(answers) == len(requests)
     assert counters["failovers"] > 0 and counters["requests_failed"] == 0
+    if method:
+        drafted, accepted = (
+            float(re.search(f"\nvllm:spec_decode_num_{name}_tokens_total.* (.+)", metrics)[1])
+            for name in ("draft", "accepted")
+        )
+        print(f"{accepted:.0f} of {drafted:.0f} draft tokens were accepted")
+        assert 0 < accepted < drafted

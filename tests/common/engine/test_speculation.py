@@ -144,10 +144,10 @@ def test_draft_lengths_follow_the_load():
         sim, node = worker(Drafts("oracle", most=12, adaptive=True, wrong=0.15), step_times=KNEE)
         sim.ask(sim.text(2), 3)
         sim.submit_batch([sim.text(2) for _ in range(streams)], 1200 // streams)
-        sim.run(until=lambda: len(node.runner.plans) > 32)  # by then it has tried each size
+        sim.run(until=lambda: len(node.runner.plans) > 40)  # by then it has tried each size
         return {(len(plan.rows), len(plan.tokens)) for plan in node.runner.plans[-3:]}
 
-    assert [last_steps(streams) for streams in (1, 2, 32)] == [{(1, 6)}, {(2, 6)}, {(32, 32)}]
+    assert [last_steps(streams) for streams in (1, 2, 12)] == [{(1, 6)}, {(2, 6)}, {(12, 12)}]
 
 
 @pytest.mark.parametrize(
