@@ -44,7 +44,8 @@ class RemoteWorkerSpec(Struct, frozen=True, tag=True):
     @classmethod
     def of(cls, worker: WorkerSpec) -> Self:
         drafter = worker.speculation.drafter if worker.speculation else None
-        return cls(worker, ModelAddress.of(worker.model), drafter and ModelAddress.of(drafter))
+        drafter_address = ModelAddress.of(drafter) if drafter else None
+        return cls(worker, ModelAddress.of(worker.model), drafter_address)
 
 
 def _located(name: str) -> str:
