@@ -244,13 +244,25 @@ class Admission:
                 break
         return False
 
+    def _all_lack_room(self, prompts: list[Sequence]) -> bool:
+        """Whether it is known that `_admit_in_turn` would admit none, and that none has begun."""
+        if any(s.state is not State.WAITING for s in prompts):
+            return False
+        headroom, head = self._headroom(), next(s for s in self.waiting if not s.held_back)
+        return self._is_blocked(head, headroom) and all(
+            self._is_blocked(s, headroom) or not may_pass(s, head) for s in prompts
+        )
+
+    def _is_blocked(self, sequence: Sequence, headroom: _Headroom) -> bool:
+        blocked = self._blocked.get(sequence)
+        return blocked is not None and not headroom.exceeds(blocked[0])
+
     def _admit(self, sequence: Sequence) -> bool:
         """Give a sequence a running slot and all its blocks, if there is room."""
         num_admitted, headroom = self.num_admitted, self._headroom()
         if num_admitted >= self.budget.max_running:
             return False
-        blocked = self._blocked.get(sequence)
-        if num_admitted and blocked and not headroom.exceeds(blocked[0]):
+        if num_admitted and self._is_blocked(sequence, headroom):
             return False  # matching a long prompt again at every step would slow decoding
         borrowed, hits, seen = self._prefixes.find(sequence)
         start = borrowed + len(hits)

@@ -27,6 +27,11 @@ class BoundedPool(BlockPool):
         """How many long sequences it holds."""
         return max(1, self.total // self.retention.sequence_blocks(_LIVE, self.block_size))
 
+    @property
+    def spare_states(self) -> int:
+        """For the snapshots of drafts, which displace cached ones from a quarter of the pool."""
+        return min(self.available, max(len(self._free), self.total // 4))
+
     def headroom(self, admitted: int, step_tokens: int) -> int:
         """Windows grow by a block now and then, and by a chunk while it is computed."""
         if not (admitted and self.retention.window):

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from kvrelay.common.engine.admission import Step
 from kvrelay.common.engine.grammars import Grammars
-from kvrelay.common.engine.masks import Masks
+from kvrelay.common.engine.masks import LONGEST_FORWARD_S, Masks
 from kvrelay.common.engine.scheduler import Scheduler
 from kvrelay.common.engine.sequence import Family, Sequence, SequenceHooks, State
 from kvrelay.common.engine.step import STEPS_IN_FLIGHT, Runner, StepResult
@@ -198,7 +198,8 @@ class Engine:
             return False
         verifies = {s: verify for s, verify in step.verifies.items() if s in constrained}
         for sequence, verify in verifies.items():
-            self._masks.request_for_drafts(sequence, self._pacer.expected_s(), verify.drafts)
+            left_s = min(self._pacer.expected_s(), LONGEST_FORWARD_S) - self.step_age_s
+            self._masks.request_for_drafts(sequence, max(0.0, left_s), verify.drafts)
         unmasked = [sequence for sequence in constrained if sequence.mask is None]
         if (due_s := max(map(self._masks.late_at_s, unmasked), default=-math.inf)) > self._clock():
             self._sampling_due_s = due_s

@@ -47,7 +47,8 @@ class Account:
 
     @property
     def cheap(self) -> bool:
-        return self.token_s <= CHEAP_S
+        """Whether drafts may get masks. They would also use up a lexer that is its last."""
+        return self.token_s <= CHEAP_S and not self.recompiled
 
     def charge(self, seconds: float) -> None:
         self.token_s += (seconds - self.token_s) / 4

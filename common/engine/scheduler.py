@@ -12,7 +12,7 @@ from kvrelay.common.engine.pacer import Pace, Pacer
 from kvrelay.common.engine.pool import BlockPool
 from kvrelay.common.engine.prompt_order import in_order, oldest_begun
 from kvrelay.common.engine.sequence import Sequence, State
-from kvrelay.common.engine.speculation.speculator import Speculator
+from kvrelay.common.engine.speculation.speculator import Limits, Speculator
 from kvrelay.common.engine.step import FED_FORWARD, PromptScoring, RowSetup, StepPlan
 from kvrelay.common.protocol.step_times import StepWork
 
@@ -88,6 +88,8 @@ class Scheduler(Admission):
         if not self._make_room() or (decodes := self._schedulable_decodes()) is None:
             return None
         prompts = self._prompts() if self.waiting or len(decodes) < len(self.running) else []
+        if self.speculator and decodes and prompts and self._all_lack_room(prompts):
+            prompts = []  # and so they do not keep drafts out
         work = StepWork(len(decodes), sum([s.scheduled for s in decodes]) + len(decodes))
         pace = Pace()
         if decodes or (prompts and self.receiving):  # a reservation can start to stream at any time
@@ -95,7 +97,7 @@ class Scheduler(Admission):
             if pace.start_s > now_s:
                 self.due_s, self.paused = pace.start_s, True
                 return None
-        drafts = {} if prompts or pace.lends or self._hurry else self._drafts(decodes, work, pace)
+        drafts = {} if prompts or pace.lends else self._drafts(decodes, work, pace)
         if drafts is None or self.drafting_since_s is not None:
             return None
         step = Step(
@@ -127,21 +129,25 @@ class Scheduler(Admission):
         """None if the step must wait for them. They take only blocks that nothing else needs."""
         if not (self.speculator and decodes):
             return {}
-        early = bool(self.in_flight)
-        drafts = self.speculator.drafts(decodes, work, self.budget, pace.slowdown, early)
+        tokens = self.budget.max_num_batched_tokens - len(decodes)
+        if self.bounded and not self.bounded.retention.window:
+            tokens = min(tokens, self.bounded.spare_states)
+        gap_s = self.pacer.allowed_s(self.budget, work, pace.slowdown)
+        limits = Limits(tokens, gap_s, pace.slowdown)
+        drafts = self.speculator.drafts(decodes, work, limits, early=bool(self.in_flight))
         if not drafts:
             return drafts
         paged, bounded = self._headroom()
-        for sequence, tokens in drafts.items():
-            while tokens:
-                stop = sequence.scheduled + 1 + len(tokens)
+        for sequence, draft in drafts.items():
+            while draft:
+                stop = sequence.scheduled + 1 + len(draft)
                 more = max(0, -(-stop // self.block_size) - len(sequence.blocks))
                 more_bounded = sequence.bounded.lacking(stop) if sequence.bounded else 0
                 if more <= max(0, paged) and more_bounded <= max(0, bounded):
                     paged, bounded = paged - more, bounded - more_bounded
                     break
-                tokens.pop()
-        return {sequence: tokens for sequence, tokens in drafts.items() if tokens}
+                draft.pop()
+        return {sequence: draft for sequence, draft in drafts.items() if draft}
 
     def _schedulable_decodes(self) -> list[Sequence] | None:
         """The decodes of this step, or None if they must wait for the steps in flight."""

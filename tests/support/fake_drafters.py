@@ -7,8 +7,9 @@ from types import SimpleNamespace
 from msgspec.structs import replace
 
 from kvrelay.common.config import Speculation
+from kvrelay.common.engine.speculation.costs import Draft
 from kvrelay.common.engine.speculation.draft_cache import DraftDevice
-from kvrelay.common.engine.speculation.drafter import Draft, Drafter
+from kvrelay.common.engine.speculation.drafter import Drafter
 from kvrelay.common.engine.speculation.speculator import Speculator, make_speculator
 from support.fake_device import BLOCK, VOCAB, FakeRunner, undisturbed
 
@@ -26,7 +27,7 @@ class Oracle(Drafter):
         return self._random.random() < 0.8
 
     def propose(self, budget):
-        return {sequence: self._draft(sequence, room) for sequence, room in budget.rooms.items()}
+        return budget.trim({s: self._draft(s, room) for s, room in budget.rooms.items()})
 
     def forget(self, sequence):
         self._answers.pop(sequence, None)

@@ -17,6 +17,14 @@ LEAST_CHANCE = 0.03  # a less likely draft gains too little to tell from noise
 TRUSTED_RUNS = 2  # of one size of step, before the step-time model is believed about that size
 TRUSTED_FOR_STEPS = 1000  # after its last run. A time that was unlucky thus gets another try
 
+# A step with drafts waits for the last one's tokens. The device idles meanwhile, for about this
+# long and this much more for each stream.
+STALL_S, STREAM_HOST_S = 3e-4, 2e-5
+
+
+def stall_s(streams: int) -> float:
+    return STALL_S + streams * STREAM_HOST_S
+
 
 class Trials:
     """The sizes of step that have run. The step-time model only guesses at the others."""
@@ -66,12 +74,21 @@ def step_seconds(
     most_tokens = min(most_tokens, 2 * max(streams, trials.largest))
     while sizes[-1] < most_tokens:
         size = min(size_class(sizes[-1] + 1), most_tokens)
+        if sizes[-1] < times.tokens[-1]:  # past that, the model is only an upper bound
+            size = min(size, times.tokens[-1])
         more = size - sizes[-1]
-        if trials.trusts(size, step):
+        if size <= times.tokens[-1] and trials.trusts(size, step):
             slope = max(least_slope, (predicted(size) - seconds[-1]) / more)
         sizes.append(size)
         seconds.append(seconds[-1] + slope * more)
     return np.interp(np.arange(streams, sizes[-1] + 1), sizes, seconds)
+
+
+class Draft(NamedTuple):
+    """Guesses at a sequence's next tokens. None is a stop token, after which nothing is sampled."""
+
+    tokens: list[int]
+    chances: list[float]  # that each, and all before it, are accepted
 
 
 class Choice(NamedTuple):
@@ -90,6 +107,13 @@ class DraftBudget:
     seconds: NDArray[np.float64] | None  # by draft tokens. None: drafts are taken at any cost
     plain_s: float  # the step with no drafts; infinite until one has been timed
     gap_s: float  # the most for drafting and the step together
+
+    def trim(
+        self, drafts: dict[Sequence, Draft], drafting_s: float = 0.0
+    ) -> dict[Sequence, list[int]]:
+        """The tokens of these drafts that are worth verifying."""
+        counts = self.choose({s: draft.chances for s, draft in drafts.items()}, drafting_s).counts
+        return {sequence: drafts[sequence].tokens[:count] for sequence, count in counts.items()}
 
     def choose(self, chances: dict[Sequence, list[float]], drafting_s: float = 0.0) -> Choice:
         """chances: that each draft token, and all of its sequence's before it, are accepted."""

@@ -54,6 +54,10 @@ class DraftCache:
         self._caching = device.caching and not self._states
         self._free_rows = list(reversed(range(device.max_rows)))
 
+    @property
+    def free_rows(self) -> int:
+        return len(self._free_rows)
+
     def cached_tokens(self, sequence: Sequence) -> int | None:
         """What a sequence would start from if it were admitted. None: it does not fit."""
         if not self._free_rows:
@@ -92,9 +96,13 @@ class DraftCache:
         """Add an entry for the sequence's own tokens. At its end, the first draft is sampled."""
         sequence, start = row.sequence, row.computed
         sampled = stop == sequence.length
-        if sampled and sequence.job.sampling.penalised:
-            row.in_table = -1  # only a setup tells the penalties of the tokens within a chunk
+        # Penalties learn of a token that is not sampled after only from a setup.
+        penalised = sequence.job.sampling.penalised
+        if penalised and stop - start > 1:
+            row.in_table = -1
         self._add_entry(plan, row, start, sequence.tokens(start, stop), sampled, (0, 0))
+        if penalised and not sampled:
+            row.in_table = -1
         row.computed, full = stop, stop // self._size
         if self._caching and row.published < full:
             keys = sequence.block_keys(row.published, full, self._size)

@@ -5,7 +5,7 @@ from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from operator import mul
 
@@ -13,9 +13,9 @@ from kvrelay.common.config import Budget
 from kvrelay.common.engine.pacer import Pace, Pacer
 from kvrelay.common.engine.sequence import Sequence
 from kvrelay.common.engine.speculation.acceptance import Acceptance
-from kvrelay.common.engine.speculation.costs import Choice, DraftBudget, Trials
+from kvrelay.common.engine.speculation.costs import Choice, Draft, DraftBudget, Trials
 from kvrelay.common.engine.speculation.draft_cache import DraftCache, DraftDevice, DraftRow
-from kvrelay.common.engine.speculation.drafter import Draft, Drafter
+from kvrelay.common.engine.speculation.drafter import Drafter
 from kvrelay.common.engine.step import STEPS_IN_FLIGHT, StepPlan, StepResult
 from kvrelay.common.protocol.step_times import StepWork
 
@@ -81,11 +81,12 @@ class ModelDrafter(Drafter):
         ready = [stream for stream in streams if self._is_ready(stream, budget)]
         return bool(self._one_more(ready, budget, 0.0).counts or self._to_prefill(streams, budget))
 
-    def propose(self, budget: DraftBudget) -> dict[Sequence, Draft] | None:
+    def propose(self, budget: DraftBudget) -> dict[Sequence, list[int]] | None:
         streams = self._follow(budget)
         if self._step != budget.step:
             self._step, self._prefill_s, self._drafting_s = budget.step, 0.0, 0.0
             self._prefill(self._to_prefill(streams, budget), budget)
+        budget = replace(budget, gap_s=budget.gap_s - self._prefill_s)
         overlaps = 0 < self._step_s(1, budget) < OVERLAPPED_STEP_S or budget.seconds is None
         while len(self._in_flight) < (STEPS_IN_FLIGHT if overlaps else 1):
             if not self._draft([s for s in streams if self._is_ready(s, budget)], budget):
@@ -93,7 +94,8 @@ class ModelDrafter(Drafter):
         if self._in_flight:
             return None
         chances = {stream: stream.chances()[: budget.rooms[stream.sequence]] for stream in streams}
-        return {s.sequence: Draft(s.tokens[: len(own)], own) for s, own in chances.items()}
+        drafts = {stream.sequence: Draft(stream.tokens, own) for stream, own in chances.items()}
+        return budget.trim(drafts, self._drafting_s)
 
     def forget(self, sequence: Sequence) -> None:
         if (stream := self._streams.pop(sequence, None)) and stream.row:
@@ -174,15 +176,18 @@ class ModelDrafter(Drafter):
 
     def _to_prefill(self, streams: list[_Stream], budget: DraftBudget) -> list[_Stream]:
         """Those that lag, if their drafts should save more time than catching up takes."""
-        if all(self._is_ready(stream, budget) for stream in streams):
+        starts = {stream: stream.row.computed for stream in streams if stream.row}
+        for stream in [stream for stream in streams if not stream.row][: self.cache.free_rows]:
+            if (start := self.cache.cached_tokens(stream.sequence)) is not None:
+                starts[stream] = start
+        if all(self._is_ready(stream, budget) for stream in starts):
             return []
-        wanted, speedup = self._one_more(streams, budget, 0.0)
+        wanted, speedup = self._one_more(list(starts), budget, 0.0)
         saved_s = (1 - 1 / speedup) * budget.plain_s / max(1, len(wanted))  # for each token
         times, chosen = self._pacer.step_times, []
         for stream in map(self._streams.__getitem__, wanted):
-            sequence = stream.sequence
-            start = stream.row.computed if stream.row else self.cache.cached_tokens(sequence)
-            if start is None or stream.launched or self._is_ready(stream, budget):
+            sequence, start = stream.sequence, starts[stream]
+            if stream.launched or self._is_ready(stream, budget):
                 continue
             # From steps of a few tokens, the model of step times overestimates a prefill.
             if budget.seconds is not None and times and times.tokens[-1] > FIRST_CHUNK_TOKENS:
@@ -222,10 +227,6 @@ class ModelDrafter(Drafter):
         """Launch a draft step, if one pays."""
         wanted = self._one_more(ready, budget, self._drafting_s).counts
         going = sorted(map(self._streams.__getitem__, wanted), key=_unrun_tokens)
-        step_s = self._step_s(len(going), budget) if going else 0.0
-        spent_s = self._prefill_s + self._drafting_s + step_s
-        if budget.seconds is not None and spent_s + budget.plain_s > budget.gap_s:
-            return False
         plan, sampled = StepPlan(), []
         for stream in going:
             if len(plan.tokens) + _unrun_tokens(stream) > self._device.max_step_tokens:

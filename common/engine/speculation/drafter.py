@@ -1,17 +1,9 @@
 """The contract between the speculator, which decides on drafts, and a source of them."""
 
 from abc import ABC, abstractmethod
-from typing import NamedTuple
 
 from kvrelay.common.engine.sequence import Sequence
 from kvrelay.common.engine.speculation.costs import DraftBudget
-
-
-class Draft(NamedTuple):
-    """Guesses at a sequence's next tokens. None is a stop token, after which nothing is sampled."""
-
-    tokens: list[int]
-    chances: list[float]  # that each, and all before it, are accepted
 
 
 class Drafter(ABC):
@@ -30,8 +22,8 @@ class Drafter(ABC):
         """Whether the next step should wait for the tokens in flight, so as to have drafts."""
 
     @abstractmethod
-    def propose(self, budget: DraftBudget) -> dict[Sequence, Draft] | None:
-        """None while it is busy. It then wakes the engine, which asks again."""
+    def propose(self, budget: DraftBudget) -> dict[Sequence, list[int]] | None:
+        """What `budget.trim` leaves of its drafts. None while it is busy: it wakes the engine."""
 
     @abstractmethod
     def forget(self, sequence: Sequence) -> None:

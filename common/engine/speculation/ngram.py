@@ -2,13 +2,14 @@
 
 from bisect import bisect_right
 from collections.abc import Iterator
+from itertools import islice
 
 import numpy as np
 
 from kvrelay.common.engine.sequence import Sequence
 from kvrelay.common.engine.speculation.acceptance import Acceptance
-from kvrelay.common.engine.speculation.costs import DraftBudget
-from kvrelay.common.engine.speculation.drafter import Draft, Drafter
+from kvrelay.common.engine.speculation.costs import STREAM_HOST_S, Draft, DraftBudget, stall_s
+from kvrelay.common.engine.speculation.drafter import Drafter
 
 # A draft token's grade is the length of the match that leads up to it.
 _GRADE_STARTS = (2, 3, 4, 6, 10, 20)
@@ -20,8 +21,8 @@ STEP_BACKLOG_TOKENS = 128
 _MOST_SIZES = 4  # of the n-grams that are indexed
 _SLOTS_PER_NGRAM = 4
 
-# Waiting for a step's tokens idles the device for about this long, which a long step can afford.
-_STALL_S, _STREAM_STALL_S, _STALL_SHARE = 5e-4, 2e-5, 0.02
+# Of a step's time: a stall that is not worth avoiding, and the most for following streams.
+_STALL_SHARE, _HOST_SHARE = 0.01, 0.15
 
 _MULTIPLIER, _MASK = 0x9E3779B97F4A7C15, (1 << 64) - 1
 
@@ -136,15 +137,19 @@ class NgramDrafter(Drafter):
 
     def expects_drafts(self, budget: DraftBudget) -> bool:
         """In a short step, only if the tokens so far have a match that would pay."""
-        if _STALL_S + budget.streams * _STREAM_STALL_S < _STALL_SHARE * budget.plain_s:
-            return True
-        drafts = self.propose(budget)
-        return bool(budget.choose({s: draft.chances for s, draft in drafts.items()}).counts)
+        is_long = stall_s(budget.streams) < _STALL_SHARE * budget.plain_s
+        return is_long or budget.seconds is None or bool(self.propose(budget))
 
-    def propose(self, budget: DraftBudget) -> dict[Sequence, Draft]:
-        drafts, prompt_tokens = {}, STEP_PROMPT_TOKENS
-        backlog = 1 + STEP_BACKLOG_TOKENS // len(budget.rooms)
-        for sequence, room in budget.rooms.items():
+    def propose(self, budget: DraftBudget) -> dict[Sequence, list[int]]:
+        return budget.trim(self.drafts(budget))
+
+    def drafts(self, budget: DraftBudget) -> dict[Sequence, Draft]:
+        """For the oldest streams, as many as the host can follow in a small part of a step."""
+        drafts, prompt_tokens, count = {}, STEP_PROMPT_TOKENS, len(budget.rooms)
+        if budget.seconds is not None:
+            count = min(count, 1 + int(_HOST_SHARE * budget.plain_s / STREAM_HOST_S))
+        backlog = 1 + STEP_BACKLOG_TOKENS // count
+        for sequence, room in islice(budget.rooms.items(), count):
             lookup = self._lookups.get(sequence) or self._start(sequence)
             if lookup.prompt.left and prompt_tokens:
                 prompt_tokens -= lookup.prompt.extend(prompt_tokens)

@@ -2,6 +2,7 @@
 
 import random
 
+import numpy as np
 import pytest
 
 from kvrelay.common.engine.sequence import Family, Sequence, SequenceHooks
@@ -20,7 +21,7 @@ def sequence_of(prompt, output=(), stops=()):
 
 def drafted(drafter, sequence, room=4):
     budget = DraftBudget(0, 1, {sequence: room}, room, None, 1.0, 1.0)
-    return drafter.propose(budget).get(sequence)
+    return drafter.drafts(budget).get(sequence)
 
 
 @pytest.mark.parametrize(
@@ -92,3 +93,13 @@ def test_a_steps_work_does_not_grow_with_the_context():
 
     short, long = reads(100), reads(100_000)
     assert max(long) < 1.1 * STEP_PROMPT_TOKENS and long[-1] == short[-1]
+
+
+def test_in_a_quick_step_it_follows_only_as_many_streams_as_the_host_has_time_for():
+    rooms = {sequence_of([1, 2, 3], [1]): 2 for _ in range(256)}
+
+    def followed(step_s):
+        budget = DraftBudget(0, 256, rooms, 256, np.full(257, step_s), step_s, 1.0)
+        return len(NgramDrafter(1, 4).drafts(budget))
+
+    assert followed(0.005) < 64 and followed(0.1) == 256

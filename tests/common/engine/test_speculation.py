@@ -122,6 +122,15 @@ def test_no_step_has_both_a_prompt_and_drafts():
     assert mixed and not any(plan.num_verifies for plan in mixed)
 
 
+def test_a_prompt_that_waits_for_blocks_does_not_keep_drafts_out():
+    sim, node = worker(Drafts("oracle"), blocks=40)
+    first = sim.submit(sim.text(80), 60)
+    sim.run(until=lambda: verified(node))
+    sim.ask(sim.text(100), 2)
+    first.assert_same()
+    assert node.stats.steps < 30
+
+
 def test_drafts_take_no_block_that_a_decode_needs():
     sim, node = worker(Drafts("oracle", most=9, wrong=1.0), blocks=12)
     requests = [sim.submit(sim.text(4), 12, seed=seed) for seed in range(3)]
@@ -194,3 +203,52 @@ def test_a_size_of_step_that_has_not_run_lately_is_taken_to_be_cheap():
     assert stale[7] == stale[0]
     busy = step_seconds(KNEE, trials, 0, StepWork(32), 64)
     assert busy[1] - busy[0] == pytest.approx((busy[0] - known[0]) / 31)
+
+
+def test_a_batch_that_is_the_largest_step_so_far_still_tries_drafts():
+    trials, times = Trials(), StepTimes(tokens=(1, 5), layers_s=(0.005, 0.005))
+    for tokens in (1, 1, 5, 5):
+        trials.note(tokens, 0)
+    assert set(step_seconds(times, trials, 0, StepWork(5), 64)) == {0.005}
+
+
+def test_a_drafter_with_few_rows_does_not_prefill_for_drafts_that_it_would_not_make():
+    sim, node = worker(Drafts(most=5, adaptive=True, rows=1, blocks=200))
+    timed(sim, node, 0.06)
+    sim.ask(sim.text(8), 10)
+    before_s = node.stats.drafter_s
+    sim.submit_batch([sim.text(8) for _ in range(3)], 150)
+    sim.run()
+    assert node.stats.drafter_s - before_s < 0.03 * sim.now_s
+
+
+def test_the_drafter_rests_while_no_state_is_left_for_a_snapshot():
+    sim, node = worker(Drafts(), recurrent_model(), bounded_blocks=5, caching=False)
+    sim.submit_batch([sim.text(3) for _ in range(5)], 60)
+    sim.run(until=lambda: node.runner.plans and node.runner.plans[-1].num_decodes == 5)
+    steps, draft_steps = node.stats.steps, len(node.draft_runner.plans)
+    sim.run(until=lambda: node.stats.steps == steps + 20)
+    assert len(node.draft_runner.plans) == draft_steps
+
+
+def test_drafting_and_the_verify_together_keep_to_the_gap_target():
+    drafts = Drafts(most=12, adaptive=True, blocks=400, step_tokens=64)
+    sim, node = worker(drafts, target_gap_s=0.25, step_times=KNEE)
+    timed(sim, node, 0.015)
+    sim.ask(sim.text(60), 300)  # to learn the times of all sizes
+    sim.submit(sim.text(300), 200)
+    sim.run(until=lambda: any(sequence.output for sequence in node.scheduler.running))
+    (sequence,), gaps_s = node.scheduler.running, []
+    while (length := sequence.length) < 490:
+        began_s = sim.now_s
+        sim.run(until=lambda: sequence.length > length)
+        gaps_s.append(sim.now_s - began_s)
+    assert len(gaps_s) < 60 and max(gaps_s) < 0.25
+
+
+def test_a_forks_first_token_waits_for_no_drafts():
+    sim, node = worker(Drafts())
+    sim.submit(sim.text(5), 200)
+    sim.run(until=lambda: verified(node))
+    sim.ask(sim.text(9), 5, n=3)
+    assert not any(plan.setups and plan.num_verifies for plan in node.runner.plans)
