@@ -15,6 +15,10 @@ from kvrelay.common.engine.speculation.drafter import Drafter
 _GRADE_STARTS = (2, 3, 4, 6, 10, 20)
 _PRIORS = (0.15, 0.25, 0.35, 0.5, 0.65, 0.8, 0.9)
 
+# Where a match of this length breaks, the output is likely an edit of its source. For this many
+# tokens it is sought among as many that follow there, where a match counts as this much longer.
+_EDITED_LENGTH, _EDIT_TOKENS, _EDIT_CREDIT = 4, 12, 3
+
 # What one step indexes, so that neither a long prompt nor a resumed output holds streams up.
 STEP_PROMPT_TOKENS = 16384
 STEP_BACKLOG_TOKENS = 128
@@ -62,7 +66,7 @@ class PromptIndex:
 
 
 class Lookup:
-    """Follows one sequence: the `matched` tokens before `source` equal the last that it has read.
+    """Follows one sequence: about `matched` tokens before `source` equal the last that it read.
 
     It scores its guess at every token, so its rates stay current when nothing is verified.
     """
@@ -75,6 +79,7 @@ class Lookup:
         self._ends: dict[int, int] = {}  # as the prompt's index, for n-grams that end after it
         self._read = sequence.prompt_len
         self._source = self._matched = 0
+        self._broke_at: tuple[int, int] | None = None  # the last long match: its source, and here
 
     def catch_up(self, most: int) -> bool:
         """Read up to so many tokens of new output. True if that is all of it."""
@@ -82,6 +87,8 @@ class Lookup:
             if self._matched:
                 right = self._sequence.tokens(self._source, self._source + 1) == [token]
                 self._rates.record(bisect_right(_GRADE_STARTS, self._matched), right)
+                if not right and self._matched >= _EDITED_LENGTH:
+                    self._broke_at = self._source, self._read
                 self._source, self._matched = self._source + 1, (self._matched + 1) * right
             self._read += 1
             self._look_up()
@@ -103,12 +110,27 @@ class Lookup:
         """Index the n-grams that end here, and move to a longer match if there is one."""
         end = self._read
         last = self._tokens_before(end)
+        if self._broke_at and self._matched < _EDITED_LENGTH:
+            self._resume(last, *self._broke_at)
         for size, key in reversed(list(self._keys(last))):
             if size > self._matched and (source := self._ends.get(key) or self.prompt.end_of(key)):
                 matched = _common_start(last, self._tokens_before(source))
                 if matched >= size:
                     self._source, self._matched = source, matched
             self._ends[key] = end
+
+    def _resume(self, last: list[int], source: int, here: int) -> None:
+        """Look for the match that broke at `here`, just past `source`."""
+        if self._read > here + _EDIT_TOKENS:
+            self._broke_at = None
+            return
+        near = self._sequence.tokens(source, min(source + _EDIT_TOKENS, self._read - 1))
+        for end in (end for end, token in enumerate(near, source + 1) if token == last[0]):
+            matched = _common_start(last, self._tokens_before(end))
+            if matched >= self._sizes[0] and matched + _EDIT_CREDIT > self._matched:
+                self._source, self._matched = end, matched + _EDIT_CREDIT
+        if not self._matched and self._read == here + 1 and self._sizes[0] == 1:
+            self._source, self._matched = source + 1, 1  # one token may have replaced another
 
     def _tokens_before(self, end: int) -> list[int]:
         """Nearest first, as many as tell the grades apart."""

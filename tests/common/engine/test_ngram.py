@@ -34,6 +34,9 @@ def drafted(drafter, sequence, room=4):
         ((1, 4), [2, 3, 9, 2, 4, 8, 7], [2], (), [4, 8, 7, 2]),  # the latest, on into the output
         ((1, 4), [9], [5, 6, 5], (), [6, 5, 6, 5]),  # a loop
         ((2, 2), [7, 1], [2, 3, 1, 2], (), [3, 1, 2, 3]),  # an n-gram across the prompt's end
+        ((1, 4), [1, 2, 3, 4, 5, 6, 7, 6, 9], [1, 2, 3, 4, 0], (), [6, 7, 6, 9]),  # a replacement
+        ((1, 4), [1, 2, 3, 4, 5, 6, 7, 6, 9], [1, 2, 3, 4, 6], (), [7, 6, 9, 1]),  # a deletion
+        ((1, 4), [1, 2, 3, 4, 5, 6, 7, 5, 9], [1, 2, 3, 4, 0, 0, 5], (), [6, 7, 5, 9]),  # more
     ],
 )
 def test_it_drafts_what_followed_the_match(sizes, prompt, output, stops, tokens):
@@ -43,6 +46,7 @@ def test_it_drafts_what_followed_the_match(sizes, prompt, output, stops, tokens)
 @pytest.mark.parametrize("seed", range(6))
 def test_each_draft_follows_a_match_as_long_as_any(seed, monkeypatch):
     monkeypatch.setattr(ngram, "_SLOTS_PER_NGRAM", 4096)  # no collisions
+    monkeypatch.setattr(ngram, "_EDITED_LENGTH", 99)
     monkeypatch.setattr(ngram, "STEP_PROMPT_TOKENS", 7)
     rng, drafter = random.Random(seed), NgramDrafter(2, 4)
     sequence = sequence_of([rng.randrange(5) for _ in range(30)], [0])
