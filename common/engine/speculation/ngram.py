@@ -87,7 +87,8 @@ class Lookup:
             if self._matched:
                 right = self._sequence.tokens(self._source, self._source + 1) == [token]
                 self._rates.record(bisect_right(_GRADE_STARTS, self._matched), right)
-                if not right and self._matched >= _EDITED_LENGTH:
+                credit = _EDIT_CREDIT if self._broke_at else 0
+                if not right and self._matched - credit >= _EDITED_LENGTH:
                     self._broke_at = self._source, self._read
                 self._source, self._matched = self._source + 1, (self._matched + 1) * right
             self._read += 1
