@@ -17,7 +17,7 @@ MOST_GPUS = 512
 _NOT_SIMULATED = (
     *("device", "kernels", "enforce_eager", "deterministic", "compile", "speculative_config"),
     *("kv_transport", "link_host", "step_timeout"),
-    *("endpoint", "prompt_format", "tokenizer", "timeout", "temperature"),
+    *("endpoint", "prompt_format", "tokenizer", "timeout", "temperature", "dataset"),
 )
 _FIXED_BY_PROFILE = (
     *("dtype", "quantization", "kv_cache_dtype", "gpu_memory_utilization", "max_links"),
