@@ -50,6 +50,7 @@ def test_experts(family, text):
         assert cluster.total("tokens_prefilled", "decode") == 0
 
 
+@pytest.mark.long
 def test_mistral_from_an_fp8_checkpoint_past_its_window(text):
     checkpoint, widened = fp8_checkpoint("mistral")
     with Cluster(checkpoint, "--prefill-max-num-batched-tokens", 17) as cluster:

@@ -69,6 +69,7 @@ def test_a_stream_goes_on_the_same(tight, tiny_cluster, gates, text, phase, role
         pytest.param("int8", ("--kv-cache-dtype", "fp8"), ("fp8", 1), marks=pytest.mark.long),
     ],
 )
+@pytest.mark.long
 def test_experts_in_8_bits_over_a_narrow_cache_go_on_the_same(gates, text, quantization, flags, kv):
     flags = ("--quantization", quantization, *flags)
     prompt, fields = text(64), {"temperature": 1, "seed": 5}
@@ -86,6 +87,7 @@ def test_experts_in_8_bits_over_a_narrow_cache_go_on_the_same(gates, text, quant
         assert cluster.describe()["counters"]["failovers"] == 1
 
 
+@pytest.mark.long
 def test_a_restarted_worker_serves_no_other_weights(tmp_path, text):
     folder, prompt = shutil.copytree(tiny_checkpoint("some_windows"), tmp_path / "model"), text(60)
     with Cluster(folder) as cluster:
@@ -136,6 +138,7 @@ def test_a_request_that_crashes_each_worker_ends_with_an_error_event(tight, text
     assert len(tight.tokens(text(20))) == 8
 
 
+@pytest.mark.long
 def test_health_turns_503_when_every_worker_is_frozen_and_a_request_waits(tight, text):
     for worker in tight.workers():
         os.kill(worker["pid"], signal.SIGSTOP)

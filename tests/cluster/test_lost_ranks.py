@@ -126,6 +126,7 @@ def test_a_worker_outlives_a_pause_and_drains_when_its_group_is_terminated(clust
         assert "Traceback" not in command.output and "rank 1" not in command.output
 
 
+@pytest.mark.long
 def test_ctrl_c_ends_every_rank_quietly(cluster, gates):
     with join_by_hand(cluster, gates) as command:
         ranks = pids(described(cluster, command))

@@ -9,7 +9,7 @@ from support.fake_drafters import RandomDrafts
 from support.simulation import MODEL, STEP_TIMES, Simulation, recurrent_model, windowed_model
 
 ROLES = ("prefill", "decode", "colocated")
-SEEDS = [pytest.param(seed, marks=[pytest.mark.long] * (seed >= 30)) for seed in range(60)]
+SEEDS = [pytest.param(seed, marks=[pytest.mark.long] * (seed >= 20)) for seed in range(60)]
 
 
 def random_cluster(seed, cache="paged", drafts=None):
@@ -135,7 +135,7 @@ def test_random_traffic_and_faults(seed, monkeypatch):
 
 @pytest.mark.parametrize("cache", ["windowed", "recurrent"])
 @pytest.mark.parametrize(
-    "seeds", [range(14), pytest.param(range(14, 300), marks=pytest.mark.long)], ids=["few", "many"]
+    "seeds", [range(10), pytest.param(range(10, 300), marks=pytest.mark.long)], ids=["few", "many"]
 )
 def test_random_traffic_with_a_bounded_pool(seeds, cache):
     for seed in seeds:
