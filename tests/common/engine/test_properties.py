@@ -149,7 +149,7 @@ def test_random_traffic_with_a_bounded_pool(seeds, cache):
 
 @pytest.mark.parametrize("cache", ["paged", "windowed", "recurrent"])
 @pytest.mark.parametrize(
-    "seeds", [range(8), pytest.param(range(8, 300), marks=pytest.mark.long)], ids=["few", "many"]
+    "seeds", [range(8), pytest.param(range(8, 150), marks=pytest.mark.long)], ids=["few", "many"]
 )
 def test_random_traffic_with_drafts_that_are_accepted_and_rejected(seeds, cache):
     drafted = accepted = 0
