@@ -60,16 +60,12 @@ class DraftCache:
 
     def cached_tokens(self, sequence: Sequence) -> int | None:
         """What a sequence would start from if it were admitted. None: it does not fit."""
-        if not self._free_rows:
-            return None
-        hits = self._hits(sequence)
-        needed = sequence.length // self._size + 1 - len(hits) + self.pool.count_unheld(hits)
-        return len(hits) * self._size if needed <= self.pool.available else None
+        hits = self._hits_if_it_fits(sequence)
+        return None if hits is None else len(hits) * self._size
 
     def admit(self, sequence: Sequence) -> DraftRow | None:
-        if self.cached_tokens(sequence) is None:
+        if (hits := self._hits_if_it_fits(sequence)) is None:
             return None
-        hits = self._hits(sequence)
         self.pool.hold(hits)
         row = DraftRow(sequence, self._free_rows.pop(), hits, len(hits) * self._size, len(hits))
         self.grow(row, sequence.length)
@@ -115,9 +111,13 @@ class DraftCache:
         """Add a decode of the draft at this place, which the device has just sampled."""
         self._add_entry(plan, row, row.computed + place, [FED_FORWARD], True, (min(place, 1), 1))
 
-    def _hits(self, sequence: Sequence) -> list[int]:
+    def _hits_if_it_fits(self, sequence: Sequence) -> list[int] | None:
+        if not self._free_rows:
+            return None
         usable = (sequence.length - 1) // self._size if self._caching else 0
-        return self.pool.match(sequence.block_keys(0, usable, self._size))
+        hits = self.pool.match(sequence.block_keys(0, usable, self._size))
+        needed = sequence.length // self._size + 1 - len(hits) + self.pool.count_unheld(hits)
+        return hits if needed <= self.pool.available else None
 
     def _add_entry(
         self,

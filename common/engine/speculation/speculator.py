@@ -67,9 +67,6 @@ class Speculator:
         if not work.prompt_tokens:
             self._trials.note(work.decodes, self._step)
 
-    def forget_prefixes(self) -> None:
-        self.drafter.forget_prefixes()
-
     def _budget(
         self, decodes: list[Sequence], work: StepWork, limits: Limits
     ) -> DraftBudget | None:

@@ -99,7 +99,7 @@ class InProcessEngine:
         for pool in scheduler.pools:
             pool.forget_prefixes()
         if scheduler.speculator:
-            scheduler.speculator.forget_prefixes()
+            scheduler.speculator.drafter.forget_prefixes()
 
     def close(self) -> None:
         self._grammars.close()
